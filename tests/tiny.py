@@ -1,0 +1,154 @@
+"""Tiny random models and tokenizers, built in memory so that no test needs a download.
+
+The shapes are uneven on purpose: 3 layers, 6 query heads over 2 or 3 KV heads, an odd FFN width, more
+embedding rows than tokens, and dropout in the config. Code that assumes round numbers fails on them.
+"""
+
+import string
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+BOS, START, EOS = "<|bos|>", "<|im_start|>", "<|im_end|>"
+BOS_ID, START_ID, EOS_ID = 0, 1, 2
+MERGES = [
+    tuple(pair.split())
+    for pair in ["a b", "t h", "th e", "Ġ the", "i n", "e r", "a n", "o n", "Ġ a", "s t", "o u"]
+]
+TOKENS = 3 + 256 + len(MERGES)
+EMBEDDING_ROWS = TOKENS + 7
+
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": EMBEDDING_ROWS,
+    "hidden_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.1,
+    "bos_token_id": BOS_ID,
+    "eos_token_id": EOS_ID,
+    "pad_token_id": EOS_ID,
+}
+_GATED = {"intermediate_size": 37, "attention_dropout": 0.1}
+_GEMMA = dict(_GATED, head_dim=12, tie_word_embeddings=True)
+_WINDOWED = dict(_GEMMA, sliding_window=8, query_pre_attn_scalar=10)
+_FAMILIES = {
+    "llama": dict(_GATED, num_key_value_heads=3),
+    "mistral": dict(_GATED, num_key_value_heads=2, sliding_window=8),
+    "qwen2": dict(_GATED, num_key_value_heads=2, tie_word_embeddings=True),
+    "qwen3": dict(_GATED, num_key_value_heads=3, head_dim=12),
+    "gemma": dict(_GEMMA, num_key_value_heads=2),
+    "gemma2": dict(_WINDOWED, num_key_value_heads=3, attn_logit_softcapping=5.0, final_logit_softcapping=3.0),
+    "gemma3_text": dict(
+        _WINDOWED,
+        num_key_value_heads=2,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+    ),
+    "gpt2": {"n_inner": 37, "attn_pdrop": 0.1, "resid_pdrop": 0.1, "embd_pdrop": 0.1},
+    "gpt_neox": {"intermediate_size": 37, "attention_dropout": 0.1, "hidden_dropout": 0.1},
+    "qwen3_moe": dict(
+        _GATED,
+        num_key_value_heads=3,
+        head_dim=12,
+        num_experts=5,
+        num_experts_per_tok=2,
+        moe_intermediate_size=20,
+    ),
+    # Experts run as grouped matrix products, whose rows must be a multiple of 16 bytes.
+    "mixtral": dict(
+        _GATED, num_key_value_heads=2, num_local_experts=5, num_experts_per_tok=2, intermediate_size=20
+    ),
+}
+FAMILIES = tuple(_FAMILIES)
+
+
+def tokenizer(bos=False, chat=True):
+    """A byte-level BPE of TOKENS tokens. Pad, EOS and the template's end of turn are one token.
+
+    With `bos`, both the post-processor and the template add a BOS, as Llama 3's do.
+    """
+    pieces = [BOS, START, EOS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens([BOS, START, EOS])
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, BOS_ID)])
+    result = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=BOS, eos_token=EOS, pad_token=EOS
+    )
+    if chat:
+        result.chat_template = ("{{ bos_token }}" if bos else "") + CHAT_TEMPLATE
+    return result
+
+
+def config(family, **overrides):
+    """The config of a tiny model of one of FAMILIES."""
+    return transformers.AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **overrides})
+
+
+def save_model(path, family="llama", seed=0, labels=None, **overrides):
+    """Save a causal LM, or a sequence classifier with `labels` outputs, with its tokenizer."""
+    if labels is None:
+        model = _random(transformers.AutoModelForCausalLM, config(family, **overrides), seed)
+    else:
+        classifier = config(family, num_labels=labels, **overrides)
+        model = _random(transformers.AutoModelForSequenceClassification, classifier, seed)
+    model.save_pretrained(path)
+    tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def save_encoder_classifier(path):
+    """Save a two-label DistilBERT with a WordPiece tokenizer of its own."""
+    letters = string.ascii_lowercase + string.digits
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
+    pieces = [*specials, *letters, *string.punctuation, *(f"##{letter}" for letter in letters)]
+    backend = Tokenizer(models.WordPiece({p: index for index, p in enumerate(pieces)}, unk_token="[UNK]"))
+    backend.normalizer = normalizers.BertNormalizer()
+    backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.decoder = decoders.WordPiece()
+    backend.post_processor = processors.TemplateProcessing(
+        "[CLS] $A [SEP]", special_tokens=[("[CLS]", 2), ("[SEP]", 3)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="[PAD]",
+        unk_token="[UNK]",
+        cls_token="[CLS]",
+        sep_token="[SEP]",
+        model_max_length=64,
+    ).save_pretrained(path)
+    encoder = transformers.DistilBertConfig(
+        vocab_size=len(pieces),
+        dim=24,
+        n_layers=2,
+        n_heads=3,
+        hidden_dim=37,
+        max_position_embeddings=64,
+        initializer_range=0.3,
+        id2label={0: "NEGATIVE", 1: "POSITIVE"},
+        label2id={"NEGATIVE": 0, "POSITIVE": 1},
+    )
+    _random(transformers.AutoModelForSequenceClassification, encoder, seed=0).save_pretrained(path)
+    return str(path)
+
+
+def _random(auto_class, model_config, seed):
+    """A model whose norms and biases are random too: at 1 and 0 they would hide a misplaced one."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = auto_class.from_config(model_config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model
