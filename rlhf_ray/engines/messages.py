@@ -1,0 +1,85 @@
+"""What goes into and comes out of an engine. Importing this loads no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Output = Literal["logprobs", "values", "scores"]
+Unit = Literal["token", "sample", "group"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The distribution that tokens are drawn from. Inference and training score them under the same one."""
+
+    max_new_tokens: int = 256
+    min_new_tokens: int = 0  # stop ids are masked until a response has this many tokens
+    temperature: float = 1.0  # 0 is greedy, with log-probs at temperature 1
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
+
+
+@dataclass(frozen=True)
+class Response:
+    index: int  # prompt index * samples per prompt + sample index
+    tokens: np.ndarray  # int32 [new], with its stop id if it drew one
+    logprobs: np.ndarray  # float32 [new]
+    kept: np.ndarray | None  # int32 [new], how many tokens top-k and top-p left; None when both are off
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Ragged token sequences. Those of one group are adjacent, and usually start with the same prompt."""
+
+    tokens: Sequence[np.ndarray]  # int32 [length]
+    mask: Sequence[np.ndarray]  # bool [length], True where a token is scored or trained; never at 0
+    groups: np.ndarray  # int [sequences]
+    sampling: Sampling | None = None  # None scores under the model's plain distribution
+    kept: Sequence[np.ndarray] | None = None  # as in Response: the support is the top `kept` plus the token
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+class Outputs(NamedTuple):
+    """A model's outputs for some samples. Column j is a sample's j-th trained token; padding is 0."""
+
+    mask: Tensor  # bool [samples, tokens]
+    logprobs: Tensor | None = None  # [samples, tokens], from a language model
+    entropy: Tensor | None = None  # [samples, tokens], with no gradient
+    values: Tensor | None = None  # [samples, tokens], from a scalar head, at the state before each token
+    scores: Tensor | None = None  # [samples], from a scalar head, at the last token
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss whose value does not depend on how a mini-batch is split.
+
+    `terms(indices, outputs)` gives, for the sequences at `indices`, the loss and any metrics. The loss has
+    one term per `unit`: [samples, tokens], [samples] or [groups], and the engine divides its sum by the
+    count of units in the whole mini-batch. With the unit "group", a group is never split. A metric is
+    averaged over the trained tokens if it has two dimensions, else over its elements.
+    """
+
+    terms: Callable[[np.ndarray, Outputs], tuple[Tensor, Mapping[str, Tensor]]]
+    unit: Unit = "token"
+    needed: np.ndarray | None = None  # bool [sequences]; the rest have no gradient, so count but do not run
+    skip: Callable[[Mapping[str, float]], bool] | None = None  # vetoes the update, given the metrics
+
+
+@dataclass(frozen=True)
+class AdamW:
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0  # on matrices alone, as in transformers
+    max_grad_norm: float | None = 1.0

@@ -1,0 +1,1 @@
+"""Model families, their parallel forward pass, and their files."""
