@@ -1,0 +1,79 @@
+"""Renders a conversation once, and finds the assistant's words in that text.
+
+Rendering turn by turn and joining the pieces is wrong for templates that are not append-only: Qwen3's
+drops the reasoning of earlier turns, and Mistral's moves the system prompt to the last one.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .example import BrokenRow, Messages
+
+Span = tuple[int, int]  # characters, from the first to one past the last
+
+_STAND_IN = {"role": "assistant", "content": "\U0010fffd"}  # a private character, so no text has it
+# What a template may put between its generation prompt and the content: tags, with a word between them.
+_PREAMBLE = re.compile(r"\s*(<[^<>]*>\s*)*(\w+(<[^<>]*>)?)?")
+
+
+class Chat:
+    """A tokenizer's chat template with one row's arguments."""
+
+    def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
+        if not tokenizer.chat_template:
+            raise BrokenRow(
+                "the row is a conversation, but the tokenizer has no chat template. "
+                "Use plain text, a chat model, or set chat_template"
+            )
+        self._tokenizer, self._kwargs = tokenizer, kwargs
+
+    def prompt(self, messages: Messages) -> str:
+        """The text from which the model goes on. A last message by the assistant is left open."""
+        if messages[-1]["role"] == "assistant":
+            return self.render(messages, continue_final_message=True)
+        return self.render(messages, add_generation_prompt=True)
+
+    def render(self, messages: Messages, **how: bool) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **{**self._kwargs, **how})
+        except Exception as error:  # a template is a program, and may raise anything
+            raise BrokenRow(f"the chat template refuses the row: {error}") from error
+
+    def replies(self, prompt: Messages, completion: Messages) -> tuple[str, list[Span]]:
+        """The whole conversation, and what the assistant wrote in each of its turns in `completion`."""
+        messages = prompt + completion
+        text = self.render(messages)
+        opened = self.render(prompt, add_generation_prompt=True)
+        header = opened[_common_length(opened, self.render(prompt)) :]
+        spans: list[Span] = []
+        for index, message in enumerate(completion, len(prompt)):
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                continue
+            start, end = self._locate(text, messages, index)
+            # Whatever follows the generation prompt is the model's to write, such as an opening <think>.
+            opening = text.rfind(header, 0, start) if header else -1
+            if opening >= 0 and _PREAMBLE.fullmatch(text, opening + len(header), start):
+                start = opening + len(header)
+            spans.append((start, end))
+        if all(start == end for start, end in spans):
+            raise BrokenRow("there is nothing to train: the completion has no text from the assistant")
+        return text, spans
+
+    def _locate(self, text: str, messages: Messages, index: int) -> Span:
+        """The part of the text that changes when one message is replaced."""
+        try:
+            other = self.render([*messages[:index], _STAND_IN, *messages[index + 1 :]])
+        except BrokenRow:  # the template insists on a tool call before a tool's answer
+            before = self.render(messages[:index], add_generation_prompt=True)
+            through = self.render(messages[: index + 1]).rstrip()
+            if not (through.startswith(before) and text.startswith(through)):
+                raise
+            return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
+        start = _common_length(text, other)
+        return start, len(text) - _common_length(text[start:][::-1], other[start:][::-1])
+
+
+def _common_length(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))

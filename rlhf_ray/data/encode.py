@@ -1,0 +1,146 @@
+"""Tokenizes examples, and is the one owner of special tokens.
+
+A conversation has exactly the tokens of its template. Plain text gets the tokenizer's BOS unless it
+starts with one, and a completion an EOS unless it ends in one. Masks come from positions in the text.
+"""
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .chat import Chat, Span
+from .example import BrokenRow, DataOptions, Tokens
+from .formats import Draft
+
+MAX_TEXT_CHARACTERS = 2_000_000  # tokenizing takes about 150 bytes of memory a character
+
+
+@dataclass(frozen=True)
+class Marked:
+    """The text of one sequence, and the parts of it that are trained."""
+
+    text: str
+    spans: Sequence[Span]
+    chat: bool
+
+
+def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before and after a plain text."""
+    bare, full = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
+    start = next((at for at in range(len(full)) if full[at : at + len(bare)] == bare), 0)
+    return full[:start], full[start + len(bare) :]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any, pairs: bool) -> None:
+        self._tokenizer, self._pairs = tokenizer, pairs
+        self._opening, _ = added_tokens(tokenizer)
+        self._control = set(tokenizer.get_added_vocab().values()) | set(tokenizer.all_special_ids)
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+
+    def mark(self, draft: Draft) -> tuple[str, list[Marked]]:
+        """The prompt as rendered, and the text of each sequence."""
+        prompt = draft.prompt
+        if isinstance(prompt, str):
+            texts = [f"{prompt}{completion}" for completion in draft.completions]
+            marked = [Marked(text, [(len(prompt), len(text))], False) for text in texts]
+        else:
+            chat = Chat(self._tokenizer, draft.template_kwargs)
+            replies = [reply for reply in draft.completions if isinstance(reply, list)]
+            marked = [Marked(*chat.replies(prompt, reply), True) for reply in replies]
+            prompt = marked[0].text[: marked[0].spans[0][0]] if marked else chat.prompt(prompt)
+        marked = marked or [Marked(prompt, [], not isinstance(draft.prompt, str))]
+        for sequence in marked:
+            _check_text(sequence.text)
+        return prompt, marked
+
+    def encode(self, batch: Sequence[Marked]) -> list[Tokens]:
+        """Tokenize each text whole: in parts, the tokens at the seams would differ from those in use."""
+        with_offsets = self._tokenizer.is_fast and any(marked.spans for marked in batch)
+        encoded = self._tokenizer(
+            [marked.text for marked in batch],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            return_offsets_mapping=with_offsets,
+            verbose=False,
+        )
+        offsets = encoded["offset_mapping"] if with_offsets else [None] * len(batch)
+        return [self._tokens(*each) for each in zip(batch, encoded["input_ids"], offsets, strict=True)]
+
+    def shorten(self, tokens: Tokens, options: DataOptions) -> Tokens:
+        """Keep the BOS and the end of the prompt, and then as much as fits. No EOS is written in."""
+        is_prompt = not tokens.mask.any()
+        limits = [options.max_prompt_tokens, options.max_tokens if is_prompt else None]
+        room = min([tokens.prompt_length, *filter(None, limits)])
+        keep = np.arange(tokens.prompt_length - room, len(tokens.ids))[: options.max_tokens]
+        if tokens.ids[0] == self._bos and room > 1:
+            keep[0] = 0
+        return Tokens(tokens.ids[keep], tokens.mask[keep])
+
+    def _tokens(self, marked: Marked, ids: list[int], offsets: list[Span] | None) -> Tokens:
+        trained, closed = [], False
+        for span in marked.spans:
+            first, stop, cut = self._token_range(marked.text, ids, offsets, span)
+            if marked.chat:
+                stop, closed = self._through_end_of_turn(ids, stop, cut)
+            else:
+                closed = ids[-1:] == [self._eos]
+            trained.append((first, stop))
+        if trained and closed and self._pairs:
+            ids = ids[: trained[-1][1]]  # a score is read at the last token, which in RL is the end of turn
+        elif trained and not closed and self._eos is not None:
+            if not self._tokenizer.decode(ids[trained[-1][1] :]).strip():
+                ids = [*ids, self._eos]
+                trained[-1] = (trained[-1][0], len(ids))
+        opening = [] if marked.chat or ids[: len(self._opening)] == self._opening else self._opening
+        mask = np.zeros(len(opening) + len(ids), dtype=np.bool_)
+        for first, stop in trained:
+            mask[max(1, len(opening) + first) : len(opening) + stop] = True
+        return Tokens(np.array(opening + ids, dtype=np.int32), mask)
+
+    def _token_range(
+        self, text: str, ids: list[int], offsets: list[Span] | None, span: Span
+    ) -> tuple[int, int, bool]:
+        """The tokens that overlap a span, and whether the span ends inside the last of them."""
+        if offsets is None:  # a tokenizer written in Python: see how far the tokens of each prefix agree
+            heads = [self._tokenizer.encode(text[:at], add_special_tokens=False) for at in span]
+            first, stop = (len(os.path.commonprefix([head, ids])) for head in heads)
+            cut = stop < len(heads[1])
+            return first, stop + cut, cut
+        first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
+        stop = (
+            len(ids) if span[1] == len(text) else bisect_left(offsets, span[1], key=lambda offset: offset[0])
+        )
+        return first, stop, stop > 0 and offsets[stop - 1][1] > span[1]
+
+    def _through_end_of_turn(self, ids: list[int], stop: int, cut: bool) -> tuple[int, bool]:
+        """Extend a reply over the token that ends it, if the template has one."""
+        if cut and ids[stop - 1] in self._control and self._tokenizer.decode([ids[stop - 1]]).strip():
+            return stop, True
+        for at in range(stop, len(ids)):
+            if self._tokenizer.decode([ids[at]]).strip():
+                return (at + 1, True) if ids[at] in self._control else (stop, False)
+        return stop, ids[stop - 1] == self._eos
+
+
+def align_pair(chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Tokens]:
+    """Train both plain texts from where they part: a token may join the prompt's end with only one."""
+    shared = min(chosen.prompt_length, rejected.prompt_length)
+    differing = np.flatnonzero(chosen.ids[:shared] != rejected.ids[:shared])
+    start = max(1, int(differing[0]) if len(differing) else shared)
+    first, second = (Tokens(side.ids, np.arange(len(side.ids)) >= start) for side in (chosen, rejected))
+    return first, second
+
+
+def _check_text(text: str) -> None:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise BrokenRow(f"the text has {len(text):,} characters, over the limit of {MAX_TEXT_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BrokenRow(f"the text has half of a character, {text[error.start]!a}. Remove it") from None

@@ -1,0 +1,64 @@
+"""What a data row becomes, and the options that shape it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import JobError
+
+Kind = Literal["prompts", "texts", "pairs"]
+Messages = list[dict[str, Any]]
+Row = dict[str, Any]
+
+
+class BrokenRow(Exception):
+    """What is wrong with a row. Whoever knows the row's file and line turns it into a JobError."""
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The keys under `data:` in a job file, which docs/data.md describes."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # our name -> the file's
+    max_prompt_tokens: int | None = None
+    max_tokens: int | None = None
+    overlong: Literal["error", "drop", "truncate"] = "error"
+    chat: bool = False
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.overlong not in ("error", "drop", "truncate"):
+            raise JobError(f"data.overlong is {self.overlong!r}; choose error, drop or truncate.")
+        for key, limit in (("max_prompt_tokens", self.max_prompt_tokens), ("max_tokens", self.max_tokens)):
+            if limit is not None and limit < 1:
+                raise JobError(f"data.{key} is {limit}; it must be at least 1.")
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """One sequence. `mask` is True where the token is trained, and so never at position 0."""
+
+    ids: NDArray[np.int32]  # [tokens]
+    mask: NDArray[np.bool_]  # [tokens]
+
+    @property
+    def prompt_length(self) -> int:
+        """The number of tokens before the first trained one."""
+        first = int(self.mask.argmax())
+        return first if self.mask[first] else len(self.mask)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A row, ready for a model."""
+
+    row: int  # position among the source's rows, from 0, counted before any is dropped
+    where: str  # "file:line"
+    prompt: str | Messages
+    prompt_text: str  # the prompt as rendered
+    sequences: tuple[Tokens, ...]  # one; for a pair, chosen then rejected
+    columns: dict[str, Any]  # the row's other columns, untouched

@@ -1,0 +1,230 @@
+"""The calling conventions of TRL, verl and OpenRLHF, recognised by a function's signature."""
+
+import asyncio
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ..data.text_files import plain_name
+from ..errors import JobError
+from ..user_code import user_traceback
+from .replies import Failure, Reply, mean_metric, read_reply
+from .scores import Sample
+
+_LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH = tuple(f"{name}s" for name in _VERL)
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a reward may see of one sample."""
+
+    prompt: Any
+    prompt_text: str
+    response: str
+    query: str  # prompt and response, special tokens kept
+    response_ids: list[int]
+    columns: dict[str, Any]
+
+    @classmethod
+    def of(cls, sample: Sample) -> "Call":
+        example = sample.example
+        query = example.prompt_text + sample.response_with_specials
+        ids = [int(token) for token in sample.response_ids]
+        return cls(example.prompt, example.prompt_text, sample.response, query, ids, example.columns)
+
+
+def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:
+    """The columns that can hold the right answer, best first."""
+    return [column for name in (*first, *_LABEL_COLUMNS) for column in columns if plain_name(column) == name]
+
+
+def label(call: Call, columns: Sequence[str], default: Any = None) -> Any:
+    for column in columns:
+        value = call.columns.get(column)
+        if plain_name(column) == "reward_model":
+            value = value.get("ground_truth") if isinstance(value, Mapping) else None
+        if value is not None:
+            return value
+    return default
+
+
+def openrlhf_arguments(calls: Sequence[Call], columns: Sequence[str]) -> tuple[list[Any], ...]:
+    """Queries, prompts and labels. As in OpenRLHF, data without labels gives empty strings."""
+    sources = label_columns(columns, first=("label", "labels"))
+    labels = [label(call, sources, default="") for call in calls]
+    return [call.query for call in calls], [call.prompt_text for call in calls], labels
+
+
+class UserFunction:
+    """A user's function behind one way of calling it. Raises JobError if its signature cannot be met."""
+
+    def __init__(
+        self,
+        function: Any,
+        columns: Sequence[str],
+        kwargs: Mapping[str, Any],
+        timeout: float,
+        steps: int | None,
+    ) -> None:
+        if not callable(function) or inspect.isclass(function):
+            raise JobError(f"it is {function!r:.80}, not a function or a callable object.")
+        self._function, self._columns, self._kwargs = function, columns, dict(kwargs)
+        self._timeout, self._steps = timeout, steps
+        self._loop = asyncio.new_event_loop()  # one for all calls: async clients bind themselves to it
+        parameters = inspect.signature(function).parameters.values()
+        self._open = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._convention = _recognise(list(self._named))
+        self._labels = label_columns(columns)
+        # A parameter takes the column of its own name, or of its name in another case.
+        spelled = {plain_name(column): column for column in columns}
+        self._sources = {
+            name: spelled[plain_name(name)] for name in self._named if plain_name(name) in spelled
+        }
+        self._sources.update({column: column for column in columns})
+        self.per_sample = self._convention == "verl"
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._check()
+
+    def __call__(self, calls: Sequence[Call], step: int) -> Reply:
+        logged: list[tuple[str, float]] = []
+        if self.per_sample and self.is_async:
+            returned = self._gather(calls)
+        elif self.per_sample:
+            returned = [self._guarded(call) for call in calls]
+        elif self._convention == "verl_batch":
+            each = [self._verl_arguments(call) for call in calls]
+            returned = self._invoke(
+                {f"{key}s": [one[key] for one in each] for key in _VERL}, self._lists(calls)
+            )
+        elif self._convention == "openrlhf":
+            lists = self._lists(calls)
+            extra = {name: lists[name] for name in list(self._named)[3:] if name in lists}
+            returned = self._function(*openrlhf_arguments(calls, self._columns), **{**extra, **self._kwargs})
+        else:
+            returned = self._invoke({**self._lists(calls), **self._trl_arguments(calls, step, logged)}, {})
+        reply = read_reply(self._wait(returned), len(calls))
+        return Reply(reply.scores, reply.metrics + logged)
+
+    def _check(self) -> None:
+        names = list(self._named)
+        given = {"trl": _TRL, "verl": _VERL, "verl_batch": _VERL_BATCH, "openrlhf": names[:3]}[
+            self._convention
+        ]
+        if self._convention == "openrlhf" and len(names) < 3:
+            raise JobError(
+                f"it takes ({', '.join(names)}); OpenRLHF's convention is (queries, prompts, labels)."
+            )
+        for key in self._kwargs:
+            if key not in self._named and not self._open:
+                raise JobError(
+                    f"it has no parameter {key!r}, which its kwargs set. It takes {', '.join(names)}."
+                )
+        available = [*given, *self._sources, *self._kwargs]
+        for name, parameter in self._named.items():
+            if parameter.kind is parameter.POSITIONAL_ONLY and self._convention != "openrlhf":
+                raise JobError(
+                    f"it takes {name!r} by position only, but it is called with keyword arguments."
+                )
+            no_truth = name in ("ground_truth", "ground_truths") and name in given and not self._labels
+            if parameter.default is parameter.empty and (name not in available or no_truth):
+                near = [] if no_truth else difflib.get_close_matches(name, available, n=1)
+                raise JobError(
+                    f"it needs {name!r}, which the data does not have. "
+                    + (f"Did you mean {near[0]!r}? " if near else "")
+                    + f"It can take {', '.join(given)}, and the columns {', '.join(self._columns) or '(none)'}. "
+                    f"To rename a column, set data.columns: {{{name}: NAME}}."
+                )
+        if (
+            self._convention == "trl"
+            and not self._open
+            and not {"completions", "completion_ids"} & set(names)
+        ):
+            raise JobError(
+                "it never sees the response. Write it as `def score(prompts, completions, **columns)`."
+            )
+
+    def _invoke(self, offered: dict[str, Any], if_named: dict[str, Any]) -> Any:
+        arguments = {name: value for name, value in if_named.items() if name in self._named}
+        arguments.update(
+            {name: value for name, value in offered.items() if self._open or name in self._named}
+        )
+        return self._function(**{**arguments, **self._kwargs})
+
+    def _wait(self, returned: Any) -> Any:
+        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+    def _lists(self, calls: Sequence[Call]) -> dict[str, list[Any]]:
+        return {name: [call.columns.get(column) for call in calls] for name, column in self._sources.items()}
+
+    def _trl_arguments(
+        self, calls: Sequence[Call], step: int, logged: list[tuple[str, float]]
+    ) -> dict[str, Any]:
+        def log(name: str, value: Any) -> None:
+            logged.extend(mean_metric(name, value))
+
+        return {
+            "prompts": [call.prompt for call in calls],
+            "completions": [
+                call.response
+                if isinstance(call.prompt, str)
+                else [{"role": "assistant", "content": call.response}]
+                for call in calls
+            ],
+            "completion_ids": [call.response_ids for call in calls],
+            # TRL counts the steps that are finished.
+            "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
+            "log_metric": log,
+            "log_extra": lambda column, values: log(column, values),
+        }
+
+    def _verl_arguments(self, call: Call) -> dict[str, Any]:
+        return {
+            "data_source": call.columns.get(self._sources.get("data_source", "")),
+            "solution_str": call.response,
+            "ground_truth": label(call, self._labels),
+            "extra_info": call.columns.get(self._sources.get("extra_info", "")) or {},
+        }
+
+    def _one(self, call: Call) -> Any:
+        columns = {name: call.columns.get(column) for name, column in self._sources.items()}
+        return self._invoke(self._verl_arguments(call), columns)
+
+    def _guarded(self, call: Call) -> Any:
+        try:
+            return self._wait(self._one(call))
+        except Exception as error:
+            return Failure(user_traceback(error))
+
+    async def _gather(self, calls: Sequence[Call]) -> list[Any]:
+        async def guarded(call: Call) -> Any:
+            limit = asyncio.timeout(self._timeout)
+            try:
+                async with limit:
+                    return await self._one(call)
+            except Exception as error:
+                return Failure(timed_out(self._timeout) if limit.expired() else user_traceback(error))
+
+        return await asyncio.gather(*map(guarded, calls))
+
+
+def timed_out(seconds: float) -> str:
+    return f"It timed out after {seconds:g} s. If it needs longer, raise its timeout."
+
+
+def _recognise(names: list[str]) -> str:
+    if "solution_str" in names:
+        return "verl"
+    if "solution_strs" in names:
+        return "verl_batch"
+    if "completions" in names or "completion_ids" in names:
+        return "trl"
+    if names[:1] in (["queries"], ["query"]) or names[1:3] == ["prompts", "labels"]:
+        return "openrlhf"
+    return "trl"

@@ -1,0 +1,125 @@
+"""A Python function as a reward."""
+
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from queue import LifoQueue
+from typing import Any
+
+import cloudpickle
+
+from ..errors import JobError
+from .conventions import Call
+from .process import RewardProcess
+from .replies import Failure, Reply
+from .scores import Sample, Scores
+from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, Scorer
+
+_MAX_DEFAULT_PROCESSES = 8
+_ASYNC_CHUNK = 32  # samples that one process awaits together
+_ASYNC_GRACE_SECONDS = 1.0  # lets an async function's own timeout name the sample before we kill it
+
+
+class FunctionReward:
+    """Runs a function in TRL's, verl's or OpenRLHF's convention in processes of its own.
+
+    `target` is "path/file.py:name", "package.module:name" or a callable; `columns` are the data's other
+    columns; `max_steps` is for TRL's `trainer_state`. docs/rewards.md describes the other options.
+    """
+
+    def __init__(
+        self,
+        target: str | Callable[..., Any],
+        columns: Sequence[str],
+        *,
+        name: str | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+        chunk_size: int | None = None,
+        processes: int | None = None,
+        max_failure_rate: float = MAX_FAILURE_RATE,
+        kwargs: Mapping[str, Any] | None = None,
+        max_steps: int | None = None,
+    ) -> None:
+        self.name = name or _default_name(target)
+        self.chunked = chunk_size is not None
+        if processes is not None and processes < 1:
+            raise JobError(f"Reward {self.name}: processes is {processes}; it must be at least 1.")
+        self._scorer = Scorer(self.name, timeout, chunk_size, max_failure_rate)
+        self._target, self._settings = target, (tuple(columns), dict(kwargs or {}), timeout, max_steps)
+        self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, processes
+        self._processes: list[RewardProcess] = []
+        self._grace_seconds = 0.0
+
+    def start(self) -> None:
+        if self._processes:
+            return
+        weakref.finalize(self, _close_all, self._processes)
+        try:
+            setup = self._setup()
+            ((per_sample, is_async),) = self._add_processes(setup, 1)
+            if per_sample:
+                self.chunked = True
+                self._chunk_size = self._chunk_size or (_ASYNC_CHUNK if is_async else 1)
+                self._grace_seconds = _ASYNC_GRACE_SECONDS if is_async else 0.0
+            default = min(_cores(), _MAX_DEFAULT_PROCESSES) if self.chunked else 1
+            self._add_processes(setup, (self._wanted or default) - 1)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, JobError):
+                raise JobError(f"Reward {self.name}: {error}") from None
+            raise
+
+    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+        self.start()
+        idle: LifoQueue[RewardProcess] = LifoQueue()
+        for process in self._processes:
+            idle.put(process)
+
+        def attempt(calls: list[Call], _first: bool) -> Reply | Failure:
+            process = idle.get()  # never waits: there are as many threads as processes
+            try:
+                return process.call(calls, step, self._timeout + self._grace_seconds)
+            finally:
+                idle.put(process)
+
+        try:
+            return self._scorer.score(samples, attempt, self._chunk_size, len(self._processes))
+        except BaseException:
+            self.close()  # other calls may still be running
+            raise
+
+    def close(self) -> None:
+        _close_all(self._processes)
+
+    def _add_processes(self, setup: bytes, count: int) -> list[tuple[bool, bool]]:
+        added = [RewardProcess(setup) for _ in range(count)]
+        self._processes += added
+        for process in added:
+            process.launch()
+        return [process.loaded() for process in added]
+
+    def _setup(self) -> bytes:
+        try:
+            return cloudpickle.dumps((self._target, *self._settings))
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise JobError(
+                f"it cannot be sent to another process ({error}). Put it in a file and give path/file.py:name."
+            ) from None
+
+
+def _close_all(processes: list[RewardProcess]) -> None:
+    closing, processes[:] = list(processes), []
+    for process in closing:
+        process.close()
+
+
+def _default_name(target: Any) -> str:
+    if isinstance(target, str):
+        return target.rpartition(":")[2]
+    function = getattr(target, "func", target)  # functools.partial
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,120 @@
+"""An HTTP endpoint in OpenRLHF's protocol as a reward."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from http.client import HTTPException
+from urllib.parse import urlsplit
+
+from ..errors import JobError, RunError
+from .conventions import Call, openrlhf_arguments, timed_out
+from .replies import Failure, Reply, read_reply
+from .scores import Sample, Scores
+from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, Scorer
+
+_CONNECTIONS = 8
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
+_MAX_REPLY_BYTES = 64 * 2**20
+_ABOUT_THE_SAMPLES = (400, 413, 422, 500)  # statuses that one bad sample, or too many, can cause
+_WORTH_RETRYING = (408, 425, 429)  # besides 5xx
+
+
+class HttpReward:
+    """POSTs {"query", "prompts", "labels"} and reads {"rewards", "scores", "extra_logs"}."""
+
+    def __init__(
+        self,
+        url: str,
+        columns: Sequence[str],
+        *,
+        name: str | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+        retries: int = 5,
+        chunk_size: int | None = None,
+        max_failure_rate: float = MAX_FAILURE_RATE,
+    ) -> None:
+        try:
+            parts = urlsplit(url)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid or not url.isascii() or " " in url:
+            raise JobError(f"The reward url {url!r} is not like http://HOST:PORT/get_reward.")
+        if parts.username is not None:
+            raise JobError(f"The reward url for {parts.hostname} has a user name, which is not supported.")
+        self.name = name or parts.path.strip("/").rpartition("/")[2] or "get_reward"
+        self.chunked = True
+        if retries < 0:
+            raise JobError(f"Reward {self.name}: retries is {retries}; it must be 0 or more.")
+        self._url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
+        self._shown = self._url.partition("?")[0]  # a query may hold a key
+        self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        self._columns, self._timeout, self._retries = tuple(columns), timeout, retries
+        self._chunk_size = chunk_size
+        self._scorer = Scorer(self.name, timeout, chunk_size, max_failure_rate)
+        self._closed = False
+
+    def start(self) -> None:
+        """The server is not asked yet: it may still be starting, and requests are retried."""
+        self._closed = False
+
+    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+        return self._scorer.score(samples, self._attempt, self._chunk_size, _CONNECTIONS)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _attempt(self, calls: list[Call], first: bool) -> Reply | Failure:
+        """The parts of a failed request get one try each, which keeps an outage short."""
+        queries, prompts, labels = openrlhf_arguments(calls, self._columns)
+        body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
+        result, retry = self._request(body, len(calls))
+        for number in range(self._retries if first else 0):
+            if not retry:
+                break
+            time.sleep(min(_FIRST_PAUSE_SECONDS * 2**number, _MAX_PAUSE_SECONDS))
+            result, retry = self._request(body, len(calls))
+        return result
+
+    def _request(self, body: bytes, count: int) -> tuple[Reply | Failure, bool]:
+        """The result, and whether trying again could change it."""
+        if self._closed:
+            raise RunError("was closed.")
+        try:
+            status, content = self._post(body)
+        except (OSError, HTTPException) as error:
+            cause = getattr(error, "reason", error)
+            if isinstance(error, TimeoutError):
+                return Failure(f"{self._shown}: {timed_out(self._timeout)}"), True
+            return Failure(f"{self._shown} cannot be reached: {cause}", divisible=False), True
+        shown = content[:1000].decode(errors="replace")
+        if status >= 300:
+            failure = Failure(f"{self._shown} answered HTTP {status}: {shown}", status in _ABOUT_THE_SAMPLES)
+            return failure, status >= 500 or status in _WORTH_RETRYING
+        try:
+            returned = json.loads(content)
+        except (ValueError, RecursionError):
+            returned = None
+        if not isinstance(returned, dict) or "rewards" not in returned:
+            reason = f'{self._shown} answered {shown!r}, which is not JSON with "rewards".'
+            return Failure(reason, divisible=False), True
+        return read_reply(returned, count), False
+
+    def _post(self, body: bytes) -> tuple[int, bytes]:
+        deadline = time.monotonic() + self._timeout
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._local else None))
+        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        try:
+            response = opener.open(request, timeout=min(self._timeout, 1e6))
+        except urllib.error.HTTPError as error:
+            response = error
+        content = bytearray()
+        with response:
+            # The socket's timeout is for each read, so alone it would let a reply trickle in for ever.
+            while len(content) < _MAX_REPLY_BYTES and (block := response.read1(2**16)):
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                content += block
+        return response.status, bytes(content)

@@ -1,0 +1,56 @@
+"""The input of a reward model that has its own tokenizer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data.chat import Chat
+from ..data.encode import added_tokens
+from ..data.example import BrokenRow
+from ..errors import RunError
+from .scores import Sample
+
+
+def classifier_ids(
+    samples: Sequence[Sample], tokenizer: Any, max_tokens: int | None
+) -> list[NDArray[np.int32]]:
+    """Prompt and response as the reward model saw its training data, with special tokens exactly once.
+
+    An overlong text keeps its opening special tokens and its end, where the response is.
+    """
+    if not samples:
+        return []
+    texts, templated = zip(*(_text(sample, tokenizer) for sample in samples), strict=True)
+    added, bos = added_tokens(tokenizer), tokenizer.bos_token_id
+    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+    sequences = []
+    for ids, is_chat in zip(encoded, templated, strict=True):
+        opening, closing = ([bos] if ids[:1] == [bos] else [], []) if is_chat else added
+        if ids[: len(opening)] == opening:
+            ids = ids[len(opening) :]
+        if ids[len(ids) - len(closing) :] != closing:
+            ids = ids + closing
+        if max_tokens is not None:
+            opening = opening[: max_tokens - 1]
+            ids = ids[-(max_tokens - len(opening)) :]
+        sequences.append(np.array(opening + ids, dtype=np.int32))
+    return sequences
+
+
+def _text(sample: Sample, tokenizer: Any) -> tuple[str, bool]:
+    """The text, and whether the reward model's chat template made it. Never the policy's own markup."""
+    prompt = sample.example.prompt
+    if isinstance(prompt, str):
+        return prompt + sample.response, False
+    if prompt[-1]["role"] == "assistant":  # the response continues this message
+        messages = [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + sample.response}]
+    else:
+        messages = [*prompt, {"role": "assistant", "content": sample.response}]
+    if not tokenizer.chat_template:
+        return "\n\n".join(message["content"] for message in messages), False
+    try:
+        return Chat(tokenizer, {}).render(messages), True
+    except BrokenRow as error:
+        raise RunError(f"{sample.example.where}: for the reward model, {error}.") from None

@@ -1,0 +1,106 @@
+"""A separate, killable process that holds a user's reward function."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from multiprocessing import Pipe
+from typing import Any
+
+from ..errors import JobError, RunError
+from .conventions import Call, timed_out
+from .replies import Failure, Reply
+from .worker import kill_tree
+
+LOAD_SECONDS = 300.0
+
+# Not multiprocessing: its fork copies the driver's threads, and its spawn imports the caller's __main__.
+_PROGRAM = (
+    "import sys; descriptor, parent, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from rlhf_ray.rewards.worker import main; main(int(descriptor), int(parent))"
+)
+
+
+class RewardProcess:
+    """Starts again by itself after a timeout or a crash."""
+
+    def __init__(self, setup: bytes) -> None:
+        self._setup = setup
+        self._lock = threading.Lock()  # `close` may come from another thread
+        self._child: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def launch(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise RunError("was closed.")
+            self._connection, theirs = Pipe()
+            with theirs:
+                self._child = subprocess.Popen(
+                    [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *sys.path],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # standard output is kept for results
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
+                )
+        self._send(self._setup)
+
+    def loaded(self) -> tuple[bool, bool]:
+        """Wait for the function, and say whether it takes one sample and whether it is async."""
+        reply = self._receive(LOAD_SECONDS, f"It took more than {LOAD_SECONDS:g} s.")
+        if isinstance(reply, JobError):
+            self._kill()
+            raise reply
+        if isinstance(reply, Failure):
+            raise JobError(f"it did not load. {reply.reason}")
+        return reply
+
+    def call(self, calls: list[Call], step: int, timeout: float) -> Reply | Failure:
+        child = self._child
+        if child is None or child.poll() is not None:
+            self._kill()
+            self.launch()
+            try:
+                self.loaded()
+            except JobError as error:
+                raise RunError(f"could not be started again: {error}") from None
+        self._send(pickle.dumps((calls, step)))
+        reply = self._receive(timeout, timed_out(timeout))
+        if isinstance(reply, RunError):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        self._closed = True
+        self._kill()
+
+    def _send(self, request: bytes) -> None:
+        with contextlib.suppress(OSError):  # a dead process shows when we wait for its reply
+            self._connection.send_bytes(request)
+
+    def _receive(self, timeout: float, if_late: str) -> Any:
+        try:
+            if self._connection.poll(min(timeout, 1e6)):
+                return self._connection.recv()
+        except (EOFError, OSError):
+            status = self._kill(grace_seconds=1)
+            how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
+            return Failure(f"Its process died with {how}.")
+        self._kill()
+        return Failure(if_late)
+
+    def _kill(self, grace_seconds: float = 0) -> int:
+        with self._lock:
+            child, self._child = self._child, None
+            if child is None:
+                return 0
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(grace_seconds)
+            kill_tree(child.pid)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(10)
+            return child.returncode or 0

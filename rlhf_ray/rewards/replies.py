@@ -1,0 +1,90 @@
+"""Reads what a reward returned, in any convention, into plain numbers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from ..errors import RunError
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a sample, or a whole call, has no score."""
+
+    reason: str
+    divisible: bool = True  # whether one sample may be to blame, so that a part of the call could succeed
+
+
+@dataclass(frozen=True)
+class Reply:
+    scores: list[float | Failure | None]
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+
+
+def read_reply(returned: Any, count: int) -> Reply:
+    """A list with a number, None, or dict with `score` for each sample; or a dict with `rewards`."""
+    metrics: list[tuple[str, float]] = []
+    if isinstance(returned, Mapping) and "rewards" in returned:
+        logs = returned.get("extra_logs")
+        extras = {"scores": returned.get("scores"), **(logs if isinstance(logs, Mapping) else {})}
+        metrics += [metric for name, value in extras.items() for metric in mean_metric(name, value)]
+        returned = returned["rewards"]
+    items = _plain(returned)
+    if count == 1 and items is not None and not isinstance(items, list):
+        items = [items]
+    if not isinstance(items, list) or len(items) != count:
+        # Not a failure to retry in parts: on one sample at a time, a wrong function could look right.
+        what = f"{len(items)} scores" if isinstance(items, list) else f"{returned!r:.200}"
+        raise RunError(
+            f"was given {count} samples and returned {what}. It must return a list with a number or None "
+            "for each; if it scores one sample at a time, set chunk_size: 1."
+        )
+    for item in items:
+        if isinstance(item, Mapping):
+            metrics += [
+                m for name, value in item.items() if name != "score" for m in mean_metric(name, value)
+            ]
+    return Reply([_score(item) for item in items], metrics)
+
+
+def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:
+    """The mean of the finite numbers in `value` under its name, or nothing if it has none."""
+    value = _plain(value)
+    numbers = [_number(item) for item in (value if isinstance(value, list) else [value])]
+    finite = [number for number in numbers if number is not None]
+    return [(str(name), sum(finite) / len(finite))] if finite else []
+
+
+def _score(item: Any) -> float | Failure | None:
+    value = item.get("score", item) if isinstance(item, Mapping) else item
+    if value is None or isinstance(value, Failure):
+        return value
+    number = _number(value)
+    if number is None:
+        wanted = "a dict with 'score'" if isinstance(value, Mapping) else "a finite number or None"
+        return Failure(f"It returned {value!r:.200}, which is not {wanted}.")
+    return number
+
+
+def _number(value: Any) -> float | None:
+    value = _plain(value)
+    if isinstance(value, list) and len(value) == 1:  # a classifier's [samples, 1]
+        value = value[0]
+    try:
+        return float(value) if isinstance(value, Real | Decimal) and math.isfinite(value) else None
+    except OverflowError:
+        return None
+
+
+def _plain(value: Any) -> Any:
+    """Tensors, arrays, tuples and generators as lists or numbers."""
+    return (
+        value.tolist()
+        if hasattr(value, "tolist")
+        else list(value)
+        if isinstance(value, tuple | Iterator)
+        else value
+    )

@@ -1,0 +1,55 @@
+"""What a reward is given and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data import Example
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One response to one example."""
+
+    example: Example
+    response_ids: NDArray[Any]  # [tokens]
+    response: str  # special tokens stripped
+    response_with_specials: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    values: NDArray[np.float64]  # [samples]; NaN where the reward returned None or failed
+    failed: NDArray[np.bool_]  # [samples]
+    metrics: dict[str, float]  # means of whatever else the reward reported
+
+
+class Reward(Protocol):
+    name: str
+    chunked: bool  # whether it may be called on part of a step; final once started
+
+    def start(self) -> None:
+        """Load and check the reward. Raises JobError if it cannot work on this data."""
+
+    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+        """Score samples, one call at a time from any thread. Raises RunError if too many fail."""
+
+    def close(self) -> None:
+        """Release everything. Safe at any time, also twice and during `score`."""
+
+
+def combine(
+    scores: Sequence[NDArray[Any]], failed: Sequence[NDArray[np.bool_]], weights: Sequence[float]
+) -> NDArray[np.float64]:
+    """The weighted sum of several rewards, each [samples].
+
+    NaN without a failure means that a reward does not apply, and adds nothing. A sample for which any
+    reward failed, or none applied, is NaN: a partial sum would rank it below its group for no reason.
+    """
+    values = np.array(scores, dtype=np.float64)  # [rewards, samples]
+    total = np.nansum(values * np.array(weights, dtype=np.float64).reshape(len(values), 1), axis=0)
+    unknown = np.any(failed, axis=0) | np.isnan(values).all(axis=0) | ~np.isfinite(total)
+    return np.where(unknown, np.nan, total)
