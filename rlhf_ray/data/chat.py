@@ -4,9 +4,10 @@ Rendering turn by turn and joining the pieces is wrong for templates that are no
 drops the reasoning of earlier turns, and Mistral's moves the system prompt to the last one.
 """
 
-import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import Any
 
 from .example import BrokenRow, Messages
@@ -46,7 +47,7 @@ class Chat:
         messages = prompt + completion
         text = self.render(messages)
         opened = self.render(prompt, add_generation_prompt=True)
-        header = opened[_common_length(opened, self.render(prompt)) :]
+        header = opened[common_length(opened, self.render(prompt)) :]
         spans: list[Span] = []
         for index, message in enumerate(completion, len(prompt)):
             if message["role"] != "assistant" or message.get("weight") == 0:
@@ -57,8 +58,8 @@ class Chat:
             if opening >= 0 and _PREAMBLE.fullmatch(text, opening + len(header), start):
                 start = opening + len(header)
             spans.append((start, end))
-        if all(start == end for start, end in spans):
-            raise BrokenRow("there is nothing to train: the completion has no text from the assistant")
+        if not spans:
+            raise BrokenRow("there is nothing to train: the completion has no message from the assistant")
         return text, spans
 
     def _locate(self, text: str, messages: Messages, index: int) -> Span:
@@ -71,9 +72,11 @@ class Chat:
             if not (through.startswith(before) and text.startswith(through)):
                 raise
             return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
-        start = _common_length(text, other)
-        return start, len(text) - _common_length(text[start:][::-1], other[start:][::-1])
+        start = common_length(text, other)
+        return start, len(text) - common_length(text[start:][::-1], other[start:][::-1])
 
 
-def _common_length(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items two sequences start with alike."""
+    differing = compress(count(), map(ne, first, second))
+    return next(differing, min(len(first), len(second)))

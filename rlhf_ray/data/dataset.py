@@ -135,7 +135,8 @@ class _Builder:
     def finish(self, name: str) -> Dataset:
         if not self._records and self._dropped:
             raise JobError(
-                f"{name}: all {self._dropped} rows are too long. Raise data.max_prompt_tokens or data.max_tokens."
+                f"{name}: all {self._dropped} rows are too long. "
+                "Raise data.max_prompt_tokens or data.max_tokens."
             )
         if not self._records:
             raise JobError(f"{name} has no rows.")

@@ -4,7 +4,6 @@ A conversation has exactly the tokens of its template. Plain text gets the token
 starts with one, and a completion an EOS unless it ends in one. Masks come from positions in the text.
 """
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .chat import Chat, Span
+from .chat import Chat, Span, common_length
 from .example import BrokenRow, DataOptions, Tokens
 from .formats import Draft
 
@@ -56,6 +55,9 @@ class Encoder:
         marked = marked or [Marked(prompt, [], not isinstance(draft.prompt, str))]
         for sequence in marked:
             _check_text(sequence.text)
+        # One side of a pair may be an empty reply, which then trains only the end of its turn.
+        if draft.completions and all(start == end for each in marked for start, end in each.spans):
+            raise BrokenRow("there is nothing to train: the assistant's messages are empty")
         return prompt, marked
 
     def encode(self, batch: Sequence[Marked]) -> list[Tokens]:
@@ -93,10 +95,9 @@ class Encoder:
             trained.append((first, stop))
         if trained and closed and self._pairs:
             ids = ids[: trained[-1][1]]  # a score is read at the last token, which in RL is the end of turn
-        elif trained and not closed and self._eos is not None:
-            if not self._tokenizer.decode(ids[trained[-1][1] :]).strip():
-                ids = [*ids, self._eos]
-                trained[-1] = (trained[-1][0], len(ids))
+        elif trained and not closed and self._eos is not None and self._is_blank(ids[trained[-1][1] :]):
+            ids = [*ids, self._eos]
+            trained[-1] = (trained[-1][0], len(ids))
         opening = [] if marked.chat or ids[: len(self._opening)] == self._opening else self._opening
         mask = np.zeros(len(opening) + len(ids), dtype=np.bool_)
         for first, stop in trained:
@@ -109,7 +110,7 @@ class Encoder:
         """The tokens that overlap a span, and whether the span ends inside the last of them."""
         if offsets is None:  # a tokenizer written in Python: see how far the tokens of each prefix agree
             heads = [self._tokenizer.encode(text[:at], add_special_tokens=False) for at in span]
-            first, stop = (len(os.path.commonprefix([head, ids])) for head in heads)
+            first, stop = (common_length(head, ids) for head in heads)
             cut = stop < len(heads[1])
             return first, stop + cut, cut
         first = bisect_right(offsets, span[0], key=lambda offset: offset[1])
@@ -120,19 +121,21 @@ class Encoder:
 
     def _through_end_of_turn(self, ids: list[int], stop: int, cut: bool) -> tuple[int, bool]:
         """Extend a reply over the token that ends it, if the template has one."""
-        if cut and ids[stop - 1] in self._control and self._tokenizer.decode([ids[stop - 1]]).strip():
+        if cut and ids[stop - 1] in self._control and not self._is_blank([ids[stop - 1]]):
             return stop, True
         for at in range(stop, len(ids)):
-            if self._tokenizer.decode([ids[at]]).strip():
+            if not self._is_blank([ids[at]]):
                 return (at + 1, True) if ids[at] in self._control else (stop, False)
         return stop, ids[stop - 1] == self._eos
+
+    def _is_blank(self, ids: list[int]) -> bool:
+        return not ids or not self._tokenizer.decode(ids).strip()
 
 
 def align_pair(chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Tokens]:
     """Train both plain texts from where they part: a token may join the prompt's end with only one."""
     shared = min(chosen.prompt_length, rejected.prompt_length)
-    differing = np.flatnonzero(chosen.ids[:shared] != rejected.ids[:shared])
-    start = max(1, int(differing[0]) if len(differing) else shared)
+    start = max(1, common_length(chosen.ids[:shared].tolist(), rejected.ids[:shared].tolist()))
     first, second = (Tokens(side.ids, np.arange(len(side.ids)) >= start) for side in (chosen, rejected))
     return first, second
 

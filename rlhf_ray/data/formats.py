@@ -2,13 +2,13 @@
 
 import difflib
 import json
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import JobError
+from .chat import common_length
 from .example import BrokenRow, DataOptions, Kind, Messages, Row
 from .messages import as_messages, without_nulls
 from .text_files import plain_name
@@ -236,15 +236,12 @@ def _pairs(row: Row, parts: dict[str, str]) -> list[tuple[Any, Any]]:
 def _shared_length(chosen: Any, rejected: Any) -> int:
     """How much both start with, in whole messages or whole words, leaving each something to train."""
     if isinstance(chosen, str):
-        shared = os.path.commonprefix([chosen, rejected])
+        shared = chosen[: common_length(chosen, rejected)]
         if all(re.match(r"\s|$", side[len(shared) : len(shared) + 1]) for side in (chosen, rejected)):
             return len(shared.rstrip())
         word = re.match(r"[A-Za-z0-9]*\s*", shared[::-1])  # backwards: a search for a suffix is quadratic
         return len(shared) - (word.end() if word else 0)
-    length = 0
-    while length < min(len(chosen), len(rejected)) - 1 and chosen[length] == rejected[length]:
-        length += 1
-    return length
+    return common_length(chosen[:-1], rejected[:-1])
 
 
 def _wrap(content: Content, role: str) -> Messages:

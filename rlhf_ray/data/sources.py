@@ -113,7 +113,7 @@ def _choose_split(source: str, splits: Sequence[str], wanted: str | None, held_o
         if choice in splits:
             return choice
     raise JobError(
-        f"{source} has no split {choices[0]!r}. Its splits are {', '.join(splits)}: name one as {source}:SPLIT."
+        f"{source} has no split {choices[0]!r}. It has {', '.join(splits)}: name one as {source}:SPLIT."
     )
 
 

@@ -94,7 +94,7 @@ def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
                 yield where, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
         except csv.Error as error:
             raise JobError(
-                f"{where}: broken CSV ({error}). A quoted cell must end in a quote, and double those inside it."
+                f"{where}: broken CSV ({error}). A quoted cell must end in a quote, and double any inside."
             ) from None
 
 

@@ -94,6 +94,7 @@ class UserFunction:
 
     def __call__(self, calls: Sequence[Call], step: int) -> Reply:
         logged: list[tuple[str, float]] = []
+        returned: Any
         if self.per_sample and self.is_async:
             returned = self._gather(calls)
         elif self.per_sample:
@@ -138,7 +139,8 @@ class UserFunction:
                 raise JobError(
                     f"it needs {name!r}, which the data does not have. "
                     + (f"Did you mean {near[0]!r}? " if near else "")
-                    + f"It can take {', '.join(given)}, and the columns {', '.join(self._columns) or '(none)'}. "
+                    + f"It can take {', '.join(given)}, "
+                    f"and the columns {', '.join(self._columns) or '(none)'}. "
                     f"To rename a column, set data.columns: {{{name}: NAME}}."
                 )
         if (

@@ -104,7 +104,7 @@ class FunctionReward:
             return cloudpickle.dumps((self._target, *self._settings))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise JobError(
-                f"it cannot be sent to another process ({error}). Put it in a file and give path/file.py:name."
+                f"it cannot be sent to another process ({error}). Put it in a file and give FILE.py:name."
             ) from None
 
 

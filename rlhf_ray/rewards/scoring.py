@@ -87,7 +87,8 @@ class Scorer:
         sample = tally.samples[index]
         raise RunError(
             f"failed on {how_many}, more than its max_failure_rate of {self._max_rate:g}.\n"
-            f"For row {sample.example.row} ({sample.example.where}) and the response {sample.response!r:.200}:\n"
+            f"For row {sample.example.row} ({sample.example.where}) "
+            f"and the response {sample.response!r:.200}:\n"
             f"{tally.reasons[index]}"
         )
 

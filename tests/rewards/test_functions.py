@@ -1,0 +1,159 @@
+"""User code in real processes: failures, timeouts and clean-up."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from rlhf_ray.errors import JobError, RunError
+from rlhf_ray.rewards import FunctionReward
+
+from .samples import reward, samples
+
+# On the response "3" it starts a child in a session of its own, then loops holding the interpreter lock.
+LOOPS = """
+    import os, pathlib, re, subprocess
+
+    def score(completions):
+        if "3" in completions:
+            child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            with open(pathlib.Path(__file__).with_name("pids"), "a") as file:
+                print(os.getpid(), child.pid, file=file)
+            re.match("(a*)*b", "a" * 100)
+        return [int(text) for text in completions]
+"""
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def recorded_pids(folder):
+    wait_until(lambda: (folder / "pids").exists() and (folder / "pids").read_text())
+    return [int(pid) for pid in (folder / "pids").read_text().split()]
+
+
+def alive(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_a_file_runs_in_a_light_main_thread_with_its_siblings(tmp_path, capfd):
+    (tmp_path / "beside.py").write_text("SCALE = 10")
+    source = """
+        import signal, sys
+        from beside import SCALE
+
+        def score(completions, answer, **columns):
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            assert not {"torch", "ray", "transformers"} & set(sys.modules)
+            print("from the reward")
+            return [None if truth is None else SCALE * len(completions) + (truth == 42) for truth in answer]
+    """
+    with reward(tmp_path, source, ["answer"]) as function, ThreadPoolExecutor(1) as thread:
+        function.start()
+        scores = thread.submit(function.score, samples("abc", answer=[42, "42", None]), 1).result()
+        assert (function.name, function.chunked) == ("score", False)
+    np.testing.assert_array_equal(scores.values, [31, 30, np.nan])
+    assert not scores.failed.any()
+    printed = capfd.readouterr()
+    assert printed.out == "" and "from the reward" in printed.err
+
+
+def test_a_closure_in_verls_convention_runs_in_parallel(tmp_path):
+    folder = str(tmp_path)
+
+    def meet(solution_str):
+        import os
+        import pathlib
+
+        pathlib.Path(folder, solution_str).touch()
+        while len(list(pathlib.Path(folder).iterdir())) < 2:  # ends only if the other sample is running
+            pass
+        return {"score": os.getpid(), "size": int(solution_str)}
+
+    with closing(FunctionReward(meet, [], processes=2)) as function:
+        scores = function.score(samples([1, 2]), 1)
+        assert function.chunked
+    assert len(set(scores.values)) == 2 and scores.metrics == {"size": 1.5}
+    assert not any(alive(int(pid)) for pid in scores.values)
+
+
+def test_a_reward_that_always_raises_stops_the_first_step(tmp_path):
+    source = "def score(completions):\n    raise KeyError('boom')"
+    with reward(tmp_path, source) as function, pytest.raises(RunError) as caught:
+        function.score(samples("a"), 1)
+    for part in ("row 0 (rows.jsonl:1)", 'reward.py", line 2', "KeyError: 'boom'"):
+        assert part in str(caught.value)
+    assert "conventions.py" not in str(caught.value)
+
+
+def test_exceptions_and_crashes_cost_only_their_samples(tmp_path):
+    source = """
+        import os
+
+        def score(completions):
+            return [os._exit(9) if text == "crash" else 1 / int(text) for text in completions]
+    """
+    with reward(tmp_path, source) as function:
+        scores = function.score(samples([1, 0, 2, "crash", 4, 1, 1, 1]), 1)
+    np.testing.assert_array_equal(scores.values, [1, np.nan, 0.5, np.nan, 0.25, 1, 1, 1])
+    assert scores.failed.nonzero()[0].tolist() == [1, 3]
+
+
+def test_one_endless_loop_in_eight(tmp_path):
+    with reward(tmp_path, LOOPS, timeout=1) as function:
+        scores = function.score(samples(range(8)), 1)
+        np.testing.assert_array_equal(scores.values, [0, 1, 2, np.nan, 4, 5, 6, 7])
+        assert scores.failed.sum() == 1
+        wait_until(lambda: not any(map(alive, recorded_pids(tmp_path))))
+
+
+def test_close_ends_a_call_in_progress(tmp_path):
+    with ThreadPoolExecutor(1) as thread:
+        with reward(tmp_path, LOOPS) as function:
+            scoring = thread.submit(function.score, samples(range(8)), 1)
+            pids = recorded_pids(tmp_path)
+        with pytest.raises(RunError, match="closed"):
+            scoring.result(timeout=60)
+    wait_until(lambda: not any(map(alive, pids)))
+
+
+def test_nothing_outlives_a_killed_parent(tmp_path):
+    program = (
+        "import pathlib, sys; from tests.rewards.samples import reward, samples\n"
+        "with reward(pathlib.Path(sys.argv[1]), sys.argv[2]) as function: function.score(samples([3]), 1)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path, LOOPS]) as parent:
+        try:
+            recorded_pids(tmp_path)
+            family = [process.pid for process in psutil.Process(parent.pid).children(recursive=True)]
+        finally:
+            parent.kill()
+        assert set(recorded_pids(tmp_path)) <= set(family)
+        wait_until(lambda: not any(map(alive, family)))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def score(completions, answer): ...", "it needs 'answer'"),
+        ("import not_installed", "No module named 'not_installed'"),
+        ("import os; os._exit(3)", "exit status 3"),
+    ],
+)
+def test_start_refuses_what_cannot_work(tmp_path, source, message):
+    with (
+        reward(tmp_path, source) as function,
+        pytest.raises(JobError, match=f"(?s)^Reward score: .*{message}"),
+    ):
+        function.start()

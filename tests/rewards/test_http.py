@@ -1,0 +1,89 @@
+"""HttpReward against a real server on loopback."""
+
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from rlhf_ray.errors import JobError, RunError
+from rlhf_ray.rewards import HttpReward
+
+from .samples import samples
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append((self.path, request))
+        status, reply = self.server.answer(request)
+        with suppress(ConnectionError):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as running:
+        running.request_queue_size = 64
+        running.server_bind()
+        running.server_activate()
+        running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        yield running
+        running.shutdown()
+
+
+def lengths(request):
+    return 200, {"rewards": [len(query) for query in request["query"]], "extra_logs": {"load": 3}}
+
+
+def test_a_server_that_fails_twice_then_answers(server):
+    server.answer = lambda request: (503, "busy") if len(server.requests) <= 2 else lengths(request)
+    scores = HttpReward(server.url, ["label"]).score(samples(["a", "bb"], label=[42, "42"]), 1)
+    assert (scores.values.tolist(), scores.failed.any(), scores.metrics) == ([8, 9], False, {"load": 3})
+    sent = {"query": ["Q:a<eos>", "Q:bb<eos>"], "prompts": ["Q:", "Q:"], "labels": [42, "42"]}
+    assert server.requests == [("/get_reward", sent)] * 3
+
+
+@pytest.mark.parametrize(
+    ("status", "requests", "message"),
+    [(503, 2, "HTTP 503"), (500, 10, "HTTP 500"), (404, 1, "HTTP 404"), (200, 2, 'not JSON with "rewards"')],
+)
+def test_a_server_that_always_fails_stops_the_run(server, status, requests, message):
+    server.answer = lambda request: (status, "down")
+    with pytest.raises(RunError, match=f"(?s)rows.jsonl.*{message}"):
+        HttpReward(server.url, [], retries=1).score(samples(range(8)), 1)
+    assert len(server.requests) <= requests
+
+
+def test_a_server_that_is_gone_stops_the_run(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(RunError, match="cannot be reached"):
+        HttpReward(server.url, [], retries=1).score(samples("ab"), 1)
+
+
+def test_a_sample_that_hangs_the_server_fails_alone(server):
+    release = threading.Event()
+
+    def answer(request):
+        if "Q:3<eos>" in request["query"]:
+            release.wait(60)
+        return lengths(request)
+
+    server.answer = answer
+    scores = HttpReward(server.url, [], timeout=1, retries=0).score(samples(range(8)), 1)
+    release.set()
+    assert scores.failed.nonzero()[0].tolist() == [3]
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "file:///reward", "http://127.0.0.1:port/", "http://"])
+def test_a_wrong_url(url):
+    with pytest.raises(JobError, match="is not like http://HOST:PORT"):
+        HttpReward(url, [])
