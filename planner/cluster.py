@@ -1,0 +1,51 @@
+"""The devices that a plan may use, numbered node by node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from .errors import PlanError
+from .hardware import Hardware, named
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: int = 1
+    devices_per_node: int = 1
+    device: str | Hardware = "cpu"
+
+    def __post_init__(self) -> None:
+        for key in ("nodes", "devices_per_node"):
+            value = getattr(self, key)
+            if type(value) is not int or value < 1:
+                raise PlanError(f"The cluster's {key} is {value!r}, and must be a whole number from 1.")
+        if isinstance(self.device, Mapping):
+            object.__setattr__(self, "device", Hardware.from_dict(self.device))
+        _ = self.hardware  # an unknown name is refused here, not at its first use
+
+    @property
+    def size(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @cached_property
+    def hardware(self) -> Hardware:
+        return self.device if isinstance(self.device, Hardware) else named(self.device)
+
+    def resized(self, devices: int) -> "Cluster":
+        """The smallest cluster of such nodes with that many devices. Only a lone node may be part full."""
+        nodes = -(-devices // self.devices_per_node)
+        return Cluster(nodes, min(devices, self.devices_per_node), self.device)
+
+    def to_dict(self) -> dict[str, Any]:
+        device = self.device if isinstance(self.device, str) else self.device.to_dict()
+        return {"nodes": self.nodes, "devices_per_node": self.devices_per_node, "device": device}
+
+    def __str__(self) -> str:
+        nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
+        return f"{self.size} x {self.hardware.name}{nodes}"
+
+
+def span(devices: range) -> str:
+    """A mesh as a job file writes it: `3` or `0-7`."""
+    return str(devices[0]) if len(devices) == 1 else f"{devices[0]}-{devices[-1]}"

@@ -1,0 +1,148 @@
+"""Seconds for one call under one placement, on its slowest rank."""
+
+from functools import lru_cache
+from math import ceil, inf
+
+from .graph import Kind, Work
+from .layers import decode_layer_seconds, head_seconds, layer_seconds
+from .layout import Layout, Placement
+from .machine import Machine
+from .model import ModelShape
+from .share import Share, share
+from .workload import Batches, lengths, longest, pack
+
+OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
+
+
+def call_seconds(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
+    """Without dispatch and offload, which depend on the rest of the plan."""
+    layout = at.layout
+    machine = machine.on(at.devices, layout.tp)
+    part = share(shape, layout.tp, layout.pp, machine.engine.balanced_stages)
+    batches = micro_batches(kind, shape, work, at)
+    if kind == "train":
+        return updates(work) * _update_seconds(machine, part, batches, at)
+    forward = _pipeline_seconds(machine, part, batches, at, backward=False)
+    if kind == "infer":
+        return forward
+    sequences = rank_sequences(work.sequences, layout)
+    return forward + _decode_seconds(machine, part, work, layout, concurrency(work, sequences, at))
+
+
+def updates(work: Work) -> int:
+    return max(1, min(work.minibatches, work.sequences))
+
+
+def rank_sequences(sequences: float, layout: Layout) -> int:
+    return max(1, ceil(sequences / layout.dp))
+
+
+def micro_batches(kind: Kind, shape: ModelShape, work: Work, at: Placement) -> Batches:
+    """Those of one mini-batch of a train call, of an infer call, or of a generate call's prefill."""
+    sequences = rank_sequences(work.sequences / (updates(work) if kind == "train" else 1), at.layout)
+    return pack(work, sequences, at.micro_batch_tokens, responses=kind != "generate", shared=shape.splittable)
+
+
+def concurrency(work: Work, sequences: int, at: Placement) -> int:
+    """How many of a rank's sequences decode at once. Each reserves cache for the longest it may become."""
+    if at.kv_cache_tokens is None:
+        return sequences
+    return max(1, min(sequences, at.kv_cache_tokens // sum(longest(work))))
+
+
+def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placement) -> float:
+    """One mini-batch: a pipeline flush, the reduction of gradients and the optimizer's step."""
+    layout = at.layout
+    seconds = _pipeline_seconds(machine, part, batches, at, backward=True)
+    trained = max(stage.trained for stage, _ in part.kinds)
+    gradient_bytes = trained * machine.engine.gradient_bytes
+    if at.zero < 3:
+        group = machine.spread(layout.dp, layout.tp, layout.size)
+        reduction = 2 * machine.gather_seconds(gradient_bytes, group)
+        # Only the last micro-batch's backward pass can hide it.
+        seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
+        if at.zero == 1:
+            seconds += machine.gather_seconds(trained * machine.dtype_bytes, group)
+    shape = part.shape
+    if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:
+        embedding = part.outputs * shape.hidden * machine.engine.gradient_bytes
+        seconds += machine.send_seconds(embedding, layout.size > machine.devices_per_node)
+    return seconds + OPTIMIZER_BYTES * trained / (layout.dp if at.zero else 1) / machine.bandwidth
+
+
+def _pipeline_seconds(
+    machine: Machine, part: Share, batches: Batches, at: Placement, backward: bool
+) -> float:
+    """The first micro-batch crosses every stage, and the rest follow at the pace of the slowest."""
+    layout = at.layout
+    split = at.sequence_parallel and layout.tp > 1
+    layer = layer_seconds(machine, part, batches.tokens, batches.pairs, split)
+    head = head_seconds(machine, part, batches.scored)
+    per_layer, per_head = layer.forward, head.forward
+    if backward:
+        per_layer += layer.backward + at.recompute * layer.forward
+        per_head += head.backward
+    activation = batches.tokens * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
+    hop = _hop_seconds(machine, layout, activation) * (1 + backward) * machine.engine.virtual_stages
+    group = machine.spread(layout.dp, layout.tp, layout.size)
+
+    total = slowest = 0.0
+    for stage, count in part.kinds:
+        seconds = stage.layers * per_layer + stage.last * per_head + hop
+        if at.zero == 3 and layout.dp > 1:
+            # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
+            units = stage.layers + 1
+            traffic = machine.gather_seconds(stage.weights * machine.dtype_bytes / units, group)
+            if backward:
+                gradients = stage.trained * machine.engine.gradient_bytes / units
+                traffic = 2 * traffic + machine.gather_seconds(gradients, group)
+            seconds += machine.exposed(units * traffic, seconds)
+            seconds += (1 + 2 * backward) * 2 * stage.weights * machine.dtype_bytes / machine.bandwidth
+        elif backward:  # each micro-batch's gradient is added to the float32 sum
+            seconds += stage.trained * (machine.dtype_bytes + 8) / machine.bandwidth
+        total, slowest = total + count * seconds, max(slowest, seconds)
+    return batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
+
+
+@lru_cache(maxsize=1 << 16)
+def _decode_seconds(machine: Machine, part: Share, work: Work, layout: Layout, slots: int) -> float:
+    """Slots are refilled while sequences wait. Then the batch drains, until the longest response ends."""
+    limit = longest(work)[1]
+    if limit <= 1:  # prefill gives the first token
+        return 0.0
+    sequences = rank_sequences(work.sequences, layout)
+    spread = lengths(work.response_tokens, limit)
+    prompt, mean = work.prompt_tokens, max(work.response_tokens, 1.0)
+    # Responses of one length go in whole waves, and mixed lengths keep every slot busy.
+    cut = spread.surviving(limit)
+    waves = cut * ceil(sequences / slots) + (1 - cut) * sequences / slots
+    batch = sequences / waves
+    age = mean * (1 - cut / 2)
+    seconds = (waves - 1) * mean * _token_seconds(machine, part, layout, batch, prompt + age)
+
+    steps = spread.longest_of(batch * min(layout.dp, max(1, work.sequences)))
+    slices = 1 if spread.scale == inf else 6
+    for index in range(slices):
+        length = (index + 0.5) * steps / slices
+        alive = max(1.0, batch * spread.surviving(length))
+        seconds += (steps - 1) / slices * _token_seconds(machine, part, layout, alive, prompt + length)
+    return seconds
+
+
+def _token_seconds(machine: Machine, part: Share, layout: Layout, sequences: float, context: float) -> float:
+    """One more token for every live sequence. A pipeline keeps a group of them in flight per stage."""
+    groups = min(layout.pp, sequences)
+    batch = sequences / groups
+    layer = decode_layer_seconds(machine, part, batch, context)
+    head = head_seconds(machine, part, batch).forward + batch * machine.hardware.sample_seconds
+    hop = _hop_seconds(machine, layout, batch * part.shape.hidden * machine.dtype_bytes)
+    stages = [(stage.layers * layer + stage.last * head + hop, count) for stage, count in part.kinds]
+    return max(sum(seconds * count for seconds, count in stages), groups * max(stages)[0])
+
+
+def _hop_seconds(machine: Machine, layout: Layout, size_bytes: float) -> float:
+    """Handing activations to the next stage, which the host issues even between CUDA graphs."""
+    if layout.pp == 1:
+        return 0.0
+    send = machine.send_seconds(size_bytes, layout.size > machine.devices_per_node)
+    return send + machine.hardware.launch_seconds / 4

@@ -1,0 +1,253 @@
+"""A fast verdict on a plan, for the inside of the search.
+
+It differs from `estimate` in three ways: a mesh counts as full as its fullest stage, transfers are priced
+without their routes, and fewer steps are simulated.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+from typing import NamedTuple
+
+from .graph import Dataflow
+from .hardware import GIB
+from .layout import Layout, Placement
+from .machine import Machine
+from .memory import offload_seconds
+from .moves import End, host_move_seconds, rough_move_seconds, routed_move, staging_bytes
+from .options import Menu, Option
+from .pins import Pin
+from .simulate import Schedule, mask, simulate
+from .space import layouts, zero_stages
+from .tasks import lower
+
+
+@dataclass(frozen=True, eq=False, slots=True)  # there is one object per choice, so identity will do
+class Choice:
+    """What the search decides for one call."""
+
+    devices: range
+    layout: Layout
+    zero: int
+    offload: bool
+    menu: Menu
+    mask: int
+    replica: int  # equal for calls that share one
+
+
+State = tuple[Choice, ...]  # in the order of `flow.placed`
+
+
+class Verdict(NamedTuple):
+    score: float  # step seconds, raised by any overflow and a little by waste off the critical path
+    seconds: float
+    overflow: float  # as a share of the memory that there is; 0 if the plan fits
+
+
+class Judge:
+    def __init__(self, flow: Dataflow, machine: Machine, pins: Mapping[str, Pin] | None = None) -> None:
+        self.flow, self.machine, self.calls = flow, machine, flow.placed
+        self.pins = [(pins or {}).get(call.name) for call in self.calls]
+        self._indices = {call.name: index for index, call in enumerate(self.calls)}
+        # Calls that differ only in name share their prices.
+        alike = [
+            (flow.models[str(c.model)], c.kind, c.work, pin)
+            for c, pin in zip(self.calls, self.pins, strict=True)
+        ]
+        self._twins = [alike.index(key) for key in alike]
+        self._menus: dict[tuple, Menu] = {}
+        self._choices: dict[tuple, Choice] = {}
+        self._replicas: dict[tuple, int] = {}
+        self._ranked: dict[tuple, list[tuple[Layout, int]]] = {}
+        self._schedules: dict[tuple[int, ...], Schedule] = {}
+        self._moves: dict[tuple, tuple[float, float]] = {}
+        self._verdicts: dict[State, Verdict] = {}
+
+    def choice(
+        self, index: int, devices: range, layout: Layout, zero: int = 0, offload: bool = False
+    ) -> Choice:
+        """The nearest that the call and its pin allow."""
+        key = (index, devices, layout, zero, offload)
+        if key not in self._choices:
+            call, pin = self.calls[index], self.pins[index]
+            options = pin.options if pin else {}
+            devices, layout = (pin.devices, pin.layout) if pin else (devices, layout)
+            zero = options.get("zero", zero if zero in zero_stages(call, layout) else 0)
+            offload = options.get("offload", offload and self.machine.gpu)
+            replica = (call.model, devices, layout, zero == 3 and layout.dp > 1, call.staleness)
+            number = self._replicas.setdefault(replica, len(self._replicas))
+            made = Choice(
+                devices, layout, zero, offload, self.menu(index, devices, layout, zero), mask(devices), number
+            )
+            self._choices[key] = self._choices.setdefault((index, devices, layout, zero, offload), made)
+        return self._choices[key]
+
+    def menu(self, index: int, devices: range, layout: Layout, zero: int) -> Menu:
+        key = (self._twins[index], self.machine.on(devices, layout.tp), layout, zero)
+        if key not in self._menus:
+            call, pin = self.calls[index], self.pins[index]
+            model, base = self.flow.models[str(call.model)], Placement(devices, layout, zero)
+            self._menus[key] = Menu(self.machine, model, call, base, pin.options if pin else {})
+        return self._menus[key]
+
+    def ranked(self, index: int, devices: range) -> list[tuple[Layout, int]]:
+        """The layouts and ZeRO stages that fit the mesh when it holds nothing else, fastest first."""
+        call, pin = self.calls[index], self.pins[index]
+        devices = pin.devices if pin else devices
+        key = (self._twins[index], self.machine.on(devices), len(devices))
+        if key not in self._ranked:
+            shape, node = self.flow.shape(call), self.machine.devices_per_node
+            menus = {
+                (layout, zero): self.menu(index, devices, layout, zero)
+                for layout in ([pin.layout] if pin else layouts(shape, len(devices), node))
+                for zero in (
+                    [pin.options["zero"]] if pin and "zero" in pin.options else zero_stages(call, layout)
+                )
+            }
+            fitting = [way for way, menu in menus.items() if 0 < menu.room >= menu.alone.working_bytes]
+            self._ranked[key] = sorted(fitting, key=lambda way: menus[way].alone.seconds)
+        return self._ranked[key]
+
+    def placements(self, state: State) -> dict[str, Placement]:
+        options = self.fit(state, exact=True)[0]
+        return {
+            call.name: replace(option.placement, devices=choice.devices, offload=choice.offload)
+            for call, choice, option in zip(self.calls, state, options, strict=True)
+        }
+
+    def verdict(self, state: State, limit: float = inf) -> Verdict | None:
+        """None if a cheap bound already shows that the score exceeds `limit`."""
+        if state in self._verdicts:
+            return self._verdicts[state]
+        if max(choice.menu.fastest.seconds for choice in state) > limit:
+            return None
+        machine = self.machine
+        options, away, free, overflow = self.fit(state)
+        own = [
+            option.seconds
+            + machine.dispatch_seconds(len(choice.devices))
+            + (choice.offload and offload_seconds(machine, choice.menu.held, weights, True))
+            for choice, option, weights in zip(state, options, away, strict=True)
+        ]
+        load = max(_at_starts(state, own).values())
+        if load * _penalty(overflow) > limit:
+            return None
+
+        schedule = self._schedule(state)
+        seconds, masks = [], []
+        for task in schedule.tasks:
+            if task.source and task.target:
+                ends = self._indices[task.source.name], self._indices[task.target.name]
+                moving, staging = self._move(state, away, *ends)
+                overflow = max(overflow, (staging - min(free[end] for end in ends)) / machine.capacity_bytes)
+                seconds.append(moving)
+                masks.append(state[ends[0]].mask | state[ends[1]].mask)
+            elif task.devices:
+                seconds.append(own[self._indices[task.name]])
+                masks.append(state[self._indices[task.name]].mask)
+            else:
+                seconds.append(task.call.work.seconds + machine.dispatch_seconds(0) if task.call else 0.0)
+                masks.append(0)
+        period = max(load, simulate(schedule, seconds, masks).step_seconds)
+        verdict = Verdict((period + 0.001 * sum(seconds)) * _penalty(overflow), period, overflow)
+        self._verdicts[state] = verdict
+        return verdict
+
+    def fit(self, state: State, exact: bool = False) -> tuple[list[Option], list[bool], list[float], float]:
+        """For each call its options, whether its replica is offloaded and its free bytes; and overflow."""
+        machine = self.machine
+        capacity, reserved = machine.capacity_bytes, machine.hardware.reserved_gib * GIB
+        kept = {choice.replica for choice in state if not choice.offload}
+        away = [choice.replica not in kept for choice in state]
+        stays, comes, hosted, seen = [], [], [], set()
+        for choice, weights_away in zip(state, away, strict=True):
+            weights, gradients, optimizer = choice.menu.held
+            first = choice.replica not in seen
+            seen.add(choice.replica)
+            state_away, weights_away = choice.offload and machine.gpu, weights_away and machine.gpu
+            stays.append(weights * (first and not weights_away) + (gradients + optimizer) * (not state_away))
+            comes.append(weights * weights_away + (gradients + optimizer) * state_away)
+            hosted.append(weights * (first and weights_away) + optimizer * state_away)
+
+        overflow, host = 0.0, machine.hardware.host_memory_gib * GIB
+        if machine.gpu:
+            resident = _at_starts(state, stays)
+            free = [
+                capacity - reserved - max(size for at, size in resident.items() if at in c.devices)
+                for c in state
+            ]
+            if any(hosted):
+                overflow = max(0.0, self._fullest_node(state, hosted) / host - 1)
+        else:  # the workers of a node divide what its residents leave
+            used = 0
+            for choice in state:
+                used |= choice.mask
+            workers = min(used.bit_count(), machine.devices_per_node)
+            free = [(min(host, capacity) - self._fullest_node(state, stays)) / workers - reserved] * len(
+                state
+            )
+
+        options = []
+        for choice, room, loaded in zip(state, free, comes, strict=True):
+            room -= loaded
+            # Rounding lets the menu answer from its cache.
+            option = choice.menu.within(room if exact else room - room % (capacity / 256))
+            if option.working_bytes > room:
+                overflow += (option.working_bytes - room) / capacity
+            options.append(option)
+        return options, away, free, overflow
+
+    def _fullest_node(self, state: State, per_device: Sequence[float]) -> float:
+        width = self.machine.devices_per_node
+        edges = {choice.devices.start // width * width + ahead for choice in state for ahead in (0, width)}
+        return max(
+            sum(
+                size * max(0, min(choice.devices.stop, edge + width) - max(choice.devices.start, edge))
+                for choice, size in zip(state, per_device, strict=True)
+            )
+            for edge in edges
+        )
+
+    def _schedule(self, state: State) -> Schedule:
+        """The task graph depends only on which calls share a replica."""
+        numbers = [choice.replica for choice in state]
+        sharing = tuple(map(numbers.index, numbers))
+        if sharing not in self._schedules:
+            bases = {
+                call.name: Placement(c.devices, c.layout, c.zero)
+                for call, c in zip(self.calls, state, strict=True)
+            }
+            self._schedules[sharing] = Schedule(lower(self.flow, bases), warmup=1, measured=2)
+        return self._schedules[sharing]
+
+    def _move(self, state: State, away: list[bool], source: int, target: int) -> tuple[float, float]:
+        """Seconds, and staging bytes."""
+        key = (state[source].replica, state[target].replica, away[source], away[target])
+        if key not in self._moves:
+            machine, shape = self.machine, self.flow.shape(self.calls[source])
+            ends = [
+                End(choice.devices, choice.layout, choice.zero == 3 and choice.layout.dp > 1, away[index])
+                for index, choice in ((source, state[source]), (target, state[target]))
+            ]
+            devices = (state[source].mask | state[target].mask).bit_count()
+            seconds = machine.dispatch_seconds(devices) + host_move_seconds(machine, shape, *ends)
+            if max(end.devices.stop for end in ends) <= 4:  # routes are cheap to find
+                seconds += routed_move(machine, shape, *ends).seconds
+            else:
+                seconds += rough_move_seconds(machine, shape, *ends)
+            self._moves[key] = seconds, max(staging_bytes(machine, shape, end) for end in ends)
+        return self._moves[key]
+
+
+def _at_starts(state: State, amounts: Sequence[float]) -> dict[int, float]:
+    """Sums over the calls on a device, for each device where a mesh starts: any peak is at one of those."""
+    sums = dict.fromkeys([choice.devices.start for choice in state], 0.0)
+    for choice, amount in zip(state, amounts, strict=True):
+        for device in sums:
+            if device in choice.devices:
+                sums[device] += amount
+    return sums
+
+
+def _penalty(overflow: float) -> float:
+    return 1.15 + 3 * overflow if overflow > 0 else 1.0

@@ -1,0 +1,114 @@
+"""Seconds for one pass of one rank through a layer or the head."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from .machine import Machine
+from .share import Share
+
+# Reads and writes of an activation by the norms, residuals, rotary embedding and FFN gate of a layer.
+HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
+LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
+SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
+
+
+class Pass(NamedTuple):
+    forward: float
+    backward: float
+
+
+def product_seconds(machine: Machine, tokens: float, inputs: int, outputs: int, matrices: float = 1) -> float:
+    """Tokens through weight matrices: bound by reading the weights when few, and by arithmetic when many."""
+    moved = (matrices * inputs * outputs + tokens * (inputs + outputs)) * machine.dtype_bytes
+    return machine.roofline(2 * tokens * inputs * outputs / machine.flops, moved / machine.bandwidth)
+
+
+def attention_seconds(machine: Machine, share: Share, pairs: float) -> float:
+    flops = 4 * pairs * share.query
+    if machine.engine.fused_attention:
+        return flops / (machine.peak_flops * machine.hardware.attention_efficiency)
+    scores = 2 * pairs * share.query / share.shape.head_dim * machine.dtype_bytes
+    return 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
+
+
+@lru_cache(maxsize=1 << 16)
+def layer_seconds(
+    machine: Machine, share: Share, tokens: float, pairs: float, sequence_parallel: bool
+) -> Pass:
+    """Whole sequences through a layer, issued kernel by kernel."""
+    products, rest, traffic = _layer_parts(machine, share, tokens, sequence_parallel)
+    attention = attention_seconds(machine, share, pairs)
+    launch = _launch_seconds(machine, share, sequence_parallel)
+    # Backward finds the gradients of inputs and, unless they are frozen, of weights. Fused attention
+    # computes its scores again.
+    backward = products * (1 if share.shape.lora_rank else 2) + 2 * rest + traffic
+    backward += attention * (2.5 if machine.engine.fused_attention else 2)
+    forward = products + rest + traffic + attention
+    return Pass(machine.issued(forward, launch), machine.issued(backward, 2 * launch))
+
+
+def decode_layer_seconds(machine: Machine, share: Share, sequences: float, context: float) -> float:
+    """One new token of each sequence through a layer, against `context` cached tokens."""
+    keys = sequences * context
+    attention = machine.roofline(
+        4 * keys * share.query / (machine.peak_flops * machine.hardware.decode_attention_efficiency),
+        2 * keys * share.key * machine.dtype_bytes / machine.bandwidth,
+    )
+    seconds = sum(_layer_parts(machine, share, sequences, False)) + attention
+    if machine.gpu and machine.engine.cuda_graphs and share.shape.splittable:
+        return seconds
+    return machine.issued(seconds, _launch_seconds(machine, share, False))
+
+
+def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
+    """Scored tokens through the head and its softmax."""
+    chunks = max(1.0, tokens * share.outputs / machine.chunk_logits)
+    product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks)
+    softmax = LOGIT_TOUCHES * 4 * tokens * share.outputs / machine.bandwidth
+    fixed = machine.hardware.kernel_seconds + (0 if machine.gpu else machine.hardware.launch_seconds)
+    forward = product + softmax + fixed + 4 * machine.gather_seconds(4 * tokens, _tp_group(machine, share))
+    # A chunked head keeps no logits, so its backward pass makes them again.
+    backward = product * (1 if share.shape.lora_rank else 2) + softmax + fixed
+    backward += forward * machine.engine.chunked_head
+    return Pass(forward, backward)
+
+
+@lru_cache(maxsize=1 << 16)
+def _layer_parts(
+    machine: Machine, share: Share, tokens: float, sequence_parallel: bool
+) -> tuple[float, float, float]:
+    """Seconds in matrix products, in the kernels between them, and in tensor-parallel traffic."""
+    shape = share.shape
+    routed, matrices = tokens * share.ffn_passes, 1.0
+    if share.experts:
+        matrices = share.experts * (1 - (1 - shape.active_experts / shape.experts) ** tokens)
+    products = sum(product_seconds(machine, tokens, *sides) for sides in share.products[:2])
+    products += sum(product_seconds(machine, routed, *sides, matrices) for sides in share.products[2:])
+
+    touched = tokens * HIDDEN_TOUCHES * shape.hidden / (share.tp if sequence_parallel else 1)
+    touched += tokens * HEAD_TOUCHES * (share.query + share.key) + routed * FFN_TOUCHES * share.products[2][1]
+    if share.experts:  # tokens are gathered for their experts, and scattered back
+        touched += 4 * routed * shape.hidden
+    if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
+        touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
+    rest = touched * machine.dtype_bytes / machine.bandwidth + machine.hardware.kernel_seconds * _kernels(
+        share
+    )
+
+    activation = tokens * shape.hidden * machine.dtype_bytes
+    return products, rest, 4 * machine.gather_seconds(activation, _tp_group(machine, share))
+
+
+def _kernels(share: Share) -> float:
+    """Kernels in a layer, against a dense one without adapters."""
+    return 1 + bool(share.experts) + 0.5 * bool(share.shape.lora_rank)
+
+
+def _launch_seconds(machine: Machine, share: Share, sequence_parallel: bool) -> float:
+    """A collective costs the host about a quarter of what a plain layer does."""
+    collectives = 0 if share.tp == 1 else 4 if sequence_parallel else 2
+    return machine.hardware.launch_seconds * (_kernels(share) + collectives / 4)
+
+
+def _tp_group(machine: Machine, share: Share) -> tuple[int, int]:
+    return machine.spread(share.tp, 1, share.tp)

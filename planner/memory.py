@@ -1,0 +1,95 @@
+"""Bytes on one rank of each pipeline stage: what a model keeps between calls, and what a call adds."""
+
+from typing import NamedTuple
+
+from .cost import concurrency, micro_batches, rank_sequences
+from .graph import Kind, Work
+from .layout import Placement
+from .machine import Machine
+from .model import ModelShape
+from .share import Share, Stage, share
+from .workload import longest
+
+LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
+SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
+
+
+def shares(machine: Machine, shape: ModelShape, at: Placement) -> Share:
+    return share(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+
+
+class Held(NamedTuple):
+    """What outlasts a call. The weights belong to its replica, which other calls may share."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+def held_bytes(machine: Machine, kind: Kind, stage: Stage, at: Placement, averaged: bool = False) -> Held:
+    """A float32 copy is kept of 16-bit weights that are trained (the master) or are a moving average."""
+    shards = at.layout.dp if at.zero == 3 else 1
+    copy = 0 if machine.dtype_bytes == 4 else 4
+    weights = (stage.weights * machine.dtype_bytes + averaged * copy * stage.trained) / shards
+    if kind != "train":
+        return Held(weights, 0.0, 0.0)
+    gradients = stage.trained * machine.engine.gradient_bytes / shards
+    return Held(weights, gradients, stage.trained * (8 + copy) / (at.layout.dp if at.zero else 1))
+
+
+def offload_seconds(machine: Machine, held: Held, weights: bool, optimizer: bool) -> float:
+    """Loading at the start of a call, and putting back at its end. Gradients are dropped, not moved."""
+    return 2 * machine.host_seconds(weights * held.weights + optimizer * held.optimizer)
+
+
+def cache_bytes_per_token(machine: Machine, part: Share, stage: Stage) -> int:
+    return 2 * stage.layers * part.key * machine.dtype_bytes
+
+
+def working_bytes(
+    machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement, index: int
+) -> dict[str, float]:
+    """What a call holds on stage `index` only while it runs, by name."""
+    layout, engine = at.layout, machine.engine
+    part = shares(machine, shape, at)
+    stage = part.stages[index]
+    batches = micro_batches(kind, shape, work, at)
+    tokens = batches.peak_tokens
+    hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
+    ffn = part.ffn_passes * (part.ffn * (4 if shape.gated else 2) + (2 * shape.hidden if part.experts else 0))
+    # Each norm keeps its input in float32, and its result before and after the scale.
+    stored = (2 * hidden * (4 + 2 * machine.dtype_bytes)) + (
+        2 * (part.query + part.key) + ffn
+    ) * machine.dtype_bytes
+    layer = tokens * stored * engine.activation_scale
+    if not engine.fused_attention:
+        layer += 5 * tokens * sum(longest(work)) * part.query / shape.head_dim
+
+    items = {"activations": layer}
+    if kind == "train":
+        # Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
+        kept = tokens * hidden * machine.dtype_bytes if at.recompute else layer
+        items["activations"] += min(layout.pp - index, batches.passes) * stage.layers * kept
+    scored = tokens * min(1.0, batches.scored / batches.tokens)
+    sequences = rank_sequences(work.sequences, layout)
+    if kind == "generate":
+        scored = concurrency(work, sequences, at)
+    if stage.last:
+        items["logits"] = min(scored * part.outputs, machine.chunk_logits) * LOGIT_BYTES
+    if at.zero == 3 and layout.dp > 1:
+        # The layer in use and the next are whole, as are the embedding and the head.
+        ends = stage.weights - stage.layers * part.layer_weights
+        unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
+        items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
+    items["allocator slack"] = SLACK * sum(items.values())
+    if kind == "generate":
+        cache = at.kv_cache_tokens or sequences * sum(longest(work))
+        items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
+    return items
+
+
+def peak_working_bytes(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
+    """On the fullest stage. Of like stages, the first holds the most micro-batches."""
+    part = shares(machine, shape, at)
+    firsts = (part.stages.index(stage) for stage, _ in part.kinds)
+    return max(sum(working_bytes(machine, kind, shape, work, at, index).values()) for index in firsts)

@@ -1,0 +1,117 @@
+"""A call's options that concern no other call: micro-batches, recomputation, sequence parallelism, KV cache.
+
+A device runs one task at a time, so once all meshes, layouts and residents are fixed, each call can take
+the fastest options that fit in what is left. That keeps these out of the Markov chain.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .cost import call_seconds, micro_batches, rank_sequences
+from .graph import Call, Model
+from .hardware import GIB
+from .layout import Placement
+from .machine import Machine
+from .memory import cache_bytes_per_token, held_bytes, peak_working_bytes, shares
+from .space import BUDGETS, sequence_parallel_choices
+from .workload import longest
+
+
+class Option(NamedTuple):
+    seconds: float
+    working_bytes: float
+    placement: Placement
+
+
+class Menu:
+    """The options of one call in one layout and ZeRO stage, priced as they are needed."""
+
+    def __init__(
+        self, machine: Machine, model: Model, call: Call, base: Placement, pinned: Mapping[str, Any]
+    ):
+        self.machine, self.shape, self.call, self.base, self.pinned = machine, model.shape, call, base, pinned
+        self.part = shares(machine, model.shape, base)
+        averaged = model.follows is not None
+        self.held = max(
+            (held_bytes(machine, call.kind, s, base, averaged) for s, _ in self.part.kinds), key=sum
+        )
+        self._within: dict[float, Option] = {}
+
+    @cached_property
+    def fastest(self) -> Option:
+        return self._option(*self._plain[0])
+
+    @cached_property
+    def alone(self) -> Option:
+        """The best on devices that hold nothing else."""
+        return self.within(self.room)
+
+    @property
+    def room(self) -> float:
+        return self.machine.capacity_bytes - self.machine.hardware.reserved_gib * GIB - sum(self.held)
+
+    def within(self, free_bytes: float) -> Option:
+        """The fastest that fits; the smallest if none does."""
+        if self.fastest.working_bytes <= free_bytes:
+            return self.fastest
+        if free_bytes not in self._within:
+            options = [self._with_cache(option, free_bytes) for option in self._frugal]
+            fitting = [option for option in options if option.working_bytes <= free_bytes]
+            best = min(fitting, key=_seconds) if fitting else min(options, key=lambda option: option[1::-1])
+            self._within[free_bytes] = best
+        return self._within[free_bytes]
+
+    @cached_property
+    def _plain(self) -> list[tuple[float, Placement]]:
+        """Those without recomputation, fastest first. Of budgets that pack alike, the smallest stands."""
+        call, base = self.call, self.base
+        splits = sequence_parallel_choices(call, base.layout)
+        if len(base.devices) > 8:  # at such sizes it saves memory, and costs no time
+            splits = splits[-1:]
+        cache = None
+        if call.kind == "generate":
+            cache = rank_sequences(call.work.sequences, base.layout) * sum(longest(call.work))
+        found: dict[tuple, Placement] = {}
+        for budget in BUDGETS[self.machine.hardware.kind]:
+            for split in splits:
+                values = {"micro_batch_tokens": budget, "sequence_parallel": split, "kv_cache_tokens": cache}
+                at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
+                found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
+        return sorted(((self._price(at), at) for at in found.values()), key=_seconds)
+
+    @cached_property
+    def _frugal(self) -> list[Option]:
+        """Those that no other beats in both time and memory."""
+        priced = list(self._plain)
+        if self.call.kind == "train" and "recompute" not in self.pinned:
+            again = [replace(at, recompute=True) for _, at in priced]
+            priced += [(self._price(at), at) for at in again]
+        front: list[Option] = []
+        for seconds, at in sorted(priced, key=_seconds):
+            option = self._option(seconds, at)
+            if not front or option.working_bytes < front[-1].working_bytes:
+                front.append(option)
+        return front
+
+    def _with_cache(self, option: Option, free_bytes: float) -> Option:
+        """A generate call gives up slots of its KV cache until it fits."""
+        at, over = option.placement, option.working_bytes - free_bytes
+        if over <= 0 or not at.kv_cache_tokens or "kv_cache_tokens" in self.pinned:
+            return option
+        slot = sum(longest(self.call.work))
+        per_token = max(cache_bytes_per_token(self.machine, self.part, s) for s, _ in self.part.kinds)
+        at = replace(at, kv_cache_tokens=slot * max(1, int((at.kv_cache_tokens - over / per_token) // slot)))
+        return self._option(self._price(at), at)
+
+    def _price(self, at: Placement) -> float:
+        return call_seconds(self.machine, self.call.kind, self.shape, self.call.work, at)
+
+    def _option(self, seconds: float, at: Placement) -> Option:
+        call = self.call
+        return Option(seconds, peak_working_bytes(self.machine, call.kind, self.shape, call.work, at), at)
+
+
+def _seconds(priced: tuple) -> float:
+    return priced[0]

@@ -1,0 +1,108 @@
+"""Placements that the user fixes: reading them from a job file, and checking them against job and cluster."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .cluster import Cluster, span
+from .errors import PlanError, unknown
+from .graph import Dataflow
+from .layout import Layout, Placement
+from .shards import layout_problem
+from .workload import longest
+
+DEGREES = ("dp", "tp", "pp")
+SWITCHES = ("recompute", "sequence_parallel", "offload")
+OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens")
+
+
+@dataclass(frozen=True)
+class Pin:
+    devices: range
+    layout: Layout
+    options: Mapping[str, Any] = field(default_factory=dict)  # those left out are searched
+
+    @classmethod
+    def of(cls, at: Placement) -> "Pin":
+        options = {option: getattr(at, option) for option in OPTIONS}
+        return cls(at.devices, at.layout, {key: value for key, value in options.items() if value is not None})
+
+    def placement(self) -> Placement:
+        return Placement(self.devices, self.layout, **self.options)
+
+
+def parse_pins(mapping: Mapping[str, Any]) -> dict[str, Pin]:
+    """Reads a job file's `plan:` mapping. What needs the job or the cluster is left to `check_pins`."""
+    return {name: _parse_pin(name, entry) for name, entry in mapping.items()}
+
+
+def check_pins(pins: Mapping[str, Pin], flow: Dataflow, cluster: Cluster) -> None:
+    names = [call.name for call in flow.placed]
+    for name, pin in pins.items():
+        if name not in names:
+            raise unknown("call in the plan", name, names)
+        call = flow.call(name)
+        if pin.devices.stop > cluster.size:
+            raise PlanError(
+                f"plan.{name} wants devices {span(pin.devices)}, but the cluster has {cluster.size} "
+                f"({span(range(cluster.size))}). Choose among those, or enlarge the cluster."
+            )
+        if problem := layout_problem(flow.shape(call), pin.layout):
+            raise PlanError(f"plan.{name} cannot run {call.model} as {pin.layout}: {problem.rstrip('.')}.")
+        if call.kind == "generate" and pin.options.get("zero") == 3:
+            raise PlanError(
+                f"plan.{name} has zero: 3, which would gather every weight for every token. "
+                "Split a generate call with tp or pp instead."
+            )
+        tokens = sum(longest(call.work))
+        if call.kind == "generate" and pin.options.get("kv_cache_tokens", tokens) < tokens:
+            raise PlanError(
+                f"plan.{name}.kv_cache_tokens is {pin.options['kv_cache_tokens']}, and one sequence may need "
+                f"{tokens}. Raise it, or leave it out."
+            )
+
+
+def _parse_pin(name: str, entry: Any) -> Pin:
+    if isinstance(entry, Pin | Placement):
+        at = entry if isinstance(entry, Pin) else Pin.of(entry)
+        entry = {"devices": at.devices, **{key: getattr(at.layout, key) for key in DEGREES}, **at.options}
+    if not isinstance(entry, Mapping):
+        raise PlanError(f'plan.{name} is {entry!r}, and must be a mapping such as {{devices: "0-3", dp: 4}}.')
+    # `seconds` is there when a call is pasted from a plan file.
+    values = {key: value for key, value in entry.items() if key != "seconds" and value is not None}
+    for key, value in values.items():
+        if key not in ("devices", *DEGREES, *OPTIONS):
+            raise unknown(f"key of plan.{name}", key, ("devices", *DEGREES, *OPTIONS))
+        if key in SWITCHES:
+            valid, wanted = isinstance(value, bool), "true or false"
+        elif key == "zero":
+            valid, wanted = type(value) is int and value in (0, 1, 3), "0, 1 or 3"
+        else:
+            valid, wanted = key == "devices" or (type(value) is int and value > 0), "a whole number from 1"
+        if not valid:
+            raise PlanError(f"plan.{name}.{key} is {value!r}, and must be {wanted}.")
+    devices = _parse_devices(name, values.get("devices"))
+    layout = Layout(*(values.get(key, 1) for key in DEGREES))
+    if layout.size != len(devices):
+        raise PlanError(
+            f"plan.{name} has {len(devices)} device{'s' * (len(devices) > 1)} ({span(devices)}), but dp "
+            f"{layout.dp} x tp {layout.tp} x pp {layout.pp} is {layout.size}. The degrees must multiply to "
+            "the number of devices, and one that is left out is 1."
+        )
+    return Pin(devices, layout, {key: values[key] for key in OPTIONS if key in values})
+
+
+def _parse_devices(name: str, given: Any) -> range:
+    devices = range(0)
+    if isinstance(given, list | tuple | range):
+        if given and all(type(device) is int and device >= 0 for device in given):
+            devices = range(min(given), min(given) + len(given))
+            if sorted(given) != list(devices):
+                raise PlanError(f"plan.{name}.devices is {given}. They must be consecutive, each named once.")
+    elif found := re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", str(given)):
+        devices = range(int(found[1]), int(found[2] or found[1]) + 1)
+    if not devices:
+        said = "missing" if given is None else repr(given)
+        raise PlanError(f'plan.{name}.devices is {said}. Write a device, a list such as [0, 1], or "0-3".')
+    return devices

@@ -1,0 +1,160 @@
+"""Plans, explained in the terminal."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from .cluster import Cluster, span
+from .graph import Dataflow
+from .plan import Plan, Span
+
+COLUMNS = 84  # of the timeline
+COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
+BASIS = {
+    "fitted": "constants fitted to published measurements",
+    "datasheet": "datasheet figures, not checked against any run",
+    "measured": "constants measured on this cluster",
+    "assumed": "assumed constants; `rlhf-ray profile` measures them",
+}
+
+
+def explain(plan: Plan, flow: Dataflow) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text(line, style="" if n else "bold") for n, line in enumerate(summary(plan))
+    ]
+    rows = [
+        (name, span(at.devices), str(at.layout), options(at), duration(plan.call_seconds[name]))
+        for name, at in plan.calls.items()
+    ]
+    parts += ["", _table(("Call", "Devices", "Layout", "Options", ">Time"), rows), "", _timeline(plan, flow)]
+    parts += ["", *map(Text, critical_path(plan))]
+    if plan.transfers:
+        moves = [
+            (t.model, t.source, t.target, size(t.bytes / 2**30), duration(t.seconds)) for t in plan.transfers
+        ]
+        parts += ["", _table(("Transfer of", "From", "To", ">Moved", ">Time"), moves)]
+    parts += ["", _table((memory_title(plan), ">Memory"), memory_rows(plan))]
+    return Group(*parts)
+
+
+def explain_sweep(rows: Sequence[tuple[Cluster, Plan | None]], steps: int = 1000) -> RenderableType:
+    """The rows of `search.sweep`, priced for a run of `steps`."""
+    cells: list[tuple[str, ...]] = []
+    fitting = [(cluster.size * plan.step_seconds, cluster) for cluster, plan in rows if plan]
+    cheapest = min(fitting, key=lambda row: row[0])[1] if fitting else None
+    for cluster, plan in rows:
+        if plan is None:
+            cells.append((str(cluster), "", "", "", "", "nothing fits"))
+            continue
+        hours = plan.step_seconds * steps / 3600
+        note = "cheapest" if cluster == cheapest else ""
+        figures = duration(plan.step_seconds), f"{hours:,.1f}", f"{hours * cluster.size:,.1f}"
+        cells.append((str(cluster), str(len(plan.devices)), *figures, note))
+    unit = "GPU" if rows and rows[0][0].hardware.kind == "gpu" else "Device"
+    return _table(("Cluster", ">Used", ">Step", f">Hours for {steps:,} steps", f">{unit}-hours", ""), cells)
+
+
+def html(plan: Plan, flow: Dataflow) -> str:
+    """One self-contained page."""
+    from .page import page  # Jinja is slow to import, and most plans are not drawn
+
+    return page(plan, flow)
+
+
+def summary(plan: Plan) -> list[str]:
+    seconds, cluster = plan.step_seconds, plan.cluster
+    idle = cluster.size - len(plan.devices)
+    lines = [f"{duration(seconds)} a step on {cluster}" + f", {idle} left idle" * bool(idle)]
+    if plan.symmetric_step_seconds is not None:
+        symmetric = plan.symmetric_step_seconds
+        lines.append(f"{symmetric / seconds:.2f}x as fast as the symmetric plan ({duration(symmetric)}).")
+    words += (
+        ["recompute"] * at.recompute + ["seq. parallel"] * at.sequence_parallel + ["offload"] * at.offload
+    )
+    return ", ".join(words)
+
+
+def memory_title(plan: Plan) -> str:
+    return f"Fullest device ({plan.peak_memory_gib.index(max(plan.peak_memory_gib))}) at its peak"
+
+
+def memory_rows(plan: Plan) -> list[tuple[str, str]]:
+    hardware = plan.cluster.hardware
+    rows = [
+        (name, size(gib)) for name, gib in sorted(plan.fullest_device_gib.items(), key=lambda row: -row[1])
+    ]
+    total = f"total, of {size(hardware.memory_gib)}" if hardware.kind == "gpu" else "total"
+    rows.append((total, size(max(plan.peak_memory_gib))))
+    if host := max(plan.host_memory_gib):
+        rows.append((f"host memory of the fullest node, of {size(hardware.host_memory_gib)}", size(host)))
+    return rows
+
+
+def lanes(timeline: Sequence[Span]) -> list[tuple[range, list[Span]]]:
+    """Runs of devices that do the same, each with its tasks. Then each map, in a lane with no devices."""
+    tasks: dict[int, list[Span]] = {}
+    for task in timeline:
+        for device in task.devices:
+            tasks.setdefault(device, []).append(task)
+    found = []
+    for _, run in groupby(sorted(tasks), key=lambda device: [id(task) for task in tasks[device]]):
+        devices = list(run)
+        found.append((range(devices[0], devices[-1] + 1), tasks[devices[0]]))
+    end = max((task.end for task in timeline), default=0.0)
+    maps = [task for task in timeline if not task.devices and task.end - task.start > end / 100]
+    return found + [(range(0), [task]) for task in maps]
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.9995 else f"{seconds:.{2 if seconds < 10 else 1}f} s"
+
+
+def size(gib: float) -> str:
+    return f"{gib:,.1f} GiB" if gib >= 1 else f"{gib * 1024:.1f} MiB"
+
+
+def _timeline(plan: Plan, flow: Dataflow) -> RenderableType:
+    """A bar bears its call's name where that fits, and otherwise a letter from the key."""
+    end = max(task.end for task in plan.timeline)
+    letters = {call.name: chr(ord("A") + index % 26) for index, call in enumerate(flow.placed)}
+    colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(letters)}
+    rows, keyed = [Text(f"{'Devices':<10}0{duration(end):>{COLUMNS - 1}}", style="bold")], {}
+    for devices, tasks in lanes(plan.timeline):
+        row, column = Text(f"{span(devices) if devices else 'no device':<10}"), 0
+        for task in tasks:
+            start, stop = max(column, round(task.start / end * COLUMNS)), round(task.end / end * COLUMNS)
+            width = stop - start
+            if width <= 0:
+                continue
+            if task.devices and task.name not in letters:
+                bar = "~" * width
+                keyed["~"] = "transfer"
+            elif width >= len(task.name) + 2:
+                bar = f"[{task.name:=^{width - 2}}]"
+            else:
+                letter = letters.get(task.name, "*")
+                bar, keyed[letter] = letter * width, task.name if task.devices else "map"
+            row.append("·" * (start - column), style="dim").append(bar, style=colours.get(task.name, ""))
+            column = stop
+        rows.append(row.append("·" * (COLUMNS - column), style="dim"))
+    key = "  ".join(f"{letter} {name}" for letter, name in [*sorted(keyed.items()), ("·", "idle")])
+    if end > 1.01 * plan.step_seconds:
+        key += f"\n{'':10}The next step starts at {duration(plan.step_seconds)}, while this one ends."
+    return Group(*rows, Text(f"{'':10}{key}", style="dim"))
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+    """A header that starts with > is that of a right-aligned column."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        right = header.startswith(">")
+        table.add_column(
+            Text(header.lstrip(">")), justify="right" if right else "left", no_wrap=header != "Options"
+        )
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table

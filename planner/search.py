@@ -1,0 +1,221 @@
+"""From a dataflow graph and a cluster to a plan that fits."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from .bound import lower_bound
+from .chain import HOT, Chain
+from .cluster import Cluster
+from .errors import PlanError, unknown
+from .estimate import estimate
+from .graph import Dataflow
+from .judge import Judge, State, Verdict
+from .layout import Placement
+from .machine import Machine
+from .pins import Pin, check_pins, parse_pins
+from .plan import Plan
+from .space import meshes
+from .symmetric import symmetric_state
+
+__all__ = ["estimate", "make_plan", "sweep"]
+
+RESTARTS = 4
+FINALISTS = 4
+LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
+
+
+def make_plan(
+    flow: Dataflow,
+    cluster: Cluster,
+    how: str | Mapping[str, Any] | Plan = "search",
+    *,
+    seed: int = 0,
+    dtype_bytes: int | None = None,
+) -> Plan:
+    """`how` is "search", "symmetric", pinned calls as in a job file, or a plan to check and predict again.
+
+    `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU.
+    """
+    pins = _pins(flow, cluster, how)
+    search = _Search(flow, cluster, seed, dtype_bytes)
+    symmetric = search.symmetric()
+    plan = symmetric if how == "symmetric" else search.best(pins)
+    if not pins and how != "symmetric" and symmetric.fits:
+        plan = min(plan, symmetric, key=_merit)
+    if not plan.fits:
+        raise PlanError(
+            _refusal(search, plan, "symmetric plan" if how == "symmetric" else "plan", bool(pins))
+        )
+    return replace(
+        plan,
+        symmetric_step_seconds=symmetric.step_seconds if symmetric.fits else None,
+        lower_bound_seconds=min(plan.step_seconds, *map(search.bound, search.sizes)),
+    )
+
+
+def sweep(
+    flow: Dataflow, cluster: Cluster, sizes: Iterable[int], *, seed: int = 0, dtype_bytes: int | None = None
+) -> list[tuple[Cluster, Plan | None]]:
+    """The best plan for each number of such devices, rounded up to whole nodes; None where none fits."""
+    rows: list[tuple[Cluster, Plan | None]] = []
+    smaller = None
+    for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
+        search = _Search(flow, resized, seed, dtype_bytes)
+        plans = [search.best({}), search.symmetric()]
+        if smaller:
+            plans.append(estimate(flow, resized, smaller.calls, dtype_bytes))
+        best = min(plans, key=_merit)
+        smaller = None
+        if best.fits:
+            symmetric = plans[1].step_seconds if plans[1].fits else None
+            bound = min(best.step_seconds, *map(search.bound, search.sizes))
+            smaller = replace(best, symmetric_step_seconds=symmetric, lower_bound_seconds=bound)
+        rows.append((resized, smaller))
+    return rows
+
+
+class _Search:
+    """Searches the cluster, then each smaller one that might do better. So more devices are never slower."""
+
+    def __init__(self, flow: Dataflow, cluster: Cluster, seed: int, dtype_bytes: int | None) -> None:
+        self.flow, self.cluster, self.seed, self.dtype_bytes = flow, cluster, seed, dtype_bytes
+        node = cluster.devices_per_node
+        sizes = {cluster.size, *(node * 2**power for power in range(cluster.nodes.bit_length()))}
+        sizes |= {size for size in range(1, node) if size < 4 or size.bit_count() == 1}
+        self.sizes = sorted(sizes, reverse=True)
+        self._judges: dict[tuple[float, bool], Judge] = {}
+        self._bounds: dict[int, float] = {}
+
+    def judge(self, size: int, pins: Mapping[str, Pin] | None = None) -> Judge:
+        """Sizes share a judge and its caches, unless the number of workers changes a CPU device's speed."""
+        machine = Machine.of(self.cluster, self.dtype_bytes, min(size, self.cluster.devices_per_node))
+        key = (machine.speed, bool(pins))
+        if key not in self._judges:
+            self._judges[key] = Judge(self.flow, machine, pins)
+        return self._judges[key]
+
+    def bound(self, size: int) -> float:
+        if size not in self._bounds:
+            self._bounds[size] = lower_bound(self.judge(size), meshes(self.cluster.resized(size)))
+        return self._bounds[size]
+
+    def symmetric(self) -> Plan:
+        judge = self.judge(self.cluster.size)
+        return self._estimate(judge.placements(symmetric_state(judge, self.cluster.size)[0]))
+
+    def best(self, pins: Mapping[str, Pin]) -> Plan:
+        """The fastest plan found, or the nearest to fitting."""
+        pinned = {device for pin in pins.values() for device in pin.devices}
+        plans: list[Plan] = []
+        for size in self.sizes:
+            fastest = min((plan.step_seconds for plan in plans if plan.fits), default=inf)
+            if plans and (self.bound(size) >= fastest or len(pinned) > size):
+                continue
+            judge = self.judge(size, pins)
+            for rank, (state, verdict) in enumerate(self._finalists(judge, size)):
+                # The judge's errors are small, so only those near the best need their real routes.
+                if not plans or (verdict.seconds < 1.02 * fastest and (rank == 0 or not verdict.overflow)):
+                    plans.append(self._estimate(judge.placements(state)))
+                    fastest = min(fastest, plans[-1].step_seconds if plans[-1].fits else inf)
+        return min(plans, key=_merit)
+
+    def _finalists(self, judge: Judge, size: int) -> list[tuple[State, Verdict]]:
+        pinned = [pin.devices for pin in judge.pins if pin]
+        free = list(dict.fromkeys([*meshes(self.cluster.resized(size)), *pinned]))
+        allowed = [
+            [pin.devices] if pin else [mesh for mesh in free if judge.ranked(index, mesh)] or [range(size)]
+            for index, pin in enumerate(judge.pins)
+        ]
+        chain = Chain(judge, allowed, self.seed)
+        iterations = len(judge.calls) * min(400, 15 * size * size)
+        if self.bound(size) == inf or all(judge.pins):
+            iterations = min(iterations, 200)
+        starts = [chain.fastest(), symmetric_state(judge, size)[0]]
+        for restart in range(RESTARTS):
+            chain.anneal(starts[restart % 2], iterations)
+        chain.anneal(chain.best(1)[0][0], iterations, hot=HOT / 4)
+        return chain.best(FINALISTS if size <= 128 else 1)
+
+    def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
+        return estimate(self.flow, self.cluster, placements, self.dtype_bytes)
+
+
+def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan) -> dict[str, Pin]:
+    if not flow.placed:
+        raise PlanError("The graph has no call on a model, so there is nothing to plan.")
+    if isinstance(how, str):
+        if how not in ("search", "symmetric"):
+            raise unknown("kind of plan", how, ("search", "symmetric"))
+        return {}
+    pins = parse_pins(how.calls if isinstance(how, Plan) else how)
+    check_pins(pins, flow, cluster)
+    if isinstance(how, Plan) and (missing := [call.name for call in flow.placed if call.name not in pins]):
+        raise PlanError(f"The plan does not place {', '.join(missing)}: it is for another job. Plan again.")
+    return pins
+
+
+def _merit(plan: Plan) -> tuple[float, float]:
+    hardware = plan.cluster.hardware
+    fill = max(
+        max(plan.peak_memory_gib) / hardware.memory_gib, max(plan.host_memory_gib) / hardware.host_memory_gib
+    )
+    return max(1.0, fill), plan.step_seconds
+
+
+def _refusal(search: _Search, nearest: Plan, what: str, pinned: bool) -> str:
+    cluster, hardware = search.cluster, search.cluster.hardware
+    lines = [f"No {what} {'with these pinned calls ' * pinned}fits on {cluster}."]
+    peak, host = max(nearest.peak_memory_gib), max(nearest.host_memory_gib)
+    if host > hardware.host_memory_gib:
+        lines.append(
+            f"The nearest needs {host:.2f} GiB of host memory on node {nearest.host_memory_gib.index(host)}, "
+            f"which has {hardware.host_memory_gib:.2f}: {host - hardware.host_memory_gib:.2f} GiB over."
+        )
+    over = f", which has {hardware.memory_gib:.2f}: {peak - hardware.memory_gib:.2f} GiB over"
+    lines.append(
+        f"The nearest needs {peak:.2f} GiB on device {nearest.peak_memory_gib.index(peak)}"
+        f"{over * (peak > hardware.memory_gib and hardware.kind == 'gpu')}."
+    )
+    items = sorted(nearest.fullest_device_gib.items(), key=lambda item: -item[1])
+    lines += [f"  {size:9.2f} GiB  {name}" for name, size in items]
+
+    smallest = _smallest_cluster(search, include_own=pinned or what != "plan")
+    if smallest is None:
+        lines.append(
+            f"No cluster of up to {LARGEST_NODES} such nodes fits. Shorten the sequences, or use LoRA."
+        )
+    elif smallest == cluster:
+        lines.append("A searched plan fits this cluster: use `plan: search`, or pin less.")
+    else:
+        lines.append(
+            f"The smallest cluster that fits{' a searched plan' * pinned} is {smallest} "
+            f"(cluster.nodes={smallest.nodes} cluster.devices_per_node={smallest.devices_per_node})."
+        )
+    return "\n".join(lines)
+
+
+def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
+    """Fills a lone node up to 8 GPUs, then doubles the nodes and bisects."""
+    own = search.cluster
+
+    def fits(cluster: Cluster) -> bool:
+        other = _Search(search.flow, cluster, search.seed, search.dtype_bytes)
+        return other.bound(cluster.size) < inf and (other.symmetric().fits or other.best({}).fits)
+
+    if include_own and fits(own):
+        return own
+    width = max(own.devices_per_node, 8 if own.nodes == 1 and own.hardware.kind == "gpu" else 1)
+    for devices in range(own.devices_per_node + 1, width + 1):
+        if fits(Cluster(1, devices, own.device)):
+            return Cluster(1, devices, own.device)
+    low, high = own.nodes, own.nodes + 1
+    while not fits(Cluster(high, width, own.device)):
+        if high >= LARGEST_NODES:
+            return None
+        low, high = high, min(2 * high, LARGEST_NODES)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(Cluster(middle, width, own.device)) else (middle, high)
+    return Cluster(high, width, own.device)

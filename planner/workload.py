@@ -1,0 +1,76 @@
+"""How a call's sequences fall into micro-batches, and how their lengths spread."""
+
+from functools import lru_cache
+from math import ceil, exp, inf, log
+from typing import NamedTuple
+
+from .graph import Work
+
+
+class Batches(NamedTuple):
+    """The micro-batches of the busiest DP rank in one mini-batch. Sizes are those of the mean one."""
+
+    passes: int
+    tokens: float
+    scored: float  # tokens that reach the head
+    pairs: float  # (query, key) pairs in attention
+    peak_tokens: float  # of the largest one that may occur
+
+
+def longest(work: Work) -> tuple[int, int]:
+    """The longest prompt and response."""
+    prompt = max(work.max_prompt_tokens, ceil(work.prompt_tokens), 1)
+    return prompt, max(work.max_response_tokens, ceil(work.response_tokens))
+
+
+def pack(work: Work, sequences: int, budget: int, *, responses: bool = True, shared: bool = True) -> Batches:
+    """Packs one rank's sequences under a token budget. A micro-batch holds a group's prompt once."""
+    prompt, response = max(work.prompt_tokens, 1.0), work.response_tokens * responses
+    max_prompt, max_response = longest(work)
+    max_response *= responses
+    group = min(work.group_size, sequences) if shared else 1
+    groups = ceil(sequences / group)
+    if prompt + group * response <= budget or not response:
+        fit = max(1.0, budget / (prompt + group * response))
+        # Sequences of one length waste the remainder of the budget; mixed lengths fill part of it.
+        uniform = (prompt, response) == (max_prompt, max_response)
+        count = ceil(groups / (int(fit) if uniform else max(1.0, fit - 0.25)))
+        prompts = groups
+    else:
+        count = prompts = groups * ceil(group / max(1, int((budget - prompt) / response)))
+        count = prompts = min(count, sequences)
+    # The mean of a squared length exceeds the square of the mean, by up to 2 for an exponential spread.
+    spread = 2 - response / max_response if response else 1.0
+    pairs = prompts * prompt**2 / 2 + sequences * response * (prompt + spread * response / 2)
+    most = groups * max_prompt + sequences * max_response
+    peak = max(max_prompt + max_response, min(budget, most))
+    scored = sequences * max(response, 1.0)
+    return Batches(
+        count, (prompts * prompt + sequences * response) / count, scored / count, pairs / count, peak
+    )
+
+
+class Lengths(NamedTuple):
+    """Response lengths: exponential with mean `scale`, cut off at `limit`."""
+
+    scale: float
+    limit: int
+
+    def surviving(self, tokens: float) -> float:
+        """The share of responses that reach this length."""
+        return exp(-tokens / self.scale)
+
+    def longest_of(self, count: float) -> float:
+        return min(self.limit, self.scale * (log(count) + 0.577 + 0.423 / count))
+
+
+@lru_cache(maxsize=256)
+def lengths(mean: float, limit: int) -> Lengths:
+    """The one such distribution with that mean and limit."""
+    if mean >= 0.999 * limit:
+        return Lengths(inf, limit)
+    low, high = max(mean, 1.0), 1000.0 * limit
+    for _ in range(40):
+        scale = (low * high) ** 0.5
+        low, high = (scale, high) if scale * (1 - exp(-limit / scale)) < mean else (low, scale)
+    return Lengths(low, limit)
