@@ -69,13 +69,40 @@ def summary(plan: Plan) -> list[str]:
     seconds, cluster = plan.step_seconds, plan.cluster
     idle = cluster.size - len(plan.devices)
     lines = [f"{duration(seconds)} a step on {cluster}" + f", {idle} left idle" * bool(idle)]
-    if plan.symmetric_step_seconds is not None:
-        symmetric = plan.symmetric_step_seconds
+    if symmetric := plan.symmetric_step_seconds:
         lines.append(f"{symmetric / seconds:.2f}x as fast as the symmetric plan ({duration(symmetric)}).")
-    words += (
-        ["recompute"] * at.recompute + ["seq. parallel"] * at.sequence_parallel + ["offload"] * at.offload
-    )
-    return ", ".join(words)
+    elif plan.lower_bound_seconds:
+        lines.append("No symmetric plan fits.")
+    if bound := plan.lower_bound_seconds:
+        lines.append(f"Lower bound {duration(bound)}: no plan can save more than {1 - bound / seconds:.0%}.")
+    return [*lines, f"Simulated, with {BASIS[cluster.hardware.origin]}."]
+
+
+def critical_path(plan: Plan) -> list[str]:
+    """Without the tasks that take under a hundredth of the step."""
+    seconds = {task.name: task.end - task.start for task in plan.timeline}
+    path = [name for name in plan.critical_path if name in seconds]
+    if not path:
+        return []
+    limit = max(path, key=seconds.__getitem__)
+    shown = [name for name in path if name == limit or seconds[name] >= plan.step_seconds / 100]
+    share = seconds[limit] / plan.step_seconds
+    return [
+        f"Critical path: {' → '.join(shown)}.",
+        f"Limited by {limit}: {duration(seconds[limit])}, {share:.0%} of a step.",
+    ]
+
+
+def options(at: Placement) -> str:
+    words = {
+        f"{at.micro_batch_tokens} tokens a pass": True,
+        f"KV cache {at.kv_cache_tokens}": at.kv_cache_tokens,
+        f"zero {at.zero}": at.zero,
+        "recompute": at.recompute,
+        "seq. parallel": at.sequence_parallel,
+        "offload": at.offload,
+    }
+    return ", ".join(word for word, shown in words.items() if shown)
 
 
 def memory_title(plan: Plan) -> str:
