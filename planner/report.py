@@ -10,6 +10,7 @@ from rich.text import Text
 
 from .cluster import Cluster, span
 from .graph import Dataflow
+from .layout import Placement
 from .plan import Plan, Span
 
 COLUMNS = 84  # of the timeline
