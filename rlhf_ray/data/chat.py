@@ -57,6 +57,8 @@ class Chat:
             opening = text.rfind(header, 0, start) if header else -1
             if opening >= 0 and _PREAMBLE.fullmatch(text, opening + len(header), start):
                 start = opening + len(header)
+            if message.get("tool_calls"):
+                end = self._end_of_calls(text, messages, index, (start, end))
             spans.append((start, end))
         if not spans:
             raise BrokenRow("there is nothing to train: the completion has no message from the assistant")
@@ -72,8 +74,21 @@ class Chat:
             if not (through.startswith(before) and text.startswith(through)):
                 raise
             return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
+        if _STAND_IN["content"] not in other:
+            raise BrokenRow(f"the chat template leaves out the text of message {index + 1}")
         start = common_length(text, other)
         return start, len(text) - common_length(text[start:][::-1], other[start:][::-1])
+
+    def _end_of_calls(self, text: str, messages: Messages, index: int, span: Span) -> int:
+        """Some templates drop tool calls, and Gemma 4's puts their results inside the assistant's turn."""
+        start, end = span
+        if text[start:end].strip() == messages[index]["content"].strip():
+            raise BrokenRow(
+                f"the chat template leaves out the tool calls of message {index + 1}. "
+                "Set a chat_template that supports tools"
+            )
+        through = self.render(messages[: index + 1])
+        return len(through) - 1 if start < len(through) < end and text.startswith(through) else end
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -1,9 +1,11 @@
 """Checks chat messages and brings their dialects to the form that chat templates expect."""
 
+import difflib
 from typing import Any
 
 from .example import BrokenRow, Messages
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -38,4 +40,9 @@ def _message(item: Any, name: str) -> dict[str, Any]:
     if not isinstance(content, str):
         raise BrokenRow(f"the content of {name} is {content!r:.60}, not text")
     role = role.strip().lower()
+    if role not in (*_ROLES, *_USUAL_ROLES):
+        # Templates have roles of their own, but most drop a misspelt one without a word.
+        misspelt = difflib.get_close_matches(role, _USUAL_ROLES, cutoff=0.75)
+        if misspelt or not (role.isascii() and role.isidentifier()):
+            raise BrokenRow(f"{name} has the role {role!r:.40}; the usual ones are {', '.join(_USUAL_ROLES)}")
     return {**message, "role": _ROLES.get(role, role), "content": content}

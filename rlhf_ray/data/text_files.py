@@ -75,7 +75,10 @@ def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
         if not any(line.strip() for line in head):
             return
         above, delimiter = _find_header(head, header_names, path)
-        reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, strict=True)
+        spaced = head[above].count(f"{delimiter} ") == head[above].count(delimiter) > 0  # typed as "a, b"
+        reader = csv.reader(
+            chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        )
         where = f"{path}:{above + 1}"
         try:
             header = _header(next(reader), where)
@@ -91,6 +94,8 @@ def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
                         f"{where}: the row has {len(cells)} cells and the header {len(header)}. Fill it in, "
                         f"or put double quotes around a cell that contains {delimiter!r} or a line break."
                     )
+                if bare[0].casefold().rstrip(":") in ("total", "totals", "grand total"):
+                    raise JobError(f"{where}: this is a spreadsheet's total, not an example. Delete the row.")
                 yield where, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
         except csv.Error as error:
             raise JobError(

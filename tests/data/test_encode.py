@@ -119,6 +119,20 @@ def test_tool_calls_are_trained_and_their_results_are_not():
     )
 
 
+def test_tool_results_inside_the_assistants_turn_are_not_trained():
+    tokenizer = with_template(
+        "{% for m in messages %}{% if m.role != 'tool' %}{{ m.content }}{% endif %}"
+        "{% if m.tool_calls %}{{ m.tool_calls[0].name }}<|im_start|>"
+        "{{ loop.nextitem.content if not loop.last }}{% elif m.role != 'tool' %}<|im_end|>{% endif %}"
+        "{% endfor %}"
+    )
+    messages = [user("Q"), assistant("", tool_calls=[{"name": "add"}]), {"role": "tool", "content": "3"}]
+    row = {"messages": [*messages, assistant("A")]}
+    assert shown(row, "texts", tokenizer) == "Q<|im_end|>⟦add<|im_start|>⟧3⟦A<|im_end|>⟧"
+    with pytest.raises(JobError, match="leaves out the tool calls of message 2"):
+        shown(row, "texts", tiny.tokenizer())
+
+
 def test_a_missing_or_refusing_template_names_the_row():
     with pytest.raises(JobError, match=r"row 2: .*no chat template"):
         examples([{"prompt": "Q"}, {"prompt": [user("Q")]}], "prompts", tiny.tokenizer(chat=False))

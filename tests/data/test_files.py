@@ -34,6 +34,7 @@ TEXT_FILES = {
     "excel.csv": ("sep=;\n" + SEMICOLONS + ";\n\n").replace("\n", "\r\n").encode("utf-8-sig"),
     "title.csv": ("Questions for week 3,\n\n" + CSV.replace("prompt", " PROMPT ")).encode(),
     "index.csv": b',prompt,answer\n0,"Say ""\xc3\xa9"", twice;\nthen stop",007\n1,2+2,4\n',
+    "typed.csv": CSV.replace(",0", ", 0").replace(",4", ", 4").replace(",answer", ", answer").encode(),
     "header_again.csv": CSV.replace("2+2", "prompt,answer\n2+2").encode(),
     "unicode.tsv": 'prompt\tanswer\n"Say ""é"", twice;\nthen stop"\t007\n2+2\t4\n'.encode("utf-16"),
 }
@@ -145,6 +146,7 @@ BROKEN = {
     "cut.json": (b'[{"prompt": "a"},\n', ":2: the file ends before"),
     "item.json": (b'[{"prompt": "a"}, {"promt": "b"}]', r":1 \(row 2\): the row has the columns 'promt'"),
     "comma.csv": (b'prompt,n\n"a\nb",1\nc, d,2\n', ":4: the row has 3 cells and the header 2"),
+    "total.csv": (b"prompt,n\na,1\nTotal,1\n", ":3: this is a spreadsheet's total"),
     "quote.csv": (b'prompt\na\n"b\nc\n', ":3: broken CSV"),
     "twice.csv": (b"prompt,n,n\na,1,2\n", ":1: the header has the column 'n' twice"),
     "headless.csv": (b"a,1\nb,2\n", ": none of the first 30 lines is a header"),

@@ -119,6 +119,7 @@ def test_chat_and_system_prompt(tokenizer):
         ({"prompt": 3}, "prompts", "not text or a list of messages"),
         ({"prompt": [{"content": "Q"}]}, "prompts", "message 1 of 'prompt' has no role"),
         ({"prompt": [user([{"type": "image"}])]}, "prompts", "only text is supported"),
+        ({"prompt": [{"role": "usr", "content": "Q"}]}, "prompts", "has the role 'usr'"),
         ({"prompt": "Q"}, "texts", "needs prompt . completion"),
         ({"prompt": "Q", "completion": float("nan")}, "texts", "'completion' is nan"),
         ({"messages": [user("Q")]}, "texts", "nothing to train"),
