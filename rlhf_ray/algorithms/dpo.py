@@ -1,0 +1,31 @@
+"""Direct preference optimisation (arXiv 2305.18290)."""
+
+from functools import partial
+
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ..engines.messages import Outputs
+from ..graph import Graph
+from ..settings import Model
+from .arguments import algorithm
+
+
+@algorithm
+def dpo(
+    actor: Model, ref: Model | None = None, *, beta: PositiveFloat = 0.1, minibatches: PositiveInt = 1
+) -> Graph:
+    graph = Graph()
+    policy = graph.model("actor", actor)
+    ref_logprobs = graph.reference(policy, ref).infer(graph.pairs)
+    loss = partial(dpo_loss, beta=beta)
+    policy.train(loss, graph.pairs, unit="group", minibatches=minibatches, ref=ref_logprobs)
+    return graph
+
+
+def dpo_loss(outputs: Outputs, ref: Tensor, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
+    assert outputs.logprobs is not None
+    chosen, rejected = (beta * (outputs.logprobs - ref).sum(1)).view(-1, 2).T
+    margin = chosen - rejected
+    return -logsigmoid(margin), {"margin": margin, "accuracy": (margin > 0).float()}

@@ -1,0 +1,48 @@
+"""ReMax (arXiv 2310.10505): REINFORCE, with the reward of the greedy response as the baseline."""
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from ..graph import Graph
+from ..settings import Generation, Model, Reward
+from .arguments import algorithm
+from .policy import PolicyLoss, importance_cap_for, log_kl, train_policy
+
+
+@algorithm
+def remax(
+    actor: Model,
+    rewards: list[Reward],
+    generation: Generation,
+    ref: Model | None = None,
+    *,
+    kl_coef: NonNegativeFloat = 0.0,
+    clip: PositiveFloat = 0.2,
+    importance_cap: PositiveFloat | None = None,
+    minibatches: PositiveInt = 1,
+    max_staleness: NonNegativeInt = 0,
+) -> Graph:
+    graph = Graph()
+    policy = graph.model("actor", actor)
+
+    rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
+    greedy = policy.generate(
+        graph.prompts, generation, samples=1, temperature=0, max_staleness=max_staleness, label="greedy"
+    )
+    reward = graph.reward(rollout, rewards)
+    baseline = graph.reward(greedy, rewards, log=False)
+    graph.log("greedy_reward", baseline)
+    advantages = graph.map(over_greedy, reward, baseline, scope="batch")
+
+    extra = {}
+    if kl_coef:
+        extra["ref"] = graph.reference(policy, ref).infer(rollout)
+        log_kl(rollout, extra["ref"])
+    loss = PolicyLoss(clip, kl_coef=kl_coef, importance_cap=importance_cap_for(importance_cap, max_staleness))
+    train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=1, **extra)
+    return graph
+
+
+def over_greedy(reward: Tensor, baseline: Tensor) -> Tensor:
+    """0 where either reward is missing."""
+    return (reward - baseline).nan_to_num()

@@ -1,0 +1,27 @@
+"""A Bradley-Terry reward model: the chosen sequence should score above the rejected one."""
+
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from ..engines.messages import Outputs
+from ..graph import Graph
+from ..settings import Model
+from .arguments import algorithm
+
+
+@algorithm
+def reward_model(reward: Model, *, minibatches: PositiveInt = 1) -> Graph:
+    graph = Graph()
+    scorer = graph.model("reward", reward, head="value")
+    margin = graph.column("margin", default=0.0)
+    scorer.train(pairwise_loss, graph.pairs, unit="group", minibatches=minibatches, margin=margin)
+    return graph
+
+
+def pairwise_loss(outputs: Outputs, margin: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """`margin` is by how much a row's chosen sequence should lead, as in Llama 2."""
+    assert outputs.scores is not None
+    chosen, rejected = outputs.scores.view(-1, 2).T
+    lead = chosen - rejected
+    return -logsigmoid(lead - margin[::2]), {"margin": lead, "accuracy": (lead > 0).float()}

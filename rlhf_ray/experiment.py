@@ -1,0 +1,173 @@
+"""A graph with its data: what can be planned, and started."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from planner.cluster import Cluster
+from planner.graph import Dataflow
+from planner.plan import Plan
+from planner.search import make_plan
+
+from . import data as datasets
+from . import settings
+from .data import Dataset, Example
+from .errors import JobError
+from .graph import Graph
+from .hardware import local_cluster
+from .program import Lengths, Program
+
+if TYPE_CHECKING:
+    from .run import Run
+
+log = logging.getLogger(__name__)
+
+Dtype = Literal["auto", "float32", "bfloat16"]
+How = str | os.PathLike | Mapping[str, Any] | Plan
+
+
+class Experiment:
+    """Everything that decides a run's result. A plan then decides only its speed.
+
+    `data` is a path, a list of paths or of rows, or a dict as under `data` in a job file. `steps` or `epochs`
+    is where a learning-rate schedule ends, and how far `run.steps()` goes by default. `workload` gives lengths
+    to plan for, so that planning reads no data.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        data: Any = None,
+        *,
+        batch_size: int = 16,
+        steps: int | None = None,
+        epochs: int | None = None,
+        seed: int = 0,
+        dtype: Dtype = "auto",
+        workload: Mapping[str, int] | settings.Workload | None = None,
+    ) -> None:
+        if steps is not None and epochs is not None:
+            raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
+        self._data = settings.parse(settings.Data, data, "data")
+        self._batch_size: int = settings.parse(PositiveInt, batch_size, "batch_size")
+        self._steps: int | None = settings.parse(PositiveInt | None, steps, "steps")
+        self._epochs: int = settings.parse(PositiveInt, 1 if epochs is None else epochs, "epochs")
+        self._dtype: Dtype = settings.parse(Dtype, dtype, "dtype")
+        self._workload: settings.Workload | None = settings.parse(
+            settings.Workload | None, workload, "workload"
+        )
+        self._program = Program(graph, seed, self._data.chat_template)
+
+    def plan(self, cluster: Cluster | None = None, how: How = "search") -> Plan:
+        """The fastest plan that fits `cluster`, by default this machine. It needs no Ray, GPU or weights.
+
+        `how` is "search", "symmetric", a dict that pins some calls, or a plan or plan file to estimate again.
+        """
+        if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
+            how = Plan.load(os.fspath(how))
+        cluster = cluster or (how.cluster if isinstance(how, Plan) else local_cluster())
+        return make_plan(self._dataflow, cluster, how, seed=self._program.seed, dtype_bytes=self._dtype_bytes)
+
+    def start(self, plan: Plan | None = None, *, wait_seconds: float = 30, call_timeout: float = 1800) -> Run:
+        """Starts workers for `plan`: on the Ray cluster at hand, else on an embedded one. Close it, or use `with`.
+
+        It waits `wait_seconds` for the plan's devices, and `call_timeout` seconds for any one task.
+        """
+        from .run import Run
+
+        return Run(self, plan, wait_seconds, call_timeout)
+
+    @property
+    def _dtype_bytes(self) -> int | None:
+        return {"auto": None, "float32": 4, "bfloat16": 2}[self._dtype]
+
+    @cached_property
+    def _dataflow(self) -> Dataflow:
+        if given := self._workload:
+            if given.new_tokens is None and not self._program.samplers:
+                raise JobError(
+                    "workload.new_tokens is required: the mean count of trained tokens a sequence."
+                )
+            lengths = Lengths(given.prompt_tokens, given.prompt_tokens, given.new_tokens, given.new_tokens)
+        else:
+            found = self._train.lengths
+            trained = (None, None) if self._program.samplers else (found.trained_mean, found.trained_max)
+            lengths = Lengths(found.prompt_mean, found.prompt_max, *trained)
+        return self._program.dataflow(self._batch_size, lengths)
+
+    @cached_property
+    def _train(self) -> Dataset:
+        if self._data.train is None:
+            raise JobError("data.train is required. To plan without data, give `workload`.")
+        return self._load("train")
+
+    @cached_property
+    def _eval(self) -> Dataset | None:
+        return None if self._data.eval is None else self._load("eval")
+
+    @property
+    def _last_row(self) -> int | None:
+        """Where the stream of rows ends, if the run's length is in epochs."""
+        return self._epochs * len(self._train) if self._steps is None else None
+
+    def _last_step(self, step: int = 0, position: int = 0) -> int:
+        """The run's length, given that `step` steps have read `position` rows."""
+        if self._last_row is None:
+            return self._steps or 0
+        return step + max(0, math.ceil((self._last_row - position) / self._batch_size))
+
+    def _take(self, position: int) -> list[Example]:
+        """Batches run on across epochs. Only the last batch of the last epoch may be short."""
+        left = (self._last_row or 0) - position
+        count = min(self._batch_size, left) if left > 0 else self._batch_size
+        shuffle = bool(self._program.trained) if self._data.shuffle is None else self._data.shuffle
+        rows: np.ndarray = datasets.rows_at(position, count, len(self._train), self._program.seed, shuffle)
+        return self._train.take(rows)
+
+    def _check(self) -> None:
+        """Finds all that can be wrong with the data and the models' files."""
+        _ = self._train, self._eval
+        self._program.check_files()
+        self._program.steps = self._last_step()
+        vars(self).pop("_dataflow", None)  # it may have taken a model's shape from its name
+
+    def _load(self, split: Literal["train", "eval"]) -> Dataset:
+        program, given = self._program, self._data
+        most = min(filter(None, [given.max_tokens, program.max_positions]), default=None)
+        max_prompt = given.max_prompt_tokens
+        if program.samplers and most:
+            new = max(node.generation.max_new_tokens for node in program.samplers)
+            if new >= most:
+                raise JobError(
+                    f"generation.max_new_tokens is {new}, which leaves no room for a prompt in the {most} tokens "
+                    "that a sequence may have. Lower it."
+                )
+            max_prompt = min(max_prompt or most, most - new)
+        options = datasets.DataOptions(
+            given.columns,
+            max_prompt,
+            most,
+            given.overlong,
+            given.chat,
+            given.system_prompt,
+            given.chat_template_kwargs,
+        )
+        kind = program.graph._data_kind
+        assert kind is not None
+        tokenizer = program.tokenizers[program.lead]
+        loaded = datasets.load(getattr(given, split), kind, tokenizer, options, held_out=split == "eval")
+        for name in sorted(program.graph._required_columns - set(loaded.column_names)):
+            raise JobError(f"data.{split}: {settings.unknown('column', name, loaded.column_names)}")
+        if loaded.dropped or loaded.truncated:
+            log.warning(
+                "data.%s: %d overlong rows dropped, %d truncated.", split, loaded.dropped, loaded.truncated
+            )
+        return loaded

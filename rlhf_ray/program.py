@@ -1,0 +1,195 @@
+"""A graph, resolved against its models' files: their shapes, tokenizers and sampling distributions."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from planner import graph as flow
+from planner.catalog import known_config
+from planner.model import ModelShape
+
+from . import data
+from .engines.messages import AdamW, Sampling
+from .errors import JobError
+from .graph import Graph
+from .models.spec import Lora, ModelSpec, check_weights, describe
+from .nodes import BATCH, Generate, Infer, Map, Node, Train, Value
+from .scoring import label_index
+
+if TYPE_CHECKING:
+    from .graph import ModelHandle
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Tokens per sequence: means, and the most."""
+
+    prompt: float
+    max_prompt: int
+    response: float | None  # None where only `max_new_tokens` bounds it
+    max_response: int | None
+
+
+class Program:
+    """Reads no more than is asked of it, so that planning needs only each model's config.json."""
+
+    def __init__(self, graph: Graph, seed: int, chat_template: str | None = None) -> None:
+        self.graph, self.seed, self.chat_template = graph, seed, chat_template
+        self.steps: int | None = None  # where learning-rate schedules end
+        self.nodes: Mapping[str, Node] = dict(graph._nodes)
+        used = {node.role for node in self.nodes.values() if not isinstance(node, Map)}
+        self.models = {role: model for role, model in graph._models.items() if role in used}
+        if not used:
+            raise JobError("The graph calls no model: add a generate, infer or train call.")
+        self.trained = [node.role for node in self.nodes.values() if isinstance(node, Train)]
+        self.samplers = [node for node in self.nodes.values() if isinstance(node, Generate)]
+        # The model whose tokenizer reads the data, and whose metrics need no prefix.
+        self.lead = "actor" if "actor" in used else [*self.trained, *self.models][0]
+
+    @cached_property
+    def specs(self) -> dict[str, ModelSpec]:
+        found = {role: self._describe(model) for role, model in self.models.items()}
+        for role, reward in self.graph._classifiers.items():
+            label_index(found[role], reward.label)
+        for role, model in self.models.items():
+            if model.follows and found[role].shape != found[model.follows].shape:
+                raise JobError(f"models.{role}.ema needs a model of the same shape as {model.follows}.")
+        return found
+
+    @cached_property
+    def tokenizers(self) -> dict[str, Any]:
+        """By role. A model that tokenizes as the lead does, or has no tokenizer, gets the lead's own object."""
+        lead = self.models[self.lead].config
+        shared = data.load_tokenizer(
+            str(lead.path), trust_remote_code=lead.trust_remote_code, chat_template=self.chat_template
+        )
+        found = dict.fromkeys(self.models, shared)
+        for role, model in self.models.items():
+            if model.config.path == lead.path:
+                continue
+            try:
+                own = data.load_tokenizer(
+                    str(model.config.path), trust_remote_code=model.config.trust_remote_code
+                )
+            except JobError:
+                if self.specs[role].shape.vocab != self.specs[self.lead].shape.vocab:
+                    raise
+                continue
+            same_ids = own.get_vocab() == shared.get_vocab()
+            if model.head == "classifier":
+                if not same_ids or own.chat_template not in (None, shared.chat_template):
+                    found[role] = own
+            elif not same_ids:
+                raise JobError(
+                    f"models.{role}.path ({model.config.path}) has another vocabulary than {self.lead} "
+                    f"({lead.path}), whose tokens it must read. Choose a model with the same tokenizer."
+                )
+        return found
+
+    @cached_property
+    def samplings(self) -> dict[str, Sampling]:
+        """By generate call."""
+        found = {}
+        for node in self.samplers:
+            given, tokenizer = node.generation, self.tokenizers[node.role]
+            own = data.stop_token_ids(str(self.models[node.role].config.path), tokenizer)
+            vocab = min(len(tokenizer), self.specs[node.role].shape.vocab)
+            if any(token >= vocab for token in given.stop_token_ids):
+                raise JobError(
+                    f"generation.stop_token_ids has an id beyond the vocabulary of {vocab} tokens."
+                )
+            found[node.name] = Sampling(
+                given.max_new_tokens,
+                given.min_new_tokens,
+                given.temperature,
+                given.top_k,
+                given.top_p,
+                tuple(dict.fromkeys([*own, *given.stop_token_ids])),
+                vocab,
+            )
+        return found
+
+    @property
+    def optimizers(self) -> dict[str, AdamW]:
+        configs = {role: self.models[role].config for role in self.trained}
+        return {role: AdamW(c.betas, c.eps, c.weight_decay, c.max_grad_norm) for role, c in configs.items()}
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that every model takes. A reward model's input is cut to fit instead."""
+        roles = [role for role, model in self.models.items() if model.head != "classifier"]
+        return min(filter(None, (self.specs[role].shape.max_positions for role in roles)), default=None)
+
+    def lr_at(self, role: str, step: int) -> float:
+        return self.models[role].config.lr_at(step, self.steps)
+
+    def check_files(self) -> None:
+        """Fetches and checks all that workers will load, before any of them starts."""
+        for role, spec in self.specs.items():
+            check_weights(spec)
+            if spec.notice and self.models[role].head != "classifier":
+                log.warning("%s: %s", role, spec.notice)
+        _ = self.tokenizers, self.samplings
+
+    def dataflow(self, rows: int, lengths: Lengths) -> flow.Dataflow:
+        """The planner's view of a step of that many rows."""
+        source = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
+        calls = [flow.Call(BATCH, "map", outputs=source)]
+        for node in self.nodes.values():
+            inputs = tuple(dict.fromkeys(value.key for value in node.inputs))
+            outputs = tuple(value.key for value in node.outputs)
+            if isinstance(node, Map):
+                calls.append(flow.Call(node.name, "map", None, inputs, outputs))
+                continue
+            kind: flow.Kind = {Generate: "generate", Infer: "infer", Train: "train"}[type(node)]  # type: ignore[assignment]
+            work = self._work(node, rows, lengths)
+            staleness = node.staleness if isinstance(node, Generate) else 0
+            base_only = isinstance(node, Infer) and node.base_only
+            calls.append(flow.Call(node.name, kind, node.role, inputs, outputs, work, staleness, base_only))
+        models = {
+            role: flow.Model(self._shape(model), model.follows) for role, model in self.models.items()
+        }
+        return flow.Dataflow(models, tuple(calls))
+
+    def _work(self, node: Generate | Infer | Train, rows: int, lengths: Lengths) -> flow.Work:
+        tokens = node.outputs[0] if isinstance(node, Generate) else node.sequences.tokens
+        while isinstance(source := self.nodes.get(tokens.node), Map):
+            tokens = source.inputs[0]
+        most = lengths.max_response or 1
+        if isinstance(source, Generate):
+            most = max(source.generation.max_new_tokens, lengths.max_response or 0)
+        passes, updates = (node.epochs, node.epochs * node.minibatches) if isinstance(node, Train) else (1, 1)
+        response = lengths.response or most
+        return flow.Work(
+            rows * passes, tokens.per_row, lengths.prompt, response, lengths.max_prompt, most, updates
+        )
+
+    def _shape(self, model: ModelHandle) -> ModelShape:
+        """Until a model's files are needed anyway, a well-known one is planned by its name, with no download."""
+        path, lora = str(model.config.path), model.config.lora
+        known = None if "specs" in vars(self) or model.config.stock or Path(path).exists() else known_config(path)
+        if known:
+            rank, targets = (lora.rank, tuple(lora.targets or ())) if lora else (0, ())
+            return ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
+        return self.specs[model.role].shape if "specs" in vars(self) else self._describe(model).shape
+
+    def _describe(self, model: ModelHandle) -> ModelSpec:
+        config, lora = model.config, None
+        if config.lora:
+            lora = Lora(config.lora.rank, config.lora.alpha, tuple(config.lora.targets or ()))
+        return describe(
+            str(config.path),
+            head=model.head,
+            seed=self.seed,
+            lora=lora,
+            trust_remote_code=config.trust_remote_code,
+            balance_coef=config.balance_coef,
+            stock=config.stock,
+        )

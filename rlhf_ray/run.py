@@ -1,0 +1,203 @@
+"""A started experiment: its steps, and what can be done between them."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from planner.plan import Plan
+from planner.tasks import END
+
+from . import checkpoint, summary
+from .errors import RunError
+from .evaluation import Evaluation
+from .hardware import ray_cluster
+from .nodes import BATCH
+from .runtime import connection
+from .runtime.deployed import Deployed
+from .runtime.dispatch import Dispatcher
+from .runtime.pool import Pool
+from .runtime.scheduler import Scheduler
+from .scoring import started_scorers
+from .summary import Step
+
+if TYPE_CHECKING:
+    from .experiment import Experiment
+
+MAX_NONFINITE_STEPS = 3  # in a row
+
+
+class Run:
+    """Made by `Experiment.start`. Between steps, every trained model is exactly as the last step left it."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        plan: Plan | None,
+        wait_seconds: float,
+        call_timeout: float,
+        pool: Pool | None = None,
+    ) -> None:
+        self._experiment, self._program = experiment, experiment._program
+        self._schedulers: list[Scheduler] = []
+        with ExitStack() as stack:
+            experiment._check()
+            if plan or not connection.is_external():
+                plan = experiment.plan(how=plan or "search")
+                connection.refuse_beyond_this_machine(plan)
+            rewards = stack.enter_context(started_scorers(experiment))
+            stack.enter_context(connection.connected())
+            plan = plan or experiment.plan(ray_cluster())
+            stack.callback(self._join_threads)
+            if pool is None:
+                pool = Pool(wait_seconds, call_timeout)
+                stack.callback(pool.close)
+            self._deployed = Deployed(pool, self._program, experiment._dataflow, plan, experiment._dtype)
+            self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them
+            stream = f"{self._program.seed}/train"
+            self._dispatcher = Dispatcher(
+                self._program,
+                self._program.nodes,
+                stream,
+                experiment._take,
+                self._deployed,
+                rewards,
+                dict(self._states),
+            )
+            self._schedule({END: 0})
+            self._nonfinite_steps, self._since, self._closed = 0, time.monotonic(), False
+            self._stack = stack.pop_all()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan in force."""
+        return self._deployed.plan
+
+    @property
+    def step(self) -> int:
+        """The number of steps that have ended."""
+        return self._scheduler.ended
+
+    def steps(self, count: int | None = None) -> Iterator[Step]:
+        """Runs `count` more steps; by default, up to the experiment's `steps` or `epochs`."""
+        last = self._last_step if count is None else self.step + count
+        self._since = time.monotonic()
+        while self.step < last:
+            self._check_open()
+            number = self._scheduler.advance(last)
+            now = time.monotonic()
+            seconds, self._since = now - self._since, now
+            record = self._dispatcher.records.pop(number)
+            self._states = record.states
+            times = {
+                "step": number,
+                "step_seconds": seconds,
+                "predicted_step_seconds": self.plan.step_seconds,
+            }
+            metrics = times | summary.metrics(self._program, record)
+            self._stop_if_diverged(metrics)
+            yield Step(number, metrics, summary.samples(self._program, record, number), record.events)
+
+    def evaluate(self) -> dict[str, float]:
+        """`eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
+        rows, evaluation = self._experiment._eval, Evaluation(self._program, self._deployed.tasks)
+        if rows is None or evaluation.tasks is None:
+            return {}
+        size = self._experiment._batch_size * max(
+            (s.outputs[0].per_row for s in self._program.samplers), default=1
+        )
+        batches = -(-len(rows) // size)
+        with self._paused():
+            dispatcher = Dispatcher(
+                self._program,
+                evaluation.nodes,
+                f"{self._program.seed}/eval",
+                lambda position: rows.take(range(position, min(position + size, len(rows)))),
+                self._deployed,
+                self._dispatcher.rewards,
+                self._states | {BATCH: {"position": 0}},
+            )
+            scheduler = Scheduler(evaluation.tasks, dispatcher, {END: 0})
+            self._schedulers = [self._scheduler, scheduler]
+            for _ in range(batches):
+                evaluation.add(dispatcher.records.pop(scheduler.advance(batches)))
+        return evaluation.metrics()
+
+    def apply(self, plan: Plan) -> None:
+        """Moves weights and optimizer state to another plan, on these devices or on more or fewer."""
+        plan = self._experiment.plan(how=plan)
+        with self._paused():
+            self._deployed.apply(self._experiment._dataflow, plan)
+            self._schedule(self._scheduler.done)
+
+    def export(self, role: str, path: str | os.PathLike) -> None:
+        """Writes a trained model as a folder that plain transformers loads."""
+        with self._paused():
+            self._deployed.export(role, Path(path).absolute())
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder."""
+        with self._paused():
+            checkpoint.save(Path(path).absolute(), self._deployed, self._dispatcher, self.step, self._states)
+
+    def restore(self, path: str | os.PathLike) -> None:
+        """Goes on from a checkpoint of this experiment, as if it had never stopped."""
+        with self._paused(settle=self.step > 0):
+            step, self._states, done = checkpoint.restore(
+                Path(path).absolute(), self._deployed, self._dispatcher
+            )
+            self._schedule({END: step, **done})
+
+    def close(self) -> None:
+        """Ends the workers and reward processes, and the embedded Ray if the run started one."""
+        self._closed = True
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _last_step(self) -> int:
+        return self._experiment._last_step(self.step, self._states[BATCH]["position"])
+
+    def _schedule(self, done: dict[str, int]) -> None:
+        self._scheduler = Scheduler(self._deployed.tasks, self._dispatcher, done)
+        self._schedulers = [self._scheduler]
+
+    @contextmanager
+    def _paused(self, settle: bool = True) -> Iterator[None]:
+        """Lets the tasks in flight end. The block's own time counts towards no step."""
+        self._check_open()
+        if settle:
+            self._scheduler.settle()
+        start = time.monotonic()
+        yield
+        self._since += time.monotonic() - start
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RunError("This run is closed. Use it inside its `with` block.")
+
+    def _join_threads(self) -> None:
+        """A thread still waiting on Ray when it shuts down can crash the process."""
+        deadline = time.monotonic() + 10
+        for scheduler in self._schedulers:
+            for thread in scheduler.threads():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _stop_if_diverged(self, metrics: dict[str, float]) -> None:
+        failing = [name for name, count in metrics.items() if name.endswith("nonfinite_updates") and count]
+        self._nonfinite_steps = self._nonfinite_steps + 1 if failing else 0
+        if self._nonfinite_steps >= MAX_NONFINITE_STEPS:
+            role = failing[0].removesuffix("nonfinite_updates").rstrip("_") or self._program.lead
+            raise RunError(
+                f"The gradient of {role} was not finite in {self._nonfinite_steps} steps running, up to step "
+                f"{self.step}. Those updates were skipped. Lower its lr, or check the loss and the rewards."
+            )

@@ -1,0 +1,115 @@
+"""An experiment's models on a pool of workers, under the plan in force."""
+
+import logging
+import math
+from itertools import groupby
+from pathlib import Path
+
+from planner import shards, tasks
+from planner.graph import Dataflow
+from planner.plan import Plan
+
+from ..errors import JobError
+from ..files import atomic_folder
+from ..models.export import finish_export
+from ..models.spec import ModelSpec
+from ..program import Program
+from .pool import Pool
+from .worker import Deployment
+
+log = logging.getLogger(__name__)
+
+EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
+
+
+class Deployed:
+    def __init__(self, pool: Pool, program: Program, flow: Dataflow, plan: Plan, dtype: str) -> None:
+        self.pool, self._program, self._dtype = pool, program, dtype
+        pool.grow(plan.calls, plan.cluster)
+        if plan.cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
+            log.warning(
+                "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."
+            )
+        self._deploy(flow, plan)
+
+    def apply(self, flow: Dataflow, plan: Plan) -> None:
+        """Moves the training state from worker to worker, through their host memory."""
+        pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
+        updates = self.updates()
+        holders = list(pool.workers)
+        pool.grow(plan.calls, plan.cluster)
+        pool.run("parking", lambda _, worker: worker.park.remote(), holders)
+        for role in before.homes:
+            cut = before.cut(role)
+            devices = sorted({*cut.devices, *after.cut(role).devices})
+            pool.run(f"moving {role}", lambda _, w: w.move_parked.remote(role, cut, after), devices)  # noqa: B023
+        pool.shrink(plan.calls)
+        self._deploy(flow, plan)
+        self.updates(updates)
+
+    def updates(self, counts: dict[str, int] | None = None) -> dict[str, int]:
+        """Adam's count of updates by role, after setting them if they are given."""
+        found = {}
+        for role in self.deployment.optimizers:
+            count, devices = counts[role] if counts else None, self.deployment.homes[role].devices
+            replies = self.pool.run(role, lambda _, w: w.updates.remote(role, count), devices)  # noqa: B023
+            found[role] = replies[devices[0]]
+        return found
+
+    def export(self, role: str, path: Path) -> None:
+        if role not in self.deployment.homes:
+            raise JobError(f"{role!r} is not a trained model. These are: {', '.join(self.deployment.homes)}.")
+        if path.exists() and not (
+            path.is_dir() and ((path / "config.json").exists() or not any(path.iterdir()))
+        ):
+            raise JobError(f"{path} exists and is not an earlier export, which alone may be replaced.")
+        spec, home = self.deployment.specs[role], self.deployment.homes[role]
+        files = _export_files(spec, len(home.devices))
+        with atomic_folder(path) as folder:
+            written = self.pool.run(
+                f"exporting {role}",
+                lambda _, w: w.export.remote(role, home, files, str(folder)),
+                home.devices,
+            )
+            finish_export(
+                spec, folder, {name: file for part in written.values() for name, file in part.items()}
+            )
+            if self._program.chat_template:
+                self._program.tokenizers[role].save_pretrained(folder)
+
+    def _deploy(self, flow: Dataflow, plan: Plan) -> None:
+        self.plan, self.deployment = plan, self._describe(flow, plan)
+        self.tasks = tasks.lower(flow, plan.calls)
+        threads = self.pool.threads(plan.calls)
+        self.pool.run(
+            "loading", lambda device, worker: worker.deploy.remote(self.deployment, threads[device])
+        )
+
+    def _describe(self, flow: Dataflow, plan: Plan) -> Deployment:
+        program = self._program
+        emas = {
+            role: model.config.ema for role, model in program.models.items() if model.config.ema is not None
+        }
+        replicas = tasks.replicas(flow, plan.calls)
+        return Deployment(
+            program.specs,
+            program.optimizers,
+            emas,
+            self._dtype,
+            plan.calls,
+            replicas,
+            plan.cluster.devices_per_node,
+        )
+
+
+def _export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
+    """Logical tensors by file. A layer stays whole, and a file is a fraction of a device's share."""
+    sizes = {name: math.prod(dims) for name, dims in shards.tensors(spec.shape).items()}
+    limit = min(EXPORT_FILE_ELEMENTS, max(2**27, sum(sizes.values()) // devices // 4))
+    files: list[list[str]] = [[]]
+    for _, group in groupby(sizes, lambda name: name.split(".")[1] if name.startswith("layers.") else name):
+        names = list(group)
+        if files[-1] and sum(sizes[name] for name in files[-1] + names) > limit:
+            files.append([])
+        files[-1] += names
+    return files

@@ -1,0 +1,50 @@
+"""An actor group: one model in one layout, on the workers of its devices."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ray
+
+from planner.tasks import Replica, Task
+
+from .calls import Request
+from .pool import Pool
+from .worker import Report
+
+
+@dataclass(frozen=True)
+class ActorGroup:
+    """Each method submits at once, and returns a function that waits for the result."""
+
+    pool: Pool
+    replica: Replica
+
+    def call(
+        self, request: Request, step: int, tables: Sequence[ray.ObjectRef]
+    ) -> Callable[[], tuple[list[Report], list[ray.ObjectRef]]]:
+        """The result is the reports, and the output tables, which stay in the object store."""
+        name = request.node.name
+        refs = {
+            device: self.pool.workers[device]
+            .call.options(name=f"{name} rank {rank}")
+            .remote(request, *tables)
+            for rank, device in enumerate(self.replica.devices)
+        }
+
+        def wait() -> tuple[list[Report], list[ray.ObjectRef]]:
+            reports = self.pool.gather(
+                f"{name} of step {step}", {device: ref for device, (ref, _) in refs.items()}
+            )
+            return list(reports.values()), [refs[device][1] for device in refs if reports[device].has_table]
+
+        return wait
+
+    def fill(self, task: Task, step: int) -> Callable[[], list[Report]]:
+        """Reallocates into this group from the task's source, whose workers take part."""
+        refs = {
+            device: self.pool.workers[device]
+            .transfer.options(name=f"{task.name} device {device}")
+            .remote(task)
+            for device in sorted({device for mesh in task.devices for device in mesh})
+        }
+        return lambda: list(self.pool.gather(f"{task.kind} {task.name} of step {step}", refs).values())

@@ -1,0 +1,148 @@
+"""The workers of a run: one actor for each device, inside the placement groups that its plan needs."""
+
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from planner.cluster import Cluster, span
+from planner.layout import Placement
+
+from ..errors import RunError, WorkerLostError
+from . import placement
+from .worker import Worker
+
+DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to hear that a process has died
+
+
+class Pool:
+    def __init__(self, wait_seconds: float, call_timeout: float) -> None:
+        self.name = f"rlhf-ray-{uuid.uuid4().hex[:6]}"
+        self.workers: dict[int, ActorHandle] = {}  # by device
+        self.device_type = "cpu"  # as the workers found it
+        self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
+        self._groups: dict[placement.Cell, PlacementGroup] = {}
+        self._node_ids: dict[int, str] = {}
+
+    def grow(self, placements: Mapping[str, Placement], cluster: Cluster) -> None:
+        """Adds the devices that a plan uses and the pool lacks. If they do not come, the pool stays as it was."""
+        cells = placement.cells(placements, cluster, held=self.workers)
+        if not cells:
+            return
+        wanted = Counter(cell.node for cell in cells for _ in cell.devices if cell.node not in self._node_ids)
+        if wanted:
+            self._node_ids |= placement.find_nodes(
+                wanted, cluster, self._node_ids.values(), self._wait_seconds
+            )
+        groups = {
+            cell: placement.reserve(cell, cluster, self._node_ids[cell.node], self.name) for cell in cells
+        }
+        try:
+            for group in groups.values():
+                placement.wait_for(group, cluster, max(self._wait_seconds, 5))
+        except BaseException:
+            for group in groups.values():
+                ray.util.remove_placement_group(group)
+            raise
+        self._groups |= groups
+        resources, actor = placement.bundle(cluster), ray.remote(Worker)
+        for cell, group in groups.items():
+            for index, device in enumerate(cell.devices):
+                self.workers[device] = actor.options(
+                    name=f"{self.name} device {device}",
+                    num_cpus=resources["CPU"],
+                    num_gpus=resources.get("GPU", 0),
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+                ).remote(device)
+        self._join()
+
+    def shrink(self, placements: Mapping[str, Placement]) -> None:
+        """Gives back each placement group of which the plan uses no device. Ray cannot resize the others."""
+        used = _used(placements)
+        if idle := [cell for cell in self._groups if used.isdisjoint(cell.devices)]:
+            for cell in idle:
+                self._remove(cell)
+            self._join()
+
+    def threads(self, placements: Mapping[str, Placement]) -> dict[int, int]:
+        """The cores of a node are shared evenly among its devices that the plan uses."""
+        used = _used(placements)
+        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        nodes = {device: self._node_ids[cell.node] for cell in self._groups for device in cell.devices}
+        sharing = Counter(nodes[device] for device in used)
+        return {device: max(1, cores[node] // max(1, sharing[node])) for device, node in nodes.items()}
+
+    def run(
+        self, what: str, submit: Callable[[int, ActorHandle], Any], devices: Iterable[int] | None = None
+    ) -> dict[int, Any]:
+        """Submits to some workers, or all, and waits for their results."""
+        devices = sorted(self.workers) if devices is None else devices
+        return self.gather(what, {device: submit(device, self.workers[device]) for device in devices})
+
+    def gather(self, what: str, refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
+        """Waits for one result a device. The first failure ends the wait, since its peers may never return."""
+        pending, results = {ref: device for device, ref in refs.items()}, {}
+        deadline = time.monotonic() + self._call_timeout
+        while pending:
+            ready, _ = ray.wait(list(pending), timeout=max(0.0, deadline - time.monotonic()))
+            if not ready:
+                raise WorkerLostError(
+                    f"{what} did not end within {self._call_timeout:g} s on {_devices(pending.values())}. "
+                    "If it needs that long, raise cluster.call_timeout."
+                )
+            device = pending.pop(ready[0])
+            try:
+                results[device] = ray.get(ready[0])
+            except ray.exceptions.RayError as error:
+                raise self._explain(what, device, error) from None
+        return dict(sorted(results.items()))
+
+    def close(self) -> None:
+        for cell in list(self._groups):
+            self._remove(cell)
+
+    def _join(self) -> None:
+        devices = sorted(self.workers)
+        (meeting,) = self.run("start-up", lambda _, worker: worker.host_meeting.remote(), devices[:1]).values()
+        timeout = timedelta(seconds=self._call_timeout)
+        types = self.run("start-up", lambda _, worker: worker.join.remote(devices, meeting, timeout))
+        self.device_type = types[devices[0]]
+
+    def _remove(self, cell: placement.Cell) -> None:
+        with suppress(ray.exceptions.RayError):
+            for device in cell.devices:
+                if worker := self.workers.pop(device, None):
+                    ray.kill(worker)
+            ray.util.remove_placement_group(self._groups.pop(cell))
+
+    def _explain(self, what: str, device: int, error: Exception) -> RunError:
+        """When a worker dies, its peers often report a broken connection before Ray reports the death."""
+        pings = {worker.__ray_ready__.remote(): number for number, worker in list(self.workers.items())}
+        answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=DEATH_NOTICE_SECONDS)
+        for ping in sorted(answered, key=pings.__getitem__):
+            try:
+                ray.get(ping)
+            except ray.exceptions.RayError as death:
+                return WorkerLostError(f"The worker of device {pings[ping]} died during {what}.\n{death}")
+        if not isinstance(error, ray.exceptions.RayTaskError):
+            return WorkerLostError(f"The worker of device {device} was lost during {what}.\n{error}")
+        return RunError(f"{what} failed on device {device}:\n{error.traceback_str}")
+
+
+def _used(placements: Mapping[str, Placement]) -> set[int]:
+    return {device for at in placements.values() for device in at.devices}
+
+
+def _devices(devices: Iterable[int]) -> str:
+    numbers = sorted(devices)
+    whole = range(numbers[0], numbers[-1] + 1)
+    listed = span(whole) if len(whole) == len(numbers) else ", ".join(map(str, numbers))
+    return f"device{'s' * (len(numbers) > 1)} {listed}"

@@ -1,0 +1,57 @@
+"""Joins a worker to the one torch.distributed world, on its node's own address and no other."""
+
+import os
+import socket
+import uuid
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+Meeting = Path | tuple[str, int]
+
+
+class World:
+    def __init__(self, host: str, device: torch.device) -> None:
+        self._host, self._device = host, device
+        self._listener: socket.socket | None = None
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(address.address == host for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+                if host == "127.0.0.1":
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+
+    def host_meeting(self, folder: Path) -> Meeting:
+        """Where the ranks find each other; rank 0 calls this.
+
+        On loopback that is a file, because torch's TCP store asks a name server about its own address. Elsewhere
+        the socket is ours, because torch's listens on every interface.
+        """
+        if self._host == "127.0.0.1":
+            return folder / f"world-{uuid.uuid4().hex}"
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        self._listener = socket.create_server((self._host, 0), family=family, backlog=4096)
+        return self._host, self._listener.getsockname()[1]
+
+    def join(self, rank: int, size: int, meeting: Meeting, timeout: timedelta) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        store: dist.Store
+        if isinstance(meeting, Path):
+            store = dist.FileStore(str(meeting), size)
+            store.set_timeout(timeout)
+        else:
+            descriptor = self._listener.detach() if self._listener and rank == 0 else None
+            store = dist.TCPStore(*meeting, size, rank == 0, timeout, master_listen_fd=descriptor)
+        cuda = self._device.type == "cuda"
+        dist.init_process_group(
+            "nccl" if cuda else "gloo",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=timeout,
+            device_id=self._device if cuda else None,
+        )
+        dist.barrier()  # NCCL wants all ranks in a group's first call, and transfers involve only some

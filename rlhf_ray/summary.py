@@ -1,0 +1,67 @@
+"""What a user sees of a step: its metrics and its samples."""
+
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from .columns import align, mean
+from .nodes import BATCH, Train
+from .program import Program
+from .runtime.dispatch import Event, Record
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1
+    metrics: dict[str, float]  # as in a line of metrics.jsonl
+    samples: pa.Table | None = field(repr=False)  # of the graph's first generate call, as in samples/
+    _events: list[Event] = field(repr=False)
+
+
+def metrics(program: Program, record: Record) -> dict[str, float]:
+    found: dict[str, float] = {}
+    logs = program.graph._logs
+    columns = record.read(logs.values())
+    found |= {name: mean(columns[value.key].values()) for name, value in logs.items()}
+    for name, node in program.nodes.items():
+        bare = not isinstance(node, Train) or node.role == program.lead
+        prefix = f"{node.role}_" if isinstance(node, Train) and not bare else ""
+        found |= {prefix + key: value for key, value in record.metrics.get(name, {}).items()}
+    for name, state in record.states.items():
+        if name != BATCH:
+            found |= {
+                key: each for key, each in state.items() if key[0] != "_" and isinstance(each, int | float)
+            }
+    for sampler in program.samplers[:1]:
+        response, truncated = sampler.output("response"), sampler.output("truncated")
+        columns = record.read([response, truncated])
+        found["response_tokens"] = mean(map(len, columns[response.key].values()))
+        found["truncation_rate"] = mean(columns[truncated.key].values())
+        if program.trained:
+            found.setdefault("kl", 0.0)  # there is no reference model
+            found.setdefault("reward_failures", 0)
+    return found | {"reallocated_bytes": record.sent_bytes}
+
+
+def samples(program: Program, record: Record, step: int) -> pa.Table | None:
+    if not program.samplers:
+        return None
+    sampler, reward = program.samplers[0], program.graph._logs.get("reward")
+    values = [sampler.output("response"), sampler.output("truncated"), *filter(None, [reward])]
+    ids, (responses, truncated, *rewards) = align(record.read(values), values)
+    examples = [record.examples[row] for row, _ in ids]
+    texts = program.tokenizers[sampler.role].batch_decode(
+        [r.tolist() for r in responses], skip_special_tokens=True
+    )
+    return pa.table(
+        {
+            "step": pa.array([step] * len(ids), pa.int64()),
+            "row": pa.array([example.row for example in examples], pa.int64()),
+            "prompt": [example.prompt_text for example in examples],
+            "prompt_ids": pa.array([example.sequences[0].ids for example in examples], pa.list_(pa.int32())),
+            "response": texts,
+            "response_ids": pa.array(responses, pa.list_(pa.int32())),
+            "reward": pa.array(rewards[0] if rewards else [None] * len(ids), pa.float64(), from_pandas=True),
+            "truncated": truncated,
+        }
+    )
