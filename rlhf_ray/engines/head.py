@@ -1,0 +1,137 @@
+"""Log-probs of given tokens, from a head whose vocabulary is cut over TP, a chunk of rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..models.collectives import Group
+from .messages import Sampling
+from .sampling import EXCLUDED, count_kept, restrict_, softcapped, truncates
+
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # float32 logits that exist at once
+
+
+class LogprobHead:
+    """Scores `targets` [rows] under the distribution that they were drawn from.
+
+    `steps` is each target's place in its response. A target is always in the support, so that rounding at
+    the edge of top-k cannot make its log-prob infinite.
+    """
+
+    def __init__(
+        self,
+        targets: np.ndarray,
+        steps: np.ndarray,
+        kept: np.ndarray | None,
+        sampling: Sampling,
+        *,
+        vocab: range,
+        tp: Group,
+        softcap: float | None,
+        entropy: bool,
+        device: torch.device,
+    ) -> None:
+        local = torch.as_tensor(targets, dtype=torch.long, device=device)[:, None] - vocab.start
+        self.columns = local.clamp(0, len(vocab) - 1)
+        self.here = self.columns == local  # [rows, 1]: the target's column is on this rank
+        self.early = torch.as_tensor(steps < sampling.min_new_tokens, device=device)
+        self.kept, self.sampling, self.vocab, self.tp = kept, sampling, vocab, tp
+        self.softcap, self.entropy, self.scale = softcap, entropy, 1 / (sampling.temperature or 1.0)
+        self.total_vocab = int(tp.sum_(torch.tensor(len(vocab), device=device))) if truncates(sampling) else 0
+        self.lowest: dict[int, Tensor] = {}  # by chunk, the smallest logit that top-k and top-p keep
+
+    def __call__(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies [rows]. Without a weight, the features are the logits."""
+        return _Logprobs.apply(features, weight, self)
+
+    def chunks(self) -> Iterator[slice]:
+        """The same on every TP rank, as long as they have collectives to join."""
+        width = self.total_vocab // self.tp.size or len(self.vocab)
+        size = max(1, CHUNK_LOGITS[self.columns.device.type] // width)
+        return (slice(start, start + size) for start in range(0, len(self.columns), size))
+
+    def raw_logits(self, features: Tensor, weight: Tensor | None) -> Tensor:
+        logits = features.to(torch.float32, copy=True) if weight is None else (features @ weight.T).float()
+        return softcapped(logits, self.softcap)
+
+    def shape_(self, logits: Tensor, rows: slice) -> Tensor:
+        """Apply temperature and masks, as the sampler does."""
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        columns = self.columns[rows]
+        chosen = logits.gather(1, columns)
+        restrict_(
+            logits, self.vocab, self.sampling, self.early[rows] if self.sampling.min_new_tokens else None
+        )
+        if truncates(self.sampling):
+            if rows.start not in self.lowest:
+                self.lowest[rows.start] = self._lowest(logits, rows)
+            logits.masked_fill_(logits < self.lowest[rows.start], EXCLUDED)
+        return logits.scatter_(1, columns, torch.where(self.here[rows], chosen, logits.gather(1, columns)))
+
+    def _lowest(self, logits: Tensor, rows: slice) -> Tensor:
+        most = self.sampling.top_k or self.total_vocab if self.kept is None else int(self.kept[rows].max())
+        most = min(most, self.total_vocab)
+        each = min(most, -(-self.total_vocab // self.tp.size))
+        ranked = logits.topk(min(each, logits.shape[1])).values
+        if self.tp.size > 1:
+            ranked = functional.pad(ranked, (0, each - ranked.shape[1]), value=EXCLUDED)
+            ranked = self.tp.gather(ranked[None]).transpose(0, 1).flatten(1).topk(most).values
+        if self.kept is None:
+            kept = count_kept(ranked, self.sampling)
+        else:
+            kept = torch.as_tensor(self.kept[rows], dtype=torch.long, device=logits.device).clamp(1, most)
+        return ranked.gather(1, kept[:, None] - 1)
+
+
+class _Logprobs(torch.autograd.Function):
+    """Keeps one number for each row, and computes the logits again in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor | None, head: LogprobHead
+    ) -> tuple[Tensor, Tensor]:
+        local = torch.zeros(1, 4, len(features), device=features.device)
+        peak, chosen, mass, moment = local[0]
+        for rows in head.chunks():
+            logits = head.shape_(head.raw_logits(features[rows], weight), rows)
+            peak[rows] = logits.amax(-1)
+            chosen[rows] = torch.where(head.here[rows], logits.gather(1, head.columns[rows]), 0)[:, 0]
+            logits.sub_(peak[rows, None])
+            weights = logits.exp() if head.entropy else logits.exp_()
+            mass[rows] = weights.sum(-1)
+            if head.entropy:
+                moment[rows] = weights.mul_(logits).sum(-1)
+        peak, chosen, mass, moment = head.tp.gather(local).unbind(1)  # each [tp, rows]
+        top = peak.amax(0)
+        below = peak - top
+        total = (mass * below.exp()).sum(0)
+        entropy = total.log() - ((moment + mass * below) * below.exp()).sum(0) / total
+        ctx.head = head
+        ctx.save_for_backward(features, weight, top + total.log())
+        ctx.mark_non_differentiable(entropy)
+        return chosen.sum(0) - top - total.log(), entropy
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        head: LogprobHead = ctx.head
+        features, weight, normalizer = ctx.saved_tensors
+        to_features = torch.empty_like(features)
+        to_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows in head.chunks():
+            logits = head.raw_logits(features[rows], weight)
+            slope = None if head.softcap is None else (logits / head.softcap).square_().neg_().add_(1)
+            grad = head.shape_(logits, rows).sub_(normalizer[rows, None]).exp_()
+            grad.scatter_add_(1, head.columns[rows], -head.here[rows].float())
+            grad.mul_(grads[0][rows, None] * -head.scale)
+            grad = (grad if slope is None else grad.mul_(slope)).to(features.dtype)
+            to_features[rows] = grad if weight is None else grad @ weight
+            if to_weight is not None and grad.dtype == torch.float32:
+                to_weight.addmm_(grad.T, features[rows])
+            elif to_weight is not None:
+                to_weight.add_(grad.T @ features[rows])
+        return to_features, None if to_weight is None else to_weight.to(weight.dtype), None

@@ -1,0 +1,45 @@
+"""Inference: log-probs, values or scores of given sequences."""
+
+import numpy as np
+import torch
+
+from planner.layout import Placement
+
+from ..errors import JobError
+from ..models.decoder import Options
+from .messages import Output, Sequences
+from .microbatch import MicroBatches
+from .pipeline import Pipe
+from .replica import Replica
+
+
+@torch.no_grad()
+def infer(
+    replica: Replica, sequences: Sequences, output: Output, placement: Placement, *, base_only: bool = False
+) -> dict[int, np.ndarray]:
+    """By sequence index: float32 [trained tokens], or raw logits [labels] for scores.
+
+    Every rank of the mesh gets the whole batch. One rank of each DP replica gives that replica's share, and
+    the others give nothing. `base_only` leaves out the LoRA adapters.
+    """
+    spec, mesh = replica.spec, replica.mesh
+    if (output == "logprobs") == bool(spec.shape.labels):
+        raise ValueError(f"A model with a {spec.head} head gives no {output}.")
+    if output == "values" and not getattr(replica.model, "by_token", True):
+        raise JobError(f"{spec.path} scores whole sequences only, so it cannot be a critic. Give a decoder.")
+    replica.onload()
+    options = Options(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
+    batches, pipe, finished = MicroBatches(replica, sequences, placement), Pipe(mesh), []
+    for number in range(len(batches)):
+        batch = batches[number]
+        _, result, _ = batch.forward(pipe, options)
+        if mesh.reports and not batch.filler:
+            finished.append((batch.indices, batch.counts, result[output == "scores"]))
+    pipe.drain()
+    replica.reshard()
+    found: dict[int, np.ndarray] = {}
+    for indices, counts, tensor in finished:  # only now, so that the host never waits for the device above
+        values = tensor.cpu().numpy()
+        rows = values if output == "scores" else np.split(values, counts.cumsum()[:-1])
+        found.update(zip(indices.tolist(), rows, strict=True))
+    return found

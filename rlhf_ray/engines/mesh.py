@@ -1,0 +1,99 @@
+"""The process groups of a layout on some ranks of the default world."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from planner.layout import Layout
+
+from ..models.collectives import Group
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """One rank's view of a layout. Each group's `rank` is its coordinate along that axis."""
+
+    device: torch.device
+    layout: Layout
+    rank: int  # in the layout
+    all: Group
+    dp: Group
+    tp: Group
+    pp: Group  # carries what flows towards the last stage
+    back: Group  # the same ranks, for what flows the other way: opposing sends never queue behind each other
+    stage: Group  # DP and TP together
+    ends: Group  # the first and last stage; a group of one elsewhere
+
+    @property
+    def first(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def last(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+    @property
+    def reports(self) -> bool:
+        """True on the one rank of each DP replica that returns results."""
+        return self.last and self.tp.rank == 0
+
+
+class Meshes:
+    """Creates each group once. `timeout` bounds every wait in them; None is torch's default."""
+
+    def __init__(self, device: torch.device | str, timeout: timedelta | None = None) -> None:
+        self.device, self.timeout = torch.device(device), timeout
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self._handles: dict[tuple[tuple[int, ...], bool], Any] = {}
+
+    def get(self, ranks: Sequence[int], layout: Layout) -> Mesh | None:
+        """Every rank of the world calls this, in one order. Those outside `ranks` get None."""
+        ranks = list(ranks)
+        if len(ranks) != layout.size or ranks != sorted(set(ranks) & set(range(self.world))):
+            raise ValueError(
+                f"{layout} needs {layout.size} rising ranks below {self.world}, but got {ranks}."
+            )
+        grid = torch.tensor(ranks).view(layout.pp, layout.dp, layout.tp)
+        pipelines = grid.flatten(1).T
+        groups = {
+            "all": self._mine(grid.view(1, -1)),
+            "dp": self._mine(grid.transpose(1, 2).flatten(0, 1)),
+            "tp": self._mine(grid.flatten(0, 1)),
+            "pp": self._mine(pipelines),
+            "back": self._mine(pipelines, second=True),
+            "stage": self._mine(grid.flatten(1)),
+            "ends": self._mine(pipelines[:, sorted({0, layout.pp - 1})]),
+        }
+        if self.rank not in ranks:
+            return None
+        mesh = Mesh(self.device, layout, ranks.index(self.rank), **groups)
+        _connect(mesh)
+        return mesh
+
+    def _mine(self, table: torch.Tensor, second: bool = False) -> Group:
+        """Makes a group of each row, and gives the one that holds this rank."""
+        mine = Group()
+        for members in map(tuple, table.tolist()):
+            if len(members) > 1:
+                if (members, second) not in self._handles:
+                    self._handles[members, second] = dist.new_group(list(members), timeout=self.timeout)
+                if self.rank in members:
+                    mine = Group(len(members), members.index(self.rank), self._handles[members, second])
+        return mine
+
+
+def _connect(mesh: Mesh) -> None:
+    """NCCL connects two ranks at their first message and blocks meanwhile, which mid-pipeline could hang."""
+    stages, token = mesh.pp.size, torch.zeros(1, device=mesh.device)
+    for source, target in product(range(stages), repeat=2):
+        if abs(source - target) == 1 or (source == stages - 1 > target == 0):
+            handle = (mesh.pp if source < target else mesh.back).handle
+            if mesh.pp.rank == source:
+                dist.send(token, group=handle, group_dst=target)
+            elif mesh.pp.rank == target:
+                dist.recv(token, group=handle, group_src=source)

@@ -1,0 +1,172 @@
+"""A batch of sequences as this rank's forward passes, for inference and training alike."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from planner.layout import Placement
+
+from ..errors import JobError
+from ..models.decoder import Options
+from ..models.pack import Pack
+from . import batching
+from .batching import Bundle
+from .head import LogprobHead
+from .messages import Outputs, Sampling, Sequences
+from .pipeline import Pipe
+from .replica import Replica
+
+_FILLER = Sequences([np.zeros(2, np.int32)], [np.array([False, True])], np.zeros(1, int))
+
+
+class MicroBatch:
+    """One forward pass. A filler only keeps this rank in step with FSDP's collectives, and is not used."""
+
+    def __init__(
+        self, replica: Replica, sequences: Sequences, inputs: Sequence[np.ndarray], bundles: Sequence[Bundle]
+    ) -> None:
+        self.replica, self.sequences, self.filler = replica, sequences, sequences is _FILLER
+        self.indices = np.array([member for bundle in bundles for member in bundle.members])
+        contents = [(bundle.prefix, [inputs[member] for member in bundle.members]) for bundle in bundles]
+        self.pack = Pack(contents, replica.mesh.device, replica.flash)
+        self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
+        self.counts = np.array([len(positions) for positions in self.trained])
+        read = [positions - 1 for positions in self.trained]
+        if replica.spec.shape.labels:  # after each sequence's values comes its score
+            read = [np.append(positions, -1) for positions in read]
+        self.pack.read_at(read)
+
+    def forward(self, pipe: Pipe, options: Options) -> tuple[Tensor | None, Any, Tensor | None]:
+        """Receive, compute and send on. Gives the input, the output and the load-balancing loss.
+
+        On the last stage the output is (log-probs, entropies), each [tokens], or (values [tokens] or None,
+        scores [sequences, labels]).
+        """
+        replica, mesh, hidden = self.replica, self.replica.mesh, None
+        if not mesh.first:
+            rows = -(-len(self.pack.tokens) // (mesh.tp.size if options.sequence_parallel else 1))
+            hidden = pipe.receive((rows, replica.spec.shape.hidden), replica.dtype, mesh.pp.rank - 1)
+            hidden.requires_grad_(torch.is_grad_enabled())
+        read = self._scalars if replica.spec.shape.labels else self._logprobs
+        output, balance = replica.model(self.pack, hidden, read, options)
+        if not mesh.last:
+            pipe.send(output, mesh.pp.rank + 1)
+        return hidden, output, balance
+
+    def outputs(self, output: tuple[Any, Tensor]) -> Outputs:
+        """The last stage's output as a loss takes it."""
+        first, second = output
+        if not self.replica.spec.shape.labels:
+            return Outputs(self.mask, logprobs=self._padded(first), entropy=self._padded(second))
+        return Outputs(self.mask, values=None if first is None else self._padded(first), scores=second[:, 0])
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return torch.as_tensor(
+            np.arange(self.counts.max()) < self.counts[:, None], device=self.replica.mesh.device
+        )
+
+    def _padded(self, values: Tensor) -> Tensor:
+        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+
+    def _logprobs(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        sequences, replica = self.sequences, self.replica
+        targets = [sequences.tokens[index][at] for index, at in zip(self.indices, self.trained, strict=True)]
+        head = LogprobHead(
+            np.concatenate(targets),
+            np.concatenate([np.arange(count) for count in self.counts]),
+            None
+            if sequences.kept is None
+            else np.concatenate([sequences.kept[index] for index in self.indices]),
+            sequences.sampling or Sampling(),
+            vocab=range(features.shape[1]) if weight is None else replica.model.vocab,
+            tp=replica.mesh.tp,
+            softcap=None if weight is None else replica.spec.numerics.logit_softcap,
+            entropy=torch.is_grad_enabled(),
+            device=features.device,
+        )
+        return head(features, weight)
+
+    def _scalars(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor | None, Tensor]:
+        if weight is None:
+            return None, features.float()
+        scalars, copies = features.float() @ weight.float().T, self.replica.mesh.tp.size
+        if copies > 1 and scalars.requires_grad:  # every TP rank computes the loss, so each owes a part
+            scalars.register_hook(lambda grad: grad / copies)
+        is_score = np.zeros(len(scalars), bool)
+        is_score[(self.counts + 1).cumsum() - 1] = True
+        return scalars[np.flatnonzero(~is_score), 0], scalars[np.flatnonzero(is_score)]
+
+
+class MicroBatches:
+    """This DP replica's micro-batches, each built when it is asked for."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        sequences: Sequences,
+        placement: Placement,
+        needed: np.ndarray | None = None,
+        whole_groups: bool = False,
+    ) -> None:
+        shape, dp = replica.spec.shape, replica.mesh.dp
+        self.replica, self.sequences = replica, sequences
+        self.inputs = [_input(replica, *pair) for pair in zip(sequences.tokens, sequences.mask, strict=True)]
+        lengths = [len(tokens) for tokens in self.inputs]
+        wanted = np.ones(len(sequences), bool) if needed is None else np.asarray(needed, bool)
+        if whole_groups:
+            runs = group_numbers(sequences)
+            wanted = np.isin(runs, runs[wanted])
+        groups = batching.bundles(
+            self.inputs, sequences.groups, np.flatnonzero(wanted).tolist(), shape.splittable
+        )
+
+        def cost(bundle: Bundle) -> float:
+            """In tokens. Attention matches a layer's matrices at a length of about 12 times the width."""
+            pairs = sum(lengths[member] ** 2 for member in bundle.members)
+            pairs -= (len(bundle.members) - 1) * bundle.prefix**2
+            return bundle.tokens(lengths) + pairs / (12 * shape.hidden)
+
+        shares = batching.shares(groups, cost, dp.size, not whole_groups)
+        cut = batching.packed if shape.splittable else batching.padded
+        batches = {
+            rank: cut(shares[rank], lengths, placement.micro_batch_tokens, not whole_groups)
+            for rank in (range(dp.size) if replica.sharded else [dp.rank])
+        }
+        self.mine, self.count = batches[dp.rank], max(map(len, batches.values()))
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, number: int) -> MicroBatch:
+        if number < len(self.mine):
+            return MicroBatch(self.replica, self.sequences, self.inputs, self.mine[number])
+        return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [Bundle((0,))])
+
+
+def group_numbers(sequences: Sequences) -> np.ndarray:
+    """Numbers the runs of equal group ids from 1."""
+    groups = np.asarray(sequences.groups)
+    return np.append(True, groups[1:] != groups[:-1])[: len(groups)].cumsum()
+
+
+def _input(replica: Replica, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """A language model need not see the last scored token, nor anything after it."""
+    shape, path = replica.spec.shape, replica.spec.path
+    if not len(tokens) or len(mask) != len(tokens) or mask[0]:
+        raise ValueError("A sequence needs tokens, and a mask of their length that leaves out the first.")
+    if shape.vocab and not 0 <= tokens.min() <= tokens.max() < shape.vocab:
+        raise JobError(
+            f"Token ids must be below {shape.vocab}, the vocabulary of {path}. Is the tokenizer its own?"
+        )
+    if not shape.labels:
+        tokens = tokens[: np.flatnonzero(mask).max(initial=1)]
+    if shape.learned_positions and len(tokens) > shape.max_positions:
+        raise JobError(
+            f"A sequence has {len(tokens)} tokens, but {path} takes {shape.max_positions}. Shorten it."
+        )
+    return tokens

@@ -1,0 +1,98 @@
+"""One rank's share of one stored copy of a model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from planner import shards
+
+from ..models import flash
+from ..models.decoder import Stage
+from ..models.loading import load_pieces
+from ..models.spec import ModelSpec
+from ..models.stock import Stock
+from .mesh import Mesh
+from .offload import Parking
+
+
+class Replica:
+    """`sharded` cuts the weights over DP too, under FSDP2. Without `load`, trained tensors start at zero."""
+
+    def __init__(
+        self, spec: ModelSpec, mesh: Mesh, *, dtype: torch.dtype, sharded: bool = False, load: bool = True
+    ) -> None:
+        shape, device = spec.shape, mesh.device
+        if problem := shards.layout_problem(shape, mesh.layout):
+            raise ValueError(f"{spec.path} cannot run as {mesh.layout}: {problem}.")
+        self.spec, self.mesh, self.dtype, self.loaded = spec, mesh, dtype, load
+        self.sharded = sharded and mesh.dp.size > 1
+        self.model: Stage | Stock
+        if shape.splittable:
+            self.model = Stage(spec, mesh.layout, mesh.rank, mesh.tp, dtype, device)
+            self._shard()
+            self.model.to_empty(device=device)
+        else:
+            self.model = Stock.load(spec, dtype)
+            for parameter in self.model.parameters():  # they may be mapped from the file
+                parameter.data = parameter.data.to(dtype=dtype, copy=True).contiguous()
+            self._shard()
+            self.model.to(device)
+        self.parameters = self.model.tensors()
+        local = {name: local_tensor(parameter) for name, parameter in self.parameters.items()}
+        self._weights = {name: tensor for name, tensor in local.items() if tensor.numel()}
+        self._parking = Parking(local.values())
+        if shape.splittable:
+            self._load()
+        capped = shape.splittable and any(layer.softcap for layer in spec.numerics.attention)
+        self.flash = shape.splittable and not capped and flash.usable(device, dtype, shape.head_dim)
+        self.graphs: Any = None  # recorded decode steps, kept from one generate call to the next
+
+    def weights(self) -> dict[str, Tensor]:
+        """The local tensors, which may be overwritten in place. Ask again after `offload` or `onload`."""
+        return {name: self._parking.locate(tensor) for name, tensor in self._weights.items()}
+
+    @property
+    def offloaded(self) -> bool:
+        return self._parking.away
+
+    def offload(self) -> None:
+        self._parking.leave()
+
+    def onload(self) -> None:
+        self._parking.come_back()
+
+    def reshard(self) -> None:
+        """Drop what FSDP keeps gathered after a forward pass, or it would outlive the next change of weights."""
+        if self.sharded:
+            module: Any
+            for module in (*self.model.blocks, self.model):
+                module.reshard()
+
+    def _load(self) -> None:
+        shape, wanted = self.spec.shape, []
+        for piece in shards.pieces(shape, self.mesh.layout, self.mesh.rank, sharded=self.sharded):
+            if self.loaded or not shards.is_trained(shape, piece.tensor):
+                wanted.append(piece)
+            else:
+                self._weights[piece.tensor].zero_()
+        if wanted:
+            load_pieces(self.spec, wanted, self._weights)
+
+    def _shard(self) -> None:
+        if not self.sharded:
+            return
+        from torch.distributed.device_mesh import DeviceMesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        over = DeviceMesh.from_group(self.mesh.dp.handle, self.mesh.device.type)
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in (*self.model.blocks, self.model):
+            unit: Any = fully_shard(module, mesh=over, mp_policy=policy)
+            unit.set_gradient_divide_factor(1.0)  # losses are already divided by global counts
+            unit.set_force_sum_reduction_for_comms(True)
+
+
+def local_tensor(tensor: Any) -> Tensor:
+    """A parameter or gradient, under FSDP or not, as a plain tensor on the same storage."""
+    return torch.atleast_1d(getattr(tensor, "_local_tensor", tensor).detach())

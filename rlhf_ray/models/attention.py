@@ -1,0 +1,140 @@
+"""Causal attention over packed tokens, where a segment may also see a prefix that it shares with others."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from .families import Attention
+
+QUERY_BLOCK = 512  # masks and explicit scores are built for this many queries at a time
+_TILE_SCORES = 1 << 21  # per head; longer segments run alone
+_FREE_SCORES = 1 << 13  # padding that costs less than one more call
+
+
+class Segment(NamedTuple):
+    """Rows of a pack: the queries, and the keys that come before them."""
+
+    own: range
+    prefix: range = range(0)
+
+    @property
+    def keys(self) -> np.ndarray:
+        return np.r_[self.prefix.start : self.prefix.stop, self.own.start : self.own.stop]
+
+    @property
+    def key_count(self) -> int:
+        return len(self.prefix) + len(self.own)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:
+    """q is [batch, heads, queries, width], k and v [batch, KV heads, keys, width]; `bias` adds to the scores."""
+    if how.softcap is None:
+        return scaled_dot_product_attention(
+            q, k, v, bias, scale=how.scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    folded = q.reshape(*k.shape[:2], -1, q.shape[-1])  # the query heads of one KV head, end to end
+    scores = (folded @ k.mT).view(*q.shape[:3], -1).float()
+    scores = torch.tanh(scores * (how.scale / how.softcap)) * how.softcap
+    weights = (scores if bias is None else scores + bias).softmax(-1).to(v.dtype)
+    return (weights.view(*folded.shape[:3], -1) @ v).view(q.shape)
+
+
+def causal_bias(positions: Tensor, keys: range, window: int | None, dtype: torch.dtype) -> Tensor:
+    """For queries at `positions` [batch, queries]: [batch, 1, queries, keys], 0 where seen and else -inf."""
+    behind = positions[:, None, :, None] - torch.arange(keys.start, keys.stop, device=positions.device)
+    hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+class TiledAttention:
+    """Runs segments of like size as one padded batch, so cost follows the segments and not the pack."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        self.tiles = [_Tile(members, device) for members in _tiles(segments)]
+        queries = np.concatenate([tile.queries.ravel() for tile in self.tiles])
+        real = np.flatnonzero(np.concatenate([tile.real.ravel() for tile in self.tiles]))
+        keys = np.concatenate([tile.keys.ravel() for tile in self.tiles])
+        back = real[np.argsort(queries[real])]
+        self.queries, self.keys, self.back = (
+            _Rows(rows, len(real), device) for rows in (queries, keys, back)
+        )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+        """[tokens, heads or KV heads, width] each; gives the shape of q."""
+        qs = self.queries(q).split([tile.queries.size for tile in self.tiles])
+        ks, vs = (self.keys(x).split([tile.keys.size for tile in self.tiles]) for x in (k, v))
+        outputs = [tile(*inputs, how) for tile, *inputs in zip(self.tiles, qs, ks, vs, strict=True)]
+        return self.back(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+
+
+class _Rows:
+    """Picks rows, without a copy when they are all there in order."""
+
+    def __init__(self, rows: np.ndarray, tokens: int, device: torch.device) -> None:
+        self.index = torch.as_tensor(rows, device=device)
+        self.in_order = np.array_equal(rows, np.arange(tokens))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x if self.in_order and len(x) == len(self.index) else x.index_select(0, self.index)
+
+
+class _Tile:
+    """Segments padded on the right by repeating their last row, which causality hides from real queries."""
+
+    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+        lengths = np.array([[len(segment.own)] for segment in segments])
+        self.offsets = np.array([[len(segment.prefix)] for segment in segments])
+        steps = np.minimum(np.arange(lengths.max()), lengths - 1)
+        self.real = np.arange(lengths.max()) < lengths
+        self.queries = steps + [[segment.own.start] for segment in segments]
+        self.positions = torch.as_tensor(steps + self.offsets, device=device)
+        self.first_positions = (steps + self.offsets).min(0)
+        width = np.arange((lengths + self.offsets).max())
+        self.keys = np.stack([segment.keys.take(width, mode="clip") for segment in segments])
+        self._biases: dict[int | None, Tensor] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+        q, k, v = (x.unflatten(0, (len(self.real), -1)).transpose(1, 2) for x in (q, k, v))
+        keys = k.shape[2]
+        if how.softcap is None and not self.offsets.any() and (how.window is None or how.window >= keys):
+            gqa = q.shape[1] != k.shape[1]
+            output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=how.scale, enable_gqa=gqa)
+        elif q.shape[2] <= QUERY_BLOCK:
+            if how.window not in self._biases:
+                self._biases[how.window] = causal_bias(self.positions, range(keys), how.window, q.dtype)
+            output = masked_attention(q, k, v, self._biases[how.window], how)
+        else:  # each block is computed again in the backward pass, so memory stays linear in the length
+            blocks = [(block, k, v, n * QUERY_BLOCK, how) for n, block in enumerate(q.split(QUERY_BLOCK, 2))]
+            if torch.is_grad_enabled():
+                output = torch.cat([checkpoint(self._block, *one, use_reentrant=False) for one in blocks], 2)
+            else:
+                output = torch.cat([self._block(*one) for one in blocks], 2)
+        return output.transpose(1, 2).flatten(0, 1)
+
+    def _block(self, q: Tensor, k: Tensor, v: Tensor, start: int, how: Attention) -> Tensor:
+        stop = start + q.shape[2]
+        low = 0 if how.window is None else max(0, int(self.first_positions[start]) - how.window + 1)
+        high = min(k.shape[2], stop + int(self.offsets.max()))
+        bias = causal_bias(self.positions[:, start:stop], range(low, high), how.window, q.dtype)
+        return masked_attention(q, k[:, :, low:high], v[:, :, low:high], bias, how)
+
+
+def _tiles(segments: Sequence[Segment]) -> list[list[Segment]]:
+    tiles: list[list[Segment]] = []
+    queries = needed = 0
+    for segment in sorted(segments, key=lambda segment: (bool(segment.prefix), -segment.key_count)):
+        scores = len(segment.own) * segment.key_count
+        queries, needed = max(queries, len(segment.own)), needed + scores
+        if tiles and bool(tiles[-1][0].prefix) == bool(segment.prefix):
+            padded = (len(tiles[-1]) + 1) * queries * tiles[-1][0].key_count
+            if padded <= min(1.3 * needed + _FREE_SCORES, _TILE_SCORES):
+                tiles[-1].append(segment)
+                continue
+        tiles.append([segment])
+        queries, needed = len(segment.own), scores
+    return tiles

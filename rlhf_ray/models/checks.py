@@ -1,0 +1,115 @@
+"""What the driver checks before any worker starts: that weights are whole, and our decoder is right."""
+
+import json
+import tempfile
+from functools import cache
+
+import numpy as np
+import torch
+
+from planner.layout import Layout
+from planner.shards import pieces, tensors
+
+from ..errors import JobError
+from .collectives import Group
+from .decoder import Options, Stage
+from .families import config_object
+from .files import weight_files
+from .loading import Checkpoint, is_fresh, list_stored, load_pieces
+from .naming import module_name, parts
+from .pack import Pack
+from .spec import ModelSpec, describe
+from .stock import Stock, quiet
+
+_TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
+
+
+def check(spec: ModelSpec) -> None:
+    if not spec.shape.splittable:
+        for file in weight_files(spec.path):
+            list_stored(file)
+        Stock.load(spec, "auto")
+        return
+    _check_tensors(spec)
+    try:
+        spec.numerics  # noqa: B018 (cached from here on)
+        gap = _gap(spec.config_json)
+        problem = None if gap <= _TOLERANCE else f"its logits differ by {gap:.2g} of the largest"
+    except Exception as error:  # an option that we do not know of can fail in any way
+        problem = f"{type(error).__name__}: {error}"
+    if problem:
+        raise JobError(
+            f"On a small random copy of {spec.path}, our decoder does not match transformers ({problem}). "
+            "Set `stock: true` on the model to run it on its stock forward pass, data-parallel only."
+        )
+
+
+def _check_tensors(spec: ModelSpec) -> None:
+    checkpoint = Checkpoint(spec)
+    for tensor, dims in tensors(spec.shape).items():
+        wanted: dict[str, tuple[int, ...]] = {}
+        for part in [] if is_fresh(spec, tensor) else parts(spec, tensor, dims):
+            size = (part.start + len(part.rows), *dims[1 if part.expert is None else 2 :])
+            wanted[part.name] = max(wanted.get(part.name, ()), size[::-1] if part.transposed else size)
+        for name, size in wanted.items():
+            if name not in checkpoint.dims:
+                raise JobError(
+                    f"Model {spec.path} lacks the tensor {name}, so it would run on random weights. "
+                    "Give a complete checkpoint."
+                )
+            if checkpoint.dims[name] != size:
+                raise JobError(
+                    f"Model {spec.path} stores {name} as {list(checkpoint.dims[name])}, but its config.json "
+                    f"gives {list(size)}. Correct the config."
+                )
+    head, embedding = f"{spec.family.head}.weight", f"{module_name(spec, '', 'embedding')}.weight"
+    if spec.shape.tied and head in checkpoint.dims:
+        box = ((0, min(spec.shape.vocab, 64)), (0, spec.shape.hidden))
+        if not torch.equal(checkpoint.read(head, box), checkpoint.read(embedding, box)):
+            raise JobError(
+                f"Model {spec.path} ties its embeddings, but stores a different {head}. "
+                "Set tie_word_embeddings to false in its config.json."
+            )
+
+
+@cache
+def _gap(config_json: str) -> float:
+    """How far our logits are from transformers' on a shrunken random model with the same options."""
+    from transformers import AutoModelForCausalLM
+
+    tokens, cpu = np.arange(12) * 5, torch.device("cpu")
+    with quiet(), torch.random.fork_rng(devices=[]), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        torch.default_generator.manual_seed(0)
+        config = config_object(_shrunk(json.loads(config_json)))
+        stock = AutoModelForCausalLM.from_config(
+            config, attn_implementation="eager", dtype=torch.float32
+        ).eval()
+        for parameter in stock.parameters():
+            parameter.normal_(std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 1.0)
+        expected = stock(torch.as_tensor(tokens)[None], use_cache=False).logits[0]
+        stock.save_pretrained(folder)
+        small = describe(folder, head="lm")
+        stage = Stage(small, Layout(), 0, Group(), torch.float32, cpu).to_empty(device=cpu)
+        load_pieces(small, pieces(small.shape, Layout(), 0), stage.tensors())
+        logits, _ = stage(Pack([(0, [tokens])], cpu), None, torch.nn.functional.linear, Options())
+    if cap := small.numerics.logit_softcap:
+        logits = torch.tanh(logits / cap) * cap
+    return float((logits - expected).abs().max() / expected.abs().max())
+
+
+def _shrunk(stored: dict) -> dict:
+    """Only sizes change. Heads keep their width, on which the rotary frequencies depend."""
+    full = config_object(stored)
+    config = full.to_dict()
+    width = config.get("head_dim") or full.hidden_size // full.num_attention_heads
+    sizes = {
+        **dict.fromkeys(("num_hidden_layers", "n_layer", "num_attention_heads", "n_head"), 2),
+        **dict.fromkeys(("hidden_size", "n_embd"), 2 * width),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner"), 24),
+        **dict.fromkeys(("num_experts", "num_local_experts"), 4),
+        **{"num_key_value_heads": 1, "num_experts_per_tok": 2, "vocab_size": 64, "sliding_window": 5},
+    }
+    config |= {key: size for key, size in sizes.items() if config.get(key)}
+    if kinds := config.get("layer_types"):
+        config["layer_types"] = [min(kinds), max(kinds)]
+    return config | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "auto_map"))

@@ -1,0 +1,192 @@
+"""Writing a model that plain transformers loads, a few whole tensors at a time."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from planner.shards import is_trained
+
+from .files import find
+from .naming import fused, parts, split_name
+from .spec import ModelSpec
+
+_ADAPTER = ("lora_a", "lora_b")
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_METADATA = {"format": "pt"}
+
+
+def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """A whole logical tensor as the checkpoint has it. A tied head is not repeated."""
+    if not spec.shape.splittable:
+        yield name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"), tensor
+        return
+    found: dict[str, list[Tensor]] = {}
+    stored = sorted(parts(spec, name, tuple(tensor.shape)), key=lambda part: part.start)
+    for part in stored:
+        matrix = tensor if part.expert is None else tensor[part.expert]
+        found.setdefault(part.name, []).append(matrix[part.rows.start : part.rows.stop])
+    for key, rows in found.items():
+        whole = rows[0] if len(rows) == 1 else torch.cat(rows)
+        yield key, whole.T if stored[0].transposed else whole
+
+
+def merged(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Whole logical tensors with their adapters, which must be among them, added in and left out."""
+    for name, tensor in tensors.items():
+        if name.endswith(_ADAPTER):
+            continue
+        adapters = {stem: rows for stem, rows in _adapters(spec, name).items() if f"{stem}lora_a" in tensors}
+        if spec.lora and adapters:
+            total = tensor.to(torch.float32, copy=True)
+            for stem, rows in adapters.items():
+                a, b = (tensors[stem + ending].to(total) for ending in _ADAPTER)
+                total[rows].addmm_(b, a, alpha=spec.lora.scale)
+            tensor = total.to(tensor.dtype)
+        yield name, tensor
+
+
+def write_shard(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], folder: str | Path, index: int, count: int
+) -> dict[str, str]:
+    """Write shard `index` (from 0) of `count`, and give its part of the weight map.
+
+    With LoRA, `tensors` holds each adapter together with the weight that it adapts.
+    """
+    file = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
+    stored = dict(pair for item in merged(spec, tensors) for pair in checkpoint_tensors(spec, *item))
+    _save(stored, Path(folder, file))
+    if spec.lora:
+        trained = [item for item in tensors.items() if is_trained(spec.shape, item[0])]
+        adapter = {
+            f"base_model.model.{key}": value
+            for item in trained
+            for key, value in checkpoint_tensors(spec, *item)
+        }
+        _save(adapter, Path(folder, "adapter", f"part-{index}.safetensors"))
+    return dict.fromkeys(stored, file)
+
+
+def finish_export(
+    spec: ModelSpec, folder: str | Path, weight_map: Mapping[str, str], tokenizer: Any = None
+) -> None:
+    """Write all but the weights. `tokenizer` is by default the model's own."""
+    from transformers import AutoTokenizer
+
+    folder, config, weight_map = Path(folder), spec.config, dict(weight_map)
+    if not spec.shape.splittable:
+        config |= _finish_stock(spec, folder, weight_map)
+    elif spec.shape.labels:
+        config["architectures"] = [f"{spec.family.classes}ForSequenceClassification"]
+    files = sorted(set(weight_map.values()))
+    if files != ["model.safetensors"]:
+        size = sum((folder / file).stat().st_size for file in files)
+        _write(
+            folder / "model.safetensors.index.json",
+            {"metadata": {"total_size": size}, "weight_map": weight_map},
+        )
+    with safe_open(folder / files[0], "pt") as opened:
+        kinds = {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+    config.pop("torch_dtype", None)
+    config["dtype"] = next(name for kind, name in _DTYPES.items() if kind in kinds)
+
+    tokenizer = tokenizer or AutoTokenizer.from_pretrained(
+        spec.path, trust_remote_code=spec.trust_remote_code
+    )
+    own_pad = tokenizer.pad_token
+    if spec.shape.labels:
+        config.pop("num_labels", None)
+        config["id2label"] = dict(enumerate(spec.label_names))
+        config["label2id"] = {name: number for number, name in enumerate(spec.label_names)}
+        config["pad_token_id"] = _pad_id(tokenizer, config)
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config["pad_token_id"])
+    elif generation := find(spec.path, "generation_config.json"):
+        shutil.copyfile(generation, folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    tokenizer.pad_token = own_pad
+    _write(folder / "config.json", config)
+    if spec.lora:
+        _finish_adapter(spec, folder / "adapter")
+
+
+def _adapters(spec: ModelSpec, tensor: str) -> dict[str, slice]:
+    """The start of the names of a weight's possible adapters, and the rows that each adds to."""
+    if not spec.shape.splittable:
+        return {tensor.removesuffix("weight"): slice(None)}
+    layer, name = split_name(tensor)
+    stacked = {
+        f"{layer}{part}_": slice(rows.start, rows.stop) for part, rows in fused(spec.shape, name).items()
+    }
+    return stacked or {f"{tensor}_": slice(None)}
+
+
+def _pad_id(tokenizer: Any, config: Mapping[str, Any]) -> int:
+    """transformers scores the last token that is not padding, so padding must not be what ends a text."""
+    stated = config.get("eos_token_id")
+    ends = {None, tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+    for candidate in (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id):
+        if candidate not in ends:
+            return candidate
+    # The longest entry of a vocabulary is a freak that no text ends with.
+    return max((len(token), number) for token, number in tokenizer.get_vocab().items() if number not in ends)[
+        1
+    ]
+
+
+def _finish_stock(spec: ModelSpec, folder: Path, weight_map: dict[str, str]) -> dict[str, Any]:
+    """Add what is not a parameter: stored buffers and the model's own code. Gives changes to the config."""
+    from .stock import Stock, skeleton
+
+    model = skeleton(spec).model
+    names = set(model.state_dict()) & {name for name, _ in model.named_buffers()}
+    if names:
+        file, state = min(weight_map.values()), Stock.load(spec, "auto").model.state_dict()
+        _save(load_file(folder / file) | {name: state[name] for name in names}, folder / "buffers.tmp")
+        (folder / "buffers.tmp").replace(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    if spec.trust_remote_code and (config := find(spec.path, "config.json")):
+        for code in config.parent.glob("*.py"):
+            shutil.copyfile(code, folder / code.name)
+    return {"architectures": [type(model).__name__]}
+
+
+def _finish_adapter(spec: ModelSpec, folder: Path) -> None:
+    files = sorted(folder.glob("part-*.safetensors"))
+    adapter = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    _save(adapter, folder / "adapter_model.safetensors")
+    for file in files:
+        file.unlink()
+    modules = {name.removeprefix("base_model.model.").rpartition(".")[0] for name in adapter}
+    adapted = {name.removesuffix(".lora_A") for name in modules if name.endswith(".lora_A")}
+    assert spec.lora
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if spec.shape.labels else "CAUSAL_LM",
+        "base_model_name_or_path": spec.path,
+        "r": spec.lora.rank,
+        "lora_alpha": spec.lora.scale * spec.lora.rank,
+        "target_modules": sorted(adapted),
+        "modules_to_save": sorted({name.split(".")[0] for name in modules if "lora_" not in name}) or None,
+        "fan_in_fan_out": spec.shape.splittable and spec.family.transposed,
+    }
+    _write(folder / "adapter_config.json", config)
+
+
+def _save(tensors: Mapping[str, Tensor], file: Path) -> None:
+    """Views of one fused tensor are copied, since safetensors refuses tensors that share storage."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    own = {
+        name: tensor.detach().to("cpu", copy=tensor.nbytes != tensor.untyped_storage().nbytes()).contiguous()
+        for name, tensor in tensors.items()
+    }
+    save_file(own, file, _METADATA)
+
+
+def _write(file: Path, content: Mapping[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,68 @@
+"""Where the rows of a logical tensor lie in a transformers checkpoint. Loading and export both follow this."""
+
+from typing import NamedTuple
+
+from planner.model import Dims, ModelShape
+
+from .spec import ModelSpec
+
+
+class Part(NamedTuple):
+    """Rows `rows` of a logical tensor (of one expert, if any) are the stored rows from `start` on."""
+
+    name: str
+    rows: range
+    start: int = 0
+    expert: int | None = None
+    transposed: bool = False
+
+
+def split_name(tensor: str) -> tuple[str, str]:
+    """ "layers.7.qkv" gives ("layers.7.", "qkv"), and "head" gives ("", "head")."""
+    layer, dot, name = tensor.rpartition(".")
+    return layer + dot, name
+
+
+def fused(shape: ModelShape, name: str) -> dict[str, range]:
+    """The original projections that one of ours stacks, with their rows. Empty for any other tensor."""
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    if name == "qkv" and not shape.joint_qkv:
+        return {
+            "q": range(queries),
+            "k": range(queries, queries + keys),
+            "v": range(queries + keys, queries + 2 * keys),
+        }
+    if name == "up" and shape.gated:
+        return {"gate": range(shape.ffn), "up": range(shape.ffn, 2 * shape.ffn)}
+    return {}
+
+
+def module_name(spec: ModelSpec, layer: str, name: str) -> str:
+    """The checkpoint's name for an original module, given `layer` as `split_name` gives it."""
+    family = spec.family
+    if name == "head":
+        return "score" if spec.shape.labels else family.head
+    return f"{family.base}.{layer.replace('layers', family.layers)}{family.modules[name]}"
+
+
+def parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[Part]:
+    """For an adapter, the names are PEFT's, without its prefix."""
+    layer, name = split_name(tensor)
+    suffix = "weight"
+    for ending, stored in (("_bias", "bias"), ("_lora_a", "lora_A.weight"), ("_lora_b", "lora_B.weight")):
+        if name.endswith(ending):
+            name, suffix = name.removesuffix(ending), stored
+    shape = spec.shape
+    if name == "qkv" and spec.family.qkv_by_head and suffix != "lora_A.weight":
+        stored, width = f"{module_name(spec, layer, name)}.{suffix}", shape.head_dim
+        return [
+            Part(stored, range(n * width, (n + 1) * width), (n % shape.heads * 3 + n // shape.heads) * width)
+            for n in range(3 * shape.heads)
+        ]
+    originals = ({} if "lora" in suffix else fused(shape, name)) or {name: range(dims[len(dims) == 3])}
+    transposed = spec.family.transposed and bool(layer) and len(dims) == 2 and suffix == "weight"
+    return [
+        Part(f"{module_name(spec, layer, original).format(expert)}.{suffix}", rows, 0, expert, transposed)
+        for expert in (range(dims[0]) if len(dims) == 3 else [None])
+        for original, rows in originals.items()
+    ]

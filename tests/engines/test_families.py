@@ -1,0 +1,89 @@
+"""Every family, in every kind of call and along every axis, against plain transformers in one process."""
+
+import pytest
+import torch
+
+from planner.layout import Layout
+from rlhf_ray.engines.messages import Sampling
+from tests import tiny
+
+from . import plain, ranks
+from .pool import Pool
+
+LAYOUTS = [Layout(), Layout(tp=2, pp=2), Layout(dp=2, tp=2), Layout(tp=4), Layout(dp=2, pp=2)]
+
+
+def check_gradients(pool, spec, reference, layouts):
+    batch = ranks.sequences()
+    loss = plain.weighted_loss(reference, batch)
+    loss.backward()
+    expected = plain.stored(reference, gradients=True)
+    norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm().item()
+    for layout in layouts:
+        results = pool.run(ranks.run_train, layout, spec, batch, micro_batch_tokens=24)
+        moments = ranks.whole(spec, layout, [result["exp_avg"] for result in results])
+        torch.testing.assert_close(plain.as_stored(spec, moments, factor=2), expected, atol=1e-5, rtol=1e-3)
+        metrics = results[0]["metrics"][0]
+        assert all(result["metrics"][0] == metrics for result in results)
+        assert (metrics["loss"], metrics["grad_norm"]) == pytest.approx((loss.item(), norm), rel=1e-4)
+
+
+@torch.no_grad()
+def check_outputs(pool, spec, reference, layouts):
+    batch, lengths = ranks.sequences(), (5, 11, 1)
+    expected = plain.logprobs(reference, batch)
+    greedy = [plain.greedy(reference, prompt, 7) for prompt in ranks.prompts_and_keys(lengths, 1)[0]]
+    for layout in layouts:
+        found = pool.run(ranks.run_infer, layout, spec, batch, "logprobs", micro_batch_tokens=32)
+        plain.assert_close(ranks.joined(found), expected)
+        responses = pool.run(ranks.run_generate, layout, spec, lengths, 1, Sampling(7, temperature=0))
+        assert [response.tokens.tolist() for response in ranks.joined(responses)] == greedy
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logprobs_and_greedy_tokens(pool, model, family):
+    check_outputs(pool, model(family), plain.load(model(family).path), LAYOUTS)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_gradients(pool, model, family):
+    check_gradients(pool, model(family), plain.load(model(family).path), LAYOUTS)
+
+
+def test_all_three_axes_at_once(model):
+    eight, layouts = Pool(8), [Layout(2, 2, 2)]
+    try:
+        for spec in (model("qwen2"), model("qwen3_moe")):
+            check_outputs(eight, spec, plain.load(spec.path), layouts)
+            check_gradients(eight, spec, plain.load(spec.path), layouts)
+    finally:
+        eight.close()
+
+
+def test_a_middle_stage(pool, model):
+    check_outputs(pool, model("gpt2"), plain.load(model("gpt2").path), [Layout(pp=3)])
+    check_gradients(pool, model("gpt2"), plain.load(model("gpt2").path), [Layout(pp=3)])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_gradients_of_a_scalar_head(pool, model, family):
+    spec = model(family, labels=1, head="value")
+    check_gradients(pool, spec, plain.load(spec.path, classifier=True), LAYOUTS[:3])
+
+
+@torch.no_grad()
+def test_values_and_scores(pool, model):
+    spec, batch = model("gemma2", labels=3), ranks.sequences()
+    reference = plain.load(spec.path, classifier=True)
+    scores = [reference(plain.ids(tokens)).logits[0] for tokens in batch.tokens]
+    values = [plain.values(reference, *pair) for pair in zip(batch.tokens, batch.mask, strict=True)]
+    for layout in LAYOUTS[:3]:
+        plain.assert_close(ranks.joined(pool.run(ranks.run_infer, layout, spec, batch, "scores")), scores)
+        plain.assert_close(ranks.joined(pool.run(ranks.run_infer, layout, spec, batch, "values")), values)
+
+
+def test_a_hybrid_on_the_stock_path(pool, model):
+    spec, layouts = model("hybrid"), [Layout(dp=2)]
+    assert "stock forward pass" in spec.notice
+    check_outputs(pool, spec, plain.load(spec.path), layouts)
+    check_gradients(pool, spec, plain.load(spec.path), layouts)
