@@ -35,6 +35,9 @@ def generate(
     if len(keys) != len(prompts) * samples or not all(map(len, prompts)):
         raise ValueError("Generation needs a key for each sample, and a token or more in each prompt.")
 
+    for prompt in prompts:
+        replica.check_tokens(prompt)
+
     def room(prompt: np.ndarray) -> int:
         return min(
             sampling.max_new_tokens, shape.max_positions - len(prompt) if shape.max_positions else 1 << 62

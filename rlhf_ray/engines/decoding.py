@@ -107,6 +107,7 @@ class Decoder:
                 f"A request needs 1 to {self.capacity - 1} prompt tokens and at least 1 new token, "
                 f"but has {len(request.prompt)} and {request.sampling.max_new_tokens}."
             )
+        self.replica.check_tokens(request.prompt)
         self._waiting.append(request)
 
     def cancel(self, id: int) -> None:

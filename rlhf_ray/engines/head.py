@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from planner.shards import split
+
 from ..models.collectives import Group
 from .messages import Sampling
 from .sampling import EXCLUDED, count_kept, restrict_, softcapped, truncates
@@ -29,19 +31,19 @@ class LogprobHead:
         kept: np.ndarray | None,
         sampling: Sampling,
         *,
-        vocab: range,
+        vocab: int,
         tp: Group,
         softcap: float | None,
         entropy: bool,
         device: torch.device,
     ) -> None:
-        local = torch.as_tensor(targets, dtype=torch.long, device=device)[:, None] - vocab.start
-        self.columns = local.clamp(0, len(vocab) - 1)
+        self.total_vocab, self.vocab = vocab, split(vocab, tp.size, tp.rank)
+        local = torch.as_tensor(targets, dtype=torch.long, device=device)[:, None] - self.vocab.start
+        self.columns = local.clamp(0, len(self.vocab) - 1)
         self.here = self.columns == local  # [rows, 1]: the target's column is on this rank
         self.early = torch.as_tensor(steps < sampling.min_new_tokens, device=device)
-        self.kept, self.sampling, self.vocab, self.tp = kept, sampling, vocab, tp
+        self.kept, self.sampling, self.tp = kept, sampling, tp
         self.softcap, self.entropy, self.scale = softcap, entropy, 1 / (sampling.temperature or 1.0)
-        self.total_vocab = int(tp.sum_(torch.tensor(len(vocab), device=device))) if truncates(sampling) else 0
         self.lowest: dict[int, Tensor] = {}  # by chunk, the smallest logit that top-k and top-p keep
 
     def __call__(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -49,9 +51,8 @@ class LogprobHead:
         return _Logprobs.apply(features, weight, self)
 
     def chunks(self) -> Iterator[slice]:
-        """The same on every TP rank, as long as they have collectives to join."""
-        width = self.total_vocab // self.tp.size or len(self.vocab)
-        size = max(1, CHUNK_LOGITS[self.columns.device.type] // width)
+        """The same on every TP rank."""
+        size = max(1, CHUNK_LOGITS[self.columns.device.type] * self.tp.size // self.total_vocab)
         return (slice(start, start + size) for start in range(0, len(self.columns), size))
 
     def raw_logits(self, features: Tensor, weight: Tensor | None) -> Tensor:

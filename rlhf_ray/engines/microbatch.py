@@ -83,7 +83,7 @@ class MicroBatch:
             if sequences.kept is None
             else np.concatenate([sequences.kept[index] for index in self.indices]),
             sequences.sampling or Sampling(),
-            vocab=range(features.shape[1]) if weight is None else replica.model.vocab,
+            vocab=features.shape[1] if weight is None else replica.spec.shape.vocab,
             tp=replica.mesh.tp,
             softcap=None if weight is None else replica.spec.numerics.logit_softcap,
             entropy=torch.is_grad_enabled(),
@@ -159,10 +159,7 @@ def _input(replica: Replica, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray
     shape, path = replica.spec.shape, replica.spec.path
     if not len(tokens) or len(mask) != len(tokens) or mask[0]:
         raise ValueError("A sequence needs tokens, and a mask of their length that leaves out the first.")
-    if shape.vocab and not 0 <= tokens.min() <= tokens.max() < shape.vocab:
-        raise JobError(
-            f"Token ids must be below {shape.vocab}, the vocabulary of {path}. Is the tokenizer its own?"
-        )
+    replica.check_tokens(tokens)
     if not shape.labels:
         tokens = tokens[: np.flatnonzero(mask).max(initial=1)]
     if shape.learned_positions and len(tokens) > shape.max_positions:

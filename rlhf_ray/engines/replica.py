@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from planner import shards
 
+from ..errors import JobError
 from ..models import flash
 from ..models.decoder import Stage
 from ..models.loading import load_pieces
@@ -61,6 +63,15 @@ class Replica:
 
     def onload(self) -> None:
         self._parking.come_back()
+
+    def check_tokens(self, tokens: np.ndarray) -> None:
+        """Under TP, an id beyond the vocabulary would silently embed as zeros."""
+        vocab = self.spec.shape.vocab
+        if vocab and not 0 <= tokens.min() <= tokens.max() < vocab:
+            raise JobError(
+                f"Token ids run from {tokens.min()} to {tokens.max()}, but the vocabulary of {self.spec.path} "
+                f"has {vocab}. Models that read the same tokens must share a tokenizer."
+            )
 
     def reshard(self) -> None:
         """Drop what FSDP keeps gathered after a forward pass, or it would outlive the next change of weights."""

@@ -130,8 +130,8 @@ class Trainer:
 
         def backward(hidden: Tensor | None, output: Tensor, balance: Tensor | None) -> None:
             grad = None if mesh.last else pipe.receive(output.shape, output.dtype, mesh.pp.rank + 1)
-            roots = [(output, grad)] + ([] if balance is None else [(balance, None)])
-            torch.autograd.backward(*zip(*roots, strict=True))
+            roots = [output] if balance is None else [output, balance]
+            torch.autograd.backward(roots, [grad, None][: len(roots)])
             if hidden is not None:
                 assert hidden.grad is not None
                 pipe.send(hidden.grad, mesh.pp.rank - 1)
@@ -190,7 +190,7 @@ def _count_units(sequences: Sequences, objective: Objective) -> int:
 def _loss(batch: MicroBatch, output: Any, objective: Objective, units: int, tally: Tally | None) -> Tensor:
     """This micro-batch's part of the mini-batch's loss."""
     # Keeps every weight in the graph whatever the objective reads, so that all ranks run the same collectives.
-    loss = sum(part[:0].sum() for part in output if part is not None)
+    loss = torch.stack([part[:0].sum() for part in output if part is not None]).sum()
     if batch.filler:
         return loss
     terms, metrics = objective.terms(batch.indices, batch.outputs(output))

@@ -68,7 +68,7 @@ class TiledAttention:
         """[tokens, heads or KV heads, width] each; gives the shape of q."""
         qs = self.queries(q).split([tile.queries.size for tile in self.tiles])
         ks, vs = (self.keys(x).split([tile.keys.size for tile in self.tiles]) for x in (k, v))
-        outputs = [tile(*inputs, how) for tile, *inputs in zip(self.tiles, qs, ks, vs, strict=True)]
+        outputs = [tile(q, k, v, how) for tile, q, k, v in zip(self.tiles, qs, ks, vs, strict=True)]
         return self.back(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
 
 

@@ -112,4 +112,4 @@ def _shrunk(stored: dict) -> dict:
     config |= {key: size for key, size in sizes.items() if config.get(key)}
     if kinds := config.get("layer_types"):
         config["layer_types"] = [min(kinds), max(kinds)]
-    return config | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "auto_map"))
+    return config | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))

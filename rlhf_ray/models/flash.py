@@ -15,7 +15,7 @@ from .families import Attention
 log = logging.getLogger(__name__)
 
 
-def kernel(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: Attention, **extra: Any) -> Tensor:
+def kernel(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: Attention, **extra: Any) -> Any:
     """Causal, with the last query of a sequence at its last key."""
     from torch.nn.attention import varlen
 
@@ -83,6 +83,6 @@ def check(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
         torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
         with torch.no_grad():
             positions = torch.tensor([7, 11], device=device)
-            slots = [torch.stack([x[:16], x[:16]]) for x in (k, v)]
-            decoded = FlashDecoding(positions, 16)(q[positions], *slots, how)
+            keys, values = (torch.stack([x[:16], x[:16]]) for x in (k, v))
+            decoded = FlashDecoding(positions, 16)(q[positions], keys, values, how)
             torch.testing.assert_close(decoded, results[1][0][positions], atol=0.1, rtol=0.05)

@@ -28,7 +28,6 @@ class Stock(nn.Module):
     def __init__(self, spec: ModelSpec, model: Any) -> None:
         super().__init__()
         self.model, self.spec, self.options = model.eval(), spec, Options()
-        self.vocab = range(spec.shape.vocab)
         self.blocks = _blocks(model)
         # A decoder's classifier has a score at every token. An encoder's has one for the whole sequence.
         self.by_token = not spec.shape.labels or (
@@ -81,8 +80,8 @@ class Stock(nn.Module):
         self.options, device = options, pack.tokens.device
         lengths = torch.tensor([len(sequence) for sequence in pack.sequences], device=device)
         real = torch.arange(max(map(len, pack.sequences)), device=device) < lengths[:, None]
-        pad = getattr(self.model.config, "pad_token_id", None)
-        ids = torch.full_like(real, pad if pad in self.vocab else 0, dtype=torch.long)
+        pad = getattr(self.model.config, "pad_token_id", None) or 0
+        ids = torch.full_like(real, pad if 0 <= pad < self.spec.shape.vocab else 0, dtype=torch.long)
         inputs = {"input_ids": ids.masked_scatter_(real, pack.tokens), "attention_mask": real.long()}
         if not self.by_token:
             return read(self.model(**inputs).logits, None), None

@@ -1,0 +1,41 @@
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlhf_ray.engines import batching
+from rlhf_ray.engines.batching import Bundle
+
+from . import ranks
+
+GROUPS = st.lists(
+    st.tuples(st.integers(1, 30), st.lists(st.integers(1, 30), min_size=1, max_size=6)), max_size=8
+)
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(GROUPS, st.integers(1, 5), st.integers(1, 120), st.booleans())
+def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divisible):
+    batch = ranks.sequences(groups)
+    lengths = [len(tokens) for tokens in batch.tokens]
+    whole = batching.bundles(batch.tokens, batch.groups, range(len(batch)), share=True)
+    shares = batching.shares(whole, lambda bundle: bundle.tokens(lengths), parts, divisible)
+    for cut in (batching.packed, batching.padded):
+        batches = [micro for share in shares for micro in cut(share, lengths, budget, divisible)]
+        bundles = [bundle for micro in batches for bundle in micro]
+        assert sorted(member for bundle in bundles for member in bundle.members) == list(range(len(batch)))
+        assert divisible or sorted(bundles) == whole
+        for members, prefix in bundles:
+            assert len({tuple(batch.tokens[member][:prefix]) for member in members}) == 1
+        for micro in batches:
+            indivisible = len(micro) == 1 and (len(micro[0].members) == 1 or not divisible)
+            assert indivisible or sum(bundle.tokens(lengths) for bundle in micro) <= budget
+
+
+def test_groups_are_cut_only_when_that_pays():
+    def sizes(groups, parts):
+        items = [Bundle(tuple(members), 10) for members in np.arange(groups * 8).reshape(-1, 8).tolist()]
+        shares = batching.shares(items, lambda bundle: bundle.tokens([30] * 8 * groups), parts, True)
+        return [[len(bundle.members) for bundle in share] for share in shares]
+
+    assert sizes(4, 2) == [[8, 8], [8, 8]]
+    assert sizes(3, 2) == [[8, 4], [4, 8]]

@@ -1,0 +1,100 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from rlhf_ray.engines.builtin import generate
+from rlhf_ray.engines.infer import infer
+from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.replica import Replica
+from rlhf_ray.models import attention, experts, flash
+from rlhf_ray.models.families import Attention
+from rlhf_ray.models.pack import Pack
+from rlhf_ray.models.spec import describe
+from tests import tiny
+from tests.engines import plain, ranks
+
+CPU = torch.device("cpu")
+
+
+def by_definition(q, k, v, scale, window=None, softcap=None):
+    """One sequence, [tokens, heads, width], whose last query is at its last key."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
+    behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+    scores = scores.masked_fill((behind < 0) | (behind >= (window or len(k))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+@pytest.mark.parametrize("block", [4, 512])
+@pytest.mark.parametrize("how", [Attention(0.3), Attention(0.3, window=5), Attention(0.3, 7, softcap=1.5)])
+def test_packed_attention_and_its_gradients(monkeypatch, block, how):
+    monkeypatch.setattr(attention, "QUERY_BLOCK", block)
+    bundles = [(6, [6, 9, 23]), (0, [1]), (0, [150]), (0, [14]), (11, [12, 20])]
+    pack = Pack([(prefix, [np.zeros(n) for n in lengths]) for prefix, lengths in bundles], CPU)
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(len(pack.tokens), n, 8, generator=generator, requires_grad=True) for n in (4, 2, 2)]
+    found = pack.attend(0, *inputs, how)[np.concatenate(pack.places)]
+    expected = torch.cat([by_definition(*(x[places] for x in inputs), *how[:3]) for places in pack.places])
+    torch.testing.assert_close(found, expected)
+    weights = torch.randn(found.shape, generator=generator)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in (found, expected)))
+
+
+@pytest.fixture
+def documented_kernel(monkeypatch):
+    """torch has no variable-length kernel for the CPU. This does what its documentation says."""
+
+    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, seqused_k=None):
+        assert cu_q.dtype == cu_k.dtype == torch.int32 and (cu_q[-1], cu_k[-1]) == (len(q), len(k))
+        assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
+        used = cu_k.diff() if seqused_k is None else seqused_k
+        outputs = [
+            by_definition(q[low:high], k[start : start + n], v[start : start + n], scale, window_size[0] + 1)
+            for (low, high), start, n in zip(pairwise(cu_q), cu_k[:-1], used, strict=True)
+        ]
+        return torch.cat(outputs)
+
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+
+
+def test_the_flash_path(tmp_path, documented_kernel):
+    flash.check(CPU, torch.float32, 8)
+    spec, batch = describe(tiny.save_model(tmp_path, "gemma3_text"), head="lm"), ranks.sequences()
+    replica, reference = (
+        Replica(spec, ranks.alone(), dtype=torch.float32),
+        plain.load(tmp_path).requires_grad_(False),
+    )
+    replica.flash = True
+    plain.assert_close(
+        ranks.joined([infer(replica, batch, "logprobs", ranks.ONE)]), plain.logprobs(reference, batch)
+    )
+    prompts, keys = ranks.prompts_and_keys([3, 12], 2)
+    for response in generate(replica, prompts, 2, keys, Sampling(8, temperature=0), ranks.ONE):
+        assert response.tokens.tolist() == plain.greedy(reference, prompts[response.index // 2], 8)
+
+
+def test_a_kernel_that_ignores_windows_fails_the_check(documented_kernel, monkeypatch):
+    kernel = flash.kernel
+    monkeypatch.setattr(
+        flash, "kernel", lambda *args, how, **rest: kernel(*args, how=Attention(how.scale), **rest)
+    )
+    with pytest.raises(AssertionError, match="not close"):
+        flash.check(CPU, torch.float32, 8)
+
+
+def test_grouped_experts_equal_a_loop(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    sizes = [(9, 8), (9, 2), (3, 16, 8), (3, 8, 16)]
+    x, gates, up, down = inputs = [
+        torch.randn(size, generator=generator, requires_grad=True) for size in sizes
+    ]
+    chosen = torch.tensor([[-1, 0], [2, 0], [3, 4]] * 3)  # expert 1 gets nothing, and some are elsewhere
+    results = []
+    for grouped in (False, True):
+        monkeypatch.setattr(experts, "can_group", lambda _, grouped=grouped: grouped)
+        output = experts.mix(x, gates, chosen, up, down, torch.tanh)
+        results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,203 @@
+"""Describing and checking models: what is refused, what goes to the stock path, and what just works."""
+
+import json
+import pickle
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from planner.model import ModelShape
+from rlhf_ray.errors import JobError
+from rlhf_ray.models import families
+from rlhf_ray.models.spec import Lora, check_weights, describe
+from tests import tiny
+from tests.engines import plain, ranks
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def assert_matches_transformers(folder):
+    spec, batch = describe(folder, head="lm"), ranks.sequences()
+    check_weights(spec)
+    found = ranks.joined([ranks.run_infer(ranks.alone(), spec, batch, "logprobs")])
+    plain.assert_close(found, plain.logprobs(plain.load(folder).requires_grad_(False), batch))
+    return spec
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_defaults_are_those_of_transformers(family):
+    config = transformers.AutoConfig.for_model(family)
+    with torch.device("meta"):
+        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    shape = ModelShape.from_config({"model_type": family})
+    assert shape == ModelShape.from_config(config.to_dict())
+    assert shape.parameters == count
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_guard_passes(tmp_path, family):
+    spec = describe(tiny.save_model(tmp_path, family), head="value")
+    check_weights(spec)
+    assert spec.notice is None
+    assert "numerics" in vars(pickle.loads(pickle.dumps(spec)))
+
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA3}}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "relu2", "head_dim": 4}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}),
+        (
+            "gemma3_text",
+            {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "attn_logit_softcapping": 1.0},
+        ),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}),
+        ("qwen3_moe", {"norm_topk_prob": True}),
+    ],
+)
+def test_config_options(tmp_path, family, options):
+    assert assert_matches_transformers(tiny.save_model(tmp_path, family, **options)).shape.splittable
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("qwen3_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+    ],
+)
+def test_an_option_that_we_lack_goes_to_the_stock_path(tmp_path, family, options, reason):
+    spec = assert_matches_transformers(tiny.save_model(tmp_path, family, **options))
+    assert not spec.shape.splittable
+    assert reason in spec.notice
+
+
+def test_the_guard_catches_a_wrong_family(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "mistral", replace(families.FAMILIES["mistral"], windows="none"))
+    with pytest.raises(JobError, match="does not match transformers"):
+        check_weights(describe(tiny.save_model(tmp_path, "mistral", sliding_window=9), head="lm"))
+
+
+def test_sharded_pickled_and_unprefixed_checkpoints(tmp_path):
+    original = plain.load(tiny.save_model(tmp_path / "one", "gpt2"))
+    original.save_pretrained(tmp_path / "sharded", max_shard_size="60KB")
+    assert_matches_transformers(tmp_path / "sharded")
+    original.config.save_pretrained(tmp_path / "pickled")
+    torch.save(original.transformer.state_dict(), tmp_path / "pickled" / "pytorch_model.bin")
+    assert_matches_transformers(tmp_path / "pickled")
+    min((tmp_path / "sharded").glob("*.safetensors")).unlink()
+    with pytest.raises(JobError, match="lacks model-00001"):
+        check_weights(describe(tmp_path / "sharded", head="lm"))
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_bad_weights_are_refused(tmp_path, stock):
+    def refused(message):
+        with pytest.raises(JobError, match=message):
+            check_weights(describe(tmp_path, head="lm", stock=stock))
+
+    tiny.save_model(tmp_path)
+    edit_config(tmp_path, intermediate_size=38)
+    refused("mlp")
+    edit_config(tmp_path, intermediate_size=37)
+    file = tmp_path / "model.safetensors"
+    save_file(
+        {name: value.clone() for name, value in load_file(file).items() if name != "model.norm.weight"}, file
+    )
+    refused("model.norm.weight")
+    file.write_bytes(file.read_bytes()[:-10])
+    refused("truncated")
+    file.unlink()
+    refused("no weights")
+
+
+def test_a_tie_that_the_checkpoint_contradicts_is_refused(tmp_path):
+    tiny.save_model(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(JobError, match="tie_word_embeddings"):
+        check_weights(describe(tmp_path, head="lm"))
+
+
+def test_heads(tmp_path):
+    lm, one, two = (tiny.save_model(tmp_path / str(labels), labels=labels) for labels in (None, 1, 2))
+    assert [describe(path, head="value").fresh_head for path in (lm, one, two)] == [True, False, True]
+    assert describe(two, head="classifier").label_names == ("LABEL_0", "LABEL_1")
+    with pytest.raises(JobError, match="not a sequence classifier"):
+        describe(lm, head="classifier")
+    with pytest.raises(JobError, match="lm_head"):
+        check_weights(describe(one, head="lm"))
+    batch = ranks.sequences()
+    scores = [
+        ranks.run_infer(ranks.alone(), describe(two, head="value", seed=seed), batch, "scores")[0]
+        for seed in (0, 0, 1)
+    ]
+    assert scores[0] == scores[1] != scores[2]
+
+
+def test_wrong_descriptions_are_refused(tmp_path):
+    with pytest.raises(JobError, match=r"no config\.json"):
+        describe(tmp_path, head="lm")
+    with pytest.raises(JobError, match="not a folder"):
+        describe(tmp_path / "no" / "such", head="lm")
+    tiny.config("mixtral").save_pretrained(tmp_path)
+    with pytest.raises(JobError, match="Choose among q, k, v, out"):
+        describe(tmp_path, head="lm", lora=Lora(2, targets=("up_proj",)))
+    edit_config(tmp_path, quantization_config={"quant_method": "awq"})
+    with pytest.raises(JobError, match="quantized"):
+        describe(tmp_path, head="lm")
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(JobError, match="JSON"):
+        describe(tmp_path, head="lm")
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnForCausalLM(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_allowed(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder, batch = tmp_path / "model", ranks.sequences()
+    expected = plain.logprobs(plain.load(tiny.save_model(folder)).requires_grad_(False), batch)
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
+    edit_config(folder, model_type="own", auto_map=classes)
+    with pytest.raises(JobError, match="trust_remote_code"):
+        describe(folder, head="lm")
+    spec = describe(folder, head="lm", trust_remote_code=True)
+    plain.assert_close(ranks.joined([ranks.run_infer(ranks.alone(), spec, batch, "logprobs")]), expected)
+
+
+def test_a_known_family_is_described_without_torch(tmp_path):
+    tiny.config("qwen3").save_pretrained(tmp_path)
+    script = (
+        "import sys; from rlhf_ray.models.spec import describe; describe(sys.argv[1], head='lm'); "
+        "assert not {'torch', 'transformers', 'ray'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
