@@ -4,11 +4,13 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 
 from .judge import Choice, Judge, State, Verdict
 from .space import layouts
 
-HOT, COLD = 0.08, 0.002  # the relative loss of speed that is accepted with probability 1/e
+SCOUTS = 6  # starts of each kind
+HOT, COLD = 0.04, 0.001  # the relative loss of speed that is accepted with probability 1/e
 
 
 class Chain:
@@ -46,10 +48,53 @@ class Chain:
         """Those that fit come first. Of those that do not, the nearest to fitting."""
         return sorted(self.visited.items(), key=lambda item: (item[1].overflow, item[1].score))[:count]
 
-    def anneal(self, state: State, iterations: int, hot: float = HOT) -> None:
-        verdict = self.judge.verdict(state)
-        assert verdict is not None
-        self.visited[state] = verdict
+    def _divided(self, state: State) -> State:
+        """A start in another basin: the devices are cut in two, and each model takes a side or both."""
+        divided = list(state)
+        first, cut, last = self._cuts[0], self.rng.choice(self._cuts[1:]), self._cuts[-1]
+        sides = (range(first, cut), range(cut, last), range(first, last))
+        homes = {call.model: self.rng.choice(sides) for call in self.judge.calls}
+        for index, call in enumerate(self.judge.calls):
+            self._put(divided, index, homes[call.model] if self.rng.random() < 0.75 else sides[2])
+        return tuple(divided)
+
+    def _set_apart(self, state: State) -> list[State]:
+        """Starts where one call has devices of its own, and so can overlap the next step; best first.
+
+        The chain seldom gets there by itself, as every move on the way is a loss.
+        """
+        first, last, scores = self._cuts[0], self._cuts[-1], {}
+        for apart, cut in product(range(len(state)), self._cuts[1:-1]):
+            start = []
+            for index, old in enumerate(state):
+                mesh = range(cut, last) if index == apart else range(first, cut)
+                ways = self.judge.ranked(index, mesh) if mesh in self._members[index] else []
+                menus = {way: self.judge.menu(index, mesh, *way) for way in ways}
+                # Calls share these devices, so each counts the memory that it keeps as a cost.
+                costs = {
+                    way: m.alone.seconds * (1 + sum(m.held) / m.machine.capacity_bytes)
+                    for way, m in menus.items()
+                }
+                start.append(
+                    self.judge.choice(index, mesh, *min(ways, key=costs.__getitem__)) if ways else old
+                )
+            scores[tuple(start)] = self.judge.full_verdict(tuple(start)).score
+        return sorted(scores, key=scores.__getitem__)
+
+    def run(self, starts: Sequence[State], iterations: int) -> None:
+        """Many short chains look for basins, and the best few are then explored at length."""
+        divided = [self._divided(starts[number % len(starts)]) for number in range(SCOUTS)]
+        short = iterations // (4 * SCOUTS + 2 * len(starts))
+        found = [self._anneal(start, short, HOT) for start in (*starts, *divided)]
+        found += [self._anneal(start, short, HOT / 8) for start in self._set_apart(starts[0])[:SCOUTS]]
+        for state in sorted(dict.fromkeys(found), key=lambda state: self.visited[state].score)[:3]:
+            self._anneal(state, iterations // 8, HOT / 4)
+        self._anneal(self.best(1)[0][0], iterations // 8, HOT / 8)
+
+    def _anneal(self, state: State, iterations: int, hot: float) -> State:
+        """Gives the best state that it met."""
+        verdict = self.judge.full_verdict(state)
+        self.visited[state], best = verdict, state
         for iteration in range(iterations):
             temperature = hot * (COLD / hot) ** (iteration / iterations)
             proposal = list(state)
@@ -62,8 +107,10 @@ class Chain:
             if found and found.score <= limit:
                 state, verdict = tuple(proposal), found
                 self.visited[state] = verdict
+                best = state if verdict.score < self.visited[best].score else best
             elif found and found.overflow == 0 < verdict.overflow:
                 self.visited[tuple(proposal)] = found
+        return best
 
     def _on(self, index: int, mesh: range, offload: bool = False, rank: int | None = None) -> Choice:
         """The call on that mesh, most often in one of its fastest layouts."""

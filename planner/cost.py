@@ -4,7 +4,7 @@ from functools import lru_cache
 from math import ceil, inf
 
 from .graph import Kind, Work
-from .layers import decode_layer_seconds, head_seconds, layer_seconds
+from .layers import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
 from .layout import Layout, Placement
 from .machine import Machine
 from .model import ModelShape
@@ -58,7 +58,9 @@ def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placeme
     gradient_bytes = trained * machine.engine.gradient_bytes
     if at.zero < 3:
         group = machine.spread(layout.dp, layout.tp, layout.size)
-        reduction = 2 * machine.gather_seconds(gradient_bytes, group)
+        # ZeRO 1 needs only the scatter half of an all-reduce, but gloo has nothing cheaper than the whole.
+        scatters = at.zero and machine.gpu and machine.engine.scatters_gradients
+        reduction = (1 if scatters else 2) * machine.gather_seconds(gradient_bytes, group)
         # Only the last micro-batch's backward pass can hide it.
         seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
         if at.zero == 1:
@@ -134,7 +136,7 @@ def _token_seconds(machine: Machine, part: Share, layout: Layout, sequences: flo
     groups = min(layout.pp, sequences)
     batch = sequences / groups
     layer = decode_layer_seconds(machine, part, batch, context)
-    head = head_seconds(machine, part, batch).forward + batch * machine.hardware.sample_seconds
+    head = draw_seconds(machine, part, batch)
     hop = _hop_seconds(machine, layout, batch * part.shape.hidden * machine.dtype_bytes)
     stages = [(stage.layers * layer + stage.last * head + hop, count) for stage, count in part.kinds]
     return max(sum(seconds * count for seconds, count in stages), groups * max(stages)[0])

@@ -8,7 +8,7 @@ from .cost import call_seconds
 from .graph import Call, Dataflow
 from .hardware import GIB
 from .layout import Placement
-from .machine import Machine
+from .machine import BUILTIN, Engine, Machine
 from .memory import Held, held_bytes, offload_seconds, shares, working_bytes
 from .moves import End, host_move_seconds, routed_move, staging_bytes
 from .plan import Plan, Span, Transfer
@@ -19,17 +19,16 @@ Items = dict[str, float]  # bytes, by what they hold
 
 
 def estimate(
-    flow: Dataflow, cluster: Cluster, placements: Mapping[str, Placement], dtype_bytes: int | None = None
+    flow: Dataflow,
+    cluster: Cluster,
+    placements: Mapping[str, Placement],
+    dtype_bytes: int | None = None,
+    engine: Engine = BUILTIN,
 ) -> Plan:
     """Predicts time and memory, without a search and whether or not the plan `fits`."""
     used = {device for at in placements.values() for device in at.devices}
     workers = max(Counter(device // cluster.devices_per_node for device in used).values())
-    return estimate_on(Machine.of(cluster, dtype_bytes, workers), flow, cluster, placements)
-
-
-def estimate_on(
-    machine: Machine, flow: Dataflow, cluster: Cluster, placements: Mapping[str, Placement]
-) -> Plan:
+    machine = Machine.of(cluster, dtype_bytes, workers, engine)
     copies = replicas(flow, placements)
     schedule = Schedule(lower(flow, placements))
     seconds, transfers = {}, []

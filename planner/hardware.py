@@ -126,15 +126,15 @@ H100 = Hardware(
     reserved_gib=3.0,
     tflops=989.4,
     memory_gb_per_s=3350.0,
-    matmul_efficiency=0.65,
-    attention_efficiency=0.35,
-    decode_attention_efficiency=0.03,
-    bandwidth_efficiency=0.85,
-    kernel_seconds=5e-5,
-    launch_seconds=7e-4,
-    sample_seconds=1e-5,
-    link_gb_per_s=400.0,
-    link_seconds=6e-6,
+    matmul_efficiency=0.635,
+    attention_efficiency=0.25,
+    decode_attention_efficiency=0.0111,
+    bandwidth_efficiency=0.95,
+    kernel_seconds=6.95e-5,
+    launch_seconds=5.49e-4,
+    sample_seconds=1.47e-5,
+    link_gb_per_s=315.0,
+    link_seconds=9.66e-6,
     network_gb_per_s=40.0,
     network_seconds=2e-5,
     host_gb_per_s=40.0,
@@ -145,20 +145,22 @@ A100 = replace(
     host_memory_gib=950.0,
     tflops=312.0,
     memory_gb_per_s=2039.0,
-    matmul_efficiency=0.8,
-    attention_efficiency=0.5,
-    decode_attention_efficiency=0.05,
-    bandwidth_efficiency=0.85,
-    kernel_seconds=6e-5,
-    link_gb_per_s=210.0,
-    link_seconds=8e-6,
+    matmul_efficiency=0.827,
+    attention_efficiency=0.442,
+    decode_attention_efficiency=0.0125,
+    bandwidth_efficiency=0.91,
+    kernel_seconds=7.89e-5,
+    launch_seconds=4.52e-4,
+    sample_seconds=1.56e-5,
+    link_gb_per_s=165.0,
+    link_seconds=1.25e-5,
     network_gb_per_s=20.0,
     host_gb_per_s=20.0,
 )
 # These take the makers' peak figures, and the efficiencies of the nearest fitted device.
 H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_gb_per_s=4800.0)
 B200 = replace(
-    H200, name="b200", memory_gib=178.3, tflops=2250.0, memory_gb_per_s=8000.0, link_gb_per_s=800.0
+    H200, name="b200", memory_gib=178.3, tflops=2250.0, memory_gb_per_s=8000.0, link_gb_per_s=630.0
 )
 L40S = replace(
     H100,
@@ -199,13 +201,13 @@ def named(name: str) -> Hardware:
 def recognise(gpu: str) -> Hardware | None:
     """The profile for a name that Ray or NVML reports, such as `A100-40G` or `NVIDIA H100 80GB HBM3`."""
     text = gpu.lower()
-    found = re.search(r"(?<![a-z0-9])(?:([ah])[18]00|g?(h200|b200)|(l40s))(?![0-9])", text)
+    found = re.search(r"(?:([ah])[ _-]?[18]00|(h200|b200)|(l40s))(?![0-9])", text)
     if found is None:
         return None
-    # The A800 and H800 are the A100 and H100 with NVLink cut to 400 GB/s.
+    # The A800 and H800 are the A100 and H100 with NVLink cut to 200 GB/s a direction, before losses.
     name = found[2] or found[3] or f"{found[1]}100"
     hardware = GPUS["a100-40gb" if name == "a100" and re.search(r"40 ?g", text) else name]
-    changes: dict[str, Any] = {"link_gb_per_s": 165.0} if "800" in found[0] else {}
+    changes: dict[str, Any] = {"link_gb_per_s": 130.0} if "800" in found[0] else {}
     if "pcie" in text or re.search(r"nvl\b", text):
         changes |= _CARDS.get((hardware.name, "nvl" if "nvl" in text else "pcie"), {})
         changes["link_gb_per_s"] = hardware.host_gb_per_s

@@ -115,7 +115,12 @@ class Judge:
             for call, choice, option in zip(self.calls, state, options, strict=True)
         }
 
-    def verdict(self, state: State, limit: float = inf) -> Verdict | None:
+    def full_verdict(self, state: State) -> Verdict:
+        verdict = self.verdict(state, inf)
+        assert verdict is not None
+        return verdict
+
+    def verdict(self, state: State, limit: float) -> Verdict | None:
         """None if a cheap bound already shows that the score exceeds `limit`."""
         if state in self._verdicts:
             return self._verdicts[state]

@@ -25,7 +25,7 @@ def product_seconds(machine: Machine, tokens: float, inputs: int, outputs: int, 
 
 def attention_seconds(machine: Machine, share: Share, pairs: float) -> float:
     flops = 4 * pairs * share.query
-    if machine.engine.fused_attention:
+    if machine.engine.attention == "fused":
         return flops / (machine.peak_flops * machine.hardware.attention_efficiency)
     scores = 2 * pairs * share.query / share.shape.head_dim * machine.dtype_bytes
     return 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
@@ -42,7 +42,7 @@ def layer_seconds(
     # Backward finds the gradients of inputs and, unless they are frozen, of weights. Fused attention
     # computes its scores again.
     backward = products * (1 if share.shape.lora_rank else 2) + 2 * rest + traffic
-    backward += attention * (2.5 if machine.engine.fused_attention else 2)
+    backward += attention * {"fused": 2.5, "stored": 2, "recomputed": 3}[machine.engine.attention]
     forward = products + rest + traffic + attention
     return Pass(machine.issued(forward, launch), machine.issued(backward, 2 * launch))
 
@@ -61,16 +61,30 @@ def decode_layer_seconds(machine: Machine, share: Share, sequences: float, conte
 
 
 def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
-    """Scored tokens through the head and its softmax."""
+    """Scored tokens through the head and its softmax, which stay cut over TP."""
     chunks = max(1.0, tokens * share.outputs / machine.chunk_logits)
     product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks)
-    softmax = LOGIT_TOUCHES * 4 * tokens * share.outputs / machine.bandwidth
-    fixed = machine.hardware.kernel_seconds + (0 if machine.gpu else machine.hardware.launch_seconds)
-    forward = product + softmax + fixed + 4 * machine.gather_seconds(4 * tokens, _tp_group(machine, share))
-    # A chunked head keeps no logits, so its backward pass makes them again.
-    backward = product * (1 if share.shape.lora_rank else 2) + softmax + fixed
-    backward += forward * machine.engine.chunked_head
+    softmax = LOGIT_TOUCHES * 4 * tokens * share.outputs / machine.bandwidth + _end_seconds(machine)
+    forward = product + softmax + machine.gather_seconds(16 * tokens * share.tp, _tp_group(machine, share))
+    backward = product * (1 if share.shape.lora_rank else 2) + softmax
+    if machine.engine.chunked_head:  # it keeps no logits, so it makes them again
+        backward += product + softmax
     return Pass(forward, backward)
+
+
+def draw_seconds(machine: Machine, share: Share, sequences: float) -> float:
+    """A token for each sequence. Every TP rank gathers the whole vocabulary, and draws from it."""
+    logits = sequences * share.shape.vocab
+    seconds = product_seconds(machine, sequences, share.shape.hidden, share.outputs) + _end_seconds(machine)
+    seconds += machine.gather_seconds(logits * machine.dtype_bytes, _tp_group(machine, share))
+    return (
+        seconds + LOGIT_TOUCHES * 4 * logits / machine.bandwidth + sequences * machine.hardware.sample_seconds
+    )
+
+
+def _end_seconds(machine: Machine) -> float:
+    """The fixed cost of the embedding and the head, which is about that of a layer."""
+    return machine.hardware.kernel_seconds + (0 if machine.gpu else machine.hardware.launch_seconds)
 
 
 @lru_cache(maxsize=1 << 16)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd, inf, log2
+from typing import Literal
 
 from .cluster import Cluster
 from .hardware import GIB, Hardware
@@ -13,13 +14,16 @@ class Engine:
     """How the software runs a model. The defaults are the built-in engines; others price published runs."""
 
     cuda_graphs: bool = True
-    fused_attention: bool = True  # otherwise scores pass through memory
+    attention: Literal["fused", "stored", "recomputed"] = "fused"  # unfused scores pass through memory
     chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
-    activation_scale: float = 1.0  # stored activations, against those of a stock transformers layer
+    scatters_gradients: bool = True  # under ZeRO 1; otherwise they are all-reduced
     overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
     virtual_stages: int = 1  # interleaved pipeline stages per device
     balanced_stages: bool = False  # the head counts when layers are dealt to stages
+
+
+BUILTIN = Engine()
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches keyed on it fast
@@ -28,17 +32,19 @@ class Machine:
     devices_per_node: int
     dtype_bytes: int
     speed: float = 1.0  # of a CPU worker, against one core
-    engine: Engine = Engine()
+    engine: Engine = BUILTIN
 
     @classmethod
-    def of(cls, cluster: Cluster, dtype_bytes: int | None = None, workers: int = 1) -> "Machine":
+    def of(
+        cls, cluster: Cluster, dtype_bytes: int | None = None, workers: int = 1, engine: Engine = BUILTIN
+    ) -> "Machine":
         """`workers` is the number of devices that the plan uses on a node: on a CPU they share its cores."""
         hardware, speed = cluster.hardware, 1.0
         if hardware.kind == "cpu":
             threads = hardware.cores // workers
             speed = threads**hardware.thread_scaling if threads else hardware.cores / workers
         dtype_bytes = dtype_bytes or (4 if hardware.kind == "cpu" else 2)
-        return cls(hardware, cluster.devices_per_node, dtype_bytes, speed)
+        return cls(hardware, cluster.devices_per_node, dtype_bytes, speed, engine)
 
     def on(self, devices: range, tp: int = 1) -> "Machine":
         """As a mesh sees it. One that is out of step with the nodes is priced as if they were smaller."""

@@ -1,5 +1,6 @@
 """Bytes on one rank of each pipeline stage: what a model keeps between calls, and what a call adds."""
 
+from math import ceil
 from typing import NamedTuple
 
 from .cost import concurrency, micro_batches, rank_sequences
@@ -57,12 +58,11 @@ def working_bytes(
     tokens = batches.peak_tokens
     hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
     ffn = part.ffn_passes * (part.ffn * (4 if shape.gated else 2) + (2 * shape.hidden if part.experts else 0))
-    # Each norm keeps its input in float32, and its result before and after the scale.
-    stored = (2 * hidden * (4 + 2 * machine.dtype_bytes)) + (
-        2 * (part.query + part.key) + ffn
-    ) * machine.dtype_bytes
-    layer = tokens * stored * engine.activation_scale
-    if not engine.fused_attention:
+    # Each of two norms keeps its input in float32 and its result. The product after it keeps whole sequences.
+    stored = 2 * hidden * (4 + machine.dtype_bytes)
+    stored += (2 * (shape.hidden + part.query + part.key) + ffn) * machine.dtype_bytes
+    layer = tokens * stored
+    if engine.attention == "stored":
         layer += 5 * tokens * sum(longest(work)) * part.query / shape.head_dim
 
     items = {"activations": layer}
@@ -70,12 +70,16 @@ def working_bytes(
         # Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
         kept = tokens * hidden * machine.dtype_bytes if at.recompute else layer
         items["activations"] += min(layout.pp - index, batches.passes) * stage.layers * kept
-    scored = tokens * min(1.0, batches.scored / batches.tokens)
     sequences = rank_sequences(work.sequences, layout)
-    if kind == "generate":
-        scored = concurrency(work, sequences, at)
-    if stage.last:
+    if stage.last and kind == "generate":
+        items["logits"] = ceil(concurrency(work, sequences, at) / layout.pp) * shape.vocab * LOGIT_BYTES
+    elif stage.last and shape.splittable:
+        scored = tokens * min(1.0, batches.scored / batches.tokens)
         items["logits"] = min(scored * part.outputs, machine.chunk_logits) * LOGIT_BYTES
+        if kind == "train" and engine.chunked_head and not shape.lora_rank:
+            items["head gradient"] = part.outputs * shape.hidden * (4 + machine.dtype_bytes)
+    elif stage.last:  # a stock forward pass gives logits for every token
+        items["logits"] = tokens * part.outputs * LOGIT_BYTES
     if at.zero == 3 and layout.dp > 1:
         # The layer in use and the next are whole, as are the embedding and the head.
         ends = stage.weights - stage.layers * part.layer_weights

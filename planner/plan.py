@@ -97,6 +97,8 @@ class Plan:
                 "Upgrade rlhf-ray, or make the plan again."
             )
         calls = {name: pin.placement() for name, pin in parse_pins(stored["calls"]).items()}
+        if not calls:
+            raise PlanError("It places no call.")
         devices = max(at.devices.stop for at in calls.values())
         return cls(
             calls,

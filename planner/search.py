@@ -6,22 +6,22 @@ from math import inf
 from typing import Any
 
 from .bound import lower_bound
-from .chain import HOT, Chain
+from .chain import Chain
 from .cluster import Cluster
 from .errors import PlanError, unknown
 from .estimate import estimate
 from .graph import Dataflow
 from .judge import Judge, State, Verdict
 from .layout import Placement
-from .machine import Machine
+from .machine import BUILTIN, Engine, Machine
 from .pins import Pin, check_pins, parse_pins
 from .plan import Plan
 from .space import meshes
 from .symmetric import symmetric_state
+from .workload import longest
 
 __all__ = ["estimate", "make_plan", "sweep"]
 
-RESTARTS = 4
 FINALISTS = 4
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
 
@@ -33,13 +33,14 @@ def make_plan(
     *,
     seed: int = 0,
     dtype_bytes: int | None = None,
+    engine: Engine = BUILTIN,
 ) -> Plan:
     """`how` is "search", "symmetric", pinned calls as in a job file, or a plan to check and predict again.
 
     `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU.
     """
     pins = _pins(flow, cluster, how)
-    search = _Search(flow, cluster, seed, dtype_bytes)
+    search = _Search(flow, cluster, seed, dtype_bytes, engine)
     symmetric = search.symmetric()
     plan = symmetric if how == "symmetric" else search.best(pins)
     if not pins and how != "symmetric" and symmetric.fits:
@@ -62,7 +63,7 @@ def sweep(
     rows: list[tuple[Cluster, Plan | None]] = []
     smaller = None
     for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
-        search = _Search(flow, resized, seed, dtype_bytes)
+        search = _Search(flow, resized, seed, dtype_bytes, BUILTIN)
         plans = [search.best({}), search.symmetric()]
         if smaller:
             plans.append(estimate(flow, resized, smaller.calls, dtype_bytes))
@@ -79,8 +80,11 @@ def sweep(
 class _Search:
     """Searches the cluster, then each smaller one that might do better. So more devices are never slower."""
 
-    def __init__(self, flow: Dataflow, cluster: Cluster, seed: int, dtype_bytes: int | None) -> None:
-        self.flow, self.cluster, self.seed, self.dtype_bytes = flow, cluster, seed, dtype_bytes
+    def __init__(
+        self, flow: Dataflow, cluster: Cluster, seed: int, dtype_bytes: int | None, engine: Engine
+    ) -> None:
+        self.flow, self.cluster, self.seed = flow, cluster, seed
+        self.dtype_bytes, self.engine = dtype_bytes, engine
         node = cluster.devices_per_node
         sizes = {cluster.size, *(node * 2**power for power in range(cluster.nodes.bit_length()))}
         sizes |= {size for size in range(1, node) if size < 4 or size.bit_count() == 1}
@@ -90,7 +94,9 @@ class _Search:
 
     def judge(self, size: int, pins: Mapping[str, Pin] | None = None) -> Judge:
         """Sizes share a judge and its caches, unless the number of workers changes a CPU device's speed."""
-        machine = Machine.of(self.cluster, self.dtype_bytes, min(size, self.cluster.devices_per_node))
+        machine = Machine.of(
+            self.cluster, self.dtype_bytes, min(size, self.cluster.devices_per_node), self.engine
+        )
         key = (machine.speed, bool(pins))
         if key not in self._judges:
             self._judges[key] = Judge(self.flow, machine, pins)
@@ -129,17 +135,14 @@ class _Search:
             for index, pin in enumerate(judge.pins)
         ]
         chain = Chain(judge, allowed, self.seed)
-        iterations = len(judge.calls) * min(400, 15 * size * size)
+        iterations = len(judge.calls) * min(4000, 100 * size * size)
         if self.bound(size) == inf or all(judge.pins):
-            iterations = min(iterations, 200)
-        starts = [chain.fastest(), symmetric_state(judge, size)[0]]
-        for restart in range(RESTARTS):
-            chain.anneal(starts[restart % 2], iterations)
-        chain.anneal(chain.best(1)[0][0], iterations, hot=HOT / 4)
+            iterations = min(iterations, 1000)
+        chain.run([chain.fastest(), symmetric_state(judge, size)[0]], iterations)
         return chain.best(FINALISTS if size <= 128 else 1)
 
     def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
-        return estimate(self.flow, self.cluster, placements, self.dtype_bytes)
+        return estimate(self.flow, self.cluster, placements, self.dtype_bytes, self.engine)
 
 
 def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan) -> dict[str, Pin]:
@@ -149,7 +152,14 @@ def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan)
         if how not in ("search", "symmetric"):
             raise unknown("kind of plan", how, ("search", "symmetric"))
         return {}
-    pins = parse_pins(how.calls if isinstance(how, Plan) else how)
+    if isinstance(how, Plan):  # a cache that cannot hold one of this job's sequences is sized again
+        needs = {call.name: sum(longest(call.work)) for call in flow.placed}
+        small = [name for name, at in how.calls.items() if (at.kv_cache_tokens or inf) < needs.get(name, 0)]
+        pins = parse_pins(
+            how.calls | {name: replace(how.calls[name], kv_cache_tokens=None) for name in small}
+        )
+    else:
+        pins = parse_pins(how)
     check_pins(pins, flow, cluster)
     if isinstance(how, Plan) and (missing := [call.name for call in flow.placed if call.name not in pins]):
         raise PlanError(f"The plan does not place {', '.join(missing)}: it is for another job. Plan again.")
@@ -201,7 +211,7 @@ def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
     own = search.cluster
 
     def fits(cluster: Cluster) -> bool:
-        other = _Search(search.flow, cluster, search.seed, search.dtype_bytes)
+        other = _Search(search.flow, cluster, search.seed, search.dtype_bytes, search.engine)
         return other.bound(cluster.size) < inf and (other.symmetric().fits or other.best({}).fits)
 
     if include_own and fits(own):

@@ -36,9 +36,7 @@ def _climb(judge: Judge, size: int, zero: int, offloaded: frozenset[str]) -> tup
             )
             for index, call in enumerate(judge.calls)
         )
-        verdict = judge.verdict(state)
-        assert verdict is not None
-        return state, verdict, rungs
+        return state, judge.full_verdict(state), rungs
 
     current = judged(dict.fromkeys(ladders, 0))
     while current[1].overflow or _cramped(judge, current[0]):

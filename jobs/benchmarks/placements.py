@@ -1,0 +1,129 @@
+"""Simulated PPO steps on H100s: the searched plan against three fixed ways to place the models.
+
+    python -m jobs.benchmarks.placements
+
+All four run on the same estimator and engine constants, so the table compares placements, not systems.
+Each baseline gets its best degrees, ZeRO stage, offload, micro-batches and recomputation.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from math import inf
+
+from planner.cluster import Cluster
+from planner.graph import Dataflow
+from planner.judge import Judge, State
+from planner.machine import Machine
+from planner.search import estimate, make_plan
+
+from .flows import fixed_work, ppo, shape
+
+MODELS = {
+    "8B": "meta-llama/Llama-3.1-8B",
+    "14B": "Qwen/Qwen3-14B",
+    "32B": "Qwen/Qwen3-32B",
+    "70B": "meta-llama/Llama-3.1-70B",
+}
+SETTINGS = (("8B", "8B", 16), ("14B", "8B", 32), ("32B", "8B", 64), ("70B", "8B", 128), ("70B", "70B", 128))
+TOKENS_PER_GPU = 2**16  # a step; half are prompt and half response
+PARTITIONS = 12  # the most promising, which are tuned in full
+
+
+def best_degrees(judge: Judge, cluster: Cluster, meshes: Mapping[str, range]) -> float:
+    """Each model on its mesh, in one layout for generation and one for the rest, by coordinate descent."""
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for index, call in sorted(enumerate(judge.calls), key=lambda item: item[1].kind != "train"):
+        groups.setdefault((str(call.model), call.kind == "generate"), []).append(index)
+    settings = []
+    for (model, _), members in groups.items():
+        mesh = meshes[model]
+        ways = product(judge.ranked(members[0], mesh), (False, True))
+        settings.append([{i: judge.choice(i, mesh, *way, offload) for i in members} for way, offload in ways])
+    if not all(settings):
+        return inf
+
+    def state_of(chosen: list[dict]) -> State:
+        merged = {index: choice for setting in chosen for index, choice in setting.items()}
+        return tuple(merged[index] for index in range(len(merged)))
+
+    def merit(chosen: list[dict]) -> tuple[float, float]:
+        verdict = judge.full_verdict(state_of(chosen))
+        return verdict.overflow, verdict.score
+
+    best = inf
+    for start in (0, 1):  # from each group's fastest layout, resident and offloaded
+        chosen, before = [options[start] for options in settings], None
+        while chosen != before:
+            before = chosen
+            for group, options in enumerate(settings):
+                changed = ([*chosen[:group], option, *chosen[group + 1 :]] for option in options)
+                chosen = min([chosen, *changed], key=merit)
+        plan = estimate(judge.flow, cluster, judge.placements(state_of(chosen)))
+        best = min(best, plan.step_seconds if plan.fits else inf)
+    return best
+
+
+def partitions(judge: Judge, cluster: Cluster) -> Iterator[dict[str, range]]:
+    """Ways to give each model its own GPUs, best first by the time that each call would take alone."""
+    node, models = cluster.devices_per_node, list(judge.flow.models)
+    sizes = sorted({1, 2, *range(node // 2, cluster.size, node // 2)})
+    alone = {
+        (call.name, size): judge.menu(index, range(size), *ways[0]).alone.seconds if ways else inf
+        for index, call in enumerate(judge.calls)
+        for size in sizes
+        for ways in [judge.ranked(index, range(size))]
+    }
+    ranked = []
+    for split in product(sizes, repeat=len(models)):
+        if cluster.size - node < sum(split) <= cluster.size:
+            given, phases = (
+                dict(zip(models, split, strict=True)),
+                {"generate": 0.0, "infer": 0.0, "train": 0.0},
+            )
+            for call in judge.calls:
+                phases[call.kind] = max(phases[call.kind], alone[call.name, given[str(call.model)]])
+            ranked.append((sum(phases.values()), -sum(split), split))
+    for *_, split in sorted(ranked)[:PARTITIONS]:
+        meshes, start = {}, 0
+        # Whole nodes go first, so that few meshes are out of step with the nodes.
+        for model, size in sorted(zip(models, split, strict=True), key=lambda m: (m[1] % node > 0, -m[1])):
+            meshes[model], start = range(start, start + size), start + size
+        yield meshes
+
+
+def compare(flow: Dataflow, cluster: Cluster) -> tuple[float, float, list[float]]:
+    """The searched step, its lower bound, and the symmetric, colocated and separate steps."""
+    plan = make_plan(flow, cluster)
+    judge = Judge(flow, Machine.of(cluster))
+    colocated = best_degrees(judge, cluster, dict.fromkeys(flow.models, range(cluster.size)))
+    separate = min(best_degrees(judge, cluster, meshes) for meshes in partitions(judge, cluster))
+    return (
+        plan.step_seconds,
+        plan.lower_bound_seconds,
+        [plan.symmetric_step_seconds or inf, colocated, separate],
+    )
+
+
+def main() -> None:
+    print(
+        "| Actor + critic | GPUs | Context | Searched | Lower bound | Symmetric | verl-style | OpenRLHF-style |"
+    )
+    print("|---|--:|--:|--:|--:|--:|--:|--:|")
+    for context, (actor, critic, gpus) in product((2048, 8192), SETTINGS):
+        work = fixed_work(gpus * TOKENS_PER_GPU // context, context // 2, context // 2, minibatches=8)
+        flow = ppo(shape(MODELS[actor]), shape(MODELS[critic]), work)
+        searched, bound, others = compare(flow, Cluster(gpus // 8, 8, "h100"))
+        cells = [f"{other / searched:.2f}x" if other < inf else "no fit" for other in others]
+        row = [
+            f"{actor} + {critic}",
+            str(gpus),
+            f"{context:,}",
+            f"{searched:.1f} s",
+            f"{bound:.1f} s",
+            *cells,
+        ]
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

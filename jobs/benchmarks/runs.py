@@ -1,0 +1,178 @@
+"""Rows of published measurements, turned into the planner's own calls and placements, and priced."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import ceil
+from typing import Any, Literal, NamedTuple
+
+from planner.cluster import Cluster
+from planner.cost import call_seconds
+from planner.graph import Call, Dataflow, Kind, Model, Work
+from planner.hardware import GIB, Hardware, recognise
+from planner.layout import Layout, Placement
+from planner.machine import Engine, Machine
+from planner.memory import held_bytes, shares, working_bytes
+from planner.model import ModelShape
+from planner.options import Menu
+from planner.plan import Plan
+from planner.search import estimate, make_plan
+
+from .flows import fixed_work, ppo
+
+Row = Mapping[str, str]
+Table = Literal["training", "generation", "rlhf"]
+
+# What each source says of its software. Any other gets the first.
+ENGINE = Engine(chunked_head=False)
+ENGINES = {
+    "ultrascale": replace(ENGINE, balanced_stages=True, scatters_gradients=False),
+    "llm_foundry": replace(ENGINE, gradient_bytes=2),
+    "real_v1": replace(ENGINE, cuda_graphs=False, gradient_bytes=2),
+}
+# Factors on a GPU's default constants for one source's software and network, from `jobs.benchmarks.fit`.
+FACTORS = {
+    "ultrascale": {"attention_efficiency": 0.63, "launch_seconds": 1.29, "network_gb_per_s": 0.431},
+    "llm_foundry": {"matmul_efficiency": 1.01, "attention_efficiency": 0.754},
+    "megatron_2205": {"matmul_efficiency": 1.1},
+    "llm_inference_bench/vLLM": {"kernel_seconds": 1.35, "sample_seconds": 4.32, "link_seconds": 0.841},
+    "llm_inference_bench/TensorRT-LLM": {
+        "kernel_seconds": 1.09,
+        "sample_seconds": 0.86,
+        "link_seconds": 0.566,
+    },
+    "trtllm_docs/TensorRT-LLM": {"sample_seconds": 0.692},
+    "real_v1": {"launch_seconds": 2.12, "matmul_efficiency": 0.663},
+}
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    memory_gib: float
+
+
+class Setting(NamedTuple):
+    hardware: Hardware
+    engine: Engine
+
+
+def table(row: Row) -> Table:
+    return "rlhf" if "actor_layers" in row else "generation" if "gen_len" in row else "training"
+
+
+def measured_seconds(row: Row) -> float | None:
+    text = (row.get("latency_s") or row.get("step_time_s") or "").strip()
+    return float(text) if text else None
+
+
+def software(row: Row) -> str:
+    return "/".join(part for part in (row.get("source"), row.get("framework")) if part)
+
+
+def gpu(row: Row) -> Hardware:
+    hardware = recognise(f"{row['gpu']} {_whole(row, 'gpu_mem_gb', 80)}GB")
+    if hardware is None:
+        raise ValueError(f"there is no profile for the GPU {row['gpu']!r}")
+    return hardware
+
+
+def setting(row: Row, hardware: Hardware, factors: Mapping[str, float]) -> Setting:
+    scaled: dict[str, Any] = {key: getattr(hardware, key) * factor for key, factor in factors.items()}
+    return Setting(replace(hardware, **scaled), ENGINES.get(row.get("source", ""), ENGINE))
+
+
+def predict(row: Row, on: Setting | None = None) -> Prediction | None:
+    """None for a row of another RLHF system, which gives no placement."""
+    hardware, engine = on or setting(row, gpu(row), FACTORS.get(software(row), {}))
+    if table(row) == "rlhf":
+        if not row.get("tp") and "search" not in row.get("system", ""):
+            return None
+        plan = _rlhf_plan(row, hardware, engine)
+        return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
+
+    tp, pp, length = _whole(row, "tp"), _whole(row, "pp"), _whole(row, "seq_len")
+    layout = Layout(_whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp))), tp, pp)
+    at = Placement(range(layout.size), layout)
+    kind: Kind = "generate"
+    if table(row) == "generation":
+        work = fixed_work(_whole(row, "batch_seqs"), _whole(row, "prompt_len"), _whole(row, "gen_len"))
+    else:
+        kind, micro, recompute = "train", _whole(row, "micro_batch_seqs"), row.get("recompute") or "none"
+        batch = _whole(row, "global_batch_seqs", layout.dp * micro * _whole(row, "micro_batches"))
+        work = fixed_work(batch, 1, length - 1)
+        at = replace(
+            at,
+            zero={0: 0, 3: 3}.get(_whole(row, "zero_stage", 0), 1),
+            micro_batch_tokens=micro * length,
+            recompute=recompute == "full",
+            sequence_parallel=bool(_whole(row, "sequence_parallel", 0)),
+        )
+        engine = replace(engine, virtual_stages=_whole(row, "virtual_stages"))
+        if "unfused" in row.get("kernels", ""):
+            engine = replace(engine, attention="stored" if recompute in ("none", "full") else "recomputed")
+    dtype_bytes = 4 if row.get("dtype") in ("fp32", "float32") else 2
+    machine = Machine(hardware, _whole(row, "gpus_per_node", 8), dtype_bytes, engine=engine)
+    shape = _shape(row)
+    if kind == "generate":  # with the KV cache that memory allows, and so in waves where that is too small
+        at = Menu(
+            machine, Model(shape), Call("run", kind, work=work), at, {"micro_batch_tokens": 16384}
+        ).alone.placement
+    return Prediction(
+        call_seconds(machine, kind, shape, work, at), _tensor_gib(machine, kind, shape, work, at)
+    )
+
+
+def _tensor_gib(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
+    """Published memory is the allocator's, so it leaves out the process and its libraries."""
+    stages = shares(machine, shape, at).stages
+    return (
+        max(
+            sum(held_bytes(machine, kind, stage, at))
+            + sum(working_bytes(machine, kind, shape, work, at, index).values())
+            for index, stage in enumerate(stages)
+            if stages.index(stage) == index
+        )
+        / GIB
+    )
+
+
+def _rlhf_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
+    """A row with degrees is ReaL's heuristic plan. One without is searched."""
+    batch, prompt, new = (_whole(row, key) for key in ("batch_seqs", "prompt_len", "gen_len"))
+    work = fixed_work(batch, prompt, new, minibatches=_whole(row, "ppo_minibatches"))
+    flow = ppo(_shape(row, "actor_"), _shape(row, "critic_"), work)
+    cluster = Cluster(1, _whole(row, "gpus_per_node", 8), hardware).resized(_whole(row, "n_gpus"))
+    if not row.get("tp"):
+        return make_plan(flow, cluster, engine=engine)
+    layout = Layout(_whole(row, "dp"), _whole(row, "tp"), _whole(row, "pp"))
+    return estimate(flow, cluster, _heuristic(flow, layout, prompt + new), engine=engine)
+
+
+def _heuristic(flow: Dataflow, layout: Layout, length: int) -> dict[str, Placement]:
+    """All calls on all devices, two micro-batches per stage, recomputation, and frozen models offloaded."""
+    placements = {}
+    for call in flow.placed:
+        sequences = call.work.sequences / layout.dp / (call.work.minibatches if call.kind == "train" else 1)
+        micro = ceil(sequences / (2 * layout.pp if layout.pp > 1 else 1))
+        placements[call.name] = Placement(
+            range(layout.size),
+            layout,
+            micro_batch_tokens=micro * (call.work.max_prompt_tokens if call.kind == "generate" else length),
+            recompute=call.kind == "train",
+            sequence_parallel=call.kind != "generate",
+            offload=flow.trainer(str(call.model)) is None,
+        )
+    return placements
+
+
+def _shape(row: Row, prefix: str = "") -> ModelShape:
+    layers, hidden, heads, ffn, vocab = (
+        int(float(row[prefix + key])) for key in ("layers", "hidden", "heads", "ffn", "vocab")
+    )
+    kv_heads, head_dim = _whole(row, prefix + "kv_heads", heads), _whole(row, "head_dim", hidden // heads)
+    gated, tied = bool(_whole(row, "gated_mlp")), bool(_whole(row, "tied_embeddings", 0))
+    return ModelShape(layers, hidden, heads, kv_heads, head_dim, ffn, vocab, gated, tied)
+
+
+def _whole(row: Row, key: str, default: int = 1) -> int:
+    text = (row.get(key) or "").strip()
+    return int(float(text)) if text else default

@@ -1,0 +1,79 @@
+import pytest
+
+from planner.catalog import known_config
+from planner.cluster import Cluster
+from planner.errors import PlanError
+from planner.hardware import H100, Hardware, recognise
+from planner.model import ModelShape
+
+
+@pytest.mark.parametrize(
+    ("reported", "memory_gb_per_s"),
+    [
+        ("NVIDIA H100 80GB HBM3", 3350),
+        ("NVIDIA H100 PCIe", 2000),
+        ("NVIDIA H100 NVL", 3900),
+        ("NVIDIA A100-SXM4-40GB", 1555),
+        ("A100-80G", 2039),
+        ("NVIDIA A800-SXM4-80GB", 2039),
+        ("H200", 4800),
+        ("NVIDIA GB200", 8000),
+        ("L40S", 864),
+    ],
+)
+def test_gpu_names(reported, memory_gb_per_s):
+    assert recognise(reported).memory_gb_per_s == memory_gb_per_s
+
+
+@pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A10G", "H20", "L40", ""])
+def test_other_gpus_are_not_mistaken(reported):
+    assert recognise(reported) is None
+
+
+def test_other_hardware_is_described_by_its_differences():
+    hardware = Cluster(device={"like": "h100", "memory_gib": 94}).hardware
+    assert (hardware.memory_gib, hardware.tflops, hardware.origin) == (94, H100.tflops, "assumed")
+    assert Hardware.from_dict(hardware.to_dict()) == hardware
+    assert [Cluster(device=name).hardware.origin for name in ("a100", "h200")] == ["fitted", "datasheet"]
+
+
+@pytest.mark.parametrize(
+    ("cluster", "message"),
+    [
+        ({"device": "h10"}, "Did you mean 'h100'"),
+        ({"nodes": 0}, "nodes is 0"),
+        ({"device": {"like": "h100", "memory_gb": 94}}, "Did you mean 'memory_gib'"),
+        ({"device": {"like": "h100", "tflops": 0}}, "tflops is 0"),
+        ({"device": {"like": "h100", "tflops": "fast"}}, "positive number"),
+        ({"device": {"memory_gib": 94}}, "lacks name"),
+        ({"device": H100.to_dict() | {"version": 2}}, "version 2"),
+    ],
+)
+def test_a_wrong_cluster_is_explained(cluster, message):
+    with pytest.raises(PlanError, match=message):
+        Cluster(**cluster)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("meta-llama/Llama-2-7b-chat-hf", 6.74),
+        ("meta-llama/Meta-Llama-3-8B-Instruct", 8.03),
+        ("meta-llama/Llama-3.2-3B", 3.21),
+        ("meta-llama/Llama-3.1-70B", 70.6),
+        ("meta-llama/Llama-3.1-405B", 406),
+        ("Qwen/Qwen2.5-0.5B-Instruct", 0.494),
+        ("Qwen/Qwen2.5-7B", 7.62),
+        ("Qwen/Qwen2.5-72B", 72.7),
+        ("Qwen/Qwen3-8B", 8.19),
+        ("Qwen/Qwen3-32B", 32.8),
+        ("Qwen/Qwen3-30B-A3B", 30.5),
+        ("Qwen/Qwen3-235B-A22B", 235),
+    ],
+)
+def test_catalog_shapes_have_their_published_sizes(name, billions):
+    assert ModelShape.from_config(known_config(name)).parameters / 1e9 == pytest.approx(billions, rel=0.002)
+
+
+def test_a_name_that_is_only_similar_is_not_in_the_catalog():
+    assert known_config("someone/Qwen3-8B") is known_config("Qwen/Qwen3-8B-AWQ") is None
