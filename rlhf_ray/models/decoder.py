@@ -231,12 +231,14 @@ class Stage(_Block):
 
     def _embed(self, batch: Batch) -> Tensor:
         """This rank's term of the sum: zeros for the tokens whose rows are elsewhere."""
+        token = self.numerics.frozen_token
+        frozen = token - self.vocab.start if token is not None and token in self.vocab else None
         if self.tp.size == 1:
-            x = functional.embedding(batch.tokens, self.w["embedding"])
+            x = functional.embedding(batch.tokens, self.w["embedding"], frozen)
         else:
             local = batch.tokens - self.vocab.start
             inside = local.clamp(0, len(self.vocab) - 1)
-            x = functional.embedding(inside, self.w["embedding"]) * (inside == local)[:, None]
+            x = functional.embedding(inside, self.w["embedding"], frozen) * (inside == local)[:, None]
         if self.shape.learned_positions:
             x = x.add(
                 functional.embedding(batch.positions, self.w["positions"]), alpha=int(self.tp.rank == 0)

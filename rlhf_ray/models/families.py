@@ -23,6 +23,7 @@ class Family:
     windows: Literal["none", "all", "by_layer"] = "none"
     attention_softcap: bool = False
     logit_softcap: bool = False
+    pad_learns: bool = False  # else the pad token's embedding gets no gradient as an input
 
 
 _LLAMA = {
@@ -79,8 +80,8 @@ FAMILIES = {
     "gemma": Family("Gemma", _LLAMA, gemma=True),
     "gemma2": replace(_GEMMA3, classes="Gemma2", attention_softcap=True),
     "gemma3_text": _GEMMA3,
-    "gpt2": Family("GPT2", _GPT2, "transformer", "h", transposed=True),
-    "gpt_neox": Family("GPTNeoX", _NEOX, "gpt_neox", head="embed_out", qkv_by_head=True),
+    "gpt2": Family("GPT2", _GPT2, "transformer", "h", transposed=True, pad_learns=True),
+    "gpt_neox": Family("GPTNeoX", _NEOX, "gpt_neox", head="embed_out", qkv_by_head=True, pad_learns=True),
     "qwen3_moe": Family("Qwen3Moe", _QWEN3_MOE, windows="all"),
     "mixtral": Family("Mixtral", _MIXTRAL, windows="all"),
 }
@@ -108,6 +109,7 @@ class Numerics:
     logit_softcap: float | None
     parallel_residual: bool
     normalize_gates: bool  # the chosen experts' weights add up to 1
+    frozen_token: int | None  # its embedding gets no gradient as an input
 
 
 def config_object(config: Mapping[str, Any]) -> Any:
@@ -139,6 +141,7 @@ def numerics(config_dict: Mapping[str, Any], shape: ModelShape) -> Numerics:
                 None if shape.learned_positions else kind if kind in rope else "all",
             )
         )
+    pad = None if family.pad_learns else config.pad_token_id
     return Numerics(
         norm_eps=first("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"),
         activation=first("hidden_act", "hidden_activation", "activation_function"),
@@ -147,6 +150,7 @@ def numerics(config_dict: Mapping[str, Any], shape: ModelShape) -> Numerics:
         logit_softcap=config.final_logit_softcapping if family.logit_softcap else None,
         parallel_residual=declared.get("use_parallel_residual", False),
         normalize_gates=declared.get("norm_topk_prob", True),
+        frozen_token=pad if pad is None or pad >= 0 else pad + shape.vocab,
     )
 
 

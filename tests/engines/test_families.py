@@ -15,6 +15,7 @@ LAYOUTS = [Layout(), Layout(tp=2, pp=2), Layout(dp=2, tp=2), Layout(tp=4), Layou
 
 def check_gradients(pool, spec, reference, layouts):
     batch = ranks.sequences()
+    batch.tokens[3][4] = tiny.EOS_ID  # also the pad token, whose embedding most families do not train
     loss = plain.weighted_loss(reference, batch)
     loss.backward()
     expected = plain.stored(reference, gradients=True)
