@@ -67,7 +67,9 @@ def __getattr__(name: str) -> Any:
 def _refuse_shadowed_planner() -> None:
     """`planner` is a common name. Ray's workers import from the working directory too, so that counts."""
     found = importlib.util.find_spec("planner")
-    for path in map(Path, filter(None, [found.origin if found else None, "planner.py", "planner/__init__.py"])):
+    for path in map(
+        Path, filter(None, [found.origin if found else None, "planner.py", "planner/__init__.py"])
+    ):
         if path.exists() and not (path.name == "__init__.py" and path.with_name("shards.py").exists()):
             raise JobError(
                 f"{path.resolve()} hides the package `planner`, which is part of rlhf-ray. Rename it, or run "

@@ -59,7 +59,7 @@ class Experiment:
         self._data = settings.parse(settings.Data, data, "data")
         self._batch_size: int = settings.parse(PositiveInt, batch_size, "batch_size")
         self._steps: int | None = settings.parse(PositiveInt | None, steps, "steps")
-        self._epochs: int = settings.parse(PositiveInt, 1 if epochs is None else epochs, "epochs")
+        self._epochs: int | None = settings.parse(PositiveInt | None, epochs, "epochs")
         self._dtype: Dtype = settings.parse(Dtype, dtype, "dtype")
         self._workload: settings.Workload | None = settings.parse(
             settings.Workload | None, workload, "workload"
@@ -116,12 +116,12 @@ class Experiment:
     @property
     def _last_row(self) -> int | None:
         """Where the stream of rows ends, if the run's length is in epochs."""
-        return self._epochs * len(self._train) if self._steps is None else None
+        return self._epochs * len(self._train) if self._epochs else None
 
-    def _last_step(self, step: int = 0, position: int = 0) -> int:
-        """The run's length, given that `step` steps have read `position` rows."""
+    def _last_step(self, step: int = 0, position: int = 0) -> int | None:
+        """The run's length, if it has one, given that `step` steps have read `position` rows."""
         if self._last_row is None:
-            return self._steps or 0
+            return self._steps
         return step + max(0, math.ceil((self._last_row - position) / self._batch_size))
 
     def _take(self, position: int) -> list[Example]:
@@ -137,6 +137,12 @@ class Experiment:
         _ = self._train, self._eval
         self._program.check_files()
         self._program.steps = self._last_step()
+        for role in self._program.trained:
+            config = self._program.models[role].config
+            if config.schedule != "constant" and not (config.decay_steps or self._program.steps):
+                raise JobError(
+                    f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
+                )
         vars(self).pop("_dataflow", None)  # it may have taken a model's shape from its name
 
     def _load(self, split: Literal["train", "eval"]) -> Dataset:

@@ -79,7 +79,7 @@ class Job(Settings):
             self.data,
             batch_size=self.batch_size,
             steps=self.steps,
-            epochs=self.epochs,
+            epochs=self.epochs if self.steps or self.epochs else 1,
             seed=self.seed,
             dtype=self.dtype,
             workload=self.workload,

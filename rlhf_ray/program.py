@@ -153,9 +153,7 @@ class Program:
             staleness = node.staleness if isinstance(node, Generate) else 0
             base_only = isinstance(node, Infer) and node.base_only
             calls.append(flow.Call(node.name, kind, node.role, inputs, outputs, work, staleness, base_only))
-        models = {
-            role: flow.Model(self._shape(model), model.follows) for role, model in self.models.items()
-        }
+        models = {role: flow.Model(self._shape(model), model.follows) for role, model in self.models.items()}
         return flow.Dataflow(models, tuple(calls))
 
     def _work(self, node: Generate | Infer | Train, rows: int, lengths: Lengths) -> flow.Work:
@@ -174,7 +172,9 @@ class Program:
     def _shape(self, model: ModelHandle) -> ModelShape:
         """Until a model's files are needed anyway, a well-known one is planned by its name, with no download."""
         path, lora = str(model.config.path), model.config.lora
-        known = None if "specs" in vars(self) or model.config.stock or Path(path).exists() else known_config(path)
+        known = (
+            None if "specs" in vars(self) or model.config.stock or Path(path).exists() else known_config(path)
+        )
         if known:
             rank, targets = (lora.rank, tuple(lora.targets or ())) if lora else (0, ())
             return ModelShape.from_config(known, int(model.head != "lm"), rank, targets)

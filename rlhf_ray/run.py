@@ -13,7 +13,7 @@ from planner.plan import Plan
 from planner.tasks import END
 
 from . import checkpoint, summary
-from .errors import RunError
+from .errors import JobError, RunError
 from .evaluation import Evaluation
 from .hardware import ray_cluster
 from .nodes import BATCH
@@ -165,7 +165,10 @@ class Run:
 
     @property
     def _last_step(self) -> int:
-        return self._experiment._last_step(self.step, self._states[BATCH]["position"])
+        last = self._experiment._last_step(self.step, self._states[BATCH]["position"])
+        if last is None:
+            raise JobError("Say how far to go: run.steps(count), or the experiment's `steps` or `epochs`.")
+        return last
 
     def _schedule(self, done: dict[str, int]) -> None:
         self._scheduler = Scheduler(self._deployed.tasks, self._dispatcher, done)

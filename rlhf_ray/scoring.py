@@ -48,7 +48,7 @@ def started_scorers(experiment: Experiment) -> Iterator[dict[str, scorers.Reward
             if config.function is None:
                 scorer = scorers.HttpReward(str(config.url), columns, name=name, **config.options)
             else:
-                steps = experiment._last_step()
+                steps = experiment._last_step() or 0
                 scorer = scorers.FunctionReward(
                     config.function, columns, name=name, max_steps=steps, **config.options
                 )

@@ -61,9 +61,9 @@ class Model(Settings):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _from_path(cls, given: Any) -> Any:
-        if given is None:
-            return {}
-        return given if isinstance(given, Mapping | cls) else {"path": _as_path(given)}
+        if isinstance(given, Mapping):
+            return {key: _as_path(value) for key, value in given.items()}
+        return given if isinstance(given, cls) else {"path": _as_path(given)}
 
     def lr_at(self, step: int, steps: int | None) -> float:
         """The learning rate of a step, counted from 1, in a run of `steps`."""

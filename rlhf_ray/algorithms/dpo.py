@@ -11,6 +11,8 @@ from ..graph import Graph
 from ..settings import Model
 from .arguments import algorithm
 
+TIE = 1e-4  # a smaller margin is rounding between the two models' passes, as at the first step
+
 
 @algorithm
 def dpo(
@@ -28,4 +30,4 @@ def dpo_loss(outputs: Outputs, ref: Tensor, beta: float) -> tuple[Tensor, dict[s
     assert outputs.logprobs is not None
     chosen, rejected = (beta * (outputs.logprobs - ref).sum(1)).view(-1, 2).T
     margin = chosen - rejected
-    return -logsigmoid(margin), {"margin": margin, "accuracy": (margin > 0).float()}
+    return -logsigmoid(margin), {"margin": margin, "accuracy": (margin > TIE).float()}

@@ -103,7 +103,9 @@ def minibatches(ids: list[SampleId], count: int, split_groups: bool) -> list[np.
     return [np.flatnonzero(np.isin(rows, run)) for run in np.array_split(distinct, min(count, len(distinct)))]
 
 
-def loss_terms(node: Train, outputs: Outputs, arguments: Mapping[str, list]) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+def loss_terms(
+    node: Train, outputs: Outputs, arguments: Mapping[str, list]
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """Calls the algorithm's loss, and checks that it gives one term per unit."""
     tensors = {name: _to(collate(entries), outputs.mask.device) for name, entries in arguments.items()}
     returned = node.loss(outputs, **tensors)

@@ -111,7 +111,9 @@ class Pool:
 
     def _join(self) -> None:
         devices = sorted(self.workers)
-        (meeting,) = self.run("start-up", lambda _, worker: worker.host_meeting.remote(), devices[:1]).values()
+        (meeting,) = self.run(
+            "start-up", lambda _, worker: worker.host_meeting.remote(), devices[:1]
+        ).values()
         timeout = timedelta(seconds=self._call_timeout)
         types = self.run("start-up", lambda _, worker: worker.join.remote(devices, meeting, timeout))
         self.device_type = types[devices[0]]
@@ -134,7 +136,7 @@ class Pool:
                 return WorkerLostError(f"The worker of device {pings[ping]} died during {what}.\n{death}")
         if not isinstance(error, ray.exceptions.RayTaskError):
             return WorkerLostError(f"The worker of device {device} was lost during {what}.\n{error}")
-        return RunError(f"{what} failed on device {device}:\n{error.traceback_str}")
+        return RunError(f"{what} failed on device {device}:\n{error}")
 
 
 def _used(placements: Mapping[str, Placement]) -> set[int]:

@@ -96,7 +96,7 @@ class Worker:
         return f"device {self._number}"
 
     def host_meeting(self) -> Meeting:
-        return self._world.host_meeting(Path(ray.get_runtime_context().get_session_dir()))
+        return self._world.host_meeting(Path(ray.get_runtime_context().get_temp_dir()))
 
     def join(self, devices: list[int], meeting: Meeting, timeout: timedelta) -> str:
         self._ranks = {device: rank for rank, device in enumerate(devices)}

@@ -3,6 +3,7 @@
 import os
 import socket
 import uuid
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -17,6 +18,11 @@ class World:
     def __init__(self, host: str, device: torch.device) -> None:
         self._host, self._device = host, device
         self._listener: socket.socket | None = None
+        if device.type == "cpu" and hasattr(os, "SCHED_BATCH"):
+            # gloo's I/O thread preempts the thread that wakes it, then spins on a lock that this one holds.
+            # Threads that do not preempt make a small all-reduce several times faster where cores are scarce.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         for name, addresses in psutil.net_if_addrs().items():
             if any(address.address == host for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -1,0 +1,159 @@
+"""Job files, and what the command line does before any worker starts."""
+
+import json
+import sys
+
+import pytest
+import yaml
+
+from rlhf_ray import cli
+from rlhf_ray.job import load_job
+from rlhf_ray.runtime import connection
+
+from .conftest import ROOT
+from .harness import PROMPTS
+
+
+@pytest.fixture
+def job(tmp_path, models, monkeypatch):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PROMPTS))
+    (tmp_path / "jobs/rewards.py").write_text(
+        "def score(completions, answer, **_):\n    return answer\n"
+        "def broken(completions, **_):\n    return 1 / 0\n"
+        "def needy(completions, solution):\n    return solution\n"
+    )
+    content = {
+        "algorithm": {"name": "ppo"},
+        "models": {"actor": {"path": models.actor}},
+        "rewards": [{"function": "rewards.py:score"}, {"model": models.encoder}],
+        "data": {"train": "rows.jsonl"},
+        "generation": {"max_new_tokens": 4},
+        "cluster": {"devices_per_node": 2, "device": "cpu"},
+    }
+    (tmp_path / "jobs/job.yaml").write_text(yaml.safe_dump(content))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "jobs/job.yaml"
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command line as on a machine with no Ray yet, where starting one fails the test."""
+    monkeypatch.setattr(connection, "is_external", lambda: False)
+    monkeypatch.setattr(connection, "connected", lambda: pytest.fail("Ray was started"))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rlhf-ray", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("batchsize=4", "unknown key 'batchsize'. Did you mean 'batch_size'?"),
+        ("algorithm.kl_coeff=0", "Did you mean 'kl_coef'?"),
+        ("algorithm.name=pp0", "Did you mean 'ppo'?"),
+        ("algorithm.minibatches=0", "algorithm.minibatches: input should be greater than 0"),
+        ("models.actor.lr=fast", "models.actor.lr: input should be a valid number"),
+        ("models.critc.lr=1e-5", "Did you mean 'critic'?"),
+        ("models.actor.path=./nowhere", "nowhere"),
+        ("models.critic.ema=0.9", "models.critic.ema is for a reference model"),
+        ("generation.min_new_tokens=9", "min_new_tokens (9) is more than max_new_tokens (4)"),
+        ("generation.max_new_tokens=512", "leaves no room for a prompt"),
+        ("data.train=missing.jsonl", "missing.jsonl: file not found"),
+        ("data.max_prompt_tokens=12", "rows.jsonl:3"),
+        ("rewards=[]", "rewards is required"),
+        ("rewards.0.function=jobs/rewards.py:scor", "Did you mean 'score'?"),
+        ("rewards.0.function=jobs/rewards.py:needy", "solution"),
+        ("rewards.0.label=1", "label does not apply to a function reward"),
+        ("rewards.1.label=happy", "NEGATIVE, POSITIVE"),
+        ("rewards.2.weight=1", "rewards is a list of 2"),
+        ("plan={actor_gen: {devices: [0, 1], dp: 4}}", "actor_gen"),
+        ("plan={actor_gen: {devices: 0-3, dp: 4}}", "actor_gen"),
+        ("plan={actor_gne: {devices: [0]}}", "actor_gen"),
+        ("plan=missing.json", "missing.json"),
+        ("cluster.device=h10", "h100"),
+        ("cluster.nodes=3", "wanted 6 x cpu on 3 nodes, but only this machine is available"),
+        ("cluster={devices_per_node: 64, device: h100}", "wanted 64 x h100"),
+        ("steps=[", "not valid YAML"),
+        ("steps", "dotted.key=value"),
+    ],
+)
+def test_a_wrong_job_exits_2_with_one_message(override, message, job, command):
+    status, out, err = command("train", job, override)
+    assert (status, out) == (2, "")
+    assert message in err and err.count("Error: ") == 1 and "Traceback" not in err
+
+
+def test_a_language_model_is_refused_as_a_reward(job, command, models):
+    status, _, err = command("train", job, f"rewards.1.model={models.actor}")
+    assert status == 2 and "not a sequence classifier" in err
+
+
+def test_a_repeated_key_is_refused_with_its_line(job, command):
+    job.write_text("steps: 1\nseed: 0\nsteps: 2\n")
+    assert command("plan", job)[::2] == (
+        2,
+        f"Error: {job}, line 3: not valid YAML: the key 'steps' is repeated.\n",
+    )
+
+
+def test_a_users_planner_module_is_named(job, command, tmp_path):
+    (tmp_path / "planner.py").touch()
+    status, _, err = command("plan", job)
+    assert status == 2 and "planner.py hides the package" in err
+
+
+def test_paths_follow_the_job_file_but_overrides_the_working_directory(job, tmp_path):
+    loaded = load_job(
+        job, ["data.eval=held.jsonl", "output=out", "models.actor.lr=3e-6", "models.ref=org/name"]
+    )
+    assert (loaded.data.train, loaded.data.eval) == (
+        str(job.with_name("rows.jsonl")),
+        str(tmp_path / "held.jsonl"),
+    )
+    assert loaded.rewards[0].function == f"{job.with_name('rewards.py')}:score"
+    assert (loaded.output, loaded.models["actor"].lr) == (str(tmp_path / "out"), 3e-6)
+    assert loaded.models["ref"].path == "org/name"
+
+
+def test_a_saved_plan_is_the_printed_one_and_can_be_used_again(job, command):
+    status, out, _ = command("plan", job, "--json", "--out", "saved.json", "--html", "plan.html")
+    plan = json.loads(out)
+    assert status == 0 and plan["step_seconds"] <= plan["symmetric_step_seconds"]
+    assert plan["calls"].keys() == {
+        "actor_gen",
+        "reward_inf",
+        "ref_inf",
+        "critic_inf",
+        "actor_train",
+        "critic_train",
+    }
+    assert json.loads(command("plan", job, "--json", "plan=saved.json")[1])["calls"] == plan["calls"]
+    assert "actor_train" in command("plan", job)[1]
+    assert [row["devices"] for row in json.loads(command("plan", job, "--json", "--sweep", "1,2")[1])] == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize("name", ["grpo_8b.yaml", "ppo_70b.yaml"])
+def test_the_gpu_recipes_plan_with_no_data_and_no_download(name, command):
+    status, out, _ = command("plan", ROOT / "jobs" / name, "--json")
+    assert status == 0 and max(json.loads(out)["peak_memory_gib"]) < 80
+
+
+def test_check_reads_the_data_and_tries_the_rewards(job, command):
+    status, out, _ = command("check", job)
+    assert (
+        status == 0
+        and "data.train: 8 rows" in out
+        and "on the first 4 rows: 0, 1, 2, 3" in out
+        and "the sun" in out
+    )
+    status, _, err = command("check", job, "rewards.0.function=jobs/rewards.py:broken")
+    assert status == 2 and "ZeroDivisionError" in err and "rows.jsonl:1" in err
