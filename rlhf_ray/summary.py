@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from .columns import align, mean
-from .nodes import BATCH, Train
+from .nodes import BATCH, Train, Value
 from .program import Program
 from .runtime.dispatch import Event, Record
 
@@ -40,7 +40,9 @@ def metrics(program: Program, record: Record) -> dict[str, float]:
         if program.trained:
             found.setdefault("kl", 0.0)  # there is no reference model
             found.setdefault("reward_failures", 0)
-    return found | {"reallocated_bytes": record.sent_bytes}
+    sequences = program.samplers[0].output("tokens") if program.samplers else Value(BATCH, "tokens")
+    tokens = sum(map(len, record.read([sequences])[sequences.key].values()))
+    return found | {"tokens": tokens, "reallocated_bytes": record.sent_bytes}
 
 
 def samples(program: Program, record: Record, step: int) -> pa.Table | None:
