@@ -13,6 +13,23 @@ SCOUTS = 6  # starts of each kind
 HOT, COLD = 0.04, 0.001  # the relative loss of speed that is accepted with probability 1/e
 
 
+def leanest(judge: Judge, size: int) -> State:
+    """Every call spread over all devices in its smallest form, offloaded if that brings the plan nearer."""
+    everywhere, ways = range(size), []
+    for index, call in enumerate(judge.calls):
+        possible = judge.ranked(index, everywhere) or [
+            (layouts(judge.flow.shape(call), size, judge.machine.devices_per_node)[-1], 3)
+        ]
+        menus = {way: judge.menu(index, everywhere, *way) for way in possible}
+        sizes = {way: sum(menu.held) + menu.within(0).working_bytes for way, menu in menus.items()}
+        ways.append(min(sizes, key=sizes.__getitem__))
+    states = (
+        tuple(judge.choice(index, everywhere, *way, offload) for index, way in enumerate(ways))
+        for offload in (False, True)
+    )
+    return min(states, key=lambda state: judge.full_verdict(state).overflow)
+
+
 class Chain:
     """`allowed` holds the meshes that each call may take. It keeps every state that it has accepted."""
 

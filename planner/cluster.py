@@ -42,7 +42,7 @@ class Cluster:
         return {"nodes": self.nodes, "devices_per_node": self.devices_per_node, "device": device}
 
     def __str__(self) -> str:
-        nodes = f" on {self.nodes} nodes" if self.nodes > 1 else ""
+        nodes = f" in {self.nodes} nodes" if self.nodes > 1 else ""
         return f"{self.size} x {self.hardware.name}{nodes}"
 
 

@@ -181,7 +181,7 @@ class Judge:
                 capacity - reserved - max(size for at, size in resident.items() if at in c.devices)
                 for c in state
             ]
-            if any(hosted):
+            if sum(hosted) * machine.devices_per_node > host:
                 overflow = max(0.0, self._fullest_node(state, hosted) / host - 1)
         else:  # the workers of a node divide what its residents leave
             used = 0

@@ -10,6 +10,7 @@ from .share import Share
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
+GRAPH_ROWS = 512  # a larger decode step is not recorded as a CUDA graph
 
 
 class Pass(NamedTuple):
@@ -54,10 +55,11 @@ def decode_layer_seconds(machine: Machine, share: Share, sequences: float, conte
         4 * keys * share.query / (machine.peak_flops * machine.hardware.decode_attention_efficiency),
         2 * keys * share.key * machine.dtype_bytes / machine.bandwidth,
     )
-    seconds = sum(_layer_parts(machine, share, sequences, False)) + attention
-    if machine.gpu and machine.engine.cuda_graphs and share.shape.splittable:
-        return seconds
-    return machine.issued(seconds, _launch_seconds(machine, share, False))
+    graphed = (
+        machine.gpu and machine.engine.cuda_graphs and share.shape.splittable and sequences <= GRAPH_ROWS
+    )
+    seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention
+    return seconds if graphed else machine.issued(seconds, _launch_seconds(machine, share, False))
 
 
 def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
@@ -89,12 +91,14 @@ def _end_seconds(machine: Machine) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _layer_parts(
-    machine: Machine, share: Share, tokens: float, sequence_parallel: bool
+    machine: Machine, share: Share, tokens: float, sequence_parallel: bool, graphed: bool = False
 ) -> tuple[float, float, float]:
     """Seconds in matrix products, in the kernels between them, and in tensor-parallel traffic."""
     shape = share.shape
     routed, matrices = tokens * share.ffn_passes, 1.0
-    if share.experts:
+    if share.experts and graphed:  # a graph's shapes are fixed, so every token goes through every expert
+        routed, matrices = tokens * share.experts, share.experts
+    elif share.experts:
         matrices = share.experts * (1 - (1 - shape.active_experts / shape.experts) ** tokens)
     products = sum(product_seconds(machine, tokens, *sides) for sides in share.products[:2])
     products += sum(product_seconds(machine, routed, *sides, matrices) for sides in share.products[2:])

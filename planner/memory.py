@@ -60,7 +60,8 @@ def working_bytes(
     ffn = part.ffn_passes * (part.ffn * (4 if shape.gated else 2) + (2 * shape.hidden if part.experts else 0))
     # Each of two norms keeps its input in float32 and its result. The product after it keeps whole sequences.
     stored = 2 * hidden * (4 + machine.dtype_bytes)
-    stored += (2 * (shape.hidden + part.query + part.key) + ffn) * machine.dtype_bytes
+    # Attention keeps queries and keys before and after their rotation, values, and its result.
+    stored += (2 * shape.hidden + 3 * (part.query + part.key) + ffn) * machine.dtype_bytes
     layer = tokens * stored
     if engine.attention == "stored":
         layer += 5 * tokens * sum(longest(work)) * part.query / shape.head_dim

@@ -90,6 +90,8 @@ class Menu:
             priced += [(self._price(at), at) for at in again]
         front: list[Option] = []
         for seconds, at in sorted(priced, key=_seconds):
+            if any(_no_larger(option.placement, at) for option in front):
+                continue
             option = self._option(seconds, at)
             if not front or option.working_bytes < front[-1].working_bytes:
                 front.append(option)
@@ -111,6 +113,12 @@ class Menu:
     def _option(self, seconds: float, at: Placement) -> Option:
         call = self.call
         return Option(seconds, peak_working_bytes(self.machine, call.kind, self.shape, call.work, at), at)
+
+
+def _no_larger(one: Placement, other: Placement) -> bool:
+    """Whether `one` needs no more memory, as far as their options alone tell."""
+    switches = one.recompute >= other.recompute and one.sequence_parallel >= other.sequence_parallel
+    return switches and one.micro_batch_tokens <= other.micro_batch_tokens
 
 
 def _seconds(priced: tuple) -> float:

@@ -80,8 +80,15 @@ def _colours(calls: Sequence[str]) -> dict[str, str]:
 
 
 def _graph(plan: Plan, flow: Dataflow) -> dict[str, Any]:
-    """Calls in columns by depth, without the edges that a longer path implies."""
-    columns = [sorted(names) for names in nx.topological_generations(flow.graph)]
+    """Calls in columns by depth, without the edges that a longer path implies.
+
+    Most maps are bookkeeping, so only those that take time or lead straight to training are drawn.
+    """
+    direct = nx.transitive_reduction(flow.graph)
+    feeders = {name for call in flow.placed if call.kind == "train" for name in direct.pred[call.name]}
+    shown = [call.name for call in flow.calls if call.model or call.work.seconds or call.name in feeders]
+    graph = nx.transitive_reduction(nx.transitive_closure_dag(flow.graph).subgraph(shown))
+    columns = [sorted(names, key=shown.index) for names in nx.topological_generations(graph)]
     pitch, height = WIDTH / len(columns), 62 * max(map(len, columns))
     width = min(170, 0.8 * pitch)
     centres = {
@@ -90,11 +97,11 @@ def _graph(plan: Plan, flow: Dataflow) -> dict[str, Any]:
         for row, name in enumerate(names)
     }
     edges = []
-    for source, target in sorted(nx.transitive_reduction(flow.graph).edges):
+    for source, target in sorted(graph.edges):
         (x0, y0), (x1, y1) = centres[source], centres[target]
         x0, x1, bend = x0 + width / 2, x1 - width / 2, (pitch - width) / 2
         path = f"M{x0:.0f},{y0:.0f} C{x0 + bend:.0f},{y0:.0f} {x1 - bend:.0f},{y1:.0f} {x1:.0f},{y1:.0f}"
-        edges.append((path, ", ".join(flow.graph.edges[source, target]["values"])))
+        edges.append(path)
     nodes = [(name, x, y, plan.calls.get(name)) for name, (x, y) in centres.items()]
     return {"height": height, "node_width": width, "nodes": nodes, "edges": edges}
 

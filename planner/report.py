@@ -1,10 +1,11 @@
 """Plans, explained in the terminal."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 from rich import box
-from rich.console import Group, RenderableType
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
@@ -13,7 +14,7 @@ from .graph import Dataflow
 from .layout import Placement
 from .plan import Plan, Span
 
-COLUMNS = 84  # of the timeline
+WIDTH = 100
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
 BASIS = {
     "fitted": "constants fitted to published measurements",
@@ -31,7 +32,7 @@ def explain(plan: Plan, flow: Dataflow) -> RenderableType:
         (name, span(at.devices), str(at.layout), options(at), duration(plan.call_seconds[name]))
         for name, at in plan.calls.items()
     ]
-    parts += ["", _table(("Call", "Devices", "Layout", "Options", ">Time"), rows), "", _timeline(plan, flow)]
+    parts += ["", _table(("Call", "Devices", "Layout", "Options", ">Time"), rows), "", _Timeline(plan, flow)]
     parts += ["", *map(Text, critical_path(plan))]
     if plan.transfers:
         moves = [
@@ -96,8 +97,8 @@ def critical_path(plan: Plan) -> list[str]:
 
 def options(at: Placement) -> str:
     words = {
-        f"{at.micro_batch_tokens} tokens a pass": True,
-        f"KV cache {at.kv_cache_tokens}": at.kv_cache_tokens,
+        f"{_count(at.micro_batch_tokens)} tokens/pass": True,
+        f"KV cache {_count(at.kv_cache_tokens or 0)}": at.kv_cache_tokens,
         f"zero {at.zero}": at.zero,
         "recompute": at.recompute,
         "seq. parallel": at.sequence_parallel,
@@ -145,16 +146,27 @@ def size(gib: float) -> str:
     return f"{gib:,.1f} GiB" if gib >= 1 else f"{gib * 1024:.1f} MiB"
 
 
-def _timeline(plan: Plan, flow: Dataflow) -> RenderableType:
+@dataclass(frozen=True)
+class _Timeline:
+    """Drawn as wide as the terminal, up to WIDTH."""
+
+    plan: Plan
+    flow: Dataflow
+
+    def __rich_console__(self, console: Console, given: ConsoleOptions) -> RenderResult:
+        yield _timeline(self.plan, self.flow, max(20, min(WIDTH, given.max_width) - 10))
+
+
+def _timeline(plan: Plan, flow: Dataflow, columns: int) -> RenderableType:
     """A bar bears its call's name where that fits, and otherwise a letter from the key."""
     end = max(task.end for task in plan.timeline)
     letters = {call.name: chr(ord("A") + index % 26) for index, call in enumerate(flow.placed)}
     colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(letters)}
-    rows, keyed = [Text(f"{'Devices':<10}0{duration(end):>{COLUMNS - 1}}", style="bold")], {}
+    rows, keyed = [Text(f"{'Devices':<10}0{duration(end):>{columns - 1}}", style="bold")], {}
     for devices, tasks in lanes(plan.timeline):
         row, column = Text(f"{span(devices) if devices else 'no device':<10}"), 0
         for task in tasks:
-            start, stop = max(column, round(task.start / end * COLUMNS)), round(task.end / end * COLUMNS)
+            start, stop = max(column, round(task.start / end * columns)), round(task.end / end * columns)
             width = stop - start
             if width <= 0:
                 continue
@@ -168,11 +180,16 @@ def _timeline(plan: Plan, flow: Dataflow) -> RenderableType:
                 bar, keyed[letter] = letter * width, task.name if task.devices else "map"
             row.append("·" * (start - column), style="dim").append(bar, style=colours.get(task.name, ""))
             column = stop
-        rows.append(row.append("·" * (COLUMNS - column), style="dim"))
+        rows.append(row.append("·" * (columns - column), style="dim"))
     key = "  ".join(f"{letter} {name}" for letter, name in [*sorted(keyed.items()), ("·", "idle")])
     if end > 1.01 * plan.step_seconds:
         key += f"\n{'':10}The next step starts at {duration(plan.step_seconds)}, while this one ends."
     return Group(*rows, Text(f"{'':10}{key}", style="dim"))
+
+
+def _count(tokens: int) -> str:
+    """In units of 1,024, where that loses little."""
+    return f"{tokens / 1024:.0f}k" if tokens % 1024 == 0 or tokens > 1e5 else str(tokens)
 
 
 def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:

@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from .bound import lower_bound
-from .chain import Chain
+from .chain import Chain, leanest
 from .cluster import Cluster
 from .errors import PlanError, unknown
 from .estimate import estimate
@@ -135,10 +135,11 @@ class _Search:
             for index, pin in enumerate(judge.pins)
         ]
         chain = Chain(judge, allowed, self.seed)
-        iterations = len(judge.calls) * min(4000, 100 * size * size)
+        iterations = len(judge.calls) * min(3200, 100 * size * size)
         if self.bound(size) == inf or all(judge.pins):
             iterations = min(iterations, 1000)
-        chain.run([chain.fastest(), symmetric_state(judge, size)[0]], iterations)
+        symmetric, verdict = symmetric_state(judge, size)
+        chain.run([chain.fastest(), leanest(judge, size) if verdict.overflow else symmetric], iterations)
         return chain.best(FINALISTS if size <= 128 else 1)
 
     def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
@@ -212,9 +213,14 @@ def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
 
     def fits(cluster: Cluster) -> bool:
         other = _Search(search.flow, cluster, search.seed, search.dtype_bytes, search.engine)
-        return other.bound(cluster.size) < inf and (other.symmetric().fits or other.best({}).fits)
+        if cluster.size <= 4:
+            return other.best({}).fits
+        # On many devices a whole search is slow, so only the plans that it would start from are tried.
+        judge = other.judge(cluster.size)
+        lean = judge.full_verdict(leanest(judge, cluster.size))
+        return not lean.overflow or not symmetric_state(judge, cluster.size)[1].overflow
 
-    if include_own and fits(own):
+    if include_own and search.best({}).fits:
         return own
     width = max(own.devices_per_node, 8 if own.nodes == 1 and own.hardware.kind == "gpu" else 1)
     for devices in range(own.devices_per_node + 1, width + 1):

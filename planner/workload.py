@@ -23,6 +23,7 @@ def longest(work: Work) -> tuple[int, int]:
     return prompt, max(work.max_response_tokens, ceil(work.response_tokens))
 
 
+@lru_cache(maxsize=1 << 14)
 def pack(work: Work, sequences: int, budget: int, *, responses: bool = True, shared: bool = True) -> Batches:
     """Packs one rank's sequences under a token budget. A micro-batch holds a group's prompt once."""
     prompt, response = max(work.prompt_tokens, 1.0), work.response_tokens * responses

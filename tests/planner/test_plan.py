@@ -24,8 +24,8 @@ def plan():
     return make_plan(TINY_PPO, Cluster(1, 2, HOST), pins)
 
 
-def text(renderable):
-    console = Console(file=StringIO(), width=100)
+def text(renderable, width=100):
+    console = Console(file=StringIO(), width=width)
     console.print(renderable)
     return console.file.getvalue()
 
@@ -70,13 +70,15 @@ def test_the_timeline_keeps_dependencies_and_gives_a_device_one_task_at_a_time(p
         assert all(a.end <= b.start + 1e-9 for a, b in pairwise(own))
 
 
-def test_the_explanation_stays_short_and_whole_on_128_devices():
+@pytest.mark.parametrize("width", [80, 100])
+def test_the_explanation_stays_short_and_whole_on_128_devices(width):
     flow = ppo(LLAMA_70B, LLAMA_8B, fixed_work(512, 1024, 1024))
     options = {"zero": 1, "recompute": True, "sequence_parallel": True, "offload": True}
     placements = {call.name: Placement(range(96, 128), Layout(8, 4), **options) for call in flow.placed}
     placements["actor_gen"] = Placement(range(128), Layout(16, 8))
     placements["actor_train"] = Placement(range(96), Layout(3, 8, 4), **options)
-    shown = text(explain(estimate(flow, Cluster(16, 8, "h100"), placements), flow))
+    shown = text(explain(estimate(flow, Cluster(16, 8, "h100"), placements), flow), width)
+    assert [len(line) for line in shown.splitlines() if line.startswith("0-95")] == [width]
     assert "…" not in shown and len(shown.splitlines()) < 60
     for part in (
         "0-95",
@@ -84,7 +86,7 @@ def test_the_explanation_stays_short_and_whole_on_128_devices():
         "dp3 tp8 pp4",
         "Critical path:",
         "Limited by",
-        "KV cache",
+        "total, of 79.2 GiB",
         "Transfer",
     ):
         assert part in shown
