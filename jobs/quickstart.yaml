@@ -14,7 +14,7 @@ data:
   eval: data/reviews_eval.jsonl
 generation: {max_new_tokens: 12, min_new_tokens: 12}
 batch_size: 32
-steps: 25
+steps: 20
 eval_every: 5
 cluster: {nodes: 1, devices_per_node: 2, device: cpu}
 output: runs/quickstart

@@ -77,7 +77,7 @@ def command(monkeypatch, capsys):
         ("plan={actor_gne: {devices: [0]}}", "actor_gen"),
         ("plan=missing.json", "missing.json"),
         ("cluster.device=h10", "h100"),
-        ("cluster.nodes=3", "wanted 6 x cpu on 3 nodes, but only this machine is available"),
+        ("cluster.nodes=3", "wanted 6 x cpu in 3 nodes, but only this machine is available"),
         ("cluster={devices_per_node: 64, device: h100}", "wanted 64 x h100"),
         ("steps=[", "not valid YAML"),
         ("steps", "dotted.key=value"),
