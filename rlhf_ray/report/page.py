@@ -1,0 +1,118 @@
+"""Puts the page together. A live or failed run lacks some files, and the page then lacks their parts."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from planner.cluster import span
+from planner.page import PALETTE, timeline_svg
+from planner.plan import Plan, Span
+from planner.report import duration
+
+from . import curves, timing
+from .curves import Series, number
+from .samples import read_samples
+
+Read = TypeVar("Read")
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals |= {"span": span, "duration": duration, "number": number, "curves": curves}
+
+
+def page(run: Path) -> str:
+    problems: list[str] = []
+
+    def read(name: str, reader: Callable[[Path], Read]) -> Read | None:
+        try:
+            return reader(run / name) if (run / name).exists() else None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
+            problems.append(f"{name} cannot be read, so its part is missing.")
+            return None
+
+    series = read("metrics.jsonl", curves.read_series) or {}
+    job, plan = read("job.yaml", _read_job) or {}, read("plan.json", Plan.load)
+    seconds = _steps_under(plan, series)
+    trace = timing.recent(read("trace.json", timing.read_trace) or {}, set(seconds[:, 0]))
+    samples = read("samples", read_samples) or {}
+    main, other, constant = curves.charts(series)
+    return _templates.get_template("report.html").render(
+        name=run.resolve().name,
+        about=[*job.get("about", []), *([str(plan.cluster)] if plan else [])],
+        problems=problems,
+        tiles=_tiles(series, job.get("steps"), seconds, plan),
+        main=main,
+        other=other,
+        constant=constant,
+        samples=samples,
+        plan=plan,
+        job_text=job.get("text"),
+        **_timelines(plan, trace),
+    )
+
+
+def _read_job(path: Path) -> dict[str, Any]:
+    text = path.read_text(encoding="utf-8")
+    job = yaml.safe_load(text)
+    paths = [model["path"] for model in job["models"].values() if model.get("path")]
+    return {"text": text, "steps": job.get("steps"), "about": [job["algorithm"]["name"], *paths[:1]]}
+
+
+def _steps_under(plan: Plan | None, series: Mapping[str, Series]) -> Series:
+    """`step_seconds` of the steps that ran under this plan: a resume or a lost node may have changed it."""
+    measured, predicted = (
+        series.get(key, np.empty((0, 2))) for key in ("step_seconds", "predicted_step_seconds")
+    )
+    if plan is None:
+        return measured
+    return measured[np.isin(measured[:, 0], predicted[np.isclose(predicted[:, 1], plan.step_seconds), 0])]
+
+
+def _tiles(
+    series: Mapping[str, Series], steps: int | None, seconds: Series, plan: Plan | None
+) -> list[tuple[str, str, str]]:
+    """A title, a figure and a remark each."""
+    last = int(max((points[-1, 0] for points in series.values()), default=0))
+    spent = series["step_seconds"][:, 1].sum() if "step_seconds" in series else 0.0
+    took = (
+        f"{spent / 3600:.1f} h"
+        if spent >= 5400
+        else f"{spent / 60:.1f} min"
+        if spent >= 90
+        else duration(spent)
+    )
+    done = f"{last:,} of {steps:,}" if isinstance(steps, int) else f"{last:,}"
+    tiles = [("steps", done, f"in {took}" if spent else "none has ended")]
+    for name in ("reward" if "reward" in series else "loss", "eval_reward", "eval_loss", "eval_accuracy"):
+        if name in series:
+            (step, first), (_, latest) = series[name][[0, -1]]
+            tiles.append((name, number(latest), f"from {number(first)} at step {step:.0f}"))
+    if len(seconds):
+        predicted = f"predicted {duration(plan.step_seconds)}" if plan else ""
+        tiles.append(("median step", duration(float(np.median(seconds[:, 1]))), predicted))
+    return tiles
+
+
+def _timelines(plan: Plan | None, trace: Mapping[int, list[Span]]) -> dict[str, Any]:
+    """Both drawings have one scale, and the same colours."""
+    step, seconds = timing.typical_step(trace) if trace else None, timing.task_seconds(trace)
+    predicted, measured = plan.timeline if plan else (), [] if step is None else timing.timeline(trace[step])
+    calls = list(plan.calls if plan else seconds)
+    end = max((task.end for task in (*predicted, *measured)), default=0.0)
+    return {
+        "predicted": timeline_svg(predicted, calls, seconds=end) if predicted else None,
+        "measured": timeline_svg(measured, calls, seconds=end) if measured else None,
+        "typical_step": step,
+        "traced_steps": len(trace),
+        "call_seconds": seconds,
+        "colours": {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(calls)},
+    }
