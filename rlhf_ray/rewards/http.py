@@ -1,6 +1,7 @@
 """An HTTP endpoint in OpenRLHF's protocol as a reward."""
 
 import json
+import os
 import time
 import urllib.error
 import urllib.request
@@ -32,6 +33,7 @@ class HttpReward:
         name: str | None = None,
         timeout: float = TIMEOUT_SECONDS,
         retries: int = 5,
+        api_key_env: str | None = None,
         chunk_size: int | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
     ) -> None:
@@ -48,6 +50,7 @@ class HttpReward:
         self.chunked = True
         if retries < 0:
             raise JobError(f"Reward {self.name}: retries is {retries}; it must be 0 or more.")
+        self._key = None if api_key_env is None else _api_key(self.name, api_key_env)
         self._url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
         self._shown = self._url.partition("?")[0]  # a query may hold a key
         self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
@@ -106,6 +109,8 @@ class HttpReward:
         deadline = time.monotonic() + self._timeout
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._local else None))
         request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
+        if self._key:  # a redirect may lead to another host, which must not get the key
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
             response = opener.open(request, timeout=min(self._timeout, 1e6))
         except urllib.error.HTTPError as error:
@@ -118,3 +123,14 @@ class HttpReward:
                     raise TimeoutError
                 content += block
         return response.status, bytes(content)
+
+
+def _api_key(reward: str, variable: str) -> str:
+    """From the environment, since the job is saved in the run's folder."""
+    key = os.environ.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise JobError(
+            f"Reward {reward}: api_key_env must name an environment variable that holds the key, as printable "
+            "ASCII, but that variable " + ("holds other characters." if key else "is not set.")
+        )
+    return key

@@ -17,6 +17,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, request))
+        self.server.authorization = self.headers["Authorization"]
         status, reply = self.server.answer(request)
         with suppress(ConnectionError):
             self.send_response(status)
@@ -87,3 +88,15 @@ def test_a_sample_that_hangs_the_server_fails_alone(server):
 def test_a_wrong_url(url):
     with pytest.raises(JobError, match="is not like http://HOST:PORT"):
         HttpReward(url, [])
+
+
+def test_an_api_key_comes_from_the_environment(server, monkeypatch):
+    server.answer = lengths
+    monkeypatch.setenv("REWARD_KEY", "sesame\n")
+    HttpReward(server.url, [], api_key_env="REWARD_KEY").score(samples(["a"]), 1)
+    assert server.authorization == "Bearer sesame"
+    HttpReward(server.url, []).score(samples(["a"]), 1)
+    assert server.authorization is None
+    monkeypatch.delenv("REWARD_KEY")
+    with pytest.raises(JobError, match=r"api_key_env.*is not set"):
+        HttpReward(server.url, [], api_key_env="REWARD_KEY")
