@@ -1,0 +1,135 @@
+"""Continuous batching across requests: one thread runs the decoder, and the event loop gets its tokens."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from queue import SimpleQueue
+
+import numpy as np
+
+from ..engines.decoding import Decoder, Request, Token
+from ..engines.messages import Sampling
+from ..engines.replica import Replica
+from ..engines.stock_decoding import decode_stock
+
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[Token | Exception], None]
+
+
+class Batcher:
+    def __init__(self, replica: Replica, slots: int, capacity: int) -> None:
+        kind = Decoder if replica.spec.shape.splittable else _StockDecoder
+        self._new_decoder = lambda: kind(replica, slots, capacity)
+        self._decoder = self._new_decoder()
+        self._ids = count()
+        self._orders: SimpleQueue[tuple[Request, Deliver] | int] = SimpleQueue()  # an int is an id to cancel
+        self._listeners: dict[int, Deliver] = {}  # by sample; the thread's own, as the decoder is
+        self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    @contextmanager
+    def generating(
+        self, prompts: Sequence[np.ndarray], keys: Sequence[int], sampling: Sampling
+    ) -> Iterator["Samples"]:
+        """One sample for each key, of every prompt. Those unfinished when the block ends are cancelled."""
+        ids = [[next(self._ids) for _ in keys] for _ in prompts]
+        samples = Samples([id for own in ids for id in own], self._orders.put)
+        try:
+            for prompt, own in zip(prompts, ids, strict=True):
+                self._orders.put((Request(prompt, own, keys, sampling), samples.deliver))
+            yield samples
+        finally:
+            for index in list(samples.running):
+                samples.end(index)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                self._step()
+                continue
+            except Exception as error:
+                log.exception("The decoder failed, and with it %d samples.", len(self._listeners))
+                failure = RuntimeError(f"The decoder failed: {error}")  # with no traceback to hold the cache
+            for deliver in self._listeners.values():
+                deliver(failure)
+            self._listeners.clear()
+            del self._decoder
+            self._decoder = self._new_decoder()
+
+    def _step(self) -> None:
+        while not (self._decoder.busy and self._orders.empty()):
+            order = self._orders.get()
+            if not isinstance(order, int):
+                request, deliver = order
+                self._listeners |= dict.fromkeys(request.ids, deliver)
+                self._decoder.add(request)
+            elif self._listeners.pop(order, None):
+                self._decoder.cancel(order)
+        for token in self._decoder.step():
+            if listener := self._listeners.get(token.id):
+                listener(token)
+            if token.finish:
+                self._listeners.pop(token.id, None)
+
+
+class Samples:
+    """One request's samples, as the event loop sees them. They are numbered from 0, prompt by prompt."""
+
+    def __init__(self, ids: list[int], cancel: Callable[[int], None]) -> None:
+        self._ids, self._cancel = ids, cancel
+        self._indices = {id: index for index, id in enumerate(ids)}
+        self._loop = asyncio.get_running_loop()
+        self._arrived: asyncio.Queue[Token | Exception] = asyncio.Queue()
+        self.running = set(range(len(ids)))
+
+    def deliver(self, item: Token | Exception) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._arrived.put_nowait, item)
+
+    async def next(self) -> tuple[int, Token]:
+        """The next token of any running sample."""
+        while True:
+            item = await self._arrived.get()
+            if isinstance(item, Exception):
+                raise item
+            if (index := self._indices[item.id]) in self.running:
+                return index, item
+
+    def end(self, index: int) -> None:
+        self.running.remove(index)
+        self._cancel(self._ids[index])
+
+
+class _StockDecoder:
+    """Decoder's interface for a stock model, whose own loop runs a batch to its end in one step."""
+
+    def __init__(self, replica: Replica, slots: int, capacity: int) -> None:
+        self._replica, self._slots, self._capacity = replica, slots, capacity
+        self._waiting: dict[int, Request] = {}  # a sample each
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, request: Request) -> None:
+        for id, key in zip(request.ids, request.keys, strict=True):
+            self._waiting[id] = Request(request.prompt, [id], [key], request.sampling)
+
+    def cancel(self, id: int) -> None:
+        self._waiting.pop(id, None)
+
+    def step(self) -> list[Token]:
+        """The oldest sample, and those that can share its batch."""
+        shapes = {id: (len(one.prompt), one.sampling.max_new_tokens) for id, one in self._waiting.items()}
+        oldest = next(iter(shapes.values()))
+        alike = [id for id, shape in shapes.items() if shape == oldest][: self._slots]
+        requests = [self._waiting.pop(id) for id in alike]
+        return list(decode_stock(self._replica, requests, self._slots, self._capacity))

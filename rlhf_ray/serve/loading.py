@@ -1,0 +1,44 @@
+"""Loads a model on one device, and gives the ASGI application that serves it."""
+
+import psutil
+import torch
+
+from planner.layout import Layout
+
+from ..data import load_tokenizer
+from ..engines.mesh import Meshes
+from ..engines.replica import Replica
+from .app import App
+from .batcher import Batcher
+from .options import MAX_BATCH, Options
+from .policy import Policy
+from .reward import RewardModel
+from .target import Target
+
+_GPU_CACHE_SHARE = 0.7  # of what the weights leave free; the rest is for activations and logits
+_CPU_CACHE_BYTES = 2**31
+
+
+def load_app(target: Target, options: Options, device: str) -> App:
+    auto = "bfloat16" if device == "cuda" else "float32"
+    mesh = Meshes(device).get([0], Layout())
+    assert mesh
+    replica = Replica(
+        target.spec, mesh, dtype=getattr(torch, auto if options.dtype == "auto" else options.dtype)
+    )
+    tokenizer = load_tokenizer(target.spec.path, trust_remote_code=target.spec.trust_remote_code)
+    if target.label is not None:
+        return App(RewardModel(target, tokenizer, replica), options)
+    batcher = Batcher(replica, options.max_batch or _slots(replica, target.context), target.context)
+    return App(Policy(target, tokenizer, batcher), options)
+
+
+def _slots(replica: Replica, context: int) -> int:
+    """How many sequences of the full context the KV cache has room for."""
+    shape, device = replica.spec.shape, replica.mesh.device
+    slot_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * context * replica.dtype.itemsize
+    if device.type == "cuda":
+        room = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
+    else:
+        room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available / 4)
+    return max(1, min(MAX_BATCH, int(room // max(1, slot_bytes))))

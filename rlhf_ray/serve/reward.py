@@ -1,0 +1,88 @@
+"""A reward model behind /get_reward, in OpenRLHF's protocol."""
+
+import asyncio
+import math
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from planner.layout import Placement
+
+from ..data import Example
+from ..data.encode import MAX_TEXT_CHARACTERS
+from ..engines.infer import infer
+from ..engines.messages import Sequences
+from ..engines.replica import Replica
+from ..rewards.models import classifier_ids
+from ..rewards.scores import Sample
+from .app import ApiError, Handler, Json, parse
+from .target import Target
+
+MAX_QUERIES = 8192  # in one request
+_NO_PROMPT = Example(0, "", "", "", (), {})  # a query has its prompt in it
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    query: list[Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]]
+    prompts: Any = None  # the protocol's, for rewards that compare: a query begins with its prompt
+    labels: Any = None
+
+
+class RewardModel:
+    """Requests that arrive while the model is busy share its next batch."""
+
+    healthy = True
+
+    def __init__(self, target: Target, tokenizer: Any, replica: Replica) -> None:
+        self._target, self._tokenizer, self._replica = target, tokenizer, replica
+        self._waiting: deque[tuple[list[np.ndarray], Future[list[float]]]] = deque()
+        self._thread = ThreadPoolExecutor(1, "scorer")
+        self.routes: dict[str, tuple[str, Handler]] = {"/get_reward": ("POST", self._get_reward)}
+
+    async def _get_reward(self, body: bytes) -> Json:
+        result: Future[list[float]] = Future()
+        self._waiting.append((await asyncio.to_thread(self._read, body), result))
+        self._thread.submit(self._score_waiting)
+        rewards = [score if math.isfinite(score) else None for score in await asyncio.wrap_future(result)]
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+
+    def _read(self, body: bytes) -> list[np.ndarray]:
+        queries = parse(_Request, body).query
+        if len(queries) > MAX_QUERIES:
+            message = f"There are {len(queries)} queries, and a request may have {MAX_QUERIES}."
+            raise ApiError(message, "query", status=413)
+        samples = [Sample(_NO_PROMPT, np.empty(0), query, query) for query in queries]
+        sequences = classifier_ids(samples, self._tokenizer, self._target.context)
+        vocab = self._target.spec.shape.vocab or len(self._tokenizer)
+        for index, ids in enumerate(sequences):
+            if not len(ids) or ids.max() >= vocab:
+                raise ApiError(f"Query {index} has no tokens, or one that the model lacks.", "query")
+        return sequences
+
+    def _score_waiting(self) -> None:
+        taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        taken = [(own, result) for own, result in taken if result.set_running_or_notify_cancel()]
+        try:
+            scores = iter(self._score([ids for own, _ in taken for ids in own]))
+        except Exception as error:
+            for _, result in taken:
+                result.set_exception(error)
+        else:
+            for own, result in taken:
+                result.set_result([next(scores) for _ in own])
+
+    def _score(self, tokens: list[np.ndarray]) -> list[float]:
+        """One label scores by its logit; several, by the probability of one."""
+        if not tokens:
+            return []
+        sequences = Sequences(tokens, [np.zeros(len(ids), bool) for ids in tokens], np.arange(len(tokens)))
+        found = infer(self._replica, sequences, "scores", Placement(range(1)))
+        logits = np.stack([found[index] for index in range(len(tokens))]).astype(np.float64)
+        if logits.shape[1] > 1:
+            logits = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        return logits[:, self._target.label].tolist()
