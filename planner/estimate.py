@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from . import vllm
 from .cluster import Cluster
 from .cost import call_seconds
 from .graph import Call, Dataflow
@@ -36,21 +37,21 @@ def estimate(
         seconds[task.name] = 0.0 if task.kind == "end" else machine.dispatch_seconds(len(_devices(task)))
         if task.source and task.target:
             shape = flow.models[task.source.model].shape
-            move = routed_move(machine, shape, task.source, task.target)
-            seconds[task.name] += move.seconds + host_move_seconds(
-                machine, shape, _end(task.source), _end(task.target)
-            )
+            ends = [_end(task.source), _end(task.target)]
+            if task.target.engine == "vllm":  # it takes weights on the device, asleep or not
+                move = vllm.fill(machine, shape, ends[0], ends.pop().devices)
+            else:
+                move = routed_move(machine, shape, *ends)
+            seconds[task.name] += move.seconds + host_move_seconds(machine, shape, *ends)
             names = task.source.name, task.target.name
             transfers.append(Transfer(task.target.model, *names, move.bytes, seconds[task.name]))
         elif task.call and task.call.kind == "map":
             seconds[task.name] += task.call.work.seconds
         elif task.call:
             call, at = task.call, placements[task.name]
-            seconds[task.name] += call_seconds(machine, call.kind, flow.shape(call), call.work, at)
-            seconds[task.name] += max(
-                offload_seconds(machine, held, copies[task.name].offload, at.offload)
-                for held in _held(machine, flow, call, at)
-            )
+            driven = vllm.machine_for(machine, call)
+            seconds[task.name] += call_seconds(driven, call.kind, flow.shape(call), call.work, at)
+            seconds[task.name] += _offload_seconds(machine, flow, call, at, copies)
 
     trace = simulate(schedule, list(seconds.values()), [_mask(task) for task in schedule.tasks])
     peaks, hosts = _memory(machine, flow, cluster, placements, schedule.tasks)
@@ -92,6 +93,9 @@ def _memory(
             state = {f"{call.name} gradients": held.gradients, f"{call.name} optimizer state": held.optimizer}
             stays = (weights if first and not weights_away else {}) | ({} if state_away else state)
             comes = (weights if weights_away else {}) | (state if state_away else {})
+            if call.engine == "vllm":
+                stays[f"{replica.name} vLLM process"] = vllm.process_bytes(machine, call)
+                working["staging"] = vllm.staging_bytes(machine, call, flow.shape(call))
             comes |= {f"{call.name} {name}": size for name, size in working.items()}
             for device in at.devices[index * width : (index + 1) * width]:
                 resident[device] |= {"process and libraries": machine.hardware.reserved_gib * GIB} | stays
@@ -112,6 +116,16 @@ def _memory(
         for device, items in enumerate(peaks):
             hosts[device // cluster.devices_per_node] += sum(items.values())
     return peaks, hosts
+
+
+def _offload_seconds(
+    machine: Machine, flow: Dataflow, call: Call, at: Placement, copies: Mapping[str, Replica]
+) -> float:
+    replica, stages = copies[call.name], _held(machine, flow, call, at)
+    if call.engine != "vllm":
+        return max(offload_seconds(machine, held, replica.offload, at.offload) for held in stages)
+    shared = any(other != replica and mask(other.devices) & mask(at.devices) for other in copies.values())
+    return shared * vllm.sleep_seconds(machine, flow, call, stages[0].weights)
 
 
 def _held(machine: Machine, flow: Dataflow, call: Call, at: Placement) -> list[Held]:

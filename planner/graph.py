@@ -12,6 +12,7 @@ from .errors import PlanError
 from .model import ModelShape
 
 Kind = Literal["generate", "infer", "train", "map"]
+EngineName = Literal["builtin", "vllm"]
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Call:
     work: Work = Work()
     staleness: int = 0  # steps by which the weights that it reads lag behind training
     base_only: bool = False  # reads a LoRA model without its adapters, so never waits for an update
+    engine: EngineName = "builtin"  # of a generate call
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
+from . import vllm
 from .graph import Dataflow
 from .hardware import GIB
 from .layout import Layout, Placement
@@ -51,7 +52,7 @@ class Judge:
         self._indices = {call.name: index for index, call in enumerate(self.calls)}
         # Calls that differ only in name share their prices.
         alike = [
-            (flow.models[str(c.model)], c.kind, c.work, pin)
+            (flow.models[str(c.model)], c.kind, c.engine, c.work, pin)
             for c, pin in zip(self.calls, self.pins, strict=True)
         ]
         self._twins = [alike.index(key) for key in alike]
@@ -74,7 +75,9 @@ class Judge:
             devices, layout = (pin.devices, pin.layout) if pin else (devices, layout)
             zero = options.get("zero", zero if zero in zero_stages(call, layout) else 0)
             offload = options.get("offload", offload and self.machine.gpu)
-            replica = (call.model, devices, layout, zero == 3 and layout.dp > 1, call.staleness)
+            if call.engine == "vllm":  # it always sleeps while another call has its devices
+                layout, offload = self._runnable(index, devices, layout), self.machine.gpu
+            replica = (call.model, devices, layout, zero == 3 and layout.dp > 1, call.engine, call.staleness)
             number = self._replicas.setdefault(replica, len(self._replicas))
             made = Choice(
                 devices, layout, zero, offload, self.menu(index, devices, layout, zero), mask(devices), number
@@ -100,6 +103,7 @@ class Judge:
             menus = {
                 (layout, zero): self.menu(index, devices, layout, zero)
                 for layout in ([pin.layout] if pin else layouts(shape, len(devices), node))
+                if layout == self._runnable(index, devices, layout)
                 for zero in (
                     [pin.options["zero"]] if pin and "zero" in pin.options else zero_stages(call, layout)
                 )
@@ -131,7 +135,7 @@ class Judge:
         own = [
             option.seconds
             + machine.dispatch_seconds(len(choice.devices))
-            + (choice.offload and offload_seconds(machine, choice.menu.held, weights, True))
+            + (choice.offload and self._offload_seconds(state, choice, weights))
             for choice, option, weights in zip(state, options, away, strict=True)
         ]
         load = max(_at_starts(state, own).values())
@@ -171,6 +175,7 @@ class Judge:
             seen.add(choice.replica)
             state_away, weights_away = choice.offload and machine.gpu, weights_away and machine.gpu
             stays.append(weights * (first and not weights_away) + (gradients + optimizer) * (not state_away))
+            stays[-1] += first * vllm.process_bytes(machine, choice.menu.call)
             comes.append(weights * weights_away + (gradients + optimizer) * state_away)
             hosted.append(weights * (first and weights_away) + optimizer * state_away)
 
@@ -201,6 +206,20 @@ class Judge:
                 overflow += (option.working_bytes - room) / capacity
             options.append(option)
         return options, away, free, overflow
+
+    def _runnable(self, index: int, devices: range, layout: Layout) -> Layout:
+        """The nearest layout that the call's engine can run."""
+        call = self.calls[index]
+        if call.engine != "vllm":
+            return layout
+        return vllm.nearest_layout(self.flow.shape(call), devices, layout, self.machine.devices_per_node)
+
+    def _offload_seconds(self, state: State, choice: Choice, weights: bool) -> float:
+        call, held = choice.menu.call, choice.menu.held
+        if call.engine != "vllm":
+            return offload_seconds(self.machine, held, weights, True)
+        shared = any(other.mask & choice.mask and other.replica != choice.replica for other in state)
+        return shared * vllm.sleep_seconds(self.machine, self.flow, call, held.weights)
 
     def _fullest_node(self, state: State, per_device: Sequence[float]) -> float:
         width = self.machine.devices_per_node
@@ -235,11 +254,15 @@ class Judge:
                 for index, choice in ((source, state[source]), (target, state[target]))
             ]
             devices = (state[source].mask | state[target].mask).bit_count()
-            seconds = machine.dispatch_seconds(devices) + host_move_seconds(machine, shape, *ends)
-            if max(end.devices.stop for end in ends) <= 4:  # routes are cheap to find
+            seconds = machine.dispatch_seconds(devices)
+            routed = max(end.devices.stop for end in ends) <= 4  # routes are cheap to find
+            if self.calls[target].engine == "vllm":
+                seconds += vllm.fill(machine, shape, ends[0], ends.pop().devices, routed).seconds
+            elif routed:
                 seconds += routed_move(machine, shape, *ends).seconds
             else:
                 seconds += rough_move_seconds(machine, shape, *ends)
+            seconds += host_move_seconds(machine, shape, *ends)
             self._moves[key] = seconds, max(staging_bytes(machine, shape, end) for end in ends)
         return self._moves[key]
 

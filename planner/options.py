@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from . import vllm
 from .cost import call_seconds, micro_batches, rank_sequences
 from .graph import Call, Model
 from .hardware import GIB
@@ -31,6 +32,7 @@ class Menu:
     def __init__(
         self, machine: Machine, model: Model, call: Call, base: Placement, pinned: Mapping[str, Any]
     ):
+        machine = vllm.machine_for(machine, call)
         self.machine, self.shape, self.call, self.base, self.pinned = machine, model.shape, call, base, pinned
         self.part = shares(machine, model.shape, base)
         averaged = model.follows is not None
@@ -50,7 +52,8 @@ class Menu:
 
     @property
     def room(self) -> float:
-        return self.machine.capacity_bytes - self.machine.hardware.reserved_gib * GIB - sum(self.held)
+        processes = self.machine.hardware.reserved_gib * GIB + vllm.process_bytes(self.machine, self.call)
+        return self.machine.capacity_bytes - processes - sum(self.held)
 
     def within(self, free_bytes: float) -> Option:
         """The fastest that fits; the smallest if none does."""
@@ -112,7 +115,8 @@ class Menu:
 
     def _option(self, seconds: float, at: Placement) -> Option:
         call = self.call
-        return Option(seconds, peak_working_bytes(self.machine, call.kind, self.shape, call.work, at), at)
+        working = peak_working_bytes(self.machine, call.kind, self.shape, call.work, at)
+        return Option(seconds, working + vllm.staging_bytes(self.machine, call, self.shape), at)
 
 
 def _no_larger(one: Placement, other: Placement) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import vllm
 from .cluster import Cluster, span
 from .errors import PlanError, unknown
 from .graph import Dataflow
@@ -48,7 +49,10 @@ def check_pins(pins: Mapping[str, Pin], flow: Dataflow, cluster: Cluster) -> Non
                 f"plan.{name} wants devices {span(pin.devices)}, but the cluster has {cluster.size} "
                 f"({span(range(cluster.size))}). Choose among those, or enlarge the cluster."
             )
-        if problem := layout_problem(flow.shape(call), pin.layout):
+        problem = layout_problem(flow.shape(call), pin.layout)
+        if call.engine == "vllm" and not problem:
+            problem = vllm.layout_problem(flow.shape(call), pin.devices, pin.layout, cluster.devices_per_node)
+        if problem:
             raise PlanError(f"plan.{name} cannot run {call.model} as {pin.layout}: {problem.rstrip('.')}.")
         if call.kind == "generate" and pin.options.get("zero") == 3:
             raise PlanError(

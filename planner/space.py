@@ -3,6 +3,7 @@
 import random
 from functools import lru_cache
 
+from . import vllm
 from .cluster import Cluster
 from .cost import rank_sequences
 from .graph import Call, Dataflow
@@ -60,6 +61,8 @@ def random_placements(flow: Dataflow, cluster: Cluster, seed: int) -> dict[str, 
         siblings = [at for name, at in placements.items() if flow.call(name).model == call.model]
         if siblings and rng.random() < 0.25:  # by chance alone, calls would seldom share a replica
             devices, layout = siblings[0].devices, siblings[0].layout
+        if call.engine == "vllm":
+            layout = vllm.nearest_layout(flow.shape(call), devices, layout, cluster.devices_per_node)
         tokens = sum(longest(call.work))
         slots = rng.randint(1, rank_sequences(call.work.sequences, layout))
         placements[call.name] = Placement(

@@ -13,7 +13,7 @@ from typing import Literal
 
 import networkx as nx
 
-from .graph import Call, Dataflow
+from .graph import Call, Dataflow, EngineName
 from .layout import Layout, Placement
 
 END = "end"  # the task that ends a step
@@ -21,7 +21,7 @@ END = "end"  # the task that ends a step
 
 @dataclass(frozen=True)
 class Replica:
-    """One stored copy of a model. Calls that agree on devices and layout share it."""
+    """One stored copy of a model. Calls that agree on devices, layout and engine share it."""
 
     model: str
     devices: range
@@ -29,7 +29,8 @@ class Replica:
     sharded: bool  # over DP too (ZeRO 3)
     calls: tuple[str, ...]
     home: bool  # the copy that is trained or averaged; any other copy of that model is filled from it
-    offload: bool  # all its calls ask for it
+    offload: bool  # all its calls ask for it, or it is on vLLM, which always leaves the device to other calls
+    engine: EngineName = "builtin"
 
     @property
     def name(self) -> str:
@@ -53,15 +54,16 @@ def replicas(flow: Dataflow, placements: Mapping[str, Placement]) -> dict[str, R
     sharing: dict[tuple, list[Call]] = {}
     for call in sorted(flow.placed, key=lambda call: call.kind != "train"):
         at = placements[call.name]
-        key = (str(call.model), at.devices, at.layout, at.zero == 3 and at.layout.dp > 1, call.staleness)
+        sharded = at.zero == 3 and at.layout.dp > 1
+        key = (str(call.model), at.devices, at.layout, sharded, call.engine, call.staleness)
         sharing.setdefault(key, []).append(call)
     found: dict[str, Replica] = {}
-    for (model, devices, layout, sharded, _), calls in sharing.items():
+    for (model, devices, layout, sharded, engine, _), calls in sharing.items():
         changes = flow.trainer(model) is not None or flow.models[model].follows is not None
         home = changes and all(other.model != model for other in found.values())
         names = tuple(call.name for call in calls)
-        offload = all(placements[name].offload for name in names)
-        found |= dict.fromkeys(names, Replica(model, devices, layout, sharded, names, home, offload))
+        offload = engine == "vllm" or all(placements[name].offload for name in names)
+        found |= dict.fromkeys(names, Replica(model, devices, layout, sharded, names, home, offload, engine))
     return found
 
 

@@ -14,11 +14,12 @@ from pydantic import PositiveInt
 
 from planner.cluster import Cluster
 from planner.graph import Dataflow
+from planner.pins import parse_pins
 from planner.plan import Plan
 from planner.search import make_plan
 
 from . import data as datasets
-from . import settings
+from . import engine_choice, settings
 from .data import Dataset, Example
 from .errors import JobError
 from .graph import Graph
@@ -65,6 +66,7 @@ class Experiment:
             settings.Workload | None, workload, "workload"
         )
         self._program = Program(graph, seed, self._data.chat_template)
+        self._engines: dict[str, str] = {}  # by generate call, as last announced
 
     def plan(self, cluster: Cluster | None = None, how: How = "search") -> Plan:
         """The fastest plan that fits `cluster`, by default this machine. It needs no Ray, GPU or weights.
@@ -74,7 +76,15 @@ class Experiment:
         if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
             how = Plan.load(os.fspath(how))
         cluster = cluster or (how.cluster if isinstance(how, Plan) else local_cluster())
-        return make_plan(self._dataflow, cluster, how, seed=self._program.seed, dtype_bytes=self._dtype_bytes)
+        placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
+        choices = engine_choice.choose(self._program, self._dataflow, cluster, placed)
+        flow = engine_choice.with_engines(self._dataflow, choices)
+        plan = make_plan(flow, cluster, how, seed=self._program.seed, dtype_bytes=self._dtype_bytes)
+        for name, (engine, reason) in choices.items():
+            if self._engines.get(name) != engine:
+                self._engines[name] = engine
+                log.info("%s runs on the %s engine: %s.", name, engine, reason)
+        return plan
 
     def start(self, plan: Plan | None = None, *, wait_seconds: float = 30, call_timeout: float = 1800) -> Run:
         """Starts workers for `plan`: on the Ray cluster at hand, else on an embedded one. Close it, or use `with`.
@@ -88,6 +98,11 @@ class Experiment:
     @property
     def _dtype_bytes(self) -> int | None:
         return {"auto": None, "float32": 4, "bfloat16": 2}[self._dtype]
+
+    def _flow_on(self, cluster: Cluster) -> Dataflow:
+        """The dataflow with the engines that a search of that cluster plans for."""
+        choices = engine_choice.choose(self._program, self._dataflow, cluster, {})
+        return engine_choice.with_engines(self._dataflow, choices)
 
     @cached_property
     def _dataflow(self) -> Dataflow:
@@ -134,7 +149,9 @@ class Experiment:
 
     def _check(self) -> None:
         """Finds all that can be wrong with the data and the models' files."""
-        _ = self._train, self._eval
+        engine_choice.require_installed(self._program)
+        sets = [rows for rows in (self._train, self._eval) if rows is not None]
+        self._program.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
         self._program.check_files()
         self._program.steps = self._last_step()
         for role in self._program.trained:

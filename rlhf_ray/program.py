@@ -43,6 +43,7 @@ class Program:
     def __init__(self, graph: Graph, seed: int, chat_template: str | None = None) -> None:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
         self.steps: int | None = None  # where learning-rate schedules end
+        self.longest_prompt = 0  # tokens, once the data has been read
         self.nodes: Mapping[str, Node] = dict(graph._nodes)
         used = {node.role for node in self.nodes.values() if not isinstance(node, Map)}
         self.models = {role: model for role, model in graph._models.items() if role in used}

@@ -85,7 +85,7 @@ class Generation(Settings):
     top_k: NonNegativeInt = 0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     stop_token_ids: list[NonNegativeInt] = []  # beside the model's own
-    engine: Literal["auto", "builtin"] = "auto"
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
 
     @pydantic.model_validator(mode="after")
     def _lengths(self) -> Self:
@@ -112,6 +112,7 @@ class Reward(Settings):
     processes: PositiveInt | None = None
     kwargs: dict[str, Any] | None = None
     retries: NonNegativeInt | None = None
+    api_key_env: str | None = None  # the environment variable that holds the server's key
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -139,7 +140,7 @@ class Reward(Settings):
 _REWARD_OPTIONS = {
     "model": {"label", "trust_remote_code"},
     "function": {"timeout", "chunk_size", "max_failure_rate", "processes", "kwargs"},
-    "url": {"timeout", "chunk_size", "max_failure_rate", "retries"},
+    "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "api_key_env"},
 }
 
 

@@ -1,7 +1,7 @@
 """What a worker does for one call: from columns to an engine's arguments, and back."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +11,14 @@ import torch
 from planner.layout import Placement
 
 from ..columns import Columns, align, collate
-from ..engines import builtin
 from ..engines.infer import infer as run_forward
-from ..engines.messages import Objective, Outputs, Sampling, Sequences
+from ..engines.messages import Objective, Outputs, Response, Sampling, Sequences
 from ..engines.replica import Replica
 from ..engines.train import Trainer
 from ..nodes import Generate, Infer, SampleId, Train, Value
+
+# An engine on one rank: responses as they end, given prompts, samples per prompt and each sample's key.
+Draw = Callable[[Sequence[np.ndarray], int, np.ndarray, Sampling], Iterator[Response]]
 
 
 @dataclass(frozen=True)
@@ -30,14 +32,14 @@ class Request:
     lr: float = 0.0
 
 
-def generate(replica: Replica, placement: Placement, request: Request, columns: Columns) -> Columns:
+def generate(draw: Draw, request: Request, columns: Columns) -> Columns:
     node = request.node
     assert isinstance(node, Generate) and request.sampling
     ids, (prompts,) = align(columns, [node.prompts])
     samples = node.generation.samples_per_prompt
     keys = sample_keys(f"{request.stream}/{node.name}", [request.position + row for row, _ in ids], samples)
     results: Columns = {}
-    for response in builtin.generate(replica, prompts, samples, keys, request.sampling, placement):
+    for response in draw(prompts, samples, keys, request.sampling):
         row, sample = divmod(response.index, samples)
         tokens = np.concatenate([prompts[row], response.tokens])
         fields = {

@@ -6,9 +6,12 @@ from itertools import groupby
 from pathlib import Path
 
 from planner import shards, tasks
+from planner.cost import concurrency, rank_sequences
 from planner.graph import Dataflow
 from planner.plan import Plan
 
+from .. import engine_choice
+from ..engines import vllm
 from ..errors import JobError
 from ..files import atomic_folder
 from ..models.export import finish_export
@@ -24,16 +27,19 @@ EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single l
 
 class Deployed:
     def __init__(self, pool: Pool, program: Program, flow: Dataflow, plan: Plan, dtype: str) -> None:
-        self.pool, self._program, self._dtype = pool, program, dtype
+        self.pool, self._program = pool, program
+        engine_choice.require_installed(program, plan.cluster.hardware.kind)
         pool.grow(plan.calls, plan.cluster)
+        self._dtype = dtype if dtype != "auto" else "bfloat16" if pool.device_type == "cuda" else "float32"
         if plan.cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
             log.warning(
                 "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."
             )
-        self._deploy(flow, plan)
+        self._deploy(self._with_engines(flow, plan), plan)
 
     def apply(self, flow: Dataflow, plan: Plan) -> None:
         """Moves the training state from worker to worker, through their host memory."""
+        flow = self._with_engines(flow, plan)
         pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
         updates = self.updates()
         holders = list(pool.workers)
@@ -77,6 +83,11 @@ class Deployed:
             if self._program.chat_template:
                 self._program.tokenizers[role].save_pretrained(folder)
 
+    def _with_engines(self, flow: Dataflow, plan: Plan) -> Dataflow:
+        return engine_choice.with_engines(
+            flow, engine_choice.choose(self._program, flow, plan.cluster, plan.calls)
+        )
+
     def _deploy(self, flow: Dataflow, plan: Plan) -> None:
         self.plan, self.deployment = plan, self._describe(flow, plan)
         self.tasks = tasks.lower(flow, plan.calls)
@@ -99,6 +110,29 @@ class Deployed:
             plan.calls,
             replicas,
             plan.cluster.devices_per_node,
+            {each: self._engine(each, flow, plan) for each in replicas.values() if each.engine == "vllm"},
+        )
+
+    def _engine(self, replica: tasks.Replica, flow: Dataflow, plan: Plan) -> vllm.Settings:
+        """Large enough for each call that shares it."""
+        program, spec = self._program, self._program.specs[replica.model]
+        samplings = [program.samplings[name] for name in replica.calls]
+        placements = [plan.calls[name] for name in replica.calls]
+        tokens = program.longest_prompt + max(sampling.max_new_tokens for sampling in samplings)
+        calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
+        sequences = max(
+            concurrency(work, rank_sequences(work.sequences, at.layout), at) for work, at in calls
+        )
+        return vllm.Settings(
+            spec,
+            self._dtype,
+            replica.layout.tp,
+            vocab=samplings[0].vocab or spec.shape.vocab,
+            max_tokens=min(tokens, spec.shape.max_positions or tokens),
+            max_sequences=sequences,
+            kv_cache_tokens=max(at.kv_cache_tokens or sequences * tokens for at in placements),
+            micro_batch_tokens=max(at.micro_batch_tokens for at in placements),
+            trained=replica.model in program.trained,
         )
 
 

@@ -1,5 +1,6 @@
 """Derives Ray placement groups from a plan, and reserves them."""
 
+import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import groupby
@@ -45,7 +46,7 @@ def bundle(cluster: Cluster, devices: int = 1) -> dict[str, float]:
 
 
 def find_nodes(
-    wanted: Mapping[int, int], cluster: Cluster, taken: Collection[str], wait_seconds: float
+    wanted: Mapping[int, int], cluster: Cluster, taken: Collection[str], wait_seconds: float, prefix: str
 ) -> dict[int, str]:
     """A Ray node of its own for each node of the plan, given its count of devices.
 
@@ -53,7 +54,8 @@ def find_nodes(
     """
     selector = [{"ray.io/node-id": f"!in({','.join(taken)})"}] * len(wanted) if taken else None
     bundles = [bundle(cluster, count) for count in wanted.values()]
-    survey = ray.util.placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=selector)
+    name = f"{prefix} survey {uuid.uuid4().hex[:4]}"
+    survey = ray.util.placement_group(bundles, "STRICT_SPREAD", name=name, bundle_label_selector=selector)
     try:
         wait_for(survey, cluster, wait_seconds)
         found = ray.util.placement_group_table(survey)["bundles_to_node_id"]

@@ -1,5 +1,6 @@
 """The workers of a run: one actor for each device, inside the placement groups that its plan needs."""
 
+import re
 import time
 import uuid
 from collections import Counter
@@ -24,8 +25,9 @@ DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to hear that a process has d
 
 
 class Pool:
-    def __init__(self, wait_seconds: float, call_timeout: float) -> None:
-        self.name = f"rlhf-ray-{uuid.uuid4().hex[:6]}"
+    def __init__(self, wait_seconds: float, call_timeout: float, name: str | None = None) -> None:
+        """The name of each of its placement groups starts with the pool's own."""
+        self.name = name or f"rlhf-ray-{uuid.uuid4().hex[:6]}"
         self.workers: dict[int, ActorHandle] = {}  # by device
         self.device_type = "cpu"  # as the workers found it
         self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
@@ -40,7 +42,7 @@ class Pool:
         wanted = Counter(cell.node for cell in cells for _ in cell.devices if cell.node not in self._node_ids)
         if wanted:
             self._node_ids |= placement.find_nodes(
-                wanted, cluster, self._node_ids.values(), self._wait_seconds
+                wanted, cluster, self._node_ids.values(), self._wait_seconds, self.name
             )
         groups = {
             cell: placement.reserve(cell, cluster, self._node_ids[cell.node], self.name) for cell in cells
@@ -95,7 +97,7 @@ class Pool:
             ready, _ = ray.wait(list(pending), timeout=max(0.0, deadline - time.monotonic()))
             if not ready:
                 raise WorkerLostError(
-                    f"{what} did not end within {self._call_timeout:g} s on {_devices(pending.values())}. "
+                    f"{what} did not end within {self._call_timeout:g} s on {_devices(self._hung(pending))}. "
                     "If it needs that long, raise cluster.call_timeout."
                 )
             device = pending.pop(ready[0])
@@ -125,6 +127,15 @@ class Pool:
                     ray.kill(worker)
             ray.util.remove_placement_group(self._groups.pop(cell))
 
+    def _hung(self, pending: Mapping[ray.ObjectRef, int]) -> list[int]:
+        """Those that only wait for a hung peer give up a little later, when their collectives time out."""
+        late: list[ray.ObjectRef] = []
+        if len(pending) > 1:
+            late, _ = ray.wait(
+                list(pending), num_returns=len(pending) - 1, timeout=min(self._call_timeout, 60)
+            )
+        return [device for ref, device in pending.items() if ref not in late]
+
     def _explain(self, what: str, device: int, error: Exception) -> RunError:
         """When a worker dies, its peers often report a broken connection before Ray reports the death."""
         pings = {worker.__ray_ready__.remote(): number for number, worker in list(self.workers.items())}
@@ -136,6 +147,12 @@ class Pool:
                 return WorkerLostError(f"The worker of device {pings[ping]} died during {what}.\n{death}")
         if not isinstance(error, ray.exceptions.RayTaskError):
             return WorkerLostError(f"The worker of device {device} was lost during {what}.\n{error}")
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, RunError):  # the worker has explained it already
+            return type(cause)(f"{what}: {cause}")
+        if re.search(r"Dist(Backend|Network|Store)Error|gloo/transport", str(error)):
+            # Ray may need half a minute to notice a dead node.
+            return WorkerLostError(f"Device {device} lost its peers during {what}.\n{error}")
         return RunError(f"{what} failed on device {device}:\n{error}")
 
 

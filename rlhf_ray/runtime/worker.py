@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from planner import shards, tasks, transfer
 from planner.layout import Layout, Placement
 
 from ..columns import from_tables, to_table
+from ..engines import builtin, vllm
+from ..engines.allocator import keep_freed_memory
 from ..engines.mesh import Meshes
 from ..engines.messages import AdamW
 from ..engines.replica import Replica
@@ -26,6 +29,7 @@ from ..models.spec import ModelSpec
 from ..nodes import Generate, Train
 from . import calls, state_files
 from .reallocate import reallocate
+from .vllm_replica import VllmReplicas
 from .world import Meeting, World
 
 State = dict[str, dict[str, Tensor]]  # by part (weights, Adam's moments), then by tensor
@@ -54,6 +58,7 @@ class Deployment:
     placements: Mapping[str, Placement]  # by call
     replicas: Mapping[str, tasks.Replica]  # by call
     devices_per_node: int
+    engines: Mapping[tasks.Replica, vllm.Settings] = field(default_factory=dict)  # of those on vLLM
 
     @property
     def homes(self) -> dict[str, tasks.Replica]:
@@ -86,11 +91,14 @@ class Worker:
         self._device = torch.device("cuda", 0) if cuda else torch.device("cpu")
         if cuda:
             torch.cuda.set_device(self._device)
+        else:
+            keep_freed_memory()
         self._world = World(ray.util.get_node_ip_address(), self._device)
         self._replicas: dict[str, Replica] = {}  # by the replica's name
         self._trainers: dict[str, Trainer] = {}  # by role
         self._averages: dict[str, dict[str, Tensor]] = {}  # float32, where a follower's own weights are not
         self._parked: dict[str, State] = {}
+        self._vllm = VllmReplicas(number, self._device)
 
     def __repr__(self) -> str:
         return f"device {self._number}"
@@ -101,7 +109,7 @@ class Worker:
     def join(self, devices: list[int], meeting: Meeting, timeout: timedelta) -> str:
         self._ranks = {device: rank for rank, device in enumerate(devices)}
         self._world.join(self._ranks[self._number], len(devices), meeting, timeout)
-        self._meshes = Meshes(self._device, timeout)
+        self._meshes, self._timeout = Meshes(self._device, timeout), timeout
         return self._device.type
 
     def deploy(self, deployment: Deployment, threads: int) -> None:
@@ -109,12 +117,15 @@ class Worker:
         self.clear()
         torch.set_num_threads(threads)
         self._deployment = deployment
-        auto = "bfloat16" if self._device.type == "cuda" else "float32"
-        self._dtype = getattr(torch, auto if deployment.dtype == "auto" else deployment.dtype)
+        self._dtype = getattr(torch, deployment.dtype)
+        self._vllm.deploy(deployment.engines, self._ranks, threads, self._timeout)
         for replica in dict.fromkeys(deployment.replicas.values()):
+            if replica.engine == "vllm":
+                continue
             mesh = self._meshes.get([self._ranks[device] for device in replica.devices], replica.layout)
             if mesh is None:
                 continue
+            self._vllm.make_room()
             role = replica.model
             load = role not in deployment.homes or (replica.home and role not in self._parked)
             spec = deployment.specs[role]
@@ -146,24 +157,37 @@ class Worker:
         start, node = time.time(), request.node
         columns = from_tables(tables, [value.key for value in node.inputs])
         placement = self._deployment.placements[node.name]
-        replica = self._replicas[self._deployment.replicas[node.name].name]
-        replica.onload()
-        metrics, table = {}, None
-        if isinstance(node, Train):
-            self._trainers[node.role].onload()
-            metrics = calls.train(self._trainers[node.role], request, columns)
+        copy = self._deployment.replicas[node.name]
+        self._vllm.make_room(keep=copy.name)
+        metrics, results = {}, {}
+        if copy.engine == "vllm":
+            results = calls.generate(partial(self._vllm[copy.name].generate, replica=copy), request, columns)
         else:
-            run = calls.generate if isinstance(node, Generate) else calls.infer
-            if results := run(replica, placement, request, columns):
-                table = to_table(results)
-        self._rest(node.name)
+            replica = self._replicas[copy.name]
+            replica.onload()
+            if isinstance(node, Train):
+                self._trainers[node.role].onload()
+                metrics = calls.train(self._trainers[node.role], request, columns)
+            elif isinstance(node, Generate):
+                results = calls.generate(
+                    partial(builtin.generate, replica, placement=placement), request, columns
+                )
+            else:
+                results = calls.infer(replica, placement, request, columns)
+            self._rest(node.name)
+        table = to_table(results) if results else None
         return Report(self._number, start, self._now(), table is not None, metrics), table
 
     def transfer(self, task: tasks.Task) -> Report:
         start, source, target = time.time(), task.source, task.target
         assert source and target
-        shape = self._deployment.specs[target.model].shape
-        routes = transfer.routes(shape, source, target, self._deployment.devices_per_node)
+        spec, node = self._deployment.specs[target.model], self._deployment.devices_per_node
+        self._vllm.make_room(keep=target.name)
+        if target.engine == "vllm":
+            move = partial(self._move, source=self._weights(source), dtype=self._dtype)
+            sent = self._vllm.transfer(task, spec, self._dtype, node, move)
+            return Report(self._number, start, self._now(), sent_bytes=sent)
+        routes = transfer.routes(spec.shape, source, target, node)
         into, blend = self._weights(target), None
         if task.kind == "average":
             into, blend = self._averages.get(target.model, into), 1 - self._deployment.emas[target.model]
@@ -213,6 +237,7 @@ class Worker:
 
     def park(self) -> None:
         """Keeps only the training state, in host memory, so that two plans never share the device."""
+        self._vllm.make_room()
         self._parked = {
             role: {
                 part: {n: t.cpu() for n, t in tensors.items()} for part, tensors in self._state(role).items()
@@ -252,6 +277,7 @@ class Worker:
         """Carries overwritten float32 state over to the weights that compute."""
         home = self._deployment.homes[role]
         if role in self._trainers:
+            self._vllm.make_room()
             self._replicas[home.name].onload()
             self._trainers[role].onload()
             self._trainers[role].refresh()

@@ -1,0 +1,215 @@
+"""One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from planner.model import ModelShape
+
+from ..models.files import weight_files
+from ..models.spec import ModelSpec
+from .batching import Bundle, shares
+from .messages import Response, Sampling
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    # An engine never leaves its node. vLLM would find its address by way of a public DNS server's.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # this process is the engine's own already
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
+}
+CPU_BLOCK_TOKENS, GPU_BLOCK_TOKENS = 32, 16
+PREFILL_COST = 0.1  # of a prompt token, in generated tokens
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that is fixed when an engine starts."""
+
+    spec: ModelSpec
+    dtype: str
+    tp: int
+    vocab: int  # the tokenizer's size
+    max_tokens: int  # of a prompt with its response
+    max_sequences: int  # that decode at once
+    kv_cache_tokens: int
+    micro_batch_tokens: int
+    trained: bool  # an update comes before the first call
+
+    @property
+    def replaced(self) -> bool:
+        """Whether an update replaces all that vLLM would load. A stock model may have stored buffers."""
+        return self.trained and self.spec.shape.splittable
+
+
+class Request(NamedTuple):
+    prompt: np.ndarray
+    keys: Mapping[int, int]  # of its samples, by their index in the call
+
+
+def requests_for(
+    prompts: Sequence[np.ndarray],
+    samples: int,
+    keys: np.ndarray,
+    new_tokens: int,
+    replicas: int,
+    replica: int,
+) -> list[Request]:
+    """One DP replica's share. A group stays whole where it can, since its samples share a cached prompt."""
+
+    def cost(bundle: Bundle) -> float:
+        return len(prompts[bundle.members[0] // samples]) * PREFILL_COST + len(bundle.members) * new_tokens
+
+    groups = [Bundle(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
+    return [
+        Request(prompts[members[0] // samples], {member: int(keys[member]) for member in members})
+        for members, _ in shares(groups, cost, replicas, divisible=True)[replica]
+    ]
+
+
+class Engine:
+    """Asleep, it holds no memory for weights or cache. `update` and `generate` wake what they need."""
+
+    def start(self, settings: Settings, addresses: list[str], gpus: list[str], threads: int) -> None:
+        """Each TP rank gets the GPU of that number, if any, and takes its weights from that address."""
+        os.environ.update(ENVIRONMENT)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if gpus else "ERROR")
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        else:  # its cores are shared with the workers, and a CPU node may have no compiler
+            os.environ.update(
+                VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS=str(threads), TORCHDYNAMO_DISABLE="1"
+            )
+        import torch
+        from vllm import LLM
+
+        torch.set_num_threads(threads)
+        self._settings = settings
+        self._llm = LLM(**_arguments(settings, bool(gpus)))
+        self._llm.collective_rpc("attach", args=(addresses, settings.vocab))
+        self._awake: Literal["all", "weights", "none"] = "all"
+        self._has_weights = not settings.replaced
+        self._unused_updates = 0
+
+    def sleep(self) -> None:
+        """Weights that a call will still read wait in host memory. Any others are dropped.
+
+        Each call has an update of its own, but an evaluation may come between the two.
+        """
+        if self._awake == "none":
+            return
+        drop = self._settings.replaced and not self._unused_updates
+        self._llm.sleep(2 if drop else 1)
+        self._awake, self._has_weights = "none", self._has_weights and not drop
+
+    def prepare_update(self) -> None:
+        """Wakes the weights alone: the source of the update may be using the cache's memory."""
+        if self._awake == "none":
+            self._llm.wake_up(["weights"])
+            self._awake = "weights"
+
+    def update(self) -> None:
+        """Ends once every rank has had all its buckets."""
+        self._llm.collective_rpc("receive_weights")
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept cached prompts from the weights before.")
+        self._has_weights = True
+        self._unused_updates += 1
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[Response]]:
+        """Yields responses as they end. One also ends, as truncated, at the model's last position."""
+        if not self._has_weights:
+            raise RuntimeError("vLLM was asked to generate with no update since it dropped its weights.")
+        if self._awake != "all":
+            self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
+            self._awake = "all"
+        self._unused_updates = max(0, self._unused_updates - 1)
+        engine = self._llm.llm_engine
+        for prompt, keys in requests:
+            room = min(sampling.max_new_tokens, self._settings.max_tokens - len(prompt))
+            if room <= 0:
+                yield [_response(index, [], [], sampling) for index in keys]
+                continue
+            tokens = {"prompt_token_ids": prompt.tolist()}
+            for index, key in keys.items():
+                engine.add_request(str(index), tokens, _parameters(sampling, room, key))
+        while engine.has_unfinished_requests():
+            if ended := [output for output in engine.step() if output.finished]:
+                yield [_finished(int(output.request_id), output.outputs[0], sampling) for output in ended]
+
+
+def _arguments(settings: Settings, gpu: bool) -> dict[str, Any]:
+    spec = settings.spec
+    block = GPU_BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
+    # vLLM keeps a block for itself, and pads its groups of layers where their windows differ.
+    blocks = -(-max(settings.kv_cache_tokens, 2 * settings.max_tokens) // block) + 2
+    return {
+        "model": str(weight_files(spec.path)[0].parent),
+        "trust_remote_code": spec.trust_remote_code,
+        "load_format": "dummy" if settings.replaced else "auto",
+        "dtype": settings.dtype,
+        "tensor_parallel_size": settings.tp,
+        "distributed_executor_backend": "uni" if settings.tp == 1 else "mp",
+        "worker_extension_cls": f"{__package__}.vllm_weights.Receiver",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the job alone sets the sampling
+        "logprobs_mode": "processed_logprobs",  # after temperature and masks
+        "max_model_len": settings.max_tokens,
+        "max_num_seqs": settings.max_sequences,
+        "max_num_batched_tokens": max(settings.micro_batch_tokens, settings.max_sequences),
+        "enable_prefix_caching": True,
+        "block_size": block,
+        "kv_cache_memory_bytes": blocks * block * _cache_bytes(spec.shape, settings.tp, settings.dtype),
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only what must be free at the start
+        "enable_sleep_mode": gpu,
+        "enforce_eager": not gpu,
+        "disable_log_stats": True,
+    }
+
+
+def _cache_bytes(shape: ModelShape, tp: int, dtype: str) -> int:
+    """For one token on one rank."""
+    return 2 * shape.layers * max(1, shape.kv_heads // tp) * shape.head_dim * (4 if dtype == "float32" else 2)
+
+
+def _parameters(sampling: Sampling, room: int, key: int) -> Any:
+    """For one sample. With `n`, vLLM would seed a prompt's samples by their place in this replica's share."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        seed=key >> 1,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        max_tokens=room,
+        min_tokens=min(sampling.min_new_tokens, room),
+        stop_token_ids=list(sampling.stop_ids),
+        ignore_eos=True,  # the model's own are among the stop ids
+        logprobs=0,
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _finished(index: int, output: Any, sampling: Sampling) -> Response:
+    flat = output.logprobs  # a position's entries start with the token that was drawn
+    return _response(
+        index, output.token_ids, [flat.logprobs[start] for start in flat.start_indices], sampling
+    )
+
+
+def _response(index: int, tokens: Sequence[int], logprobs: Sequence[float], sampling: Sampling) -> Response:
+    return Response(
+        index,
+        np.array(tokens, np.int32),
+        np.array(logprobs, np.float32),
+        np.full(len(tokens), sampling.top_k, np.int32) if sampling.top_k else None,
+        truncated=not tokens or tokens[-1] not in sampling.stop_ids,
+    )

@@ -1,0 +1,243 @@
+"""A worker's side of vLLM: the engine actor on its device, which it starts, fills, asks and sends to sleep.
+
+The workers of one DP replica share one engine, and the first of them owns it, so it ends when they do.
+"""
+
+import os
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache, lru_cache
+from multiprocessing.connection import Listener
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+import torch.distributed as dist
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from torch import Tensor
+
+from planner import tasks, vllm
+from planner.cluster import span
+
+from ..engines.messages import Response, Sampling
+from ..engines.vllm import Engine, Settings, requests_for
+from ..engines.vllm_weights import send_weights
+from ..errors import RunError, WorkerLostError
+from ..models.collectives import Group
+from ..models.spec import ModelSpec
+
+ERROR_SECONDS = 5.0  # how long an engine may take to say why it hung up
+
+
+class VllmReplica:
+    """This device's part in one engine. All workers of the engine call each method, but for `sleep`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        devices: range,
+        peers: Group,
+        device: torch.device,
+        threads: int,
+        timeout: float,
+    ) -> None:
+        self.settings, self.devices, self.peers = settings, devices, peers
+        self._device, self._timeout, self._awake = device, timeout, True
+        self.failed = False
+        # The folder is private to this user, and is gone once the two ends have met.
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights", "AF_UNIX") as listener:
+            offer = (listener.address, os.environ.get("CUDA_VISIBLE_DEVICES"), uuid.uuid4().hex[:6])
+            addresses, gpus, tags = zip(*peers.gather_objects(offer), strict=True)
+            name = f"vLLM {tags[0]} devices {span(devices)}"
+            with self._together("start"):
+                if self._leads:
+                    self._actor = _spawn(name)
+                    visible = list(gpus) if device.type == "cuda" else []
+                    self._get(self._actor.start.remote(settings, list(addresses), visible, threads))
+            if not self._leads:
+                self._actor = ray.get_actor(name)
+            self._connection = listener.accept()
+
+    def generate(
+        self,
+        prompts: Sequence[np.ndarray],
+        samples: int,
+        keys: np.ndarray,
+        sampling: Sampling,
+        replica: tasks.Replica,
+    ) -> Iterator[Response]:
+        """As `builtin.generate`: every worker exhausts the iterator, and the first yields its replica's share."""
+        self._take_device()
+        with self._together("generate"):
+            if self._leads:
+                layout = replica.layout
+                number = layout.coordinates(replica.devices.index(self.devices[0])).dp
+                requests = requests_for(prompts, samples, keys, sampling.max_new_tokens, layout.dp, number)
+                for ended in self._actor.generate.remote(requests, sampling):
+                    yield from self._get(ended)
+
+    def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:
+        self._take_device()
+        with self._together("wake"):
+            if self._leads:
+                self._get(self._actor.prepare_update.remote())
+        with self._together("take new weights"):
+            update, spec = self._actor.update.remote() if self._leads else None, self.settings.spec
+            try:
+                send_weights(
+                    self._connection,
+                    spec,
+                    vllm.buckets(spec.shape, dtype.itemsize),
+                    gather,
+                    dtype=dtype,
+                    device=self._device,
+                    timeout_seconds=self._timeout,
+                )
+            except (EOFError, OSError):
+                with suppress(ray.exceptions.GetTimeoutError):
+                    ray.get([update] if update else [], timeout=ERROR_SECONDS)
+                raise
+            if update:
+                self._get(update)
+
+    def sleep(self) -> None:
+        """Any one worker may ask for this, since all of them leave the engine's other methods together."""
+        if self._awake:
+            try:
+                self._get(self._actor.sleep.remote())
+            except ray.exceptions.RayError as error:
+                raise self._failure("sleep", _describe(error)) from None
+            self._awake = False
+
+    def close(self) -> None:
+        """Waits for the memory, which whatever comes next may need."""
+        with suppress(RunError):
+            self.sleep()
+        self._connection.close()
+        ray.kill(self._actor)
+
+    @property
+    def _leads(self) -> bool:
+        return self.peers.rank == 0
+
+    def _take_device(self) -> None:
+        """The engine may wake only once each of its workers has ended its last task, and freed its memory."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.peers.gather_objects(None)
+        self._awake = True
+
+    @contextmanager
+    def _together(self, what: str) -> Iterator[None]:
+        """All workers leave the block at once, and if one fails then all do."""
+        problem = None
+        try:
+            yield
+        except (ray.exceptions.RayError, EOFError, OSError) as error:
+            problem = _describe(error)
+        if problem := next(filter(None, self.peers.gather_objects(problem)), None):
+            raise self._failure(what, problem)
+
+    def _failure(self, what: str, problem: str) -> RunError:
+        self.failed, self._awake = True, False
+        if hasattr(self, "_actor"):
+            ray.kill(self._actor)
+        kind = RunError if what == "start" else WorkerLostError  # only the latter is worth another try
+        return kind(f"The vLLM engine on devices {span(self.devices)} failed to {what}: {problem}")
+
+    def _get(self, ref: ray.ObjectRef) -> Any:
+        return ray.get(ref, timeout=self._timeout)
+
+
+class VllmReplicas:
+    """The engines on one worker's device."""
+
+    def __init__(self, number: int, device: torch.device) -> None:
+        self._number, self._device = number, device
+        self._engines: dict[str, VllmReplica] = {}  # by the replica's name
+
+    def __getitem__(self, name: str) -> VllmReplica:
+        return self._engines[name]
+
+    def deploy(
+        self,
+        wanted: Mapping[tasks.Replica, Settings],
+        ranks: Mapping[int, int],
+        threads: int,
+        timeout: timedelta,
+    ) -> None:
+        """Every worker calls this. An engine takes long to start, so one that a new plan leaves as it is stays."""
+        mine: dict[str, tuple[Settings, range, Group]] = {}
+        for replica, settings in wanted.items():
+            for first in replica.devices[:: settings.tp]:
+                devices = range(first, first + settings.tp)
+                members = tuple(ranks[device] for device in devices)
+                handle = _cpu_group(dist.group.WORLD, members, timeout) if settings.tp > 1 else None
+                if self._number in devices:
+                    mine[replica.name] = settings, devices, Group(settings.tp, self._number - first, handle)
+        for name, engine in list(self._engines.items()):
+            if name in mine and mine[name][:2] == (engine.settings, engine.devices) and not engine.failed:
+                engine.peers = mine[name][2]
+            else:
+                self._engines.pop(name).close()
+        for name, place in mine.items():
+            if name not in self._engines:
+                self.make_room()
+                self._engines[name] = VllmReplica(*place, self._device, threads, timeout.total_seconds())
+
+    def make_room(self, keep: str | None = None) -> None:
+        """An engine sleeps only when something else needs its device, so one with devices of its own never does."""
+        for name, engine in self._engines.items():
+            if name != keep:
+                engine.sleep()
+
+    def transfer(
+        self,
+        task: tasks.Task,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        devices_per_node: int,
+        move: Callable[..., int],
+    ) -> int:
+        """This device's part in filling the target's engines. Like `move(routes, target=)`, it gives bytes sent."""
+        source, target = task.source, task.target
+        assert source and target
+        routes, sent = _routes(spec.shape, source, target.devices, devices_per_node), 0
+
+        def gather(into: Mapping[str, Tensor], names: Sequence[str] = ()) -> None:
+            nonlocal sent
+            sent += move([route for name in names or into for route in routes[name]], target=into)
+
+        if self._number in target.devices:
+            self._engines[target.name].fill(gather, dtype)
+        else:
+            for names in vllm.buckets(spec.shape, dtype.itemsize):
+                gather({}, names)
+        return sent
+
+
+_routes = lru_cache(maxsize=4)(vllm.routes)
+
+
+@cache
+def _cpu_group(_world: Any, ranks: tuple[int, ...], timeout: timedelta) -> Any:
+    """A wait in NCCL would spin on the very GPU that vLLM is using."""
+    return dist.new_group(list(ranks), timeout, backend="gloo")
+
+
+def _spawn(name: str) -> Any:
+    """The workers hold the devices already, so the engine claims nothing."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(Engine).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"\n{error}"
+    if isinstance(error, TimeoutError):
+        return f"{error}. If it needs that long, raise cluster.call_timeout."
+    return f"its process died, perhaps for lack of memory.\n{error}"

@@ -1,0 +1,73 @@
+"""Which engine a job gets, with and without vLLM in the environment."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+import rlhf_ray as rr
+from planner.errors import PlanError
+from rlhf_ray.errors import JobError
+
+from ..harness import CLUSTER, PROMPTS, vowels
+
+INSTALLED = bool(importlib.util.find_spec("vllm"))  # then it is the CPU build
+needs_vllm = pytest.mark.skipif(not INSTALLED, reason="run `make test-vllm`")
+PIPELINE = {"actor_gen": {"devices": "0-1", "pp": 2}}
+
+
+def experiment(actor, **generation):
+    return rr.Experiment(rr.algorithms.grpo(actor, [vowels], {"max_new_tokens": 4, **generation}), PROMPTS)
+
+
+@pytest.mark.parametrize(
+    "generation, message",
+    [
+        ({"top_p": 0.9}, "how many tokens generation.top_p kept"),
+        ({"top_k": 5, "temperature": 0}, "ignores generation.top_k"),
+        ({"temperature": 0.001}, "between 0 and 0.01"),
+    ],
+)
+def test_sampling_that_training_could_not_score_is_refused(actor, generation, message):
+    with pytest.raises(JobError, match=message):
+        experiment(actor, engine="vllm", **generation).plan(CLUSTER)
+
+
+def test_a_pinned_pipeline_is_refused(actor):
+    with pytest.raises(PlanError, match="pp must be 1"):
+        experiment(actor, engine="vllm").plan(CLUSTER, PIPELINE)
+
+
+def test_planning_for_vllm_does_not_import_it(actor):
+    code = (
+        f"import sys, rlhf_ray as rr; graph = rr.algorithms.generate({actor!r}, {{'engine': 'vllm'}});"
+        "plan = rr.Experiment(graph, workload={'prompt_tokens': 8}).plan(rr.Cluster(1, 2, 'h100'));"
+        "assert 'actor_gen vLLM process' in plan.fullest_device_gib and 'vllm' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+@pytest.mark.skipif(INSTALLED, reason="vLLM is installed")
+def test_without_vllm(actor, caplog):
+    with caplog.at_level("INFO", "rlhf_ray"):
+        experiment(actor).plan(CLUSTER)
+    assert "actor_gen runs on the builtin engine: vLLM is not installed." in caplog.text
+    with pytest.raises(JobError, match=r"pip install 'rlhf-ray\[vllm\]'"):
+        experiment(actor, engine="vllm").start()
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    "generation, cluster, how, message",
+    [
+        ({}, CLUSTER, "search", "vllm engine: it is installed"),
+        ({"top_p": 0.9}, CLUSTER, "search", "builtin engine: vLLM does not tell"),
+        ({}, CLUSTER, PIPELINE, "builtin engine: vLLM runs with dp and tp only"),
+        ({}, rr.Cluster(1, 2, "h100"), "search", "builtin engine: the installed vLLM runs only on a CPU"),
+    ],
+)
+def test_auto_says_what_it_picks(actor, caplog, generation, cluster, how, message):
+    with caplog.at_level("INFO", "rlhf_ray"):
+        experiment(actor, **generation).plan(cluster, how)
+    assert message in caplog.text

@@ -1,0 +1,134 @@
+"""Real vLLM. An engine takes long to start, so each test checks all that one engine can show."""
+
+import importlib.util
+import json
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import torch
+
+import rlhf_ray as rr
+from rlhf_ray.errors import RunError, WorkerLostError
+from rlhf_ray.runtime.pool import Pool
+
+from .. import harness, plain, tiny
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
+
+CLUSTER = rr.Cluster(nodes=2, devices_per_node=4)
+# Every step reads the same prompts, each several cache blocks long, so a stale prefix cache would show.
+PROMPTS = [{"prompt": text * 12} for text in ("once upon a time ", "out of the blue, ", "stop 1 2 3 4 5 ")]
+GENERATION = {**harness.GENERATION, "engine": "vllm", "samples_per_prompt": 4, "min_new_tokens": 3}
+ONE = {"devices": [0]}
+
+
+@pytest.fixture(scope="module")
+def pool(ray_cluster):
+    pool = Pool(wait_seconds=30, call_timeout=300)
+    yield pool
+    pool.close()
+
+
+def start(experiment, pool, pins):
+    return rr.Run(experiment, experiment.plan(CLUSTER, pins), 30, 300, pool)
+
+
+def engines():
+    return sorted(name for name in ray.util.list_named_actors() if name.startswith("vLLM"))
+
+
+def follow(run, actor, folder, steps=3):
+    """Runs large updates, each of which vLLM must have taken in whole by the next step."""
+    for step in run.steps(steps):
+        assert step.metrics["logprob_gap"] < 1e-4
+        samples = step.samples.to_pylist()
+        assert all(len(sample["response_ids"]) >= 3 for sample in samples)
+        assert max(max(sample["response_ids"]) for sample in samples) < tiny.TOKENS
+    run.export("actor", folder)
+    with torch.no_grad():
+        before, after = (
+            torch.cat([plain.logprobs(model, s["prompt_ids"], s["response_ids"]) for s in samples])
+            for model in map(plain.language_model, (actor, folder))
+        )
+    assert (after - before).abs().mean() > 0.1
+
+
+@pytest.mark.parametrize("degree", ["dp", "tp"])
+def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor, tmp_path, degree):
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, [harness.vowels], GENERATION, importance_cap=2.0)
+    experiment = rr.Experiment(graph, {"train": PROMPTS, "eval": PROMPTS[:1]}, batch_size=3)
+
+    def pins(training):
+        return {
+            "actor_gen": {"devices": "0-1", degree: 2},
+            "actor_train": {"devices": training, "tp": 2, "pp": 2},
+        }
+
+    with start(experiment, pool, pins("0-3")) as run:
+        steps = run.steps(2)
+        first = next(steps).samples.to_pylist()
+        assert len(first[0]["prompt_ids"]) > 128
+        assert len({tuple(sample["response_ids"]) for sample in first}) == 12
+        assert "eval_reward" in run.evaluate()  # it comes between the next step's update and its call
+        assert next(steps).metrics["logprob_gap"] < 1e-4
+        follow(run, actor, tmp_path / "shared")
+
+        started = engines()
+        assert len(started) == (2 if degree == "dp" else 1)
+        run.apply(experiment.plan(CLUSTER, pins("2-5")))
+        assert engines() == started
+        follow(run, tmp_path / "shared", tmp_path / "disjoint")
+
+        # Under TP, one of the processes that the engine has started dies, and otherwise the engine itself.
+        pid = ray.get(ray.get_actor(started[0]).__ray_call__.remote(lambda _: psutil.Process().pid))
+        ranks = [child for child in psutil.Process(pid).children() if "Worker" in child.name()]
+        (ranks[-1] if degree == "tp" else psutil.Process(pid)).kill()
+        with pytest.raises(WorkerLostError, match=r"step \d+: The vLLM engine on devices"):
+            list(run.steps(1))
+        assert not psutil.wait_procs(ranks, timeout=30)[1]
+    pool.close()
+
+
+def test_lora_and_two_calls_on_one_engine(pool, actor, tmp_path):
+    """ReMax also decodes greedily."""
+    model = {"path": actor, "lr": 0.03, "lora": {"rank": 4}}
+    experiment = rr.Experiment(
+        rr.algorithms.remax(model, [harness.vowels], GENERATION), PROMPTS, batch_size=3
+    )
+    pins = harness.one_device(experiment) | {"actor_train": {"devices": "0-1", "dp": 2, "zero": 3}}
+    with start(experiment, pool, pins) as run:
+        assert len(engines()) == 1
+        follow(run, actor, tmp_path / "lora")
+
+
+def test_a_frozen_model_is_loaded_from_its_files_and_honours_top_k(pool, actor):
+    graph = rr.Graph()
+    model = graph.model("actor", actor)
+    rollout = model.generate(graph.prompts, GENERATION, top_k=5, engine="auto")
+    gap = graph.map(lambda a, b: float((a - b).abs().max()), rollout.logprobs, model.infer(rollout))
+    graph.log("gap", gap)
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
+    with start(experiment, pool, {"actor_gen": ONE, "actor_inf": ONE}) as run:
+        assert len(engines()) == 1
+        steps = list(run.steps(2))  # it sleeps in between, and must keep its weights
+    assert max(step.metrics["gap"] for step in steps) < 1e-4
+    reference = plain.language_model(actor)
+    for sample in steps[-1].samples.to_pylist():
+        prompt, response = sample["prompt_ids"], sample["response_ids"]
+        logits = reference(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1, : tiny.TOKENS]
+        logits[:3, [tiny.EOS_ID, *GENERATION["stop_token_ids"]]] = -torch.inf
+        assert (logits.topk(5).indices == torch.tensor(response)[:, None]).any(1).all()
+
+
+def test_an_engine_that_cannot_start_says_why(pool, actor, tmp_path):
+    path = shutil.copytree(actor, tmp_path / "actor")
+    config = Path(path, "config.json")
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"architectures": ["UnheardOfForCausalLM"]})
+    )
+    experiment = rr.Experiment(rr.algorithms.generate(str(path), GENERATION), PROMPTS, batch_size=3)
+    with pytest.raises(RunError, match=r"(?s)vLLM engine on devices 0 failed to start.*UnheardOf"):
+        start(experiment, pool, {"actor_gen": ONE})

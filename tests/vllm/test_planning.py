@@ -1,0 +1,114 @@
+"""The planner's model of vLLM, and the hand-over of weights. Neither needs vLLM itself."""
+
+import math
+import threading
+from dataclasses import replace
+from multiprocessing import Pipe
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from jobs.benchmarks.flows import fixed_work, grpo
+from planner import shards, tasks, vllm
+from planner.cluster import Cluster
+from planner.layout import Layout, Placement
+from planner.search import estimate, make_plan
+from planner.space import random_placements
+from planner.transfer import BUCKET_BYTES
+from rlhf_ray.engines.vllm_weights import _receive, send_weights
+from rlhf_ray.models.loading import load_pieces
+from rlhf_ray.models.spec import describe
+
+from ..planner.jobs import LLAMA_8B, TINY
+
+
+def on_vllm(flow):
+    calls = (replace(call, engine="vllm") if call.kind == "generate" else call for call in flow.calls)
+    return replace(flow, calls=tuple(calls))
+
+
+FLOW = on_vllm(grpo(LLAMA_8B, fixed_work(64, 128, 256, samples=4)))
+NODE = Cluster(1, 8, "h100")
+
+
+def placements(generation, others):
+    layout = Layout(dp=len(others) // 2, tp=2)
+    return {
+        "actor_gen": Placement(generation, Layout(dp=len(generation) // 2, tp=2)),
+        "ref_inf": Placement(others, layout),
+        "actor_train": Placement(others, layout, zero=1),
+    }
+
+
+@pytest.mark.parametrize(
+    "heads, kv_heads, devices, layout, problem",
+    [
+        (4, 2, range(4), Layout(tp=4), None),  # KV heads are replicated
+        (4, 2, range(2, 6), Layout(dp=2, tp=2), None),
+        (9, 3, range(2), Layout(tp=2), "9 attention heads"),
+        (12, 3, range(2), Layout(tp=2), "3 KV heads"),
+        (4, 2, range(3, 5), Layout(tp=2), "inside a node"),
+        (4, 2, range(2), Layout(pp=2), "pp must be 1"),
+    ],
+)
+def test_layouts(heads, kv_heads, devices, layout, problem):
+    found = vllm.layout_problem(replace(TINY, heads=heads, kv_heads=kv_heads), devices, layout, 4)
+    assert found is None if problem is None else problem in found
+
+
+def test_only_layouts_that_vllm_runs_are_offered():
+    cluster = Cluster(2, 3, "h100")
+    plans = [make_plan(FLOW, cluster, how).calls for how in ("search", "symmetric")]
+    for calls in plans + [random_placements(FLOW, cluster, seed) for seed in range(50)]:
+        at = calls["actor_gen"]
+        assert at.layout.pp == 1 and LLAMA_8B.heads % at.layout.tp == 0
+        assert all(first // 3 == (first + at.layout.tp - 1) // 3 for first in at.devices[:: at.layout.tp])
+
+
+def test_it_never_shares_the_training_copy_and_gets_whole_tensors():
+    alike = placements(range(8), range(8))
+    copies = tasks.replicas(FLOW, alike)
+    assert copies["actor_gen"] != copies["actor_train"] and copies["actor_train"].home
+    plan = estimate(FLOW, NODE, alike)
+    size = 2 * sum(map(math.prod, shards.tensors(LLAMA_8B).values()))
+    assert plan.transfers[0].bytes == pytest.approx(8 * size / 2, rel=1e-3)  # each device lacks half
+    assert plan.fullest_device_gib["actor_gen vLLM process"] == 4
+
+
+def test_it_sleeps_only_on_shared_devices():
+    shared, apart = (
+        estimate(FLOW, NODE, placements(range(4), others)).call_seconds["actor_gen"]
+        for others in (range(4), range(4, 8))
+    )
+    assert shared - apart == pytest.approx(vllm.SLEEP_SECONDS)
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+def test_buckets_are_bounded(rank):
+    shape = replace(LLAMA_8B, hidden=1024, ffn=2048, lora_rank=rank)
+    dims, buckets = shards.tensors(shape), vllm.buckets(shape, 2)
+    assert [name for names in buckets for name in names] == list(dims)
+    for names in buckets:
+        assert len(names) == 1 or 2 * sum(math.prod(dims[name]) for name in names) <= BUCKET_BYTES
+        assert all(name.removesuffix("_lora_a") in names for name in names if name.endswith("down_lora_a"))
+
+
+def test_tensors_outlive_the_buffer_that_carried_them(actor):
+    spec, (ours, theirs), cpu = describe(actor, head="lm"), Pipe(), torch.device("cpu")
+    whole = shards.pieces(spec.shape, Layout(), 0)
+
+    def gather(into):
+        load_pieces(spec, [piece for piece in whole if piece.tensor in into], into)
+
+    sender = threading.Thread(
+        target=send_weights,
+        args=(ours, spec, [[name] for name in shards.tensors(spec.shape)], gather),
+        kwargs={"dtype": torch.float32, "device": cpu, "timeout_seconds": 30},
+    )
+    sender.start()
+    received = dict(_receive(theirs, cpu))
+    sender.join()
+    stored = load_file(f"{actor}/model.safetensors")
+    stored["lm_head.weight"] = stored["model.embed_tokens.weight"]
+    torch.testing.assert_close(received, stored, rtol=0, atol=0)
