@@ -11,10 +11,12 @@ from torch.nn import functional
 from planner.shards import split
 
 from ..models.collectives import Group
+from ..models.matmul import input_gradient, linear, weight_gradient
 from .messages import Sampling
 from .sampling import EXCLUDED, count_kept, restrict_, softcapped, truncates
 
-CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # float32 logits that exist at once
+CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # float32 logits that are computed at once
+KEPT_LOGITS = 1 << 27  # and that wait for the backward pass
 
 
 class LogprobHead:
@@ -56,7 +58,7 @@ class LogprobHead:
         return (slice(start, start + size) for start in range(0, len(self.columns), size))
 
     def raw_logits(self, features: Tensor, weight: Tensor | None) -> Tensor:
-        logits = features.to(torch.float32, copy=True) if weight is None else (features @ weight.T).float()
+        logits = features.to(torch.float32, copy=True) if weight is None else linear(features, weight).float()
         return softcapped(logits, self.softcap)
 
     def shape_(self, logits: Tensor, rows: slice) -> Tensor:
@@ -90,7 +92,7 @@ class LogprobHead:
 
 
 class _Logprobs(torch.autograd.Function):
-    """Keeps one number for each row, and computes the logits again in the backward pass."""
+    """The backward pass needs exp(logits). It finds the last `KEPT_LOGITS` of them, and computes the rest again."""
 
     @staticmethod
     def forward(
@@ -98,6 +100,9 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         local = torch.zeros(1, 4, len(features), device=features.device)
         peak, chosen, mass, moment = local[0]
+        # Under a soft cap, the backward pass needs the logits themselves.
+        keeps = any(ctx.needs_input_grad) and weight is not None and head.softcap is None
+        ctx.head, ctx.kept = head, {}
         for rows in head.chunks():
             logits = head.shape_(head.raw_logits(features[rows], weight), rows)
             peak[rows] = logits.amax(-1)
@@ -106,33 +111,39 @@ class _Logprobs(torch.autograd.Function):
             weights = logits.exp() if head.entropy else logits.exp_()
             mass[rows] = weights.sum(-1)
             if head.entropy:
-                moment[rows] = weights.mul_(logits).sum(-1)
-        peak, chosen, mass, moment = head.tp.gather(local).unbind(1)  # each [tp, rows]
-        top = peak.amax(0)
-        below = peak - top
+                moment[rows] = logits.mul_(weights).sum(-1)
+            if keeps and (len(features) - rows.start) * len(head.vocab) <= KEPT_LOGITS:
+                ctx.kept[rows.start] = weights
+            del logits, weights  # before the next chunk's are made
+        peaks, chosen, mass, moment = head.tp.gather(local).unbind(1)  # each [tp, rows]
+        top = peaks.amax(0)
+        below = peaks - top
         total = (mass * below.exp()).sum(0)
         entropy = total.log() - ((moment + mass * below) * below.exp()).sum(0) / total
-        ctx.head = head
-        ctx.save_for_backward(features, weight, top + total.log())
+        ctx.save_for_backward(features, weight, peak, (peak - top).exp() / total)
         ctx.mark_non_differentiable(entropy)
         return chosen.sum(0) - top - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         head: LogprobHead = ctx.head
-        features, weight, normalizer = ctx.saved_tensors
-        to_features = torch.empty_like(features)
-        to_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in head.chunks():
-            logits = head.raw_logits(features[rows], weight)
-            slope = None if head.softcap is None else (logits / head.softcap).square_().neg_().add_(1)
-            grad = head.shape_(logits, rows).sub_(normalizer[rows, None]).exp_()
-            grad.scatter_add_(1, head.columns[rows], -head.here[rows].float())
-            grad.mul_(grads[0][rows, None] * -head.scale)
+        features, weight, peak, normalizer = ctx.saved_tensors
+        to_features, to_weight = torch.empty_like(features), None
+        for rows in reversed(list(head.chunks())):  # those that were kept go first, to make room
+            grad, slope = ctx.kept.pop(rows.start, None), None
+            if grad is None:
+                grad = head.raw_logits(features[rows], weight)
+                slope = None if head.softcap is None else (grad / head.softcap).square_().neg_().add_(1)
+                head.shape_(grad, rows).sub_(peak[rows, None]).exp_()
+            pull = grads[0][rows, None] * head.scale
+            grad.mul_(-pull * normalizer[rows, None])
+            grad.scatter_add_(1, head.columns[rows], pull * head.here[rows])
             grad = (grad if slope is None else grad.mul_(slope)).to(features.dtype)
-            to_features[rows] = grad if weight is None else grad @ weight
-            if to_weight is not None and grad.dtype == torch.float32:
-                to_weight.addmm_(grad.T, features[rows])
-            elif to_weight is not None:
-                to_weight.add_(grad.T @ features[rows])
-        return to_features, None if to_weight is None else to_weight.to(weight.dtype), None
+            to_features[rows] = grad if weight is None else input_gradient(grad, weight)
+            if ctx.needs_input_grad[1]:
+                part = weight_gradient(grad, features[rows], weight)
+                to_weight = part.float() if to_weight is None else to_weight.add_(part)
+                del part
+        if ctx.needs_input_grad[1]:
+            to_weight = torch.zeros_like(weight) if to_weight is None else to_weight.to(weight.dtype)
+        return to_features, to_weight, None

@@ -16,7 +16,9 @@ from planner.model import Dims
 
 from . import experts
 from .collectives import Group, combine, spread
+from .elementwise import rms_norm, swiglu
 from .families import Attention
+from .matmul import linear
 from .naming import fused
 from .spec import ModelSpec
 
@@ -83,8 +85,8 @@ class _Block(nn.Module):
         if "norm" in self.shape.biases:
             return functional.layer_norm(x, weight.shape, weight, self.w[f"{name}_bias"], eps)
         if self.gemma:
-            return functional.rms_norm(x.float(), weight.shape, weight.float() + 1, eps).to(x.dtype)
-        return functional.rms_norm(x, weight.shape, weight, eps)
+            return rms_norm(x.float(), weight.float() + 1, eps).to(x.dtype)
+        return rms_norm(x, weight, eps)
 
 
 class Layer(_Block):
@@ -160,11 +162,13 @@ class Layer(_Block):
     def _activate(self, x: Tensor) -> Tensor:
         if not self.shape.gated:
             return self.activation(x)
+        if self.activation is functional.silu:
+            return swiglu(x)
         gate, up = x.chunk(2, -1)
         return self.activation(gate) * up
 
     def _project(self, x: Tensor, name: str, run: _Pass, bias: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, self.w[name], bias)
+        y = linear(x, self.w[name], bias)
         if not (self.lora_scale and run.options.adapters):
             return y
         if not (widths := self.stacked.get(name)):

@@ -13,6 +13,7 @@ from rlhf_ray.engines.messages import AdamW, Objective, Sampling, Sequences
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.train import Trainer
 from rlhf_ray.errors import JobError
+from rlhf_ray.models import matmul
 
 from . import plain, ranks
 
@@ -62,17 +63,19 @@ def test_ranks_with_unequal_or_no_work(pool, model, zero):
 
 
 def with_small_buckets(mesh, *args, **options):
-    before = gradients.BUCKET_ELEMENTS, head.CHUNK_LOGITS["cpu"]
-    gradients.BUCKET_ELEMENTS, head.CHUNK_LOGITS["cpu"] = 2000, 700
-    try:
+    """Also keeps only some chunks of logits, and sends every product through oneDNN where that is preferred."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gradients, "BUCKET_ELEMENTS", 2000)
+        patch.setitem(head.CHUNK_LOGITS, "cpu", 700)
+        patch.setattr(head, "KEPT_LOGITS", 1500)
+        patch.setattr(matmul, "SMALLEST_WEIGHT", 1)
         return ranks.run_train(mesh, *args, **options)
-    finally:
-        gradients.BUCKET_ELEMENTS, head.CHUNK_LOGITS["cpu"] = before
 
 
-def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model):
+@pytest.mark.parametrize("family", ["gemma2", "llama"])
+def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model, family):
     sampling = Sampling(min_new_tokens=2, temperature=0.5, top_k=200, stop_ids=(2, 150), vocab=270)
-    spec, batch = model("gemma2"), replace(ranks.sequences(), sampling=sampling)
+    spec, batch = model(family), replace(ranks.sequences(), sampling=sampling)
     reference, terms, entropies = plain.load(spec.path), [], []
     for number, (tokens, mask) in enumerate(zip(batch.tokens, batch.mask, strict=True)):
         logits, targets = plain.distributions(reference, tokens, mask) / 0.5, plain.ids(tokens[mask]).T

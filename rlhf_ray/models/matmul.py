@@ -1,0 +1,75 @@
+"""Products with weight matrices, through the fastest float32 kernel that this CPU has.
+
+torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
+ships, uses it and is twice as fast there, at the same precision. Everywhere else these are torch's own products.
+"""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+SMALLEST_WEIGHT = 1 << 16  # elements; below, compiling a kernel for each shape costs more than it saves
+_FEW_ROWS = 64
+
+
+@cache
+def prefers_onednn() -> bool:
+    processor = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and processor.is_file()
+        and "AuthenticAMD" in processor.read_text()
+    )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `functional.linear`, for x [rows, in] and a weight [out, in]."""
+    if not _suits(x, weight):
+        return functional.linear(x, weight, bias)
+    y = _Linear.apply(x, weight) if torch.is_grad_enabled() else _product(x, weight)
+    return y if bias is None else y + bias
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """[rows, in], from the gradient [rows, out] of `linear`'s result."""
+    return _onednn(grad, weight.T) if _suits(grad, weight) else grad @ weight
+
+
+def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """[out, in], from the gradient [rows, out] of `linear`'s result."""
+    if not _suits(x, weight):
+        return grad.T @ x
+    return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return plain and weight.numel() >= SMALLEST_WEIGHT and len(x) > 0 and prefers_onednn()
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """oneDNN repacks its second operand at every call, so in a decode step that had better be the small one."""
+    return _onednn(weight, x.contiguous()).T.contiguous() if len(x) <= _FEW_ROWS else _onednn(x, weight)
+
+
+def _onednn(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b.T"""
+    return torch.ops.mkldnn._linear_pointwise.default(a, b, None, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return _product(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        to_x = input_gradient(grads[0], weight) if ctx.needs_input_grad[0] else None
+        return to_x, None if x is None else weight_gradient(grads[0], x, weight)

@@ -1,0 +1,55 @@
+"""The hand-written forward and backward passes, against autograd in float64."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from rlhf_ray.models import elementwise, matmul
+
+
+def assert_same(ours, theirs, shapes, frozen=()):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
+    results = []
+    for function, dtype in ((ours, torch.float32), (theirs, torch.float64)):
+        leaves = [x.to(dtype, copy=True).requires_grad_(n not in frozen) for n, x in enumerate(inputs)]
+        output = function(*leaves)
+        pull = torch.randn(output.shape[::-1], generator=generator.manual_seed(1)).to(dtype)
+        output.backward(pull.permute(*range(output.ndim)[::-1]))  # not contiguous
+        with torch.no_grad():
+            found = [output, function(*map(torch.detach, leaves))]
+        results.append(found + [leaf.grad for leaf in leaves if leaf.requires_grad])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5, check_dtype=False)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("rows", [0, 1, 7, 131])
+@pytest.mark.parametrize("frozen", [(), (0,), (1,)])
+def test_onednn_products_are_true_float32(rows, frozen, monkeypatch):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    assert_same(matmul.linear, functional.linear, [(rows, 257), (300, 257), (300,)], frozen)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("rows", [7, 131])
+def test_onednn_products_take_views(rows, monkeypatch):
+    def on_views(linear):
+        return lambda x, weight: linear(x[1:, 3:], weight[2:])
+
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    assert_same(on_views(matmul.linear), on_views(functional.linear), [(rows, 260), (300, 257)])
+
+
+def test_swiglu():
+    assert_same(elementwise.swiglu, lambda x: functional.silu(x[:, :9]) * x[:, 9:], [(5, 18)])
+
+
+@pytest.mark.parametrize("shape", [(5, 8), (5, 3, 8), (0, 8)])
+@pytest.mark.parametrize("frozen", [(), (1,)])
+def test_rms_norm(shape, frozen):
+    assert_same(
+        lambda x, weight: elementwise.rms_norm(x, weight, 0.1),
+        lambda x, weight: functional.rms_norm(x, (8,), weight, 0.1),
+        [shape, (8,)],
+        frozen,
+    )
