@@ -6,6 +6,7 @@ ahead-<step>-<call>.arrow  responses that lagging generation had drawn for a ste
 """
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ def save(path: Path, deployed: Deployed, dispatcher: Dispatcher, step: int, stat
                         "position": record.position,
                         "rows": len(record.examples),
                         "files": files,
+                        "metrics": {name: record.metrics.get(name, {}) for name in files},
                     }
                 )
         manifest = {
@@ -67,6 +69,10 @@ def save(path: Path, deployed: Deployed, dispatcher: Dispatcher, step: int, stat
             "models": models,
             "ahead": ahead,
         }
+        try:
+            manifest["crc32"] = _checksum(json.loads(json.dumps(manifest)))
+        except TypeError as error:
+            raise RunError(f"A map's state must be plain JSON to be saved: {error}.") from None
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
         state_files.seal(folder / "manifest.json")
 
@@ -97,6 +103,7 @@ def restore(
     for entry in manifest["ahead"]:
         record = dispatcher.records[entry["step"]] = Record()
         dispatcher.read_batch(record, entry["position"], entry["rows"])
+        record.metrics.update(entry["metrics"])
         done[BATCH] = entry["step"]
         for name, file in entry["files"].items():
             table = ray.put(pa.ipc.open_file(pa.py_buffer((path / file["name"]).read_bytes())).read_all())
@@ -117,9 +124,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise JobError(
             f"The checkpoint {path} has version {version}; this release reads {VERSION}. Upgrade it."
         )
-    if missing := {"step", "states", "updates", "models", "ahead"} - manifest.keys():
+    if missing := {"step", "states", "updates", "models", "ahead", "crc32"} - manifest.keys():
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
+    if manifest["crc32"] != _checksum(manifest):
+        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest has changed.")
     return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    """Of the parts that cannot be checked against the job or the files."""
+    return zlib.crc32(json.dumps([manifest[key] for key in ("step", "states", "updates", "ahead")]).encode())
 
 
 def _tensors(deployed: Deployed, role: str) -> dict[str, list[int]]:

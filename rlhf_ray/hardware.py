@@ -37,6 +37,23 @@ def ray_cluster(kind: str | None = None) -> Cluster:
     return Cluster(len(with_cpus), min(cores, MAX_CPU_DEVICES), hardware.cpu(cores, int(memory)))
 
 
+def remaining(cluster: Cluster) -> Cluster | None:
+    """The largest part of `cluster` that Ray's live nodes can hold, if any."""
+    import ray
+
+    from .runtime.placement import bundle
+
+    needs = bundle(cluster)
+    room = [
+        min(int(node["Resources"].get(name, 0) / amount + 1e-6) for name, amount in needs.items())
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+    room = sorted((min(each, cluster.devices_per_node) for each in room if each), reverse=True)
+    parts = [Cluster(nodes, each, cluster.device) for nodes, each in enumerate(room[: cluster.nodes], 1)]
+    return max(parts, key=lambda part: part.size, default=None)
+
+
 def _accelerator(resources: dict[str, float]) -> str:
     return next((key.partition(":")[2] for key in resources if key.startswith("accelerator_type:")), "")
 

@@ -24,6 +24,8 @@ from .graph import Graph
 from .settings import Data, Generation, Model, Reward, Settings, Workload, parse, unknown
 from .user_code import load_object, user_traceback
 
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
 
 class Algorithm(Settings):
     """Its other keys are the options of the algorithm that it names."""
@@ -68,10 +70,25 @@ class Job(Settings):
     eval_every: NonNegativeInt | None = None
     checkpoint_every: NonNegativeInt | None = 100
     keep_checkpoints: PositiveInt = 2
+    max_restarts: NonNegativeInt = 3
+    trackers: dict[str, dict[str, Any]] = pydantic.Field(default_factory=dict)  # options, by tracker
     output: str
     cluster: Devices = Devices()
     workload: Workload | None = None
     plan: Literal["search", "symmetric"] | str | dict[str, Any] = "search"
+    replan: bool = True
+    streaming: bool | None = None
+
+    @pydantic.field_validator("trackers", mode="before")
+    @classmethod
+    def _from_names(cls, given: Any) -> Any:
+        given = [given] if isinstance(given, str) else given
+        given = dict.fromkeys(map(str, given)) if isinstance(given, list) else given
+        if not isinstance(given, Mapping):
+            return given
+        for name in given.keys() - set(TRACKERS):
+            raise ValueError(unknown("tracker", name, TRACKERS))
+        return {name: {} if chosen is None else chosen for name, chosen in given.items()}
 
     def experiment(self) -> Experiment:
         return Experiment(

@@ -2,10 +2,13 @@
 
 import fcntl
 import json
+import logging
 import math
+import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +18,11 @@ import yaml
 
 from planner.plan import Plan
 
-from .errors import JobError
-from .files import atomic_file
+from .errors import JobError, RunError
+from .files import atomic_file, flush
 from .job import Job
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -28,16 +33,35 @@ _FREE_KEYS = {
     "eval_every",
     "checkpoint_every",
     "keep_checkpoints",
+    "max_restarts",
+    "trackers",
     "output",
     "cluster",
     "workload",
     "plan",
+    "replan",
+    "streaming",
 }
+_FREE_INNER_KEYS = re.compile(
+    r"generation\.engine|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env)"
+)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    @property
+    def id(self) -> str:
+        """Stays the same when the run resumes."""
+        return self._record()["id"]
+
+    def refuse_temporary(self) -> None:
+        if "/runtime_resources/working_dir_files/" in f"{self.path.resolve()}/":
+            raise JobError(
+                f"output: {self.path} is in Ray's temporary copy of the working directory, which Ray deletes and "
+                "other nodes do not see. Give output=/a/folder that all nodes share."
+            )
 
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
@@ -59,9 +83,13 @@ class RunFolder:
                 raise JobError(
                     f"output: a live run is using {self.path}. Stop it, or choose another folder."
                 ) from None
+            except OSError as error:
+                log.warning("%s cannot be locked (%s): start no second run in it.", self.path, error.strerror)
             if record.exists() and (self.checkpoints() or any(line["step"] for line in self.metrics())):
-                self._refuse_other_job(json.loads(record.read_bytes()), identity)
-            self._write("run.json", json.dumps({"version": VERSION, "job": identity}, indent=1))
+                self._refuse_other_job(identity)
+            else:
+                fresh = {"version": VERSION, "id": uuid.uuid4().hex, "job": identity}
+                self._write("run.json", json.dumps(fresh, indent=1))
             yield
 
     def write_job(self, job: Job) -> None:
@@ -79,10 +107,12 @@ class RunFolder:
             file.write(json.dumps(line) + "\n")
 
     def metrics(self) -> list[dict[str, Any]]:
-        """Without a last line that a crash cut short."""
-        path = self.path / "metrics.jsonl"
-        lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        """Without any line that a crash or a full disk cut short."""
+        path, lines = self.path / "metrics.jsonl", []
+        for line in path.read_bytes().splitlines() if path.exists() else []:
+            with suppress(ValueError):
+                lines.append(json.loads(line))
+        return lines
 
     def write_samples(self, step: int, samples: pa.Table) -> None:
         (self.path / "samples").mkdir(exist_ok=True)
@@ -94,34 +124,55 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        return sorted(self.path.glob("checkpoints/step-*"), key=_step, reverse=True)
+        found = (path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name))
+        return sorted(found, key=_step, reverse=True)
 
-    def prune(self, keep: int) -> None:
+    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
+        """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`."""
+        flush(self.path / "metrics.jsonl")  # no step of a checkpoint may lose its line
+        try:
+            write(self.checkpoint(step))
+        except (RunError, OSError) as error:
+            full = re.search("No space left on device|Disk quota exceeded|File too large", str(error))
+            if not full:
+                raise
+            raise RunError(
+                f"The checkpoint of step {step} does not fit in {self.path}: {full[0]}. Those before it are "
+                "intact. Make room, and the same command resumes."
+            ) from None
         for path in self.checkpoints()[keep:]:
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))
+            _delete(path)
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after `step`, which will be taken again."""
         kept = [line for line in self.metrics() if line["step"] <= step] if step else []
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
         for path in self.path.glob("samples/step-*.parquet"):
-            if _step(path) > step:
+            if re.fullmatch(r"step-\d+", path.stem) and _step(path) > step:
                 path.unlink()
         for path in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(path)
         for path in self.checkpoints():
             if _step(path) > step:
-                shutil.rmtree(path)
+                _delete(path)
 
     def _write(self, name: str, text: str) -> None:
         with atomic_file(self.path / name) as partial:
             partial.write_text(text, encoding="utf-8")
+            flush(partial)
 
-    def _refuse_other_job(self, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-        if stored["version"] != VERSION:
-            raise JobError(
-                f"output: {self.path} has version {stored['version']}, and this release reads {VERSION}."
-            )
+    def _record(self) -> dict[str, Any]:
+        path = self.path / "run.json"
+        try:
+            stored = json.loads(path.read_bytes())
+            if (version := stored["version"]) == VERSION:
+                return {"id": stored["id"], "job": dict(stored["job"])}
+        except (ValueError, KeyError, TypeError):
+            raise JobError(f"output: {path} is damaged. Restore it, or choose another folder.") from None
+        raise JobError(f"output: {self.path} has version {version}, and this release reads {VERSION}.")
+
+    def _refuse_other_job(self, identity: Mapping[str, Any]) -> None:
+        stored = self._record()
         for key in sorted(stored["job"].keys() | identity.keys()):
             if stored["job"].get(key) != identity.get(key):
                 raise JobError(
@@ -133,14 +184,19 @@ class RunFolder:
 def identity(job: Job, data_fingerprint: str) -> dict[str, Any]:
     """What makes two jobs the same, by dotted key. Defaults are left out, so that later releases may add keys.
 
-    A file counts by its name alone, since each Ray job submission unpacks into another folder.
+    A file counts by its name alone, since each Ray job submission unpacks into another folder, and a
+    reward server may move.
     """
     given = job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_KEYS)
     given["data"] = given.get("data", {}) | {
         "train": f"rows with the fingerprint {data_fingerprint}",
         "eval": {},
     }
-    return dict(_flatten(given, ""))
+    return {
+        key: "a URL" if re.fullmatch(r"rewards\.\d+\.url", key) else value
+        for key, value in _flatten(given, "")
+        if not _FREE_INNER_KEYS.fullmatch(key)
+    }
 
 
 def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
@@ -149,6 +205,11 @@ def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
             yield from _flatten(inner, f"{key}.{name}".lstrip("."))
     else:
         yield key, Path(value).name if isinstance(value, str) and value.startswith("/") else value
+
+
+def _delete(checkpoint: Path) -> None:
+    """Hidden first, so that a half-deleted checkpoint is never seen."""
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.old")))
 
 
 def _name(step: int) -> str:

@@ -1,94 +1,63 @@
-"""`rlhf-ray train`: a job, run through the Python API into its folder."""
+"""`rlhf-ray train`, the launcher: it finds all that is wrong with a job, holds its folder, and has it run."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+import os
+import uuid
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from .checkpoint import DamagedCheckpointError
+from . import trackers
+from .controller import Orders
 from .errors import JobError
 from .hardware import local_cluster, ray_cluster
 from .job import Job
-from .run import Run
+from .link import Progress
 from .run_folder import RunFolder, identity
 from .runtime import connection
-from .trace import Trace
+from .scoring import started_scorers
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[dict[str, float], int], None]  # a line of metrics, and the last step's number
-
 
 def train(job: Job, progress: Progress) -> None:
+    environment = dict(os.environ)  # the user's own: an embedded Ray changes it
+    folder = RunFolder(Path(job.output))
+    folder.refuse_temporary()
+    trackers.refuse_missing(job.trackers)
+    if os.environ.get("RAY_ADDRESS", "").startswith("ray://"):
+        raise JobError(
+            "RAY_ADDRESS is a Ray Client's, but `train` must run on a node of the cluster. Submit it with "
+            "`ray job submit -- rlhf-ray train ...`."
+        )
     experiment = job.experiment()
     experiment._check()
-    folder = RunFolder(Path(job.output))
+    with started_scorers(experiment):
+        pass  # they load, and fit the data's columns
     with ExitStack() as stack:
         if external := connection.is_external():
             stack.enter_context(connection.connected())
         kind = "cpu" if job.cluster.device == "cpu" else None
-        plan = experiment.plan(
-            job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster()), job.plan
-        )
+        cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
+        plan = experiment.plan(cluster, job.plan)
         connection.refuse_beyond_this_machine(plan)
         stack.enter_context(folder.claimed(identity(job, experiment._train.fingerprint)))
         log.info(
-            "Plan for %s, predicted %.3g s a step: %s",
-            plan.cluster,
-            plan.step_seconds,
-            folder.path / "plan.json",
+            "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"
         )
-        limits = {"wait_seconds": job.cluster.wait_seconds, "call_timeout": job.cluster.call_timeout}
-        run = stack.enter_context(experiment.start(plan, **limits))
-        _resume(run, folder)
-        folder.write_job(job)
-        folder.write_plan(run.plan)
-        _run_steps(job, run, folder, progress)
-        for role in experiment._program.trained:
-            run.export(role, folder.path / "export" / role)
-    log.info("Done: %s", folder.path)
+        stack.callback(_report, folder)
+        stack.enter_context(connection.connected())
+        from .supervisor import (
+            supervise,
+        )  # Ray Train takes seconds to import, which wrong input need not wait
+
+        name = f"rlhf-ray-{uuid.uuid4().hex[:6]}"
+        supervise(Orders(job, experiment._train, experiment._eval, plan, name), environment, progress)
 
 
-def _resume(run: Run, folder: RunFolder) -> None:
-    checkpoints = folder.checkpoints()
-    for path in checkpoints:
-        try:
-            run.restore(path)
-        except DamagedCheckpointError as error:
-            if path == checkpoints[-1]:
-                raise JobError(
-                    f"{error} No earlier one is left. To start again, choose another output."
-                ) from None
-            log.warning("%s Trying the one before it.", error)
-        else:
-            log.info("Resuming after step %d.", run.step)
-            break
-    folder.rewind(run.step)
+def _report(folder: RunFolder) -> None:
+    """Also of a run that failed, whose own error must not be hidden by a full disk."""
+    from .report import write_report
 
-
-def _run_steps(job: Job, run: Run, folder: RunFolder, progress: Progress) -> None:
-    last, trace = run._last_step, Trace()
-
-    def record(line: dict[str, float]) -> None:
-        folder.append_metrics(line)
-        progress(line, last)
-
-    def due(step: int, every: int | None) -> bool:
-        return step == last or bool(every and step % every == 0)
-
-    if run.step == 0 and (before := run.evaluate()):
-        record({"step": 0, **before})
-    while run.step < last:
-        # No task of a later step may overlap an evaluation or a save, where its time would go uncounted.
-        pause = next(
-            s for s in range(run.step + 1, last + 1) if due(s, job.eval_every) or due(s, job.checkpoint_every)
-        )
-        for step in run.steps(pause - run.step):
-            trace.add(step._events)
-            if step.samples is not None:
-                folder.write_samples(step.number, step.samples)
-            record(step.metrics | (run.evaluate() if due(step.number, job.eval_every) else {}))
-        trace.write(folder.path / "trace.json")
-        if due(run.step, job.checkpoint_every):
-            run.save(folder.checkpoint(run.step))
-            folder.prune(job.keep_checkpoints)
+    with suppress(OSError):
+        if folder.metrics():
+            write_report(folder.path)

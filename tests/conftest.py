@@ -1,12 +1,15 @@
 """One Ray for all tests: two nodes on this host, each with two logical GPUs, and one pool of four CPU workers."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
+_CACHE = tempfile.TemporaryDirectory(prefix="rlhf-ray-cache-")  # no test plans with the user's own profile
+os.environ["RLHF_RAY_CACHE"] = _CACHE.name
 ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 

@@ -81,7 +81,7 @@ def loopback_only() -> Iterator[None]:
         # Ray read this variable when it was imported.
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            with _environment({**LOOPBACK, **token, "HOME": home}):
+            with environment_with({**LOOPBACK, **token, "HOME": home}):
                 yield
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = before
@@ -144,7 +144,7 @@ def _join(address: str) -> None:
 
 
 @contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+def environment_with(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
