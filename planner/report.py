@@ -50,14 +50,23 @@ def explain_sweep(rows: Sequence[tuple[Cluster, Plan | None]], steps: int = 1000
     cheapest = min(fitting, key=lambda row: row[0])[1] if fitting else None
     for cluster, plan in rows:
         if plan is None:
-            cells.append((str(cluster), "", "", "", "", "nothing fits"))
+            cells.append((str(cluster.size), "", "", "", "", "nothing fits"))
             continue
         hours = plan.step_seconds * steps / 3600
         note = "cheapest" if cluster == cheapest else ""
         figures = duration(plan.step_seconds), f"{hours:,.1f}", f"{hours * cluster.size:,.1f}"
-        cells.append((str(cluster), str(len(plan.devices)), *figures, note))
+        cells.append((str(cluster.size), str(len(plan.devices)), *figures, note))
     unit = "GPU" if rows and rows[0][0].hardware.kind == "gpu" else "Device"
-    return _table(("Cluster", ">Used", ">Step", f">Hours for {steps:,} steps", f">{unit}-hours", ""), cells)
+    return _table((f">{unit}s", ">Used", ">Step", f">Hours, {steps:,} steps", f">{unit}-hours", ""), cells)
+
+
+def explain_lag(plan: Plan, lagged_seconds: float) -> str:
+    if lagged_seconds > 0.99 * plan.step_seconds:
+        return "Letting generation lag by a step (algorithm.max_staleness: 1) would gain nothing here."
+    return (
+        f"With generation a step behind training (algorithm.max_staleness: 1), a step would take "
+        f"{duration(lagged_seconds)}: {plan.step_seconds / lagged_seconds:.2f}x as fast."
+    )
 
 
 def html(plan: Plan, flow: Dataflow) -> str:
@@ -75,6 +84,8 @@ def summary(plan: Plan) -> list[str]:
         lines.append(f"{symmetric / seconds:.2f}x as fast as the symmetric plan ({duration(symmetric)}).")
     elif plan.lower_bound_seconds:
         lines.append("No symmetric plan fits.")
+    if plan.chunks > 1:
+        lines.append(f"Responses stream to the calls after generation, in {plan.chunks} chunks.")
     if bound := plan.lower_bound_seconds:
         lines.append(f"Lower bound {duration(bound)}: no plan can save more than {1 - bound / seconds:.0%}.")
     return [*lines, f"Simulated, with {BASIS[cluster.hardware.origin]}."]
@@ -82,7 +93,9 @@ def summary(plan: Plan) -> list[str]:
 
 def critical_path(plan: Plan) -> list[str]:
     """Without the tasks that take under a hundredth of the step."""
-    seconds = {task.name: task.end - task.start for task in plan.timeline}
+    seconds: dict[str, float] = {}
+    for task in plan.timeline:
+        seconds[task.name] = seconds.get(task.name, 0.0) + task.end - task.start
     path = [name for name in plan.critical_path if name in seconds]
     if not path:
         return []

@@ -94,7 +94,7 @@ def test_the_explanation_stays_short_and_whole_on_128_devices(width):
 
 def test_a_sweep_gives_device_hours(plan):
     rows = [(Cluster(1, 1, HOST), None), (plan.cluster, replace(plan, step_seconds=36.0))]
-    lines = text(explain_sweep(rows, steps=1000)).splitlines()
+    lines = text(explain_sweep(rows, steps=1000), 80).splitlines()
     assert "nothing fits" in lines[-2]
     assert lines[-1].split()[-3:] == ["10.0", "20.0", "cheapest"]
 
