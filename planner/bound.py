@@ -1,8 +1,10 @@
 """A step time that no plan of the search space can beat."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 
+from .chunks import streamed
 from .judge import Judge
 from .layout import Placement
 from .simulate import Schedule, simulate
@@ -34,12 +36,15 @@ def lower_bound(judge: Judge, meshes: Sequence[range]) -> float:
 
     # With a replica for every call, only the orderings that all plans have are left.
     apart = {call.name: Placement(range(index, index + 1)) for index, call in enumerate(judge.calls)}
-    schedule = Schedule(lower(flow, apart), warmup=2, measured=2)
+    schedule = Schedule(lower(replace(flow, chunks=1), apart), warmup=2, measured=2)
     least = {call.name: call.work.seconds + machine.dispatch_seconds(0) for call in flow.calls}
     least |= {name: min(options)[0] for name, options in ways.items()}
+    # Streaming can hide a call behind generation.
+    hidden = [name for name, root in streamed(flow).items() if name != root and flow.chunks > 1]
+    least |= dict.fromkeys(hidden, 0.0)
     seconds = [least.get(task.name, 0.0) for task in schedule.tasks]
     trace = simulate(schedule, seconds, [0] * len(seconds))
-    chain = [task.name for task in trace.critical_path()]
+    chain = [task.name for task in trace.critical_path() if task.name not in hidden]
     steps = trace.critical_steps()
     maps = sum(least.get(name, 0.0) for name in chain if name not in ways) / steps
 

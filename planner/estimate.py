@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 from . import vllm
+from .chunks import chunk_of, generated_by
 from .cluster import Cluster
 from .cost import call_seconds
-from .graph import Call, Dataflow
+from .graph import Call, Dataflow, Work
 from .hardware import GIB
 from .layout import Placement
 from .machine import BUILTIN, Engine, Machine
@@ -14,7 +15,7 @@ from .memory import Held, held_bytes, offload_seconds, shares, working_bytes
 from .moves import End, host_move_seconds, routed_move, staging_bytes
 from .plan import Plan, Span, Transfer
 from .simulate import Schedule, Trace, mask, simulate
-from .tasks import Replica, Task, lower, replicas
+from .tasks import Chunk, Replica, Task, lower, replicas
 
 Items = dict[str, float]  # bytes, by what they hold
 
@@ -45,13 +46,10 @@ def estimate(
             seconds[task.name] += move.seconds + host_move_seconds(machine, shape, *ends)
             names = task.source.name, task.target.name
             transfers.append(Transfer(task.target.model, *names, move.bytes, seconds[task.name]))
-        elif task.call and task.call.kind == "map":
-            seconds[task.name] += task.call.work.seconds
-        elif task.call:
-            call, at = task.call, placements[task.name]
-            driven = vllm.machine_for(machine, call)
-            seconds[task.name] += call_seconds(driven, call.kind, flow.shape(call), call.work, at)
-            seconds[task.name] += _offload_seconds(machine, flow, call, at, copies)
+        elif call := task.call:
+            seconds[task.name] += _call_seconds(machine, flow, call, task.chunk, placements)
+            if task.devices and not (call.kind == "generate" and task.chunk and task.chunk.number):
+                seconds[task.name] += _offload_seconds(machine, flow, call, placements[call.name], copies)
 
     trace = simulate(schedule, list(seconds.values()), [_mask(task) for task in schedule.tasks])
     peaks, hosts = _memory(machine, flow, cluster, placements, schedule.tasks)
@@ -60,7 +58,11 @@ def estimate(
         calls={call.name: placements[call.name] for call in flow.placed},
         cluster=cluster,
         step_seconds=trace.step_seconds,
-        call_seconds={call.name: seconds[call.name] for call in flow.placed},
+        chunks=flow.chunks,
+        call_seconds={
+            call.name: sum(seconds[task.name] for task in schedule.tasks if task.call == call)
+            for call in flow.placed
+        },
         transfers=tuple(transfers),
         timeline=_timeline(trace, seconds),
         critical_path=_from_step_start(trace),
@@ -68,6 +70,24 @@ def estimate(
         host_memory_gib=tuple(size / GIB for size in hosts),
         fullest_device_gib={name: size / GIB for name, size in fullest.items() if size},
     )
+
+
+def _call_seconds(
+    machine: Machine, flow: Dataflow, call: Call, chunk: Chunk | None, placements: Mapping[str, Placement]
+) -> float:
+    def price(work: Work) -> float:
+        if call.kind == "map":
+            return work.seconds
+        return call_seconds(
+            vllm.machine_for(machine, call), call.kind, flow.shape(call), work, placements[call.name]
+        )
+
+    if chunk is None:
+        return price(call.work)
+    if call.kind != "generate":
+        return price(chunk_of(call.work, *chunk))
+    before = price(generated_by(call.work, chunk.number - 1, chunk.count)) if chunk.number else 0.0
+    return max(0.0, price(generated_by(call.work, *chunk)) - before)
 
 
 def _memory(
@@ -147,7 +167,7 @@ def _timeline(trace: Trace, seconds: Mapping[str, float]) -> tuple[Span, ...]:
     tasks = [task for task in trace.schedule.tasks if task.kind != "end"]
     zero = min(ends[task.name] - seconds[task.name] for task in tasks if task.devices)
     spans = [
-        Span(task.name, _devices(task), max(0.0, end - seconds[task.name] - zero), end - zero)
+        Span(_label(task), _devices(task), max(0.0, end - seconds[task.name] - zero), end - zero)
         for task in tasks
         if (end := ends[task.name]) > zero + 1e-9
     ]
@@ -156,9 +176,14 @@ def _timeline(trace: Trace, seconds: Mapping[str, float]) -> tuple[Span, ...]:
 
 def _from_step_start(trace: Trace) -> tuple[str, ...]:
     """The critical path is a cycle, and reads best from the task that comes first in a step."""
-    path, ends = [task.name for task in trace.critical_path()], _step_ends(trace)
-    first = path.index(min(path, key=ends.__getitem__))
-    return (*path[first:], *path[:first])
+    path, ends = trace.critical_path(), _step_ends(trace)
+    first = path.index(min(path, key=lambda task: ends[task.name]))
+    return tuple(dict.fromkeys(map(_label, (*path[first:], *path[:first]))))
+
+
+def _label(task: Task) -> str:
+    """The chunks of a call all go by its name."""
+    return task.call.name if task.call else task.name
 
 
 def _end(replica: Replica) -> End:

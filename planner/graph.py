@@ -27,6 +27,7 @@ class Work:
     max_response_tokens: int = 0
     minibatches: int = 1  # optimizer updates of a train call
     seconds: float = 0.0  # of a map, which the estimator cannot derive
+    slowdown: float = 1.0  # of a placed call: its time as a run measured it, over its estimate
 
     @property
     def sequences(self) -> int:
@@ -46,6 +47,7 @@ class Call:
     staleness: int = 0  # steps by which the weights that it reads lag behind training
     base_only: bool = False  # reads a LoRA model without its adapters, so never waits for an update
     engine: EngineName = "builtin"  # of a generate call
+    per_sample: bool = False  # a map that may get a step's samples in parts
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Dataflow:
 
     models: Mapping[str, Model]
     calls: tuple[Call, ...]
+    chunks: int = 1  # the parts in which responses stream to the calls that can take them so
 
     def __post_init__(self) -> None:
         _refuse_repeats("call name", [call.name for call in self.calls])

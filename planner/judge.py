@@ -10,6 +10,7 @@ from math import inf
 from typing import NamedTuple
 
 from . import vllm
+from .chunks import rough_share
 from .graph import Dataflow
 from .hardware import GIB
 from .layout import Layout, Placement
@@ -61,6 +62,7 @@ class Judge:
         self._replicas: dict[tuple, int] = {}
         self._ranked: dict[tuple, list[tuple[Layout, int]]] = {}
         self._schedules: dict[tuple[int, ...], Schedule] = {}
+        self._shares: dict[str, float] = {}  # of its call's time, by the task of a chunk
         self._moves: dict[tuple, tuple[float, float]] = {}
         self._verdicts: dict[State, Verdict] = {}
 
@@ -151,11 +153,13 @@ class Judge:
                 overflow = max(overflow, (staging - min(free[end] for end in ends)) / machine.capacity_bytes)
                 seconds.append(moving)
                 masks.append(state[ends[0]].mask | state[ends[1]].mask)
-            elif task.devices:
-                seconds.append(own[self._indices[task.name]])
-                masks.append(state[self._indices[task.name]].mask)
+            elif task.call and task.devices:
+                index = self._indices[task.call.name]
+                seconds.append(own[index] * self._shares.get(task.name, 1.0))
+                masks.append(state[index].mask)
             else:
-                seconds.append(task.call.work.seconds + machine.dispatch_seconds(0) if task.call else 0.0)
+                whole = task.call.work.seconds + machine.dispatch_seconds(0) if task.call else 0.0
+                seconds.append(whole * self._shares.get(task.name, 1.0))
                 masks.append(0)
         period = max(load, simulate(schedule, seconds, masks).step_seconds)
         verdict = Verdict((period + 0.001 * sum(seconds)) * _penalty(overflow), period, overflow)
@@ -241,7 +245,10 @@ class Judge:
                 call.name: Placement(c.devices, c.layout, c.zero)
                 for call, c in zip(self.calls, state, strict=True)
             }
-            self._schedules[sharing] = Schedule(lower(self.flow, bases), warmup=1, measured=2)
+            self._schedules[sharing] = schedule = Schedule(lower(self.flow, bases), warmup=1, measured=2)
+            self._shares = {
+                t.name: rough_share(t.call, *t.chunk) for t in schedule.tasks if t.call and t.chunk
+            }
         return self._schedules[sharing]
 
     def _move(self, state: State, away: list[bool], source: int, target: int) -> tuple[float, float]:

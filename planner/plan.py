@@ -49,6 +49,7 @@ class Plan:
     peak_memory_gib: tuple[float, ...] = ()  # per device
     host_memory_gib: tuple[float, ...] = ()  # per node: what is offloaded or, on a CPU, all its devices hold
     fullest_device_gib: dict[str, float] = field(default_factory=dict)  # its peak, item by item
+    chunks: int = 1  # in which responses stream to the calls after generation; 1 is whole calls
 
     @property
     def devices(self) -> list[int]:
@@ -77,6 +78,7 @@ class Plan:
                 }
                 for name, at in self.calls.items()
             },
+            "chunks": self.chunks,
             "transfers": [
                 {"model": t.model, "from": t.source, "to": t.target, "bytes": t.bytes, "seconds": t.seconds}
                 for t in self.transfers
@@ -99,6 +101,9 @@ class Plan:
         calls = {name: pin.placement() for name, pin in parse_pins(stored["calls"]).items()}
         if not calls:
             raise PlanError("It places no call.")
+        chunks = stored.get("chunks", 1)
+        if type(chunks) is not int or not 1 <= chunks <= 16:
+            raise PlanError(f"Its chunks is {chunks!r}, and must be a whole number from 1 to 16.")
         devices = max(at.devices.stop for at in calls.values())
         return cls(
             calls,
@@ -118,6 +123,7 @@ class Plan:
             tuple(stored.get("peak_memory_gib", ())),
             tuple(stored.get("host_memory_gib", ())),
             dict(stored.get("fullest_device_gib", {})),
+            chunks,
         )
 
     def save(self, path: str | Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .bound import lower_bound
 from .chain import Chain, leanest
+from .chunks import CHUNKS, can_gain, streamed
 from .cluster import Cluster
 from .errors import PlanError, unknown
 from .estimate import estimate
@@ -20,7 +21,7 @@ from .space import meshes
 from .symmetric import symmetric_state
 from .workload import longest
 
-__all__ = ["estimate", "make_plan", "sweep"]
+__all__ = ["estimate", "lagged_step_seconds", "make_plan", "sweep"]
 
 FINALISTS = 4
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
@@ -34,17 +35,23 @@ def make_plan(
     seed: int = 0,
     dtype_bytes: int | None = None,
     engine: Engine = BUILTIN,
+    streaming: bool | None = None,
 ) -> Plan:
     """`how` is "search", "symmetric", pinned calls as in a job file, or a plan to check and predict again.
 
-    `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU.
+    `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU. `streaming` is by default
+    as a given plan has it, and otherwise on where it gains.
     """
     pins = _pins(flow, cluster, how)
-    search = _Search(flow, cluster, seed, dtype_bytes, engine)
-    symmetric = search.symmetric()
-    plan = symmetric if how == "symmetric" else search.best(pins)
-    if not pins and how != "symmetric" and symmetric.fits:
-        plan = min(plan, symmetric, key=_merit)
+    symmetric = (search := _Search(flow, cluster, seed, dtype_bytes, engine)).symmetric()
+    plans = []
+    for chunks in _chunk_counts(flow, how, streaming):
+        if chunks > 1:
+            search = _Search(replace(flow, chunks=chunks), cluster, seed, dtype_bytes, engine)
+        plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
+    if not pins and not streaming and symmetric.fits:
+        plans.append(symmetric)
+    plan = min(plans, key=_merit)
     if not plan.fits:
         raise PlanError(
             _refusal(search, plan, "symmetric plan" if how == "symmetric" else "plan", bool(pins))
@@ -54,6 +61,21 @@ def make_plan(
         symmetric_step_seconds=symmetric.step_seconds if symmetric.fits else None,
         lower_bound_seconds=min(plan.step_seconds, *map(search.bound, search.sizes)),
     )
+
+
+def lagged_step_seconds(
+    flow: Dataflow, plan: Plan, *, seed: int = 0, dtype_bytes: int | None = None
+) -> float | None:
+    """What a step would take, on the best plan of a short search, if generation lagged by one step.
+
+    None where it lags already, nothing that generates is trained, or no such plan fits.
+    """
+    lagging = [call for call in flow.calls if call.kind == "generate" and flow.trainer(str(call.model))]
+    if not lagging or any(call.staleness for call in lagging):
+        return None
+    calls = tuple(replace(call, staleness=1) if call in lagging else call for call in flow.calls)
+    best = _Search(replace(flow, calls=calls), plan.cluster, seed, dtype_bytes, BUILTIN, effort=0.25).best({})
+    return best.step_seconds if best.fits else None
 
 
 def sweep(
@@ -81,9 +103,15 @@ class _Search:
     """Searches the cluster, then each smaller one that might do better. So more devices are never slower."""
 
     def __init__(
-        self, flow: Dataflow, cluster: Cluster, seed: int, dtype_bytes: int | None, engine: Engine
+        self,
+        flow: Dataflow,
+        cluster: Cluster,
+        seed: int,
+        dtype_bytes: int | None,
+        engine: Engine,
+        effort: float = 1.0,
     ) -> None:
-        self.flow, self.cluster, self.seed = flow, cluster, seed
+        self.flow, self.cluster, self.seed, self.effort = flow, cluster, seed, effort
         self.dtype_bytes, self.engine = dtype_bytes, engine
         node = cluster.devices_per_node
         sizes = {cluster.size, *(node * 2**power for power in range(cluster.nodes.bit_length()))}
@@ -135,7 +163,7 @@ class _Search:
             for index, pin in enumerate(judge.pins)
         ]
         chain = Chain(judge, allowed, self.seed)
-        iterations = len(judge.calls) * min(3200, 100 * size * size)
+        iterations = len(judge.calls) * min(int(3200 * self.effort), 100 * size * size)
         if self.bound(size) == inf or all(judge.pins):
             iterations = min(iterations, 1000)
         symmetric, verdict = symmetric_state(judge, size)
@@ -167,12 +195,24 @@ def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan)
     return pins
 
 
+def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[int, ...]:
+    if not streamed(flow):
+        return (1,)
+    if streaming is not None:
+        return (CHUNKS if streaming else 1,)
+    if isinstance(how, Plan):
+        return (how.chunks,)
+    return (1, CHUNKS) if how != "symmetric" and can_gain(flow) else (1,)
+
+
 def _merit(plan: Plan) -> tuple[float, float]:
     hardware = plan.cluster.hardware
     fill = max(
         max(plan.peak_memory_gib) / hardware.memory_gib, max(plan.host_memory_gib) / hardware.host_memory_gib
     )
-    return max(1.0, fill), plan.step_seconds
+    return max(1.0, fill), plan.step_seconds * (
+        1.02 if plan.chunks > 1 else 1
+    )  # streaming must earn its keep
 
 
 def _refusal(search: _Search, nearest: Plan, what: str, pinned: bool) -> str:

@@ -30,6 +30,12 @@ class Schedule:
         for (step, source), (later, target) in unroll(graph, range(self.steps)).edges:
             self.successors[step * count + index[source]].append(later * count + index[target])
             self.waits[later * count + index[target]] += 1
+        # By the first chunk of a generate call, the later ones: they are one run on its devices.
+        self.continued = {
+            i: range(i + 1, i + task.chunk.count)
+            for i, task in enumerate(self.tasks)
+            if task.call and task.call.kind == "generate" and task.chunk and task.chunk.number == 0
+        }
         self.sources = [event for event, waits in enumerate(self.waits) if not waits]
 
 
@@ -79,6 +85,11 @@ def mask(devices: range) -> int:
 def simulate(schedule: Schedule, seconds: Sequence[float], masks: Sequence[int]) -> Trace:
     """Runs tasks of those durations on those devices (bit masks). Ties go to the earlier step, then task."""
     count = len(seconds)
+    holds, lasts, masks = list(seconds), [0] * count, list(masks)
+    for first, later in schedule.continued.items():
+        lasts[first] = len(later)
+        for task in later:
+            holds[first], masks[task] = holds[first] + seconds[task], 0
     rivals = [[other for other in range(count) if own & masks[other]] for own in masks]
     busy_until, last_run = [0.0] * count, [-1] * count
     successors, waits = schedule.successors, schedule.waits.copy()
@@ -91,8 +102,8 @@ def simulate(schedule: Schedule, seconds: Sequence[float], masks: Sequence[int])
         for rival in rivals[task]:
             if busy_until[rival] > start:
                 start, causes[event] = busy_until[rival], last_run[rival]
-        ends[event] = busy_until[task] = end = start + seconds[task]
-        last_run[task] = event
+        ends[event] = end = start + seconds[task]
+        busy_until[task], last_run[task] = start + holds[task], event + lasts[task]
         for successor in successors[event]:
             if end >= ready[successor]:
                 ready[successor], causes[successor] = end, event

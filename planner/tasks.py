@@ -8,11 +8,13 @@ device runs its tasks in the order of dispatch. Every device thus sees a project
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import networkx as nx
 
+from .chunks import streamed
 from .graph import Call, Dataflow, EngineName
 from .layout import Layout, Placement
 
@@ -37,6 +39,17 @@ class Replica:
         return self.calls[0]
 
 
+class Chunk(NamedTuple):
+    """A generate call holds its devices from its first chunk on; its later chunks only wait for responses."""
+
+    number: int
+    count: int
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.count - 1
+
+
 @dataclass(frozen=True)
 class Task:
     """A call, or a transfer of weights: `reallocate` overwrites the target and `average` blends into it."""
@@ -47,6 +60,7 @@ class Task:
     call: Call | None = None
     source: Replica | None = None
     target: Replica | None = None
+    chunk: Chunk | None = None  # where the call runs in parts
 
 
 def replicas(flow: Dataflow, placements: Mapping[str, Placement]) -> dict[str, Replica]:
@@ -98,7 +112,7 @@ def lower(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.MultiDiGrap
         if name != END:
             tasks.add_edge(name, END, lag=0)
             tasks.add_edge(END, name, lag=1 if name in writers.values() else 1 + ahead)
-    return tasks
+    return _in_chunks(tasks, streamed(flow), flow.chunks) if flow.chunks > 1 else tasks
 
 
 def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
@@ -112,6 +126,26 @@ def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
         if step - lag in steps
     )
     return dag
+
+
+def _in_chunks(whole: nx.MultiDiGraph, roots: Mapping[str, str], count: int) -> nx.MultiDiGraph:
+    """Each streamed call becomes a chain of tasks. The last keeps its name, so that still means "all done"."""
+    chains = {name: [name] for name in whole} | {
+        name: [*(f"{name}#{number}" for number in range(count - 1)), name] for name in roots
+    }
+    tasks = nx.MultiDiGraph()
+    for name, task in whole.nodes(data="task"):
+        for number, link in enumerate(chains[name]):
+            tasks.add_node(
+                link, task=replace(task, name=link, chunk=Chunk(number, count)) if name in roots else task
+            )
+        tasks.add_edges_from(pairwise(chains[name]), lag=0)
+    for source, target, lag in whole.edges(data="lag"):
+        if not lag and source in roots and roots[source] == roots.get(target):
+            tasks.add_edges_from(zip(chains[source], chains[target], strict=True), lag=0)
+        else:
+            tasks.add_edge(source, chains[target][0], lag=lag)
+    return tasks
 
 
 def _add_transfer(

@@ -4,13 +4,15 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
 from . import _refuse_shadowed_planner
 from .errors import JobError, RunError
+from .report import command as report_command
+from .serve import command as serve_command
 
 app = typer.Typer(
     help="RLHF training on Ray, on the fastest execution plan that fits.",
@@ -58,13 +60,12 @@ def plan(
     job = load_job(job_file, overrides or [])
     experiment = job.experiment()
     cluster = job.cluster.resolve(local_cluster)
+    options: dict[str, Any] = {"seed": job.seed, "dtype_bytes": experiment._dtype_bytes}
     if sweep is not None:
         if out or html or not all(size.strip().isdigit() and int(size) for size in sweep.split(",")):
             raise JobError("--sweep takes numbers of devices, such as 8,16,32, and neither --out nor --html.")
         sizes = [int(size) for size in sweep.split(",")]
-        rows = search.sweep(
-            experiment._dataflow, cluster, sizes, seed=job.seed, dtype_bytes=experiment._dtype_bytes
-        )
+        rows = search.sweep(experiment._flow_on(cluster), cluster, sizes, **options)
         if as_json:
             print(
                 json.dumps(
@@ -74,7 +75,7 @@ def plan(
         else:
             Console().print(report.explain_sweep(rows, job.steps or 1000))
         return
-    found = experiment.plan(cluster, job.plan)
+    found = experiment.plan(cluster, job.plan, streaming=job.streaming)
     try:
         if out:
             found.save(out)
@@ -84,8 +85,12 @@ def plan(
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
     if as_json:
         print(json.dumps(found.to_dict(), indent=1))
-    else:
-        Console().print(report.explain(found, experiment._dataflow))
+        return
+    Console().print(report.explain(found, experiment._dataflow))
+    if job.plan == "search" and (
+        lagged := search.lagged_step_seconds(experiment._flow_on(cluster), found, **options)
+    ):
+        Console().print(f"\n{report.explain_lag(found, lagged)}", markup=False, highlight=False)
 
 
 @app.command()
@@ -97,11 +102,14 @@ def check(job_file: JobFile, overrides: Overrides = None) -> None:
     check_job(load_job(job_file, overrides or []), Console())
 
 
+app.command()(report_command.report)
+app.command()(serve_command.serve)
+
+
 def main() -> None:
-    handler = logging.StreamHandler(_Stderr())
-    logging.getLogger(__package__).addHandler(handler)
-    logging.getLogger(__package__).setLevel(logging.INFO)
-    logging.getLogger(__package__).propagate = False
+    log = logging.getLogger(__package__)
+    log.handlers, log.propagate = [logging.StreamHandler(_Stderr())], False
+    log.setLevel(logging.INFO)
     wrong_input: tuple[type[Exception], ...] = (JobError,)
     try:
         _refuse_shadowed_planner()

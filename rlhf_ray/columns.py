@@ -27,6 +27,14 @@ def align(columns: Columns, values: Sequence[Value]) -> tuple[list[SampleId], li
     ]
 
 
+def merge(parts: Iterable[Columns]) -> Columns:
+    merged: Columns = {}
+    for part in parts:
+        for key, column in part.items():
+            merged.setdefault(key, {}).update(column)
+    return merged
+
+
 def to_table(columns: Columns) -> pa.Table:
     """Columns of numbers or arrays that cover the same samples, as one ragged table."""
     ids = list(next(iter(columns.values())))

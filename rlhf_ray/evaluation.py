@@ -14,7 +14,7 @@ from .engines.messages import Outputs
 from .nodes import Infer, Node, Train
 from .program import Program
 from .runtime.calls import loss_terms
-from .runtime.dispatch import Record
+from .runtime.record import Record
 
 
 class Evaluation:
@@ -23,7 +23,9 @@ class Evaluation:
     def __init__(self, program: Program, tasks: nx.MultiDiGraph) -> None:
         self.nodes: dict[str, Node] = dict(program.nodes)
         for node in program.samplers:
-            self.nodes[node.name] = replace(node, generation=node.generation.but(samples_per_prompt=1))
+            self.nodes[node.name] = replace(
+                node, generation=node.generation.but(samples_per_prompt=1), staleness=0
+            )
         self._reward = program.graph._logs.get("reward")
         self._train = program.nodes.get(f"{program.lead}_train")
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of values, and of their count

@@ -53,7 +53,7 @@ class Experiment:
         epochs: int | None = None,
         seed: int = 0,
         dtype: Dtype = "auto",
-        workload: Mapping[str, int] | settings.Workload | None = None,
+        workload: Mapping[str, float] | settings.Workload | None = None,
     ) -> None:
         if steps is not None and epochs is not None:
             raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
@@ -62,24 +62,32 @@ class Experiment:
         self._steps: int | None = settings.parse(PositiveInt | None, steps, "steps")
         self._epochs: int | None = settings.parse(PositiveInt | None, epochs, "epochs")
         self._dtype: Dtype = settings.parse(Dtype, dtype, "dtype")
-        self._workload: settings.Workload | None = settings.parse(
-            settings.Workload | None, workload, "workload"
-        )
+        self._workload: settings.Workload = settings.parse(settings.Workload, workload or {}, "workload")
         self._program = Program(graph, seed, self._data.chat_template)
         self._engines: dict[str, str] = {}  # by generate call, as last announced
 
-    def plan(self, cluster: Cluster | None = None, how: How = "search") -> Plan:
+    def plan(
+        self, cluster: Cluster | None = None, how: How = "search", *, streaming: bool | None = None
+    ) -> Plan:
         """The fastest plan that fits `cluster`, by default this machine. It needs no Ray, GPU or weights.
 
         `how` is "search", "symmetric", a dict that pins some calls, or a plan or plan file to estimate again.
+        `streaming` is by default on where it gains.
         """
         if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
             how = Plan.load(os.fspath(how))
         cluster = cluster or (how.cluster if isinstance(how, Plan) else local_cluster())
+        return self._plan(self._dataflow, cluster, how, streaming)
+
+    def _plan(
+        self, flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan, streaming: bool | None
+    ) -> Plan:
         placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
-        choices = engine_choice.choose(self._program, self._dataflow, cluster, placed)
-        flow = engine_choice.with_engines(self._dataflow, choices)
-        plan = make_plan(flow, cluster, how, seed=self._program.seed, dtype_bytes=self._dtype_bytes)
+        choices = engine_choice.choose(self._program, flow, cluster, placed)
+        flow = engine_choice.with_engines(flow, choices)
+        plan = make_plan(
+            flow, cluster, how, seed=self._program.seed, dtype_bytes=self._dtype_bytes, streaming=streaming
+        )
         for name, (engine, reason) in choices.items():
             if self._engines.get(name) != engine:
                 self._engines[name] = engine
@@ -106,22 +114,19 @@ class Experiment:
 
     @cached_property
     def _dataflow(self) -> Dataflow:
-        if given := self._workload:
-            if given.new_tokens is None and not self._program.samplers:
-                raise JobError(
-                    "workload.new_tokens is required: the mean count of trained tokens a sequence."
-                )
-            lengths = Lengths(given.prompt_tokens, given.prompt_tokens, given.new_tokens, given.new_tokens)
-        else:
-            found = self._train.lengths
-            trained = (None, None) if self._program.samplers else (found.trained_mean, found.trained_max)
-            lengths = Lengths(found.prompt_mean, found.prompt_max, *trained)
-        return self._program.dataflow(self._batch_size, lengths)
+        given, generates = self._workload, bool(self._program.samplers)
+        prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
+        response: tuple[float | None, int | None] = (given.new_tokens, given.new_tokens)
+        if not given.prompt_tokens:
+            prompt = self._train.lengths.prompt_mean, self._train.lengths.prompt_max
+        if not given.new_tokens and not generates:
+            response = self._train.lengths.trained_mean, self._train.lengths.trained_max
+        return self._program.dataflow(self._batch_size, Lengths(*prompt, *response), given.reward_seconds)
 
     @cached_property
     def _train(self) -> Dataset:
         if self._data.train is None:
-            raise JobError("data.train is required. To plan without data, give `workload`.")
+            raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
         return self._load("train")
 
     @cached_property

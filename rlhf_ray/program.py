@@ -139,7 +139,7 @@ class Program:
                 log.warning("%s: %s", role, spec.notice)
         _ = self.tokenizers, self.samplings
 
-    def dataflow(self, rows: int, lengths: Lengths) -> flow.Dataflow:
+    def dataflow(self, rows: int, lengths: Lengths, reward_seconds: float) -> flow.Dataflow:
         """The planner's view of a step of that many rows."""
         source = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
         calls = [flow.Call(BATCH, "map", outputs=source)]
@@ -147,7 +147,12 @@ class Program:
             inputs = tuple(dict.fromkeys(value.key for value in node.inputs))
             outputs = tuple(value.key for value in node.outputs)
             if isinstance(node, Map):
-                calls.append(flow.Call(node.name, "map", None, inputs, outputs))
+                work = flow.Work(seconds=reward_seconds * (node.name in self.graph._rewards))
+                calls.append(
+                    flow.Call(
+                        node.name, "map", None, inputs, outputs, work, per_sample=node.scope == "sample"
+                    )
+                )
                 continue
             kind: flow.Kind = {Generate: "generate", Infer: "infer", Train: "train"}[type(node)]  # type: ignore[assignment]
             work = self._work(node, rows, lengths)

@@ -125,14 +125,14 @@ class Run:
             self._schedulers = [self._scheduler, scheduler]
             for _ in range(batches):
                 evaluation.add(dispatcher.records.pop(scheduler.advance(batches)))
+            self._schedule(
+                self._scheduler.done
+            )  # a replica filled for the next step has been used, so fill it again
         return evaluation.metrics()
 
     def apply(self, plan: Plan) -> None:
         """Moves weights and optimizer state to another plan, on these devices or on more or fewer."""
-        plan = self._experiment.plan(how=plan)
-        with self._paused():
-            self._deployed.apply(self._experiment._dataflow, plan)
-            self._schedule(self._scheduler.done)
+        self._apply(self._experiment.plan(how=plan))
 
     def export(self, role: str, path: str | os.PathLike) -> None:
         """Writes a trained model as a folder that plain transformers loads."""
@@ -170,7 +170,15 @@ class Run:
             raise JobError("Say how far to go: run.steps(count), or the experiment's `steps` or `epochs`.")
         return last
 
+    def _apply(self, plan: Plan) -> None:
+        with self._paused():
+            self._deployed.apply(self._experiment._dataflow, plan)
+            self._schedule(self._scheduler.done)
+
     def _schedule(self, done: dict[str, int]) -> None:
+        self._dispatcher.versions = dict.fromkeys(self._program.trained, done[END])
+        for record in self._dispatcher.records.values():
+            record.parts.clear()  # the next plan may stream in other chunks, or not at all
         self._scheduler = Scheduler(self._deployed.tasks, self._dispatcher, done)
         self._schedulers = [self._scheduler]
 

@@ -79,7 +79,8 @@ def _add_model(graph: Graph, rollout: Rollout, config: settings.Reward) -> tuple
     if role is None:
         count = len(graph._classifiers) + 1
         role = config.name or ("reward" if count == 1 else f"reward_{count}")
-        graph.model(role, config.model, head="classifier", trust_remote_code=bool(config.trust_remote_code))
+        options = {key: value for key, value in config.options.items() if key != "label"}
+        graph.model(role, config.model, head="classifier", **options)
         graph._classifiers[role] = config
     encode = partial(_classifier_input, rollout.model.role, role)
     tokens, trained = graph._map(f"{role}_input", encode, [rollout.tokens, rollout.response], outputs=2)

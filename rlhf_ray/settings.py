@@ -106,6 +106,7 @@ class Reward(Settings):
     weight: float = 1.0
     label: int | str | None = None
     trust_remote_code: bool | None = None
+    stock: bool | None = None
     timeout: PositiveFloat | None = None
     chunk_size: PositiveInt | None = None
     max_failure_rate: Fraction | None = None
@@ -138,7 +139,7 @@ class Reward(Settings):
 
 
 _REWARD_OPTIONS = {
-    "model": {"label", "trust_remote_code"},
+    "model": {"label", "trust_remote_code", "stock"},
     "function": {"timeout", "chunk_size", "max_failure_rate", "processes", "kwargs"},
     "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "api_key_env"},
 }
@@ -173,10 +174,13 @@ class Data(Settings):
 
 
 class Workload(Settings):
-    """Mean lengths to plan for, in place of the data's."""
+    """What to plan for. With both mean lengths, planning reads no data."""
 
-    prompt_tokens: PositiveInt
-    new_tokens: PositiveInt | None = None  # by default, generation.max_new_tokens
+    prompt_tokens: PositiveInt | None = None  # by default, the data's
+    new_tokens: PositiveInt | None = (
+        None  # by default generation.max_new_tokens, or the data's trained tokens
+    )
+    reward_seconds: NonNegativeFloat = 0.0  # that each function or URL reward takes for a step's samples
 
 
 def parse(kind: Any, given: Any, where: str) -> Any:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from .columns import align, mean
 from .nodes import BATCH, Train, Value
 from .program import Program
-from .runtime.dispatch import Event, Record
+from .runtime.record import Event, Record
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,7 @@ def metrics(program: Program, record: Record) -> dict[str, float]:
     columns = record.read(logs.values())
     found |= {name: mean(columns[value.key].values()) for name, value in logs.items()}
     for name, node in program.nodes.items():
-        bare = not isinstance(node, Train) or node.role == program.lead
-        prefix = f"{node.role}_" if isinstance(node, Train) and not bare else ""
+        prefix = f"{node.role}_" if isinstance(node, Train) and node.role != program.lead else ""
         found |= {prefix + key: value for key, value in record.metrics.get(name, {}).items()}
     for name, state in record.states.items():
         if name != BATCH:
@@ -37,6 +36,9 @@ def metrics(program: Program, record: Record) -> dict[str, float]:
         columns = record.read([response, truncated])
         found["response_tokens"] = mean(map(len, columns[response.key].values()))
         found["truncation_rate"] = mean(columns[truncated.key].values())
+        if sampler.staleness and "logprob_gap" in found:  # the trainer's is from weights that have moved on
+            found["staleness_gap"] = found["logprob_gap"]
+        found |= record.metrics[sampler.name]
         if program.trained:
             found.setdefault("kl", 0.0)  # there is no reference model
             found.setdefault("reward_failures", 0)
@@ -65,5 +67,8 @@ def samples(program: Program, record: Record, step: int) -> pa.Table | None:
             "response_ids": pa.array(responses, pa.list_(pa.int32())),
             "reward": pa.array(rewards[0] if rewards else [None] * len(ids), pa.float64(), from_pandas=True),
             "truncated": truncated,
+            "weight_version": pa.array(
+                [record.metrics[sampler.name]["weight_version"]] * len(ids), pa.int64()
+            ),
         }
     )

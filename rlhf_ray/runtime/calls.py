@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from planner.chunks import finished_share
 from planner.layout import Placement
 
-from ..columns import Columns, align, collate
+from ..columns import Columns, align, collate, mean
 from ..engines.infer import infer as run_forward
 from ..engines.messages import Objective, Outputs, Response, Sampling, Sequences
 from ..engines.replica import Replica
@@ -19,6 +20,8 @@ from ..nodes import Generate, Infer, SampleId, Train, Value
 
 # An engine on one rank: responses as they end, given prompts, samples per prompt and each sample's key.
 Draw = Callable[[Sequence[np.ndarray], int, np.ndarray, Sampling], Iterator[Response]]
+
+GAP_ROWS = 2
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,24 @@ class Request:
     stream: str = ""  # names the random stream: the seed, and training or evaluation
     position: int = 0  # of the batch's first row in that stream
     lr: float = 0.0
+    chunks: int = 1  # in which a generate call returns its responses
 
 
-def generate(draw: Draw, request: Request, columns: Columns) -> Columns:
+def generate(draw: Draw, request: Request, columns: Columns, share: float) -> Iterator[Columns]:
+    """Yields every chunk, empty or not. `share` is how much of the batch this rank returns, roughly."""
     node = request.node
     assert isinstance(node, Generate) and request.sampling
     ids, (prompts,) = align(columns, [node.prompts])
     samples = node.generation.samples_per_prompt
     keys = sample_keys(f"{request.stream}/{node.name}", [request.position + row for row, _ in ids], samples)
+    quotas = [
+        finished_share(chunk, request.chunks) * share * len(keys) for chunk in range(request.chunks - 1)
+    ]
+    if not share:  # the driver waits for every rank's chunk, and must not wait for those of a mere helper
+        yield from ({} for _ in quotas)
+        quotas = []
     results: Columns = {}
-    for response in draw(prompts, samples, keys, request.sampling):
+    for count, response in enumerate(draw(prompts, samples, keys, request.sampling), 1):
         row, sample = divmod(response.index, samples)
         tokens = np.concatenate([prompts[row], response.tokens])
         fields = {
@@ -53,7 +64,31 @@ def generate(draw: Draw, request: Request, columns: Columns) -> Columns:
         for name, entry in fields.items():
             if entry is not None:
                 results.setdefault(node.output(name).key, {})[ids[row][0], sample] = entry
-    return results
+        if quotas and count >= quotas[0]:
+            yield results
+            results, quotas = {}, quotas[1:]
+    yield from [results, *({} for _ in quotas)]
+
+
+def sampler_gap(replica: Replica, placement: Placement, request: Request, drawn: Columns) -> dict[str, float]:
+    """`logprob_gap` for lagging generation, whose weights the trainer no longer has.
+
+    The trainer's forward pass runs here instead, on the first rows' first samples.
+    """
+    node = request.node
+    assert isinstance(node, Generate)
+    fields = [drawn.get(node.output(name).key, {}) for name in ("tokens", "trained", "logprobs", "kept")]
+    mine = {id: [field.get(id) for field in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
+    probes = sorted(item for part in replica.mesh.all.gather_objects(mine) for item in part.items())
+    tokens, trained, logprobs, kept = zip(*(entries for _, entries in probes), strict=True)
+    sequences = Sequences(
+        tokens, trained, np.arange(len(tokens)), request.sampling, None if kept[0] is None else kept
+    )
+    gaps = [
+        abs(ours - logprobs[index])
+        for index, ours in run_forward(replica, sequences, "logprobs", placement).items()
+    ]
+    return {"logprob_gap": mean(gap for part in replica.mesh.all.gather_objects(gaps) for gap in part)}
 
 
 def infer(replica: Replica, placement: Placement, request: Request, columns: Columns) -> Columns:

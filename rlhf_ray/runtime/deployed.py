@@ -2,6 +2,8 @@
 
 import logging
 import math
+import time
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -23,6 +25,7 @@ from .worker import Deployment
 log = logging.getLogger(__name__)
 
 EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
+SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
 
 
 class Deployed:
@@ -40,6 +43,9 @@ class Deployed:
     def apply(self, flow: Dataflow, plan: Plan) -> None:
         """Moves the training state from worker to worker, through their host memory."""
         flow = self._with_engines(flow, plan)
+        if plan.calls == self.plan.calls:
+            self._follow(flow, plan)
+            return
         pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
         updates = self.updates()
         holders = list(pool.workers)
@@ -89,12 +95,16 @@ class Deployed:
         )
 
     def _deploy(self, flow: Dataflow, plan: Plan) -> None:
-        self.plan, self.deployment = plan, self._describe(flow, plan)
-        self.tasks = tasks.lower(flow, plan.calls)
+        self._follow(flow, plan)
+        self.deployment, start = self._describe(flow, plan), time.monotonic()
         threads = self.pool.threads(plan.calls)
         self.pool.run(
             "loading", lambda device, worker: worker.deploy.remote(self.deployment, threads[device])
         )
+        self.load_seconds = time.monotonic() - start
+
+    def _follow(self, flow: Dataflow, plan: Plan) -> None:
+        self.plan, self.tasks = plan, tasks.lower(replace(flow, chunks=plan.chunks), plan.calls)
 
     def _describe(self, flow: Dataflow, plan: Plan) -> Deployment:
         program = self._program
@@ -139,7 +149,8 @@ class Deployed:
 def _export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
     """Logical tensors by file. A layer stays whole, and a file is a fraction of a device's share."""
     sizes = {name: math.prod(dims) for name, dims in shards.tensors(spec.shape).items()}
-    limit = min(EXPORT_FILE_ELEMENTS, max(2**27, sum(sizes.values()) // devices // 4))
+    total = sum(sizes.values())
+    limit = total if total <= SINGLE_FILE_ELEMENTS else min(EXPORT_FILE_ELEMENTS, total // devices // 4)
     files: list[list[str]] = [[]]
     for _, group in groupby(sizes, lambda name: name.split(".")[1] if name.startswith("layers.") else name):
         names = list(group)

@@ -1,89 +1,30 @@
-"""Starts the tasks of a step, and keeps what they produce until the step ends.
+"""Starts the tasks of a step.
 
 Placed calls pass samples to each other through the object store. Maps run in threads of the driver, which
 reads only the columns that they take.
 """
 
 import copy
-import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import ray
+from planner.tasks import Chunk, Task
 
-from planner.tasks import Task
-
-from ..columns import Columns, align, from_tables, to_table
+from ..columns import align
 from ..data import Example
 from ..errors import JobError, RunError
-from ..nodes import BATCH, Context, Generate, Map, Node, Placed, Train, Value
+from ..nodes import BATCH, Context, Generate, Map, Node, Placed, Train
 from ..program import Program
 from ..rewards import Reward
 from .calls import Request
 from .deployed import Deployed
 from .group import ActorGroup
+from .record import Event, Part, Record
 from .scheduler import Finish
-from .worker import Report
-
-
-class Event(NamedTuple):
-    task: str
-    step: int
-    device: int | None  # None is the driver
-    start: float  # seconds since the epoch
-    end: float
-
-
-@dataclass
-class Record:
-    """All that one step has produced so far."""
-
-    position: int = 0  # of its first row in the stream of rows
-    examples: list[Example] = field(default_factory=list)
-    columns: Columns = field(default_factory=dict)  # those that the driver has
-    tables: dict[str, list[ray.ObjectRef]] = field(default_factory=dict)  # by a value's key
-    states: dict[str, dict[str, Any]] = field(default_factory=dict)  # as each map left its own
-    metrics: dict[str, dict[str, float]] = field(default_factory=dict)  # by task
-    events: list[Event] = field(default_factory=list)
-    sent_bytes: int = 0
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def fill(self, position: int, examples: list[Example]) -> None:
-        self.position, self.examples = position, examples
-        self.states[BATCH] = {"position": position + len(examples)}
-        sequences = {
-            (row, index): sequence
-            for row, example in enumerate(examples)
-            for index, sequence in enumerate(example.sequences)
-        }
-        self.columns[f"{BATCH}.row"] = {(row, 0): example.row for row, example in enumerate(examples)}
-        self.columns[f"{BATCH}.tokens"] = {id: sequence.ids for id, sequence in sequences.items()}
-        self.columns[f"{BATCH}.trained"] = {id: sequence.mask for id, sequence in sequences.items()}
-
-    def read(self, values: Iterable[Value]) -> Columns:
-        with self.lock:
-            for value in values:
-                if value.key not in self.columns:
-                    self.columns |= from_tables(ray.get(self.tables[value.key], timeout=600), [value.key])
-        return self.columns
-
-    def share(self, values: Iterable[Value]) -> list[ray.ObjectRef]:
-        """The tables that hold these values, each once."""
-        refs = []
-        for value in values:
-            if value.key not in self.tables:
-                self.tables[value.key] = [ray.put(to_table({value.key: self.columns[value.key]}))]
-            refs += self.tables[value.key]
-        return list(dict.fromkeys(refs))
-
-    def note(self, task: str, step: int, reports: list[Report]) -> None:
-        with self.lock:
-            self.events += [Event(task, step, each.device, each.start, each.end) for each in reports]
-            self.sent_bytes += sum(each.sent_bytes for each in reports)
-            self.metrics[task] = dict(reports[0].metrics)
 
 
 @dataclass
@@ -99,40 +40,73 @@ class Dispatcher:
     states: dict[str, dict[str, Any]]  # the newest of each map, and the batch's position
     records: dict[int, Record] = field(default_factory=dict)  # by step
 
+    versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
+    _streams: dict[str, Callable] = field(default_factory=dict)  # waits for a generate call's next chunk
+
     def __call__(self, step: int, task: Task) -> Finish:
         record = self.records.setdefault(step, Record())
-        if task.target:
+        if task.source and task.target:
+            self.versions[task.target.name] = self.versions.get(task.source.model, 0)
             moved = ActorGroup(self.deployed.pool, task.target).fill(task, step)
             return lambda: record.note(task.name, step, moved())
+        assert task.call
         if task.name == BATCH:
             return lambda: self.read_batch(record, self.states[BATCH]["position"])
-        node = self.nodes[task.name]
-        if isinstance(node, Map):
-            return lambda: self._map(node, step, record)
-        return self._call(node, step, record)
+        node, chunk = self.nodes[task.call.name], task.chunk
+        finish: Finish = _nothing
+        if isinstance(node, Generate):
+            part = record if chunk is None else record.new_part(node, chunk.number)
+            finish = self._call(node, step, record, part, chunk)
+        # Where generation ran whole, before a checkpoint or a change of plan, the last chunk takes it all.
+        elif part := record.part_for(node, chunk):
+            finish = (
+                partial(self._map, node, step, record, part)
+                if isinstance(node, Map)
+                else self._call(node, step, record, part)
+            )
+
+        def finish_and_join() -> None:
+            finish()
+            if chunk and chunk.last:
+                record.join(node)
+
+        return finish_and_join
 
     def read_batch(self, record: Record, position: int, rows: int | None = None) -> None:
         record.fill(position, self.take(position)[:rows])
         self.states[BATCH] = record.states[BATCH]
 
-    def _call(self, node: Placed, step: int, record: Record) -> Finish:
-        sampler = node.name if isinstance(node, Generate) else node.sequences.sampler
-        sampling = self.program.samplings[sampler] if sampler else None
-        lr = self.program.lr_at(node.role, step) if isinstance(node, Train) else 0.0
-        request = Request(node, sampling, self.stream, record.position, lr)
-        group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])
-        wait = group.call(request, step, record.share(node.inputs))
+    def _call(
+        self, node: Placed, step: int, record: Record, part: Part, chunk: Chunk | None = None
+    ) -> Finish:
+        """A generate call is submitted with its first chunk; its later ones only wait."""
+        replica = self.deployed.deployment.replicas[node.name]
+        if not (chunk and chunk.number):
+            sampler = node.name if isinstance(node, Generate) else node.sequences.sampler
+            sampling = self.program.samplings[sampler] if sampler else None
+            lr = self.program.lr_at(node.role, step) if isinstance(node, Train) else 0.0
+            request = Request(node, sampling, self.stream, record.position, lr, chunk.count if chunk else 1)
+            self._streams[node.name] = ActorGroup(self.deployed.pool, replica).call(
+                request, step, part.share(node.inputs)
+            )
+            # Workers keep the order of dispatch, so this is the version that the call will find.
+            if isinstance(node, Train):
+                self.versions[node.role] = step
+            elif isinstance(node, Generate):
+                version = self.versions.get(node.role if replica.home else replica.name, 0)
+                record.metrics[node.name] = {"weight_version": version}
+        wait = self._streams[node.name]
 
         def finish() -> None:
             reports, tables = wait()
-            record.tables.update({value.key: tables for value in node.outputs})
+            part.tables.update({value.key: tables for value in node.outputs})
             record.note(node.name, step, reports)
 
         return finish
 
-    def _map(self, node: Map, step: int, record: Record) -> None:
+    def _map(self, node: Map, step: int, record: Record, part: Part) -> None:
         start = time.time()
-        ids, inputs = align(record.read(node.inputs), node.inputs)
+        ids, inputs = align(part.read(node.inputs), node.inputs)
         state = copy.deepcopy(self.states.get(node.name, dict(node.state)))
         program = self.program
         context = Context(step, ids, record.examples, program.specs, program.tokenizers, self.rewards, state)
@@ -142,10 +116,13 @@ class Dispatcher:
             raise
         except Exception:
             raise RunError(f"{node.name} failed in step {step}:\n{traceback.format_exc()}") from None
-        with record.lock:
-            for value, entries in zip(node.outputs, outputs, strict=True):
-                record.columns[value.key] = dict(zip(ids, entries, strict=True))
-            if node.state or state:
-                self.states[node.name] = record.states[node.name] = state
-            record.metrics[node.name] = context.metrics
-            record.events.append(Event(node.name, step, None, start, time.time()))
+        for value, entries in zip(node.outputs, outputs, strict=True):
+            part.columns[value.key] = dict(zip(ids, entries, strict=True))
+        if node.state or state:
+            self.states[node.name] = record.states[node.name] = state
+        part.metrics[node.name] = context.metrics
+        record.events.append(Event(node.name, step, None, start, time.time()))
+
+
+def _nothing() -> None:
+    """A chunk with no samples."""

@@ -22,9 +22,9 @@ class ActorGroup:
     def call(
         self, request: Request, step: int, tables: Sequence[ray.ObjectRef]
     ) -> Callable[[], tuple[list[Report], list[ray.ObjectRef]]]:
-        """The result is the reports, and the output tables, which stay in the object store."""
+        """Each wait gives the next chunk's reports, and its tables, which stay in the object store."""
         name = request.node.name
-        refs = {
+        streams = {
             device: self.pool.workers[device]
             .call.options(name=f"{name} rank {rank}")
             .remote(request, *tables)
@@ -32,10 +32,10 @@ class ActorGroup:
         }
 
         def wait() -> tuple[list[Report], list[ray.ObjectRef]]:
-            reports = self.pool.gather(
-                f"{name} of step {step}", {device: ref for device, (ref, _) in refs.items()}
-            )
-            return list(reports.values()), [refs[device][1] for device in refs if reports[device].has_table]
+            reports = self.pool.gather(f"{name} of step {step}", streams)
+            return list(reports.values()), [
+                next(streams[device]) for device in streams if reports[device].has_table
+            ]
 
         return wait
 

@@ -90,7 +90,10 @@ class Pool:
         return self.gather(what, {device: submit(device, self.workers[device]) for device in devices})
 
     def gather(self, what: str, refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
-        """Waits for one result a device. The first failure ends the wait, since its peers may never return."""
+        """Waits for one result, or the next of a stream, a device.
+
+        The first failure ends the wait, since its peers may never return.
+        """
         pending, results = {ref: device for device, ref in refs.items()}, {}
         deadline = time.monotonic() + self._call_timeout
         while pending:
@@ -102,7 +105,8 @@ class Pool:
                 )
             device = pending.pop(ready[0])
             try:
-                results[device] = ray.get(ready[0])
+                streams = isinstance(ready[0], ray.ObjectRefGenerator)
+                results[device] = ray.get(next(ready[0]) if streams else ready[0])
             except ray.exceptions.RayError as error:
                 raise self._explain(what, device, error) from None
         return dict(sorted(results.items()))

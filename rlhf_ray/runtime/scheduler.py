@@ -32,7 +32,7 @@ class Scheduler:
         self.lead = dict.fromkeys(tasks, 0)  # steps by which a task must keep ahead of the end of a step
         for name, task in self._tasks.items():
             if task.call:
-                self.done[name] = done.get(name, done[END])
+                self.done[name] = done.get(task.call.name, done[END])
                 for needed in nx.ancestors(same_step, name) | {name}:
                     self.lead[needed] = max(self.lead[needed], task.call.staleness)
         for name, task in self._tasks.items():
@@ -77,8 +77,9 @@ class Scheduler:
         ready = [name for name in self._tasks if name != END and self._ready(name)]
         for name in sorted(ready, key=self.done.__getitem__):
             step = self.done[name] + 1
-            if step <= last + self.lead[name]:
-                finish = self._dispatch(step, self._tasks[name])
+            task = self._tasks[name]
+            if step <= last + self.lead[name] or (task.chunk and task.chunk.number):  # a call begun, ends
+                finish = self._dispatch(step, task)
                 self._running[name] = threading.Thread(target=self._wait, args=(name, finish), daemon=True)
                 self._running[name].start()
 

@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
@@ -17,7 +17,7 @@ from torch import Tensor
 from planner import shards, tasks, transfer
 from planner.layout import Layout, Placement
 
-from ..columns import from_tables, to_table
+from ..columns import Columns, from_tables, merge, to_table
 from ..engines import builtin, vllm
 from ..engines.allocator import keep_freed_memory
 from ..engines.mesh import Meshes
@@ -152,31 +152,45 @@ class Worker:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
 
-    @ray.method(num_returns=2)
-    def call(self, request: calls.Request, *tables: pa.Table) -> tuple[Report, pa.Table | None]:
-        start, node = time.time(), request.node
-        columns = from_tables(tables, [value.key for value in node.inputs])
-        placement = self._deployment.placements[node.name]
-        copy = self._deployment.replicas[node.name]
+    def call(self, request: calls.Request, *tables: pa.Table) -> Iterator[Report | pa.Table]:
+        """For each chunk a report and then, if it has one, a table."""
+        start = time.time()
+        columns = from_tables(tables, [value.key for value in request.node.inputs])
+        for metrics, results in self._chunks(request, columns):
+            table, end = to_table(results) if results else None, self._now()
+            yield Report(self._number, start, end, table is not None, metrics)
+            if table is not None:
+                yield table
+            start = end
+
+    def _chunks(self, request: calls.Request, columns: Columns) -> Iterator[tuple[dict[str, float], Columns]]:
+        node = request.node
+        placement, copy = self._deployment.placements[node.name], self._deployment.replicas[node.name]
         self._vllm.make_room(keep=copy.name)
-        metrics, results = {}, {}
         if copy.engine == "vllm":
-            results = calls.generate(partial(self._vllm[copy.name].generate, replica=copy), request, columns)
+            leads = copy.layout.coordinates(copy.devices.index(self._number)).tp == 0
+            draw = partial(self._vllm[copy.name].generate, replica=copy)
+            yield from (
+                ({}, chunk) for chunk in calls.generate(draw, request, columns, leads / copy.layout.dp)
+            )
+            return
+        replica, metrics, results = self._replicas[copy.name], {}, {}
+        replica.onload()
+        if isinstance(node, Train):
+            self._trainers[node.role].onload()
+            metrics = calls.train(self._trainers[node.role], request, columns)
+        elif isinstance(node, Generate):
+            draw, drawn = partial(builtin.generate, replica, placement=placement), []
+            for results in calls.generate(draw, request, columns, replica.mesh.reports / copy.layout.dp):
+                drawn.append(results)
+                if len(drawn) < request.chunks:
+                    yield {}, results
+            if node.staleness:
+                metrics = calls.sampler_gap(replica, placement, request, merge(drawn))
         else:
-            replica = self._replicas[copy.name]
-            replica.onload()
-            if isinstance(node, Train):
-                self._trainers[node.role].onload()
-                metrics = calls.train(self._trainers[node.role], request, columns)
-            elif isinstance(node, Generate):
-                results = calls.generate(
-                    partial(builtin.generate, replica, placement=placement), request, columns
-                )
-            else:
-                results = calls.infer(replica, placement, request, columns)
-            self._rest(node.name)
-        table = to_table(results) if results else None
-        return Report(self._number, start, self._now(), table is not None, metrics), table
+            results = calls.infer(replica, placement, request, columns)
+        self._rest(node.name)
+        yield metrics, results
 
     def transfer(self, task: tasks.Task) -> Report:
         start, source, target = time.time(), task.source, task.target
