@@ -83,7 +83,7 @@ def mask(devices: range) -> int:
 
 
 def simulate(schedule: Schedule, seconds: Sequence[float], masks: Sequence[int]) -> Trace:
-    """Runs tasks of those durations on those devices (bit masks). Ties go to the earlier step, then task."""
+    """Runs tasks of those durations on those devices (bit masks). Ties go to transfers, then the earlier step."""
     count = len(seconds)
     holds, lasts, masks = list(seconds), [0] * count, list(masks)
     for first, later in schedule.continued.items():
@@ -95,9 +95,10 @@ def simulate(schedule: Schedule, seconds: Sequence[float], masks: Sequence[int])
     successors, waits = schedule.successors, schedule.waits.copy()
     ends, causes = [0.0] * len(waits), [-1] * len(waits)
     ready = [0.0] * len(waits)
-    queue = [(0.0, event) for event in schedule.sources]
+    yields = [task.target is None for task in schedule.tasks]
+    queue = [(0.0, True, event) for event in schedule.sources]
     while queue:
-        start, event = heappop(queue)
+        start, _, event = heappop(queue)
         task = event % count
         for rival in rivals[task]:
             if busy_until[rival] > start:
@@ -109,5 +110,5 @@ def simulate(schedule: Schedule, seconds: Sequence[float], masks: Sequence[int])
                 ready[successor], causes[successor] = end, event
             waits[successor] -= 1
             if not waits[successor]:
-                heappush(queue, (ready[successor], successor))
+                heappush(queue, (ready[successor], yields[successor % count], successor))
     return Trace(schedule, ends, causes)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
+from .lazy import torch
 from .nodes import SampleId, Value
 
 Columns = dict[str, dict[SampleId, Any]]  # by a value's key

@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-import torch
 
 from .columns import collate
+from .lazy import torch
 from .nodes import Context, Scope
 
 

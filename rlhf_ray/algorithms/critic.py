@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from ..engines.messages import Outputs
+from ..lazy import Tensor, torch
 from .maths import gae, whiten
 
 RETURN_DECAY = 0.99995  # per step, of the running moments of returns; ReaL's value

@@ -3,11 +3,10 @@
 from functools import partial
 
 from pydantic import PositiveFloat, PositiveInt
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from ..engines.messages import Outputs
 from ..graph import Graph
+from ..lazy import Tensor, torch
 from ..settings import Model
 from .arguments import algorithm
 
@@ -30,4 +29,4 @@ def dpo_loss(outputs: Outputs, ref: Tensor, beta: float) -> tuple[Tensor, dict[s
     assert outputs.logprobs is not None
     chosen, rejected = (beta * (outputs.logprobs - ref).sum(1)).view(-1, 2).T
     margin = chosen - rejected
-    return -logsigmoid(margin), {"margin": margin, "accuracy": (margin > TIE).float()}
+    return -torch.nn.functional.logsigmoid(margin), {"margin": margin, "accuracy": (margin > TIE).float()}

@@ -8,12 +8,11 @@ reduction: sample`.
 from functools import partial
 from typing import Literal
 
-import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
 
 from ..errors import JobError
 from ..graph import Graph
+from ..lazy import Tensor, torch
 from ..settings import Generation, Model, Reward
 from .arguments import algorithm
 from .policy import Level, PolicyLoss, Reduction, importance_cap_for, log_kl, train_policy

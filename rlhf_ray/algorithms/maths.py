@@ -1,7 +1,6 @@
 """Maths that algorithms share. Per-token tensors are [samples, tokens], with `mask` False in the padding."""
 
-import torch
-from torch import Tensor
+from ..lazy import Tensor, torch
 
 
 def sample_mean(values: Tensor, mask: Tensor) -> Tensor:

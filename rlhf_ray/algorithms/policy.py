@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
-from torch import Tensor
-
 from ..engines.messages import Outputs, Unit
 from ..graph import Rollout
+from ..lazy import Tensor, torch
 from ..nodes import Value
 from .maths import kl_estimate, sample_mean
 

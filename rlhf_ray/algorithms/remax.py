@@ -1,9 +1,9 @@
 """ReMax (arXiv 2310.10505): REINFORCE, with the reward of the greedy response as the baseline."""
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
 
 from ..graph import Graph
+from ..lazy import Tensor
 from ..settings import Generation, Model, Reward
 from .arguments import algorithm
 from .policy import PolicyLoss, importance_cap_for, log_kl, train_policy

@@ -1,11 +1,10 @@
 """A Bradley-Terry reward model: the chosen sequence should score above the rejected one."""
 
 from pydantic import PositiveInt
-from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from ..engines.messages import Outputs
 from ..graph import Graph
+from ..lazy import Tensor, torch
 from ..settings import Model
 from .arguments import algorithm
 
@@ -24,4 +23,7 @@ def pairwise_loss(outputs: Outputs, margin: Tensor) -> tuple[Tensor, dict[str, T
     assert outputs.scores is not None
     chosen, rejected = outputs.scores.view(-1, 2).T
     lead = chosen - rejected
-    return -logsigmoid(lead - margin[::2]), {"margin": lead, "accuracy": (lead > 0).float()}
+    return -torch.nn.functional.logsigmoid(lead - margin[::2]), {
+        "margin": lead,
+        "accuracy": (lead > 0).float(),
+    }

@@ -1,10 +1,10 @@
 """Supervised fine-tuning: the mean negative log-likelihood of the trained tokens."""
 
 from pydantic import PositiveInt
-from torch import Tensor
 
 from ..engines.messages import Outputs
 from ..graph import Graph
+from ..lazy import Tensor
 from ..settings import Model
 from .arguments import algorithm
 

@@ -75,7 +75,8 @@ class Scheduler:
         if self._failure:
             raise self._failure
         ready = [name for name in self._tasks if name != END and self._ready(name)]
-        for name in sorted(ready, key=self.done.__getitem__):
+        # A transfer goes first: it is short, and other devices wait for it.
+        for name in sorted(ready, key=lambda name: (self._tasks[name].target is None, self.done[name])):
             step = self.done[name] + 1
             task = self._tasks[name]
             if step <= last + self.lead[name] or (task.chunk and task.chunk.number):  # a call begun, ends

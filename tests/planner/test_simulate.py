@@ -51,9 +51,9 @@ def test_a_call_waits_for_all_of_its_devices():
     assert both.step_seconds == pytest.approx(10 + 1 + 2 + 3 + 6)
 
 
-@pytest.mark.parametrize(("staleness", "expected"), [(0, 1 + 10 + 4 + 6), (1, 2 + 1 + 10)])
+@pytest.mark.parametrize(("staleness", "expected"), [(0, 1 + 10 + 4 + 6), (1, 1 + 10)])
 def test_a_lag_lets_generation_overlap_training_and_a_transfer_holds_both_meshes(staleness, expected):
-    """With a lag, the next transfer queues behind ref_inf, which was ready as soon and is a step older."""
+    """With a lag, the next transfer goes ahead of ref_inf, which is ready as soon, so generation never waits."""
     flow = grpo(TINY, fixed_work(4, 8, 8), staleness=staleness)
     seconds = {"actor_gen": 10, "reward": 4, "ref_inf": 2, "actor_train": 6, "actor_train>actor_gen": 1}
     assert run(flow, seconds, actor_gen=range(1, 2)).step_seconds == pytest.approx(expected)
