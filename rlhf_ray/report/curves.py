@@ -102,7 +102,7 @@ def _chart(name: str, group: Mapping[str, Series], last_step: float) -> Chart:
         if len(means) < len(points):
             lows, highs = (y(edge.reduceat(points[:, 1], starts)) for edge in (np.minimum, np.maximum))
             band = f"{_listed(xs, highs)} {_listed(xs[::-1], lows[::-1])}"
-        dotted = points if len(points) <= (40 if kind == "eval" else 1) else []
+        dotted = points if len(points) <= (40 if kind == "eval" else 1) else points[:0]
         dots = [(xs[n], ys[n], f"step {step:.0f}: {number(value)}") for n, (step, value) in enumerate(dotted)]
         lines.append(Line(kind, points[-1, 1], _listed(xs, ys), band, dots))
     steps, amounts = [step for step in _ticks(*x_range) if step % 1 == 0], _ticks(*y_range)
