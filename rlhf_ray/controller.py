@@ -1,22 +1,24 @@
 """One attempt at a job: from its folder's last checkpoint to its last step, through the Python API."""
 
 import logging
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from planner.plan import Plan
 
 from . import recovery
 from .checkpoint import DamagedCheckpointError
-from .data import Dataset
 from .errors import JobError
 from .experiment import Experiment
 from .job import Job
 from .link import Progress
 from .monitoring import Monitor
+from .replanning import Replanner
 from .run import Run
 from .run_folder import RunFolder
 from .runtime.pool import Pool
@@ -31,10 +33,14 @@ class Orders:
     """All that the launcher has worked out, so that no attempt tokenizes or searches again."""
 
     job: Job
-    train: Dataset
-    eval: Dataset | None
+    known: dict[str, Any]  # attributes of the job's experiment
     plan: Plan
     name: str  # begins the name of every actor and placement group of every attempt
+
+    @classmethod
+    def of(cls, job: Job, experiment: Experiment, plan: Plan) -> Self:
+        known = {name: getattr(experiment, name) for name in ("_train", "_eval", "_engines")}
+        return cls(job, known, plan, f"rlhf-ray-{uuid.uuid4().hex[:6]}")
 
 
 def control(
@@ -48,19 +54,19 @@ def control(
     job, folder = orders.job, RunFolder(Path(orders.job.output))
     limits = job.cluster.wait_seconds, job.cluster.call_timeout
     experiment = job.experiment()
-    vars(experiment).update(_train=orders.train, _eval=orders.eval)
+    vars(experiment).update(orders.known)
     with ExitStack() as stack:
         if pool is None:
             recovery.remove_placement_groups(orders.name)
             pool = stack.enter_context(closing(Pool(*limits, name=f"{orders.name}.{restarts}")))
         with recovery.diagnosed(pool, lambda: orders.plan):
-            plan = _start_workers(orders, experiment, pool, restarts)
+            job, plan = _start_workers(orders, experiment, pool, restarts)
             recovery.refuse_unshared(pool, folder.path)
         with recovery.diagnosed(pool, lambda: plan):
             run = stack.enter_context(Run(experiment, plan, *limits, pool))
         with recovery.diagnosed(pool, lambda: run.plan):
             _resume(run, folder)
-            folder.write_job(job)
+            folder.write_job(orders.job)
             folder.write_plan(run.plan)
             trackers = stack.enter_context(closing(Trackers(job, folder, run.step, strict=not restarts)))
 
@@ -78,8 +84,8 @@ def control(
     log.info("Done: %s", folder.path)
 
 
-def _start_workers(orders: Orders, experiment: Experiment, pool: Pool, restarts: int) -> Plan:
-    """Returns the plan that they can run. The tokenizers load meanwhile, as both take seconds."""
+def _start_workers(orders: Orders, experiment: Experiment, pool: Pool, restarts: int) -> tuple[Job, Plan]:
+    """Returns the job and the plan as they can run. The tokenizers load meanwhile, as both take seconds."""
     with ThreadPoolExecutor(1) as background:
         checked = background.submit(experiment._check)
         try:
@@ -88,9 +94,9 @@ def _start_workers(orders: Orders, experiment: Experiment, pool: Pool, restarts:
             if not restarts:
                 raise
             checked.result()
-            return recovery.start_on_the_rest(experiment, orders.job.plan, orders.plan, pool, shortage)
+            return recovery.start_on_the_rest(orders.job, experiment, orders.plan, pool, shortage)
         checked.result()
-    return orders.plan
+    return orders.job, orders.plan
 
 
 def _resume(run: Run, folder: RunFolder) -> None:
@@ -126,6 +132,8 @@ def _run_steps(
     if run.step == 0 and not stopping and (before := run.evaluate()):
         record({"step": 0, **before})
     trace = Trace(folder.path / "trace.json", run.step)
+    searched = job.plan == "search" or isinstance(job.plan, dict)
+    replanner = Replanner(run, job.plan, job.streaming, last) if job.replan and searched else None
     while run.step < last and not stopping:
         # No task of a later step may overlap an evaluation or a save, where its time would go uncounted.
         pause = next(
@@ -140,7 +148,8 @@ def _run_steps(
             monitor.publish(line, step._events, run.plan)
             if stopping := should_stop():
                 break
-            # Between two steps, the plan may change here: `run.apply(plan)`, then `folder.write_plan(run.plan)`.
+            if replanner and replanner.observe(step):
+                folder.write_plan(run.plan)
         if stopping or due(run.step, job.checkpoint_every):
             trace.write()
             folder.save(run.step, run.save, job.keep_checkpoints)

@@ -11,12 +11,14 @@ from pathlib import Path
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from planner.cluster import Cluster
 from planner.errors import PlanError
 from planner.plan import Plan
 
 from .errors import JobError, RunError, WorkerLostError
-from .experiment import Experiment, How
+from .experiment import Experiment
 from .hardware import remaining
+from .job import Job
 from .runtime import probes
 from .runtime.pool import Pool
 
@@ -37,24 +39,30 @@ def remove_placement_groups(prefix: str) -> None:
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id)))
 
 
-def start_on_the_rest(experiment: Experiment, how: How, plan: Plan, pool: Pool, shortage: JobError) -> Plan:
+def start_on_the_rest(
+    job: Job, experiment: Experiment, plan: Plan, pool: Pool, shortage: JobError
+) -> tuple[Job, Plan]:
     """`plan`'s devices did not come back. Plans for those that remain, and starts their workers."""
     while (cluster := remaining(plan.cluster)) and cluster.size < plan.cluster.size:
-        log.warning("Only %s of %s remain. Planning again.", cluster, plan.cluster)
-        try:
-            plan = experiment.plan(cluster, how)
-        except PlanError as error:
-            if how == "search":
-                raise RunError(f"Devices were lost, and the job does not fit the rest. {error}") from None
-            log.warning("The job's `plan` does not fit them, so one is searched for. %s", error)
-            return start_on_the_rest(experiment, "search", plan, pool, shortage)
+        log.warning("Only %s remain. Planning again.", cluster)
+        job, plan = _plan_again(job, experiment, cluster)
         try:
             pool.grow(plan.calls, plan.cluster)
         except JobError as error:  # another node may have gone meanwhile
             shortage = error
         else:
-            return plan
+            return job, plan
     raise RunError(f"The run cannot start again. {shortage}")
+
+
+def _plan_again(job: Job, experiment: Experiment, cluster: Cluster) -> tuple[Job, Plan]:
+    try:
+        return job, experiment.plan(cluster, job.plan, streaming=job.streaming)
+    except PlanError as error:
+        if job.plan == "search":
+            raise RunError(f"Devices were lost, and the job does not fit the rest. {error}") from None
+        log.warning("The job's `plan` does not fit them, so one is searched for. %s", error)
+    return _plan_again(job.but(plan="search"), experiment, cluster)
 
 
 def refuse_unshared(pool: Pool, folder: Path) -> None:

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -28,8 +29,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# To record a run, Ray Train uses an option that Ray Data has deprecated, and the user would see the warning.
+warnings.filterwarnings("ignore", "`ExecutionOptions.exclude_resources` is deprecated")
+
 TRAIN_SETTINGS = {
-    "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # for the dashboard's Train page
+    "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # lists the run and its attempts in the dashboard's Train API
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon it hears that the controller has ended
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that would watch the controller's node alone
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",

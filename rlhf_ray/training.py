@@ -2,7 +2,6 @@
 
 import logging
 import os
-import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -38,7 +37,7 @@ def train(job: Job, progress: Progress) -> None:
             stack.enter_context(connection.connected())
         kind = "cpu" if job.cluster.device == "cpu" else None
         cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
-        plan = experiment.plan(cluster, job.plan)
+        plan = experiment.plan(cluster, job.plan, streaming=job.streaming)
         connection.refuse_beyond_this_machine(plan)
         stack.enter_context(folder.claimed(identity(job, experiment._train.fingerprint)))
         log.info(
@@ -50,8 +49,7 @@ def train(job: Job, progress: Progress) -> None:
             supervise,
         )  # Ray Train takes seconds to import, which wrong input need not wait
 
-        name = f"rlhf-ray-{uuid.uuid4().hex[:6]}"
-        supervise(Orders(job, experiment._train, experiment._eval, plan, name), environment, progress)
+        supervise(Orders.of(job, experiment, plan), environment, progress)
 
 
 def _report(folder: RunFolder) -> None:
