@@ -12,10 +12,15 @@ from .share import Share, share
 from .workload import Batches, lengths, longest, pack
 
 OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
+TENSORS_PER_LAYER = 8
 
 
 def call_seconds(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
     """Without dispatch and offload, which depend on the rest of the plan."""
+    return work.slowdown * _call_seconds(machine, kind, shape, work, at)
+
+
+def _call_seconds(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
     layout = at.layout
     machine = machine.on(at.devices, layout.tp)
     part = share(shape, layout.tp, layout.pp, machine.engine.balanced_stages)
@@ -58,17 +63,22 @@ def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placeme
     gradient_bytes = trained * machine.engine.gradient_bytes
     if at.zero < 3:
         group = machine.spread(layout.dp, layout.tp, layout.size)
-        # ZeRO 1 needs only the scatter half of an all-reduce, but gloo has nothing cheaper than the whole.
-        scatters = at.zero and machine.gpu and machine.engine.scatters_gradients
-        reduction = (1 if scatters else 2) * machine.gather_seconds(gradient_bytes, group)
+        reduction = 2 * machine.gather_seconds(gradient_bytes, group)
+        if at.zero and machine.engine.scatters_gradients:
+            reduction = machine.scatter_seconds(gradient_bytes, group)
         # Only the last micro-batch's backward pass can hide it.
         seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
         if at.zero == 1:
-            seconds += machine.gather_seconds(trained * machine.dtype_bytes, group)
+            seconds += machine.all_gather_seconds(trained * machine.dtype_bytes, group)
+        if at.zero == 1 and not machine.gpu:  # each tensor has two collectives of its own, and two copies
+            tensors = TENSORS_PER_LAYER * max(stage.layers for stage, _ in part.kinds)
+            seconds += 3 * tensors * machine.gather_seconds(0, group)
+            seconds += 3 * trained * machine.dtype_bytes / machine.bandwidth
     shape = part.shape
     if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:
         embedding = part.outputs * shape.hidden * machine.engine.gradient_bytes
-        seconds += machine.send_seconds(embedding, layout.size > machine.devices_per_node)
+        # Both ends send their gradient. A GPU's link carries the two directions at once.
+        seconds += (2 - machine.gpu) * machine.send_seconds(embedding, layout.size > machine.devices_per_node)
     return seconds + OPTIMIZER_BYTES * trained / (layout.dp if at.zero else 1) / machine.bandwidth
 
 
@@ -91,16 +101,24 @@ def _pipeline_seconds(
     total = slowest = 0.0
     for stage, count in part.kinds:
         seconds = stage.layers * per_layer + stage.last * per_head + hop
+        seconds += machine.serial(machine.hardware.pass_seconds) * (1 + 2 * backward)
+        if backward and stage.first and not machine.gpu and not part.shape.lora_rank:
+            # The embedding's gradient starts as a whole table of zeros, which is added to a tied head's.
+            touches = 4 if stage.last and part.shape.tied else 1
+            seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
         if at.zero == 3 and layout.dp > 1:
             # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
             units = stage.layers + 1
-            traffic = machine.gather_seconds(stage.weights * machine.dtype_bytes / units, group)
+            traffic = machine.all_gather_seconds(stage.weights * machine.dtype_bytes / units, group)
             if backward:
                 gradients = stage.trained * machine.engine.gradient_bytes / units
-                traffic = 2 * traffic + machine.gather_seconds(gradients, group)
+                traffic = 2 * traffic + machine.scatter_seconds(gradients, group)
             seconds += machine.exposed(units * traffic, seconds)
             seconds += (1 + 2 * backward) * 2 * stage.weights * machine.dtype_bytes / machine.bandwidth
-        elif backward:  # each micro-batch's gradient is added to the float32 sum
+            if not machine.gpu:  # FSDP's hooks cost about as much as issuing a layer twice
+                seconds += (1 + 2 * backward) * 2 * units * machine.serial(machine.hardware.launch_seconds)
+        if backward and (at.zero < 3 or layout.dp == 1 or not machine.gpu):
+            # Each micro-batch's gradient is added to the float32 sum.
             seconds += stage.trained * (machine.dtype_bytes + 8) / machine.bandwidth
         total, slowest = total + count * seconds, max(slowest, seconds)
     return batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages

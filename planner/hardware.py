@@ -45,6 +45,9 @@ class Hardware:
 
     cores: int = 0  # per node, of a CPU
     thread_scaling: float = 1.0  # a worker with n threads is n ** thread_scaling times as fast as one
+    cache_speedup: float = 1.0  # over `memory_gb_per_s`, for a layer's activations, which a CPU's caches hold
+    stock_matmul_share: float = 1.0  # the speed of torch's own products, where the engines have faster ones
+    pass_seconds: float = 0.0  # per micro-batch and direction: packing it, and compiling kernels for its size
 
     def __post_init__(self) -> None:
         if self.kind not in ("cpu", "gpu"):
@@ -96,8 +99,8 @@ def cpu(cores: int, memory_bytes: int) -> Hardware:
         memory_gib=memory_bytes / GIB,
         host_memory_gib=memory_bytes / GIB,
         reserved_gib=0.4,
-        tflops=0.09,
-        memory_gb_per_s=10.0,
+        tflops=0.16,
+        memory_gb_per_s=17.0,
         matmul_efficiency=0.9,
         attention_efficiency=0.3,
         decode_attention_efficiency=0.05,
@@ -111,7 +114,10 @@ def cpu(cores: int, memory_bytes: int) -> Hardware:
         network_seconds=4e-4,
         host_gb_per_s=6.0,
         cores=cores,
-        thread_scaling=0.8,
+        thread_scaling=0.85,
+        cache_speedup=2.0,
+        stock_matmul_share=0.5,
+        pass_seconds=5e-3,
     )
 
 

@@ -3,13 +3,14 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from .machine import Machine
+from .machine import KEPT_LOGITS, Machine
 from .share import Share
 
 # Reads and writes of an activation by the norms, residuals, rotary embedding and FFN gate of a layer.
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
+SMALL_WEIGHT = 2**16  # elements; smaller ones go through torch's own product, as experts and stock models do
 GRAPH_ROWS = 512  # a larger decode step is not recorded as a CUDA graph
 
 
@@ -18,10 +19,17 @@ class Pass(NamedTuple):
     backward: float
 
 
-def product_seconds(machine: Machine, tokens: float, inputs: int, outputs: int, matrices: float = 1) -> float:
+def product_seconds(
+    machine: Machine, tokens: float, inputs: int, outputs: int, matrices: float = 1, stock: bool = False
+) -> float:
     """Tokens through weight matrices: bound by reading the weights when few, and by arithmetic when many."""
-    moved = (matrices * inputs * outputs + tokens * (inputs + outputs)) * machine.dtype_bytes
-    return machine.roofline(2 * tokens * inputs * outputs / machine.flops, moved / machine.bandwidth)
+    weights = matrices * inputs * outputs / machine.bandwidth
+    activations = tokens * (inputs + outputs) / machine.activation_bandwidth
+    stock = stock or inputs * outputs < SMALL_WEIGHT
+    flops = machine.flops * (machine.hardware.stock_matmul_share if stock else 1)
+    return machine.roofline(
+        2 * tokens * inputs * outputs / flops, (weights + activations) * machine.dtype_bytes
+    )
 
 
 def attention_seconds(machine: Machine, share: Share, pairs: float) -> float:
@@ -64,29 +72,32 @@ def decode_layer_seconds(machine: Machine, share: Share, sequences: float, conte
 
 def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
     """Scored tokens through the head and its softmax, which stay cut over TP."""
-    chunks = max(1.0, tokens * share.outputs / machine.chunk_logits)
-    product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks)
-    softmax = LOGIT_TOUCHES * 4 * tokens * share.outputs / machine.bandwidth + _end_seconds(machine)
+    logits = tokens * share.outputs
+    chunks, stock = max(1.0, logits / machine.chunk_logits), not share.shape.splittable
+    product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks, stock)
+    softmax = LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
     forward = product + softmax + machine.gather_seconds(16 * tokens * share.tp, _tp_group(machine, share))
     backward = product * (1 if share.shape.lora_rank else 2) + softmax
-    if machine.engine.chunked_head:  # it keeps no logits, so it makes them again
-        backward += product + softmax
+    if machine.engine.chunked_head and logits > KEPT_LOGITS:  # it makes again those that it did not keep
+        backward += (product + softmax) * (1 - KEPT_LOGITS / logits)
     return Pass(forward, backward)
 
 
 def draw_seconds(machine: Machine, share: Share, sequences: float) -> float:
     """A token for each sequence. Every TP rank gathers the whole vocabulary, and draws from it."""
     logits = sequences * share.shape.vocab
-    seconds = product_seconds(machine, sequences, share.shape.hidden, share.outputs) + _end_seconds(machine)
-    seconds += machine.gather_seconds(logits * machine.dtype_bytes, _tp_group(machine, share))
-    return (
-        seconds + LOGIT_TOUCHES * 4 * logits / machine.bandwidth + sequences * machine.hardware.sample_seconds
-    )
+    stock = not share.shape.splittable
+    seconds = product_seconds(machine, sequences, share.shape.hidden, share.outputs, stock=stock)
+    seconds += machine.all_gather_seconds(logits * machine.dtype_bytes, _tp_group(machine, share))
+    seconds += LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
+    return seconds + sequences * machine.serial(machine.hardware.sample_seconds)
 
 
 def _end_seconds(machine: Machine) -> float:
     """The fixed cost of the embedding and the head, which is about that of a layer."""
-    return machine.hardware.kernel_seconds + (0 if machine.gpu else machine.hardware.launch_seconds)
+    return machine.hardware.kernel_seconds + (
+        0 if machine.gpu else machine.serial(machine.hardware.launch_seconds)
+    )
 
 
 @lru_cache(maxsize=1 << 16)
@@ -100,8 +111,10 @@ def _layer_parts(
         routed, matrices = tokens * share.experts, share.experts
     elif share.experts:
         matrices = share.experts * (1 - (1 - shape.active_experts / shape.experts) ** tokens)
-    products = sum(product_seconds(machine, tokens, *sides) for sides in share.products[:2])
-    products += sum(product_seconds(machine, routed, *sides, matrices) for sides in share.products[2:])
+    stock = not shape.splittable
+    products = sum(product_seconds(machine, tokens, *sides, 1, stock) for sides in share.products[:2])
+    stock = stock or bool(share.experts)
+    products += sum(product_seconds(machine, routed, *sides, matrices, stock) for sides in share.products[2:])
 
     touched = tokens * HIDDEN_TOUCHES * shape.hidden / (share.tp if sequence_parallel else 1)
     touched += tokens * HEAD_TOUCHES * (share.query + share.key) + routed * FFN_TOUCHES * share.products[2][1]
@@ -109,12 +122,13 @@ def _layer_parts(
         touched += 4 * routed * shape.hidden
     if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
         touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
-    rest = touched * machine.dtype_bytes / machine.bandwidth + machine.hardware.kernel_seconds * _kernels(
-        share
-    )
+    rest = touched * machine.dtype_bytes / machine.activation_bandwidth
+    rest += machine.hardware.kernel_seconds * _kernels(share)
 
-    activation = tokens * shape.hidden * machine.dtype_bytes
-    return products, rest, 4 * machine.gather_seconds(activation, _tp_group(machine, share))
+    sent = tokens * shape.hidden * machine.dtype_bytes, _tp_group(machine, share)
+    if sequence_parallel:
+        return products, rest, 2 * (machine.scatter_seconds(*sent) + machine.all_gather_seconds(*sent))
+    return products, rest, 4 * machine.gather_seconds(*sent)
 
 
 def _kernels(share: Share) -> float:

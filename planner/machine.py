@@ -16,6 +16,7 @@ class Engine:
     cuda_graphs: bool = True
     attention: Literal["fused", "stored", "recomputed"] = "fused"  # unfused scores pass through memory
     chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
+    lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
     scatters_gradients: bool = True  # under ZeRO 1; otherwise they are all-reduced
     overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
@@ -24,6 +25,7 @@ class Engine:
 
 
 BUILTIN = Engine()
+KEPT_LOGITS = 2**27  # of a micro-batch, which a chunked head keeps for the backward pass
 
 
 @dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches keyed on it fast
@@ -87,15 +89,28 @@ class Machine:
     def bandwidth(self) -> float:
         return self.hardware.memory_gb_per_s * 1e9 * self.hardware.bandwidth_efficiency * self.speed
 
+    @cached_property
+    def activation_bandwidth(self) -> float:
+        return self.bandwidth * self.hardware.cache_speedup
+
     def roofline(self, compute_seconds: float, memory_seconds: float) -> float:
-        """The larger of the two, with the soft knee that real kernels show where they are alike."""
+        """The larger of the two, with the soft knee that real kernels show where they are alike.
+
+        A CPU's kernels repack their operands and then multiply, so there it is the sum.
+        """
+        if not self.gpu:
+            return compute_seconds + memory_seconds
         return (compute_seconds**2 + memory_seconds**2) ** 0.5
 
     def issued(self, device_seconds: float, host_seconds: float) -> float:
         """A GPU works while its host issues the next kernels. A CPU does one after the other."""
         if self.gpu:
             return (device_seconds**8 + host_seconds**8) ** 0.125
-        return device_seconds + host_seconds / min(1.0, self.speed)
+        return device_seconds + self.serial(host_seconds)
+
+    def serial(self, seconds: float) -> float:
+        """Work for one thread, which more cores do not speed up."""
+        return seconds / min(1.0, self.speed)
 
     def exposed(self, traffic_seconds: float, compute_seconds: float) -> float:
         """What is left of traffic that runs beside compute. On a CPU both need the same cores."""
@@ -121,11 +136,22 @@ class Machine:
         latency = hardware.link_seconds * log2(local) + hardware.network_seconds * log2(nodes)
         return latency / 2 + inside + between
 
+    def scatter_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """A reduce-scatter. gloo makes it of a copy, a whole all-reduce, and a copy of the rank's part."""
+        seconds = self.gather_seconds(size_bytes, group)
+        return seconds if self.gpu or not seconds else 2 * seconds + 3 * size_bytes / self.bandwidth
+
+    def all_gather_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """gloo gathers between buffers of its own."""
+        seconds = self.gather_seconds(size_bytes, group)
+        return seconds if self.gpu or not seconds else seconds + 3 * size_bytes / self.bandwidth
+
     def send_seconds(self, size_bytes: float, across_nodes: bool) -> float:
+        """Inside a CPU node it goes twice as fast as a collective, in which each core sends and receives."""
         hardware = self.hardware
         if across_nodes:
             return hardware.network_seconds + size_bytes / (hardware.network_gb_per_s * 1e9)
-        return hardware.link_seconds + size_bytes / (hardware.link_gb_per_s * 1e9)
+        return hardware.link_seconds + size_bytes / (hardware.link_gb_per_s * (1e9 if self.gpu else 2e9))
 
     def host_seconds(self, size_bytes: float) -> float:
         return size_bytes / (self.hardware.host_gb_per_s * 1e9)

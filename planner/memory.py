@@ -6,13 +6,14 @@ from typing import NamedTuple
 from .cost import concurrency, micro_batches, rank_sequences
 from .graph import Kind, Work
 from .layout import Placement
-from .machine import Machine
+from .machine import KEPT_LOGITS, Machine
 from .model import ModelShape
 from .share import Share, Stage, share
 from .workload import longest
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
 SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
+HEAP_SLACK = 0.3  # the same on a CPU, whose heap never shrinks
 
 
 def shares(machine: Machine, shape: ModelShape, at: Placement) -> Share:
@@ -57,9 +58,12 @@ def working_bytes(
     batches = micro_batches(kind, shape, work, at)
     tokens = batches.peak_tokens
     hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
-    ffn = part.ffn_passes * (part.ffn * (4 if shape.gated else 2) + (2 * shape.hidden if part.experts else 0))
-    # Each of two norms keeps its input in float32 and its result. The product after it keeps whole sequences.
-    stored = 2 * hidden * (4 + machine.dtype_bytes)
+    lean = engine.lean_layers and shape.splittable
+    widths = 2 if not shape.gated else 3 if lean else 4
+    ffn = part.ffn_passes * (part.ffn * widths + (2 * shape.hidden if part.experts else 0))
+    # Each of two norms keeps its input; unless it is lean, in float32 and again when normalised.
+    # The product after it keeps whole sequences.
+    stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
     # Attention keeps queries and keys before and after their rotation, values, and its result.
     stored += (2 * shape.hidden + 3 * (part.query + part.key) + ffn) * machine.dtype_bytes
     layer = tokens * stored
@@ -76,7 +80,7 @@ def working_bytes(
         items["logits"] = ceil(concurrency(work, sequences, at) / layout.pp) * shape.vocab * LOGIT_BYTES
     elif stage.last and shape.splittable:
         scored = tokens * min(1.0, batches.scored / batches.tokens)
-        items["logits"] = min(scored * part.outputs, machine.chunk_logits) * LOGIT_BYTES
+        items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)
         if kind == "train" and engine.chunked_head and not shape.lora_rank:
             items["head gradient"] = part.outputs * shape.hidden * (4 + machine.dtype_bytes)
     elif stage.last:  # a stock forward pass gives logits for every token
@@ -86,10 +90,38 @@ def working_bytes(
         ends = stage.weights - stage.layers * part.layer_weights
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
-    items["allocator slack"] = SLACK * sum(items.values())
+    if not machine.gpu:
+        items |= _host_copies(kind, part, stage, at, machine.dtype_bytes, "head gradient" in items)
+    items["allocator slack"] = (SLACK if machine.gpu else HEAP_SLACK) * sum(items.values())
     if kind == "generate":
         cache = at.kv_cache_tokens or sequences * sum(longest(work))
         items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
+    return items
+
+
+def _logit_bytes(machine: Machine, kind: Kind, logits: float) -> float:
+    if not machine.engine.chunked_head:
+        return logits * LOGIT_BYTES
+    # A chunk is made in the weights' type and converted. Training keeps the last chunks' exponentials.
+    chunk = min(logits, machine.chunk_logits)
+    making = chunk * (4 + machine.dtype_bytes % 4)
+    return making if kind != "train" else making + 4 * min(logits, KEPT_LOGITS)
+
+
+def _host_copies(
+    kind: Kind, part: Share, stage: Stage, at: Placement, dtype_bytes: int, has_head: bool
+) -> dict[str, float]:
+    """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit."""
+    items: dict[str, float] = {}
+    largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
+    if kind == "train" and stage.first and not part.shape.lora_rank and not has_head:
+        items["embedding gradient"] = part.embedding * dtype_bytes
+    if kind == "train" and at.zero == 1 and at.layout.dp > 1:  # gloo scatters a copy of each gradient
+        items["collective buffers"] = 4 * stage.trained
+    elif at.zero == 3 and at.layout.dp > 1:
+        items["collective buffers"] = 2 * largest
+    if at.offload:
+        items["offload copies"] = largest
     return items
 
 

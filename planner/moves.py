@@ -26,13 +26,14 @@ def routed_move(machine: Machine, shape: ModelShape, source: Side, target: Side)
     """From the routes that the runtime follows. The busiest device sets the time."""
     node = machine.devices_per_node
     # Bytes by (device, whether it sends): copied in place, inside the node, and between nodes.
+    # A CPU's cores do the sending and the receiving, so there the two add up.
     loads: dict[tuple[int, bool], list[float]] = defaultdict(lambda: [0, 0, 0])
     moved = 0
     for (sender, receiver), elements in traffic(shape, source, target, node).items():
         size = elements * machine.dtype_bytes
         link = 0 if sender == receiver else 1 if sender // node == receiver // node else 2
         loads[sender, True][link] += size
-        loads[receiver, False][link] += size
+        loads[receiver, not machine.gpu and link > 0][link] += size
         moved += size * (link > 0)
     return Move(max((_device_seconds(machine, *load) for load in loads.values()), default=0.0), moved)
 

@@ -7,6 +7,7 @@ the fastest options that fit in what is left. That keeps these out of the Markov
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 from typing import Any, NamedTuple
 
 from . import vllm
@@ -18,6 +19,8 @@ from .machine import Machine
 from .memory import cache_bytes_per_token, held_bytes, peak_working_bytes, shares
 from .space import BUDGETS, sequence_parallel_choices
 from .workload import longest
+
+WORTH_MEMORY = 0.03  # a CPU's memory is not the job's alone, so a larger micro-batch must save this much time
 
 
 class Option(NamedTuple):
@@ -82,7 +85,13 @@ class Menu:
                 values = {"micro_batch_tokens": budget, "sequence_parallel": split, "kv_cache_tokens": cache}
                 at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
                 found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
-        return sorted(((self._price(at), at) for at in found.values()), key=_seconds)
+        priced: list[tuple[float, Placement]] = []
+        for at in found.values():
+            seconds = self._price(at)
+            smaller = (time for time, other in priced if other.micro_batch_tokens < at.micro_batch_tokens)
+            if self.machine.gpu or seconds < (1 - WORTH_MEMORY) * min(smaller, default=inf):
+                priced.append((seconds, at))
+        return sorted(priced, key=_seconds)
 
     @cached_property
     def _frugal(self) -> list[Option]:

@@ -33,6 +33,11 @@ class Share:
     kinds: tuple[tuple[Stage, int], ...]  # the distinct stages, and how many there are of each
 
     @property
+    def embedding(self) -> int:
+        """Elements, on the first stage."""
+        return -(-self.shape.vocab // self.tp) * self.shape.hidden
+
+    @property
     def ffn_passes(self) -> float:
         """How often the average token passes through an FFN of this rank."""
         return self.shape.active_experts * self.experts / self.shape.experts if self.experts else 1.0

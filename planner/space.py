@@ -12,7 +12,8 @@ from .model import ModelShape
 from .shards import layout_problem
 from .workload import longest
 
-BUDGETS = {"cpu": (128, 256, 512, 1024, 2048, 4096), "gpu": (1024, 2048, 4096, 8192, 16384, 32768)}
+# On a CPU, larger micro-batches outgrow the caches, and only take more memory.
+BUDGETS = {"cpu": (128, 256, 512, 1024), "gpu": (1024, 2048, 4096, 8192, 16384, 32768)}
 
 
 def meshes(cluster: Cluster) -> list[range]:

@@ -11,6 +11,8 @@ from rich.console import Console
 
 from . import _refuse_shadowed_planner
 from .errors import JobError, RunError
+from .profile import command as profile_command
+from .profile.cache import profiled
 from .report import command as report_command
 from .serve import command as serve_command
 
@@ -65,7 +67,7 @@ def plan(
         if out or html or not all(size.strip().isdigit() and int(size) for size in sweep.split(",")):
             raise JobError("--sweep takes numbers of devices, such as 8,16,32, and neither --out nor --html.")
         sizes = [int(size) for size in sweep.split(",")]
-        rows = search.sweep(experiment._flow_on(cluster), cluster, sizes, **options)
+        rows = search.sweep(experiment._flow_on(cluster), profiled(cluster), sizes, **options)
         if as_json:
             print(
                 json.dumps(
@@ -102,6 +104,7 @@ def check(job_file: JobFile, overrides: Overrides = None) -> None:
     check_job(load_job(job_file, overrides or []), Console())
 
 
+app.command()(profile_command.profile)
 app.command()(report_command.report)
 app.command()(serve_command.serve)
 

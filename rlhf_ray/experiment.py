@@ -24,6 +24,7 @@ from .data import Dataset, Example
 from .errors import JobError
 from .graph import Graph
 from .hardware import local_cluster
+from .profile.cache import profiled
 from .program import Lengths, Program
 
 if TYPE_CHECKING:
@@ -72,12 +73,13 @@ class Experiment:
         """The fastest plan that fits `cluster`, by default this machine. It needs no Ray, GPU or weights.
 
         `how` is "search", "symmetric", a dict that pins some calls, or a plan or plan file to estimate again.
-        `streaming` is by default on where it gains.
+        `streaming` is by default on where it gains. What `rlhf-ray profile` has cached for the hardware is used.
         """
         if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
             how = Plan.load(os.fspath(how))
-        cluster = cluster or (how.cluster if isinstance(how, Plan) else local_cluster())
-        return self._plan(self._dataflow, cluster, how, streaming)
+        if cluster is None and isinstance(how, Plan):
+            return self._plan(self._dataflow, how.cluster, how, streaming)
+        return self._plan(self._dataflow, profiled(cluster or local_cluster()), how, streaming)
 
     def _plan(
         self, flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan, streaming: bool | None

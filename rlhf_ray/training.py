@@ -45,9 +45,8 @@ def train(job: Job, progress: Progress) -> None:
         )
         stack.callback(_report, folder)
         stack.enter_context(connection.connected())
-        from .supervisor import (
-            supervise,
-        )  # Ray Train takes seconds to import, which wrong input need not wait
+        # Ray Train takes seconds to import, which wrong input need not wait for.
+        from .supervisor import supervise
 
         supervise(Orders.of(job, experiment, plan), environment, progress)
 

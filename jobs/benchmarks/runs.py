@@ -23,7 +23,7 @@ Row = Mapping[str, str]
 Table = Literal["training", "generation", "rlhf"]
 
 # What each source says of its software. Any other gets the first.
-ENGINE = Engine(chunked_head=False)
+ENGINE = Engine(chunked_head=False, lean_layers=False)
 ENGINES = {
     "ultrascale": replace(ENGINE, balanced_stages=True, scatters_gradients=False),
     "llm_foundry": replace(ENGINE, gradient_bytes=2),

@@ -18,6 +18,7 @@ from ..models.loading import view
 from .replica import Replica, local_tensor
 
 BUCKET_ELEMENTS = 1 << 24
+SCATTERING_DEVICES = ("cuda",)  # gloo's reduce-scatter is an all-reduce on a copy, so only takes more memory
 
 
 class Gradients:
@@ -103,7 +104,7 @@ class Gradients:
         if dp.size == 1 or self.replica.sharded or self._ready is None:
             return
         while self._launched < len(self._buckets) and self._ready.issuperset(self._buckets[self._launched]):
-            if self._scatter:
+            if self._scatter and self.flat.device.type in SCATTERING_DEVICES:
                 for name in self._buckets[self._launched]:
                     whole = self._padded[name]
                     mine = whole.view(dp.size, -1)[dp.rank]

@@ -4,6 +4,7 @@ torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors
 ships, uses it and is twice as fast there, at the same precision. Everywhere else these are torch's own products.
 """
 
+import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,25 @@ from torch import Tensor
 from torch.nn import functional
 
 SMALLEST_WEIGHT = 1 << 16  # elements; below, compiling a kernel for each shape costs more than it saves
-_FEW_ROWS = 64
+_FEW_ROWS = 128  # as in a decode step
+_CACHED_KERNELS = 64
 
 
 @cache
 def prefers_onednn() -> bool:
     processor = Path("/proc/cpuinfo")
-    return (
+    prefers = (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and processor.is_file()
         and "AuthenticAMD" in processor.read_text()
     )
+    if prefers:
+        # Nearly every pack has a new row count, and so new kernels, which would pile up to 400 MB. oneDNN and
+        # torch's wrapper of it each have a cache, and read its size at their first product.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, str(_CACHED_KERNELS))
+    return prefers
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -53,8 +61,14 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """oneDNN repacks its second operand at every call, so in a decode step that had better be the small one."""
-    return _onednn(weight, x.contiguous()).T.contiguous() if len(x) <= _FEW_ROWS else _onednn(x, weight)
+    rows = len(x)
+    if rows > _FEW_ROWS:
+        return _onednn(x, weight)
+    # oneDNN repacks its second operand at every call, so that had better be the small one. Its rows then lie
+    # along vectors of 16, and filling those spares a new kernel each time that a sample ends.
+    if rows > 1 and rows % 16:
+        x = functional.pad(x, (0, 0, 0, -rows % 16))
+    return _onednn(weight, x.contiguous()).T[:rows].contiguous()
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:

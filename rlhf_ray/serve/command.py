@@ -85,6 +85,7 @@ def _serve(model: str, options: Options) -> None:
         log.warning("Whoever can reach %s can use this model. Set RLHF_RAY_API_KEY.", options.host)
     from . import hosting
 
+    log.info("Starting Ray Serve, and loading %s.", target.spec.path)
     with connection.connected():
         _on_signals(_interrupt)  # Ray has put in its own handler
         with hosting.deployed(target, options) as url:

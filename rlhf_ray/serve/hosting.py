@@ -18,9 +18,14 @@ from .options import Options
 from .ports import check_port
 from .target import Target
 
-_QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _DRAIN_SECONDS = 10  # that requests in flight get, when the server is stopped
 _SPARE_REQUESTS = 64  # that Serve lets through beyond our limit, so that we refuse them in OpenAI's words
+_CONTROLLER_VARIABLES = {
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # by default, a proxy that takes 15 s to start is killed
+    "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own calls
+}
+_CONTROLLER = {"runtime_env": {"env_vars": _CONTROLLER_VARIABLES}}
 _HEAD = {"node:__internal_head__": 0.001}
 
 
@@ -34,6 +39,8 @@ class _Host:
 
         node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
         torch.set_num_threads(max(1, int(node["Resources"].get("CPU", 1))))  # Ray's default is one
+        if node["NodeManagerAddress"] == "127.0.0.1":
+            _keep_replica_on_loopback()
         self._api = load_app(target, options, device)
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -42,6 +49,14 @@ class _Host:
     def check_health(self) -> None:
         if not self._api.service.healthy:
             raise RunError("The engine has stopped.")
+
+
+def _keep_replica_on_loopback() -> None:
+    """Once a replica has started, Serve opens a gRPC port for it on every interface, and has no setting for that."""
+    from ray.serve._private import replica
+
+    if add_port := getattr(replica, "add_port_to_grpc_server", None):
+        replica.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
 
 
 @contextmanager
@@ -64,7 +79,8 @@ def deployed(target: Target, options: Options) -> Iterator[str]:
     ours = _get_global_client(raise_if_no_controller_running=False) is None
     try:
         try:
-            serve.start("HeadOnly", {"host": options.host, "port": options.port}, logging_config=_QUIET)
+            address = {"host": options.host, "port": options.port}
+            serve.start("HeadOnly", address, logging_config=_QUIET, controller_options=_CONTROLLER)
             bound = deployment.bind(target, options, "cuda" if gpu else "cpu")
             serve.run(bound, name=_app_name(target), route_prefix=target.route)
         except (RuntimeError, TimeoutError, ray.exceptions.RayError) as error:

@@ -195,7 +195,7 @@ class Policy:
         request = work.request
         seed = None if request.seed is None else request.seed % 2**64
         keys = np.random.SeedSequence(seed).generate_state(request.n, np.uint64).tolist()
-        leads = [prompt.tolist() if work.continues else [] for prompt in work.prompts]
+        leads: list[list[int]] = [prompt.tolist() if work.continues else [] for prompt in work.prompts]
         answers = [Answer(self._tokenizer, request.stop, lead) for lead in leads for _ in keys]
         with self._batcher.generating(work.prompts, keys, work.sampling) as samples:
             while samples.running:

@@ -63,17 +63,18 @@ def test_ranks_with_unequal_or_no_work(pool, model, zero):
 
 
 def with_small_buckets(mesh, *args, **options):
-    """Also keeps only some chunks of logits, and sends every product through oneDNN where that is preferred."""
+    """Also reduces as on CUDA, keeps only some logits, and sends every product through oneDNN if it is preferred."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gradients, "BUCKET_ELEMENTS", 2000)
+        patch.setattr(gradients, "SCATTERING_DEVICES", ("cpu",))
         patch.setitem(head.CHUNK_LOGITS, "cpu", 700)
         patch.setattr(head, "KEPT_LOGITS", 1500)
         patch.setattr(matmul, "SMALLEST_WEIGHT", 1)
         return ranks.run_train(mesh, *args, **options)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "llama"])
-def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model, family):
+@pytest.mark.parametrize(("family", "zero"), [("gemma2", 0), ("llama", 1)])
+def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model, family, zero):
     sampling = Sampling(min_new_tokens=2, temperature=0.5, top_k=200, stop_ids=(2, 150), vocab=270)
     spec, batch = model(family), replace(ranks.sequences(), sampling=sampling)
     reference, terms, entropies = plain.load(spec.path), [], []
@@ -87,9 +88,9 @@ def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model, f
         entropies.append(torch.special.entr(logprobs.detach().exp()).sum(-1))
     torch.cat(terms).mean().backward()
     layout = Layout(dp=2, tp=2)
-    results = pool.run(with_small_buckets, layout, spec, batch)
+    results = pool.run(with_small_buckets, layout, spec, batch, zero=zero)
     expected = plain.stored(reference, gradients=True)
-    torch.testing.assert_close(gradient(spec, layout, results), expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(gradient(spec, layout, results, zero), expected, atol=1e-5, rtol=1e-3)
     assert results[0]["metrics"][0]["entropy"] == pytest.approx(torch.cat(entropies).mean().item(), rel=1e-5)
 
 

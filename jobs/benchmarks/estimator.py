@@ -1,0 +1,95 @@
+"""Predicted against measured step time and peak memory, for different PPO plans on two CPU devices.
+
+    python -m jobs.benchmarks.estimator [--model NAME] [--batch-size 16] [--new-tokens 16]
+
+It profiles this machine first, as `rlhf-ray profile` does, but leaves the cached profile alone. The reward
+model is the actor's body under a random head, unless one is given. Needs Linux, and an otherwise idle machine.
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import rlhf_ray as rr
+from planner.hardware import GIB
+from rlhf_ray.profile import resident
+from rlhf_ray.runtime.pool import Pool
+
+ACTOR, CRITIC = ("actor_gen", "ref_inf", "actor_train"), ("reward_inf", "critic_inf", "critic_train")
+TRAIN = ("actor_train", "critic_train")
+
+
+def on(calls: tuple[str, ...], devices: str = "0-1", **options: Any) -> dict[str, Any]:
+    return {call: {"devices": devices, **options} for call in calls}
+
+
+PLANS: dict[str, Any] = {
+    "searched": "search",
+    "symmetric": "symmetric",
+    "one device": on(ACTOR + CRITIC, "0"),
+    "DP": on(ACTOR + CRITIC, dp=2, zero=0),
+    "TP": on(ACTOR + CRITIC, tp=2, sequence_parallel=False),
+    "PP": on(ACTOR + CRITIC, pp=2),
+    "actor | critic": on(ACTOR, "0") | on(CRITIC, "1"),
+    "generation | the rest": on(ACTOR + CRITIC, "1") | on(("actor_gen",), "0"),
+    "DP, TP to train, sequence parallel": on(ACTOR + CRITIC, dp=2) | on(TRAIN, tp=2, sequence_parallel=True),
+    "DP, ZeRO 1, recompute, offload": on(ACTOR + CRITIC, dp=2)
+    | on(TRAIN, dp=2, zero=1, recompute=True, offload=True),
+    # Last, because FSDP's modules stay in the workers once they are imported.
+    "DP, ZeRO 3": on(ACTOR + CRITIC, dp=2) | on(TRAIN, dp=2, zero=3),
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: rr.Plan
+    step_seconds: float
+    task_seconds: dict[str, float]
+    peak_gib: dict[int, float]  # by device
+
+    @property
+    def time_error(self) -> float:
+        return self.plan.step_seconds / self.step_seconds - 1
+
+    @property
+    def memory_errors(self) -> list[float]:
+        return [self.plan.peak_memory_gib[device] / peak - 1 for device, peak in self.peak_gib.items()]
+
+
+def run_plan(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Outcome:
+    """Medians over `steps`, after one to warm up. Peak memory includes loading."""
+    pool.run("clearing", lambda _, worker: worker.clear.remote())
+    pool.run("clearing", lambda _, worker: worker.__ray_call__.remote(lambda _: resident.forget_peak()))
+    with rr.Run(experiment, plan, 30, 600, pool) as run:
+        timed = list(run.steps(1 + steps))[1:]
+    peaks = pool.run(
+        "reading peaks", lambda _, w: w.__ray_call__.remote(lambda _: resident.peak_bytes()), plan.devices
+    )
+    tasks = defaultdict(list)
+    for step in timed:
+        for name in {event.task for event in step._events}:
+            own = [event for event in step._events if event.task == name]
+            tasks[name].append(max(event.end for event in own) - max(event.start for event in own))
+    return Outcome(
+        plan,
+        statistics.median(step.metrics["step_seconds"] for step in timed),
+        {name: statistics.median(times) for name, times in tasks.items()},
+        {device: peak / GIB for device, peak in peaks.items()},
+    )
+
+
+def reward_model(model: str, folder: str) -> str:
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder)
+    return folder
+
+
+def ppo(model: str, reward: str, data: str, batch_size: int, new_tokens: int) -> rr.Experiment:
+    generation = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "engine": "builtin"}
+    graph = rr.algorithms.ppo(
+        actor={"path": model, "lr": 1e-7}, rewards=[{"model": reward}], generation=generation
+    )
+    return rr.Experiment(graph, data, batch_size=batch_size)

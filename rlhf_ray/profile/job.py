@@ -1,0 +1,98 @@
+"""Profiles a job's cluster from start to end, and shows what was found."""
+
+import logging
+import time
+from contextlib import ExitStack, closing
+
+import numpy as np
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from planner.cluster import Cluster
+from planner.hardware import Hardware
+
+from ..errors import JobError
+from ..hardware import local_cluster, ray_cluster
+from ..job import Job
+from ..runtime import connection
+from ..runtime.pool import Pool
+from . import cache
+from .fit import Measurements, fit, log_errors
+from .measure import measure, models_of, sample_of
+
+log = logging.getLogger(__name__)
+
+DISTURBED = 0.15  # a median error of the fit above this says that something else was running
+
+
+def profile_job(job: Job, console: Console) -> None:
+    start, experiment = time.monotonic(), job.experiment()
+    models = models_of(experiment)
+    with ExitStack() as stack:
+        if external := connection.is_external():
+            stack.enter_context(connection.connected())
+        kind = "cpu" if job.cluster.device == "cpu" else None
+        cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
+        sample = sample_of(cluster)
+        if not external:
+            _refuse_beyond_this_machine(sample)
+        log.info("Measuring %s. This takes a minute or two, in which it should be otherwise idle.", sample)
+        stack.enter_context(connection.connected())
+        pool = stack.enter_context(closing(Pool(job.cluster.wait_seconds, job.cluster.call_timeout)))
+        measured = measure(models, sample, pool, job.dtype)
+    hardware = fit(measured)
+    path = cache.store(cluster.hardware, hardware, list(dict.fromkeys(spec.path for spec in models)))
+    error = float(np.median(np.abs(log_errors(measured, hardware))))
+    console.print(rates(measured, hardware))
+    console.print(
+        f"{len(measured.seconds)} measurements in {time.monotonic() - start:.0f} s, which the estimator now "
+        f"predicts with a median error of {error:.0%}.\nSaved for `plan` and `train`: {path}",
+        markup=False,
+        soft_wrap=True,
+    )
+    if error > DISTURBED:
+        log.warning("That error is high. If other work was running, profile again without it.")
+
+
+def rates(measured: Measurements, hardware: Hardware) -> Table:
+    cluster = measured.cluster
+    unit = "core" if hardware.kind == "cpu" else "GPU"
+    table = Table(title=f"Profile of {cluster}", title_justify="left", box=None)
+    table.add_column("")
+    for name in ("Before", "Measured"):
+        table.add_column(name, justify="right")
+    before, after = (_figures(each, cluster, unit) for each in (cluster.hardware, hardware))
+    for name in after:
+        table.add_row(name, *(f"{float(f'{figures[name]:.3g}'):g}" for figures in (before, after)))
+    return table
+
+
+def _figures(hardware: Hardware, cluster: Cluster, unit: str) -> dict[str, float]:
+    peak = hardware.tflops * 1e3
+    found = {
+        f"Matrix products, GFLOP/s a {unit}": peak * hardware.matmul_efficiency,
+        f"Attention, GFLOP/s a {unit}": peak * hardware.attention_efficiency,
+        f"Memory, GB/s a {unit}": hardware.memory_gb_per_s * hardware.bandwidth_efficiency,
+        "Issuing a layer, ms": hardware.launch_seconds * 1e3,
+        "Dispatching a task, ms": hardware.dispatch_seconds * 1e3,
+        "A worker without models, GiB": hardware.reserved_gib,
+        "Offloading, GB/s": hardware.host_gb_per_s,
+    }
+    if hardware.cores > 1:
+        found[f"{hardware.cores} threads against one"] = hardware.cores**hardware.thread_scaling
+    if cluster.devices_per_node > 1:
+        found |= {"Inside a node, GB/s": hardware.link_gb_per_s, "  latency, ms": hardware.link_seconds * 1e3}
+    if cluster.nodes > 1:
+        found["Between nodes, GB/s"] = hardware.network_gb_per_s
+        found["  their latency, ms"] = hardware.network_seconds * 1e3
+    return found
+
+
+def _refuse_beyond_this_machine(cluster: Cluster) -> None:
+    gpus = torch.cuda.device_count()
+    if cluster.nodes > 1 or (cluster.hardware.kind == "gpu" and cluster.size > gpus):
+        raise JobError(
+            f"cluster: a profile measures {cluster}, but only this machine is available: 1 node with {gpus} "
+            "GPUs. Set RAY_ADDRESS to join that cluster, or change `cluster`. `rlhf-ray plan` needs no profile."
+        )

@@ -1,0 +1,143 @@
+"""The driver's side of a profile: it deals probes to a pool of workers, within a time limit."""
+
+import json
+import logging
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import ray
+
+from planner.catalog import known_config
+from planner.cluster import Cluster
+from planner.hardware import GIB
+from planner.layout import Placement
+from planner.model import ModelShape
+
+from ..columns import from_tables, to_table
+from ..errors import JobError
+from ..experiment import Experiment
+from ..hardware import MAX_CPU_DEVICES
+from ..models.files import read_config
+from ..models.spec import ModelSpec
+from ..runtime.pool import Pool
+from . import timing
+from .fit import Measurements
+from .probes import CallProbe, Probe, call_probes, limits_for, message_probes, plain
+
+log = logging.getLogger(__name__)
+
+SECONDS = 60.0
+MOST_SWEEPS = 6
+
+
+def sample_of(cluster: Cluster) -> Cluster:
+    """Two nodes show all that more would. A CPU profile serves any number of devices, so it takes its own."""
+    hardware = cluster.hardware
+    width = cluster.devices_per_node
+    if hardware.kind == "cpu":
+        width = MAX_CPU_DEVICES if hardware.cores >= MAX_CPU_DEVICES else 2
+    return Cluster(min(cluster.nodes, 2), width, cluster.device)
+
+
+def models_of(experiment: Experiment) -> list[ModelSpec]:
+    """One for each kind of layer, the lead's first. It reads no weights, and for a well-known model no file.
+
+    The estimator prices a stock model as a Llama of its size, so that is measured if there is no other.
+    """
+    program, found = experiment._program, dict[ModelShape, ModelSpec]()
+    for role in sorted(program.models, key=lambda role: role != program.lead):
+        shape, path = program._shape(program.models[role]), str(program.models[role].config.path)
+        layer = replace(plain(shape), layers=1, vocab=0, tied=False)
+        if layer not in found and (shape.splittable or not found):
+            config = (known_config(path) or read_config(path)) if shape.splittable else _llama(shape)
+            found[layer] = ModelSpec(path, plain(shape), json.dumps(config))
+    return list(found.values())
+
+
+def measure(
+    models: Sequence[ModelSpec], cluster: Cluster, pool: Pool, dtype: str = "auto", seconds: float = SECONDS
+) -> Measurements:
+    """Sweeps over all probes for about `seconds`, so that a passing disturbance spoils few runs of each.
+
+    `cluster` is a `sample_of` one. The pool is grown to it, and must hold no model.
+    """
+    pool.grow({"profile": Placement(range(cluster.size))}, cluster)
+    if cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
+        raise JobError(f"cluster: {cluster} cannot be measured, since torch finds no CUDA in the workers.")
+    if dtype == "auto":
+        dtype = "bfloat16" if pool.device_type == "cuda" else "float32"
+    times: dict[Probe, list[float]] = defaultdict(list)
+    shares, start = [], time.monotonic()
+    for sweep in range(MOST_SWEEPS):
+        if sweep and (time.monotonic() - start) * (sweep + 1) / sweep > seconds:
+            break
+        for probe, spent in _sweep(models, cluster, pool, dtype, sweep, start + max(seconds, SECONDS)):
+            times[probe].append(spent)
+        shares += _everywhere(pool, timing.stock_share).values()
+    constants = {
+        "stock_matmul_share": statistics.median(shares),
+        "dispatch_seconds": _dispatch_seconds(pool),
+        "reserved_gib": max(_everywhere(pool, timing.base_bytes).values()) / GIB,
+    }
+    # The first sweep touches fresh memory and compiles kernels.
+    typical = {probe: statistics.median_low(runs[1:] or runs) for probe, runs in times.items()}
+    return Measurements(cluster, 4 if dtype == "float32" else 2, typical, constants)
+
+
+def _sweep(
+    models: Sequence[ModelSpec], cluster: Cluster, pool: Pool, dtype: str, seed: int, deadline: float
+) -> Iterator[tuple[Probe, float]]:
+    def threads(probe: Probe) -> int:
+        return pool.threads({"profile": Placement(probe.devices)})[0]
+
+    limits = limits_for(cluster)
+    for message in message_probes(cluster, limits):
+        yield message, _everywhere(pool, timing.time_message, message, threads(message))[0]
+    for model in models:
+        for (shape, *_), group in groupby(call_probes(model.shape, cluster, limits), _replica):
+            if time.monotonic() > deadline:
+                log.warning(
+                    "Time ran out at %s, so the profile rests on what was measured before.", model.path
+                )
+                return
+            probes, spec = list(group), replace(model, shape=shape)
+            _ = spec.numerics  # cached, so that the workers need not import transformers
+            found = _everywhere(pool, timing.time_calls, spec, dtype, probes, threads(probes[0]), seed)
+            yield from zip(probes, found[0], strict=True)
+
+
+def _llama(shape: ModelShape) -> dict[str, Any]:
+    return {"model_type": "llama", "head_dim": shape.head_dim, "num_hidden_layers": shape.layers}
+
+
+def _replica(probe: CallProbe) -> tuple[ModelShape, object, int]:
+    return probe.shape, probe.at.layout, probe.copies
+
+
+def _everywhere(pool: Pool, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+    def call(worker: Any) -> Any:
+        return function(worker._meshes, *arguments)
+
+    return pool.run("profiling", lambda _, worker: worker.__ray_call__.remote(call))
+
+
+def _dispatch_seconds(pool: Pool) -> float:
+    """A task that only reads a small batch from the object store, and puts it back."""
+    columns = {f"column {n}": {(row, 0): np.zeros(64, np.int32) for row in range(16)} for n in range(4)}
+
+    def echo(_: Any, table: Any) -> Any:
+        return to_table(from_tables([table]))
+
+    times = []
+    for _ in range(timing.MOST_RUNS):
+        start = time.perf_counter()
+        table = ray.put(to_table(columns))
+        pool.run("profiling", lambda _, worker: worker.__ray_call__.remote(echo, table), [0])  # noqa: B023
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)

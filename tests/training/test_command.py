@@ -1,0 +1,106 @@
+"""`rlhf-ray train` as a user runs it, on its embedded Ray."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pyarrow.parquet as pq
+import yaml
+
+from .. import plain
+from . import jobs
+
+METRICS = {"step", "step_seconds", "predicted_step_seconds", "loss", "grad_norm", "reallocated_bytes"}
+RL_METRICS = {"reward", "kl", "response_tokens", "logprob_gap", "reward_failures"}
+SAMPLES = {"step", "row", "prompt", "prompt_ids", "response", "response_ids", "reward"}
+TWO_DEVICES = ["cluster={devices_per_node: 2, device: cpu}", "plan={actor_train: {devices: 0-1, dp: 2}}"]
+
+
+def started_with(marker):
+    """By their environment, so that a process that has left the tree counts too."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("TEST_RUN") == marker:
+                found.append(process)
+    return found
+
+
+@contextmanager
+def held_in_step(step, job_file, *overrides):
+    """Yields the command and all its processes, and afterwards checks that none is left."""
+    gates = job_file.parent.parent
+    (gates / f"hold-{step}").touch()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with (gates / "stderr").open("w") as stderr:
+        command = psutil.Popen(
+            [sys.executable, "-m", "rlhf_ray", "train", str(job_file), *TWO_DEVICES, *overrides],
+            env=environment | {"TEST_RUN": str(gates)},
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            start_new_session=True,
+        )
+    processes = []
+    try:
+        jobs.wait_for(lambda: (gates / f"at-{step}").exists() or command.poll() is not None)
+        assert command.poll() is None, (gates / "stderr").read_text()
+        processes = command.children(recursive=True)
+        yield command, processes
+        left = [each for each in {*processes, *started_with(str(gates))} if is_alive(each)]
+        assert not left, [each.cmdline() for each in left]
+    finally:
+        for process in [command, *processes]:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def listening(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            for connection in process.net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN:
+                    address = ipaddress.ip_address(connection.laddr.ip)
+                    yield getattr(address, "ipv4_mapped", None) or address, process.cmdline()[:3]
+
+
+def test_ppo_fills_its_folder_on_loopback_and_leaves_no_process_at_its_end_or_on_ctrl_c(job_file, tmp_path):
+    output, held_out = tmp_path / "run", f"data.eval={job_file.parent / 'rows.jsonl'}"
+    with held_in_step(3, job_file, held_out, "steps=3", "eval_every=2") as (command, processes):
+        sockets = list(listening([command, *processes]))
+        assert len(sockets) > 5 and [each for each in sockets if not each[0].is_loopback] == []
+        (tmp_path / "hold-3").unlink()
+        assert command.communicate(timeout=200)[0] == b"" and command.returncode == 0
+    said = [line.split()[0] for line in (tmp_path / "stderr").read_text().splitlines()]
+    assert said == ["actor_gen", "Plan", "Ray", "step", "step", "step", "step", "Done:"], (
+        tmp_path / "stderr"
+    ).read_text()
+
+    lines = jobs.result(output).metrics
+    assert [line["step"] for line in lines] == [0, 1, 2, 3]
+    assert all(line.keys() >= METRICS | RL_METRICS for line in lines[1:])
+    assert [line["step"] for line in lines if "eval_reward" in line] == [0, 2, 3]
+    samples = pq.read_table(output / "samples")
+    assert set(samples.column_names) >= SAMPLES and samples.num_rows == 12
+    assert yaml.safe_load((output / "job.yaml").read_text())["steps"] == 3
+    assert json.loads((output / "plan.json").read_text())["calls"]["actor_train"]["devices"] == [0, 1]
+    assert json.loads((output / "trace.json").read_text())["traceEvents"]
+    assert (output / "report.html").exists()
+    assert jobs.checkpoints(output) == ["step-000002", "step-000003"]
+    assert plain.language_model(output / "export/actor").config.tie_word_embeddings
+
+    with held_in_step(5, job_file) as (command, _):
+        os.killpg(command.pid, signal.SIGINT)  # as a terminal does
+        assert command.wait(100) == 130
+    assert "Traceback" not in (tmp_path / "stderr").read_text()
+    assert jobs.checkpoints(output) == ["step-000003", "step-000004"]

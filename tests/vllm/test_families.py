@@ -1,0 +1,70 @@
+"""Each family's weights, sent to an engine that starts with random ones, against plain transformers."""
+
+import importlib.util
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing.connection import Listener
+
+import numpy as np
+import pytest
+import torch
+
+from planner import shards, vllm
+from planner.layout import Layout
+from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.vllm import Engine, Request, Settings
+from rlhf_ray.engines.vllm_weights import send_weights
+from rlhf_ray.models.loading import load_pieces
+from rlhf_ray.models.spec import describe
+
+from .. import plain, tiny
+from .conftest import EVEN
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
+
+PROMPT = list(range(30, 70))
+MULTI_HEAD = {"hidden_size": 64, "num_attention_heads": 2}
+SHAPES = {
+    "gpt2": MULTI_HEAD | {"n_inner": 96},
+    "gpt_neox": MULTI_HEAD | {"intermediate_size": 96},
+    "qwen3_moe": EVEN | {"moe_intermediate_size": 32},
+}
+
+
+@pytest.fixture(scope="module")
+def process():
+    """One process for all, since importing vLLM is most of the cost."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        yield executor
+
+
+def respond(path, stock):
+    spec, engine = describe(path, head="lm", stock=stock), Engine()
+    settings = Settings(spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 256, trained=True)
+    whole = shards.pieces(spec.shape, Layout(), 0)
+
+    def gather(into):
+        load_pieces(spec, [piece for piece in whole if piece.tensor in into], into)
+
+    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights") as listener:
+        engine.start(settings, [listener.address], [], 1)
+        connection = listener.accept()
+    with ThreadPoolExecutor(1) as threads:
+        options = {"dtype": torch.float32, "device": torch.device("cpu"), "timeout_seconds": 60}
+        threads.submit(send_weights, connection, spec, vllm.buckets(spec.shape, 4), gather, **options)
+        engine.update()
+    requests = [Request(np.array(PROMPT), {0: 10, 1: 20})]
+    return [each for ended in engine.generate(requests, Sampling(12, temperature=0.7)) for each in ended]
+
+
+@pytest.mark.parametrize("family, stock", [*((family, False) for family in tiny.FAMILIES), ("qwen2", True)])
+def test_logprobs(process, tmp_path, family, stock):
+    path = tiny.save_model(tmp_path, family, **SHAPES.get(family, EVEN))
+    responses = process.submit(respond, path, stock).result()
+    reference = plain.language_model(path)
+    reference.set_attn_implementation("eager")  # the only one with Gemma 2's softcap
+    assert [len(response.tokens) for response in responses] == [12, 12]
+    for response in responses:
+        wanted = plain.logprobs(reference, PROMPT, response.tokens.tolist(), 0.7)
+        np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=1e-3)
