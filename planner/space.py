@@ -13,7 +13,7 @@ from .shards import layout_problem
 from .workload import longest
 
 # On a CPU, larger micro-batches outgrow the caches, and only take more memory.
-BUDGETS = {"cpu": (128, 256, 512, 1024), "gpu": (1024, 2048, 4096, 8192, 16384, 32768)}
+BUDGETS = {"cpu": (128, 256, 512, 1024, 2048), "gpu": (1024, 2048, 4096, 8192, 16384, 32768)}
 
 
 def meshes(cluster: Cluster) -> list[range]:

@@ -109,11 +109,12 @@ def test_only_group_and_batch_scopes_stop_a_stream(models):
 
 def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
     def experiment(new_tokens):
-        name = "meta-llama/Llama-3.1-8B-Instruct"
-        graph = rr.algorithms.ppo(name, [{"model": name}], {"max_new_tokens": 4096})
-        return rr.Experiment(graph, batch_size=256, workload={"prompt_tokens": 512, "new_tokens": new_tokens})
+        grader = {"function": harness.vowels, "chunk_size": 8}
+        graph = rr.algorithms.grpo("meta-llama/Llama-3.1-8B-Instruct", [grader], {"max_new_tokens": 4096})
+        workload = {"prompt_tokens": 512, "new_tokens": new_tokens, "reward_seconds": 10}
+        return rr.Experiment(graph, batch_size=32, workload=workload)
 
-    cluster, tailed = rr.Cluster(1, 8, "h100"), experiment(512)
+    cluster, tailed = rr.Cluster(1, 4, "h100"), experiment(512)
     plan, whole = tailed.plan(cluster), tailed.plan(cluster, streaming=False)
     assert (plan.chunks, whole.chunks, experiment(4096).plan(cluster).chunks) == (4, 1, 1)
     assert plan.lower_bound_seconds <= plan.step_seconds < whole.step_seconds

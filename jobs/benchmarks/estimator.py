@@ -3,17 +3,25 @@
     python -m jobs.benchmarks.estimator [--model NAME] [--batch-size 16] [--new-tokens 16]
 
 It profiles this machine first, as `rlhf-ray profile` does, but leaves the cached profile alone. The reward
-model is the actor's body under a random head, unless one is given. Needs Linux, and an otherwise idle machine.
+model is the actor's body under a random head. Needs Linux, and an otherwise idle machine.
 """
 
+import argparse
 import statistics
+import tempfile
+import time
 from collections import defaultdict
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import rlhf_ray as rr
-from planner.hardware import GIB
+from planner.hardware import GIB, named
 from rlhf_ray.profile import resident
+from rlhf_ray.profile.fit import fit
+from rlhf_ray.profile.measure import measure, models_of
+from rlhf_ray.runtime.connection import connected
 from rlhf_ray.runtime.pool import Pool
 
 ACTOR, CRITIC = ("actor_gen", "ref_inf", "actor_train"), ("reward_inf", "critic_inf", "critic_train")
@@ -93,3 +101,65 @@ def ppo(model: str, reward: str, data: str, batch_size: int, new_tokens: int) ->
         actor={"path": model, "lr": 1e-7}, rewards=[{"model": reward}], generation=generation
     )
     return rr.Experiment(graph, data, batch_size=batch_size)
+
+
+def profiled_cluster(experiment: rr.Experiment, pool: Pool) -> rr.Cluster:
+    """Two CPU devices, with constants measured now on the experiment's models."""
+    start = time.monotonic()
+    hardware = fit(measure(models_of(experiment), rr.Cluster(1, 2, named("cpu")), pool))
+    print(f"Profiled in {time.monotonic() - start:.0f} s.", flush=True)
+    return rr.Cluster(1, 2, hardware)
+
+
+def show(name: str, outcome: Outcome, by_task: bool) -> None:
+    plan, device = outcome.plan, max(outcome.peak_gib, key=outcome.peak_gib.__getitem__)
+    peak, predicted = outcome.peak_gib[device], plan.peak_memory_gib[device]
+    print(
+        f"| {name} | {outcome.step_seconds:.2f} s | {plan.step_seconds:.2f} s | {outcome.time_error:+.0%} "
+        f"| {peak:.2f} GiB | {predicted:.2f} GiB | {predicted / peak - 1:+.0%} |",
+        flush=True,
+    )
+    for span in plan.timeline if by_task else ():
+        if span.devices:
+            at, seconds = plan.calls.get(span.name, ""), outcome.task_seconds[span.name]
+            print(f"    {span.name}: {seconds:.2f} s, predicted {span.end - span.start:.2f} s. {at}")
+
+
+def summarise(outcomes: dict[str, Outcome]) -> None:
+    times = [abs(outcome.time_error) for outcome in outcomes.values()]
+    memory = [abs(error) for outcome in outcomes.values() for error in outcome.memory_errors]
+    for what, errors in (("Step time", times), ("Peak memory, every device", memory)):
+        print(f"{what}: median error {statistics.median(errors):.0%}, largest {max(errors):.0%}")
+    if {"searched", "symmetric"} <= outcomes.keys():
+        seconds = {name: outcome.step_seconds for name, outcome in outcomes.items()}
+        print(
+            f"The searched plan takes {seconds['searched'] / min(seconds.values()) - 1:.1%} longer than the "
+            f"fastest, and is {seconds['symmetric'] / seconds['searched']:.2f}x as fast as the symmetric one."
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--data", default=str(Path(__file__).parents[1] / "data/reviews_train.jsonl"))
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--new-tokens", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
+    parser.add_argument("--by-task", action="store_true", help="also show each task's time")
+    given, outcomes = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder, connected(), closing(Pool(30, 600)) as pool:
+        reward = reward_model(given.model, folder)
+        experiment = ppo(given.model, reward, given.data, given.batch_size, given.new_tokens)
+        cluster = profiled_cluster(experiment, pool)
+        print(
+            "| Plan | Step | Predicted | Error | Peak memory | Predicted | Error |\n|---" + "|--:" * 6 + "|"
+        )
+        for name in given.plans:
+            outcomes[name] = run_plan(experiment, experiment.plan(cluster, PLANS[name]), pool, given.steps)
+            show(name, outcomes[name], given.by_task)
+    summarise(outcomes)
+
+
+if __name__ == "__main__":
+    main()

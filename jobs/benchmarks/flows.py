@@ -43,7 +43,8 @@ def grpo(actor: ModelShape, work: Work, reward_seconds: float = 0.0, staleness: 
     models = {"actor": Model(actor)} | ({} if lora else {"ref": Model(actor)})
     calls = (
         Call("actor_gen", "generate", "actor", (), ("rollout",), work, staleness),
-        Call("reward", "map", None, ("rollout",), ("advantage",), Work(seconds=reward_seconds)),
+        Call("reward", "map", None, ("rollout",), ("score",), Work(seconds=reward_seconds), per_sample=True),
+        Call("advantages", "map", None, ("score",), ("advantage",)),
         Call(
             "ref_inf",
             "infer",

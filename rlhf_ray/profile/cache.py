@@ -7,12 +7,12 @@ import os
 import platform
 import re
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
 from planner.cluster import Cluster
-from planner.hardware import Hardware
+from planner.hardware import Hardware, cpu, recognise
 
 from ..errors import RunError
 from ..files import atomic_file
@@ -31,10 +31,15 @@ def folder() -> Path:
 
 
 def path_for(hardware: Hardware) -> Path:
-    """By every constant of the unmeasured device, so that a job which sets one by hand gets no profile."""
-    name = hardware.name.removesuffix("-like")
-    identity = {key: value for key, value in hardware.to_dict().items() if key not in (*_GIVEN, "origin")}
-    identity |= {"name": name, "processor": _processor() if hardware.kind == "cpu" else None}
+    """By the device and the constants that a job sets by hand. Not by shipped ones, which a release may change."""
+    name, on_cpu = hardware.name.removesuffix("-like"), hardware.kind == "cpu"
+    shipped = cpu(hardware.cores, 1) if on_cpu else recognise(name)
+    identity = {
+        key: value
+        for key, value in asdict(hardware).items()
+        if key not in (*_GIVEN, "origin") and value != getattr(shipped, key, None)
+    }
+    identity |= {"name": name, "processor": f"{hardware.cores} x {_processor()}" if on_cpu else None}
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return folder() / f"profile-{re.sub(r'[^a-z0-9]+', '-', name.lower())[:40]}-{digest[:12]}.json"
 

@@ -158,7 +158,8 @@ def test_a_transfer_moves_what_is_trained_and_is_slower_between_nodes(rank):
 
 
 def test_cpu_workers_share_the_cores_that_the_plan_uses():
-    cluster = Cluster(1, 4, replace(HOST, cores=4, thread_scaling=1.0, launch_seconds=0, dispatch_seconds=0))
+    serial = dict.fromkeys(("launch_seconds", "pass_seconds", "dispatch_seconds"), 0)
+    cluster = Cluster(1, 4, replace(HOST, cores=4, thread_scaling=1.0, **serial))
     alone = {call.name: placed() for call in TINY_PPO.placed}
     one, two = (estimate(TINY_PPO, cluster, alone | {"ref_inf": Placement(range(n, n + 1))}) for n in (0, 3))
     assert two.call_seconds["actor_train"] == pytest.approx(2 * one.call_seconds["actor_train"])
