@@ -48,7 +48,7 @@ class Run:
             experiment._check()
             if plan or not connection.is_external():
                 plan = experiment.plan(how=plan or "search")
-                connection.refuse_beyond_this_machine(plan)
+                connection.refuse_beyond_this_machine(plan.cluster, plan.devices[-1])
             rewards = stack.enter_context(started_scorers(experiment))
             stack.enter_context(connection.connected())
             plan = plan or experiment.plan(ray_cluster())

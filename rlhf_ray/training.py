@@ -37,8 +37,9 @@ def train(job: Job, progress: Progress) -> None:
             stack.enter_context(connection.connected())
         kind = "cpu" if job.cluster.device == "cpu" else None
         cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
+        connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
         plan = experiment.plan(cluster, job.plan, streaming=job.streaming)
-        connection.refuse_beyond_this_machine(plan)
+        connection.refuse_beyond_this_machine(cluster, plan.devices[-1])
         stack.enter_context(folder.claimed(identity(job, experiment._train.fingerprint)))
         log.info(
             "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"

@@ -84,7 +84,3 @@ def assert_weights(found, model):
     wanted = model.state_dict()
     assert found.keys() >= wanted.keys() - {"lm_head.weight"}
     torch.testing.assert_close(found, {name: wanted[name] for name in found}, rtol=0, atol=5e-5)
-
-
-def vowels(completions, **_):
-    return [sum(letter in "aeiouAEIOU" for letter in text) + 0.1 * len(text) for text in completions]

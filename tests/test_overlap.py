@@ -11,7 +11,7 @@ from planner.search import lagged_step_seconds
 from rlhf_ray.replanning import Replanner, pays, task_seconds
 from rlhf_ray.runtime.record import Event
 
-from . import harness, plain
+from . import harness, plain, scores
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
 
 APART = {
@@ -24,13 +24,8 @@ APART = {
 }
 
 
-def logged_vowels(completions, log_metric, **_):
-    log_metric("length", sum(map(len, completions)) / len(completions))
-    return harness.vowels(completions)
-
-
 def ppo(models, batch_size=5, **options):
-    rewards = [{"model": models.reward}, {"function": logged_vowels, "chunk_size": 64, "processes": 1}]
+    rewards = [{"model": models.reward}, {"function": scores.logged_vowels, "chunk_size": 64, "processes": 1}]
     generation = GENERATION | {"samples_per_prompt": 3, "top_k": 50}
     graph = rr.algorithms.ppo({"path": models.actor, **OPTIMIZER}, rewards, generation, OPTIMIZER, **options)
     return rr.Experiment(graph, {"train": PROMPTS, "eval": PROMPTS[:2]}, batch_size=batch_size)
@@ -78,7 +73,7 @@ def test_early_responses_are_scored_while_generation_goes_on(models, pool):
 def test_a_lag_of_1_samples_from_the_weights_before_the_last_update_and_corrects_for_it(models, pool):
     generation = GENERATION | {"samples_per_prompt": 4}
     graph = rr.algorithms.grpo(
-        {"path": models.actor, **OPTIMIZER}, [harness.vowels], generation, max_staleness=1
+        {"path": models.actor, **OPTIMIZER}, [scores.vowels], generation, max_staleness=1
     )
     found = harness.train(rr.Experiment(graph, PROMPTS, batch_size=3), pool, steps=3)
     actor, sampler = plain.language_model(models.actor), plain.language_model(models.actor)
@@ -109,7 +104,7 @@ def test_only_group_and_batch_scopes_stop_a_stream(models):
 
 def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
     def experiment(new_tokens):
-        grader = {"function": harness.vowels, "chunk_size": 8}
+        grader = {"function": scores.vowels, "chunk_size": 8}
         graph = rr.algorithms.grpo("meta-llama/Llama-3.1-8B-Instruct", [grader], {"max_new_tokens": 4096})
         workload = {"prompt_tokens": 512, "new_tokens": new_tokens, "reward_seconds": 10}
         return rr.Experiment(graph, batch_size=32, workload=workload)

@@ -12,7 +12,7 @@ from jobs.benchmarks.flows import shape
 from planner.hardware import named
 from planner.machine import Machine
 from rlhf_ray.profile import cache, measure, probes
-from rlhf_ray.profile.fit import Measurements, fit, log_errors, log_errors
+from rlhf_ray.profile.fit import Measurements, fit, log_errors
 
 from .harness import PROMPTS
 

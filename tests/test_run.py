@@ -10,7 +10,7 @@ import rlhf_ray as rr
 from planner.space import random_placements
 from rlhf_ray.checkpoint import DamagedCheckpointError
 
-from . import harness, plain, tiny
+from . import harness, plain, scores, tiny
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
 
 CALLS = ("actor_gen", "ref_inf", "critic_inf", "actor_train", "critic_train")
@@ -29,7 +29,7 @@ def ppo(models, lag=0):
         actor={"path": models.actor, "schedule": "cosine", "warmup_steps": 1, **OPTIMIZER},
         critic=OPTIMIZER,
         ref={"ema": 0.5},
-        rewards=[harness.vowels],
+        rewards=[scores.vowels],
         generation=GENERATION,
         kl_target=0.01,
         kl_horizon=10,
@@ -88,7 +88,7 @@ def test_plans_drawn_from_the_whole_search_space_equal_one_device(kind, pool, tm
     extra = {"dense": {}, "experts": {"balance_coef": 0.1}, "lora": {"lora": {"rank": 2}}}[kind]
     generation = GENERATION | {"samples_per_prompt": 2}
     graph = rr.algorithms.ppo(
-        {"path": path, **extra, **OPTIMIZER}, [harness.vowels], generation, extra | OPTIMIZER
+        {"path": path, **extra, **OPTIMIZER}, [scores.vowels], generation, extra | OPTIMIZER
     )
     experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
     wanted = harness.train(experiment, pool)

@@ -5,14 +5,12 @@ import time
 from contextlib import ExitStack, closing
 
 import numpy as np
-import torch
 from rich.console import Console
 from rich.table import Table
 
 from planner.cluster import Cluster
 from planner.hardware import Hardware
 
-from ..errors import JobError
 from ..hardware import local_cluster, ray_cluster
 from ..job import Job
 from ..runtime import connection
@@ -36,7 +34,7 @@ def profile_job(job: Job, console: Console) -> None:
         cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
         sample = sample_of(cluster)
         if not external:
-            _refuse_beyond_this_machine(sample)
+            connection.refuse_beyond_this_machine(sample, sample.size - 1)
         log.info("Measuring %s. This takes a minute or two, in which it should be otherwise idle.", sample)
         stack.enter_context(connection.connected())
         pool = stack.enter_context(closing(Pool(job.cluster.wait_seconds, job.cluster.call_timeout)))
@@ -87,12 +85,3 @@ def _figures(hardware: Hardware, cluster: Cluster, unit: str) -> dict[str, float
         found["Between nodes, GB/s"] = hardware.network_gb_per_s
         found["  their latency, ms"] = hardware.network_seconds * 1e3
     return found
-
-
-def _refuse_beyond_this_machine(cluster: Cluster) -> None:
-    gpus = torch.cuda.device_count()
-    if cluster.nodes > 1 or (cluster.hardware.kind == "gpu" and cluster.size > gpus):
-        raise JobError(
-            f"cluster: a profile measures {cluster}, but only this machine is available: 1 node with {gpus} "
-            "GPUs. Set RAY_ADDRESS to join that cluster, or change `cluster`. `rlhf-ray plan` needs no profile."
-        )

@@ -13,7 +13,7 @@ import psutil
 import ray
 import torch
 
-from planner.plan import Plan
+from planner.cluster import Cluster
 
 from ..errors import JobError
 
@@ -24,6 +24,8 @@ LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports even that statistics are off
 }
+# Without it, Ray Train's actors ask any Ray on their host whether a run is alive, and may end a healthy one.
+API_ADDRESS = "RAY_API_SERVER_ADDRESS"
 
 
 def is_external() -> bool:
@@ -31,9 +33,8 @@ def is_external() -> bool:
     return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
 
 
-def refuse_beyond_this_machine(plan: Plan) -> None:
-    """An embedded Ray cannot grow, so there is nothing to wait for."""
-    cluster, last = plan.cluster, plan.devices[-1]
+def refuse_beyond_this_machine(cluster: Cluster, last: int = 0) -> None:
+    """An embedded Ray cannot grow, so there is nothing to wait for. `last` is the highest device in use."""
     gpus = torch.cuda.device_count() if cluster.hardware.kind == "gpu" else None
     if not is_external() and (cluster.nodes > 1 or (gpus is not None and last >= gpus)):
         available = "1 node" + ("" if gpus is None else f" with {gpus} GPUs")
@@ -49,8 +50,10 @@ def connected() -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif is_external():
+        folder = Path.cwd()
         _join(os.environ["RAY_ADDRESS"])
         try:
+            _reenter(folder)
             yield
         finally:
             ray.shutdown()
@@ -104,7 +107,10 @@ def _embedded() -> Iterator[None]:
     with loopback_only():
         earlier = set(psutil.Process().children(recursive=True))
         try:
-            context = ray.init(address="local", logging_level=logging.ERROR)
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                port = free.getsockname()[1]
+            with environment_with({"RAY_GCS_SERVER_PORT": str(port), API_ADDRESS: f"127.0.0.1:{port}"}):
+                context = ray.init(address="local", logging_level=logging.ERROR)
             if context.dashboard_url:
                 log.info("Ray dashboard: http://%s (its token: `ray get-auth-token`)", context.dashboard_url)
             yield
@@ -138,9 +144,23 @@ def _join(address: str) -> None:
         if address != "auto":  # Ray itself would retry for many minutes
             host, _, port = address.removeprefix("ray://").rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        ray.init(address=address, logging_level=logging.ERROR)
+        named = address != "auto" and "://" not in address and API_ADDRESS not in os.environ
+        runtime_env = {"env_vars": {API_ADDRESS: address}} if named else None
+        ray.init(address=address, logging_level=logging.ERROR, runtime_env=runtime_env)
     except (OSError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise JobError(f"Cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+
+
+def _reenter(folder: Path) -> None:
+    """Nodes on one host share a job's working directory, and each replaces it when the job connects."""
+    twins = [
+        n["NodeID"] for n in ray.nodes() if n["Alive"] and n["NodeManagerHostname"] == socket.gethostname()
+    ]
+    if len(twins) > 1 and ray.get_runtime_context().runtime_env.get("working_dir"):
+        arrive = ray.remote(num_cpus=0)(lambda: None)
+        arrivals = [arrive.options(label_selector={"ray.io/node-id": node}).remote() for node in twins]
+        ray.wait(arrivals, num_returns=len(arrivals), timeout=60)
+        os.chdir(folder)
 
 
 @contextmanager

@@ -99,6 +99,7 @@ class Worker:
         self._averages: dict[str, dict[str, Tensor]] = {}  # float32, where a follower's own weights are not
         self._parked: dict[str, State] = {}
         self._vllm = VllmReplicas(number, self._device)
+        gc.freeze()  # a full collection would otherwise walk all of torch, and stall every peer meanwhile
 
     def __repr__(self) -> str:
         return f"device {self._number}"

@@ -9,7 +9,7 @@ import rlhf_ray as rr
 from rlhf_ray.algorithms.grpo import group_advantages
 from rlhf_ray.job import load_job
 
-from .. import harness, plain, tiny
+from .. import harness, plain, scores, tiny
 from ..conftest import ROOT
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
 
@@ -30,7 +30,7 @@ VARIANTS = {
 
 def experiment(models, algorithm=rr.algorithms.grpo, samples=4, **options):
     generation = GENERATION | {"samples_per_prompt": samples}
-    graph = algorithm({"path": models.actor, **OPTIMIZER}, [harness.vowels], generation, **options)
+    graph = algorithm({"path": models.actor, **OPTIMIZER}, [scores.vowels], generation, **options)
     return rr.Experiment(graph, PROMPTS, batch_size=5, seed=1)
 
 
@@ -92,7 +92,8 @@ def test_grpo_equals_an_independent_loss_under_any_plan(variant, models, pool):
     pins = PLAN | (REF if "kl_coef" in options else {})
     harness.assert_same(harness.train(experiment(models, **options), pool, pins), alone)
     for group in zip(*[iter(alone.samples)] * 4, strict=True):
-        assert len({tuple(sample["response_ids"]) for sample in group}) == 4
+        longer = [tuple(s["response_ids"]) for s in group if len(s["response_ids"]) > 1]
+        assert len(set(longer)) == len(longer)  # two may stop at once, on the same token, by chance
 
 
 def test_the_reference_follows_the_actor_by_moving_average(models, pool):
@@ -114,7 +115,7 @@ def test_remax_subtracts_the_reward_of_the_greedy_response(models, pool):
                 if ids[-1] in (tiny.EOS_ID, *GENERATION["stop_token_ids"]):
                     break
             text = tokenizer.decode(ids[len(sample["prompt_ids"]) :], skip_special_tokens=True)
-            yield sample["reward"] - harness.vowels([text])[0]
+            yield sample["reward"] - scores.vowels([text])[0]
 
     alone = harness.train(experiment(models, rr.algorithms.remax, samples=2), pool)
     check(alone, models, over_greedy, {})
@@ -126,7 +127,7 @@ def test_the_example_of_a_users_algorithm_trains_on_the_best_of_each_group(model
     (tmp_path / "job.yaml").write_text(
         f"algorithm: {{name: '{ROOT}/jobs/best_of_n.py:build'}}\n"
         f"models: {{actor: {{path: {models.actor}, lr: 1e-2, eps: 1e-3}}}}\n"
-        "rewards: [{function: 'tests.harness:vowels'}]\n"
+        "rewards: [{function: 'tests.scores:vowels'}]\n"
         f"data: {{train: {PROMPTS}}}\n"
         "generation: {samples_per_prompt: 3, max_new_tokens: 5}\nbatch_size: 4\n"
     )

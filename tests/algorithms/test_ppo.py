@@ -6,7 +6,7 @@ import rlhf_ray as rr
 from rlhf_ray.algorithms.critic import Advantages, TokenRewards
 from rlhf_ray.algorithms.maths import gae
 
-from .. import harness, plain
+from .. import harness, plain, scores
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
 
 OPTIONS = {
@@ -151,7 +151,7 @@ def test_a_plan_changes_nothing(name, alone, models, pool):
 
 def test_the_first_update_has_ratio_1_and_no_kl_despite_dropout_and_top_k(models, pool):
     generation = GENERATION | {"top_k": 5, "min_new_tokens": 2, "temperature": 0.5}
-    graph = rr.algorithms.ppo(models.actor, [harness.vowels], generation)
+    graph = rr.algorithms.ppo(models.actor, [scores.vowels], generation)
     (metrics,) = harness.train(rr.Experiment(graph, PROMPTS), pool, steps=1).metrics
     assert (metrics["ratio"], metrics["clip_fraction"]) == (1, 0)
     assert abs(metrics["kl"]) < 1e-5 and metrics["logprob_gap"] < 1e-5

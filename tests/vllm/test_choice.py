@@ -10,7 +10,8 @@ import rlhf_ray as rr
 from planner.errors import PlanError
 from rlhf_ray.errors import JobError
 
-from ..harness import CLUSTER, PROMPTS, vowels
+from ..harness import CLUSTER, PROMPTS
+from ..scores import vowels
 
 INSTALLED = bool(importlib.util.find_spec("vllm"))  # then it is the CPU build
 needs_vllm = pytest.mark.skipif(not INSTALLED, reason="run `make test-vllm`")

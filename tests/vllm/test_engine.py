@@ -14,7 +14,7 @@ import rlhf_ray as rr
 from rlhf_ray.errors import RunError, WorkerLostError
 from rlhf_ray.runtime.pool import Pool
 
-from .. import harness, plain, tiny
+from .. import harness, plain, scores, tiny
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
 
@@ -58,7 +58,7 @@ def follow(run, actor, folder, steps=3):
 
 @pytest.mark.parametrize("degree", ["dp", "tp"])
 def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor, tmp_path, degree):
-    graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, [harness.vowels], GENERATION, importance_cap=2.0)
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, [scores.vowels], GENERATION, importance_cap=2.0)
     experiment = rr.Experiment(graph, {"train": PROMPTS, "eval": PROMPTS[:1]}, batch_size=3)
 
     def pins(training):
@@ -95,9 +95,7 @@ def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor,
 def test_lora_and_two_calls_on_one_engine(pool, actor, tmp_path):
     """ReMax also decodes greedily."""
     model = {"path": actor, "lr": 0.03, "lora": {"rank": 4}}
-    experiment = rr.Experiment(
-        rr.algorithms.remax(model, [harness.vowels], GENERATION), PROMPTS, batch_size=3
-    )
+    experiment = rr.Experiment(rr.algorithms.remax(model, [scores.vowels], GENERATION), PROMPTS, batch_size=3)
     pins = harness.one_device(experiment) | {"actor_train": {"devices": "0-1", "dp": 2, "zero": 3}}
     with start(experiment, pool, pins) as run:
         assert len(engines()) == 1
