@@ -86,7 +86,7 @@ def _call_seconds(
         return price(call.work)
     if call.kind != "generate":
         return price(chunk_of(call.work, *chunk))
-    before = price(generated_by(call.work, chunk.number - 1, chunk.count)) if chunk.number else 0.0
+    before = price(generated_by(call.work, chunk.number - 1, chunk.total)) if chunk.number else 0.0
     return max(0.0, price(generated_by(call.work, *chunk)) - before)
 
 

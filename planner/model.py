@@ -150,7 +150,7 @@ def _targets(shape: ModelShape, targets: Sequence[str]) -> tuple[str, ...]:
     """Our names for LoRA targets, which may be given as PEFT's module names."""
     if not shape.splittable:
         return tuple(targets)
-    wanted = set()
+    wanted: set[str] = set()
     for target in targets:
         names = _MODULES.get(target, (target,))
         if not set(names) <= set(shape.projections):

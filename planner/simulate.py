@@ -32,7 +32,7 @@ class Schedule:
             self.waits[later * count + index[target]] += 1
         # By the first chunk of a generate call, the later ones: they are one run on its devices.
         self.continued = {
-            i: range(i + 1, i + task.chunk.count)
+            i: range(i + 1, i + task.chunk.total)
             for i, task in enumerate(self.tasks)
             if task.call and task.call.kind == "generate" and task.chunk and task.chunk.number == 0
         }

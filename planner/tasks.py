@@ -43,11 +43,11 @@ class Chunk(NamedTuple):
     """A generate call holds its devices from its first chunk on; its later chunks only wait for responses."""
 
     number: int
-    count: int
+    total: int
 
     @property
     def last(self) -> bool:
-        return self.number == self.count - 1
+        return self.number == self.total - 1
 
 
 @dataclass(frozen=True)

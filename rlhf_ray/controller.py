@@ -17,6 +17,7 @@ from .errors import JobError
 from .experiment import Experiment
 from .job import Job
 from .link import Progress
+from .models.spec import ModelSpec
 from .monitoring import Monitor
 from .replanning import Replanner
 from .run import Run
@@ -34,13 +35,15 @@ class Orders:
 
     job: Job
     known: dict[str, Any]  # attributes of the job's experiment
+    specs: dict[str, ModelSpec]  # by role, with their weights checked
     plan: Plan
     name: str  # begins the name of every actor and placement group of every attempt
 
     @classmethod
     def of(cls, job: Job, experiment: Experiment, plan: Plan) -> Self:
+        experiment._check()
         known = {name: getattr(experiment, name) for name in ("_train", "_eval", "_engines")}
-        return cls(job, known, plan, f"rlhf-ray-{uuid.uuid4().hex[:6]}")
+        return cls(job, known, experiment._program.specs, plan, f"rlhf-ray-{uuid.uuid4().hex[:6]}")
 
 
 def control(
@@ -55,6 +58,8 @@ def control(
     limits = job.cluster.wait_seconds, job.cluster.call_timeout
     experiment = job.experiment()
     vars(experiment).update(orders.known)
+    vars(experiment._program)["specs"] = orders.specs
+    experiment._program.weights_checked = True
     with ExitStack() as stack:
         if pool is None:
             recovery.remove_placement_groups(orders.name)

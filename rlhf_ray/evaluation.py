@@ -42,8 +42,8 @@ class Evaluation:
         if self._reward:
             rewards = np.array(list(record.read([self._reward])[self._reward.key].values()), np.float64)
             self._add("reward", rewards)
-            for metrics in record.metrics.values():
-                for name, value in metrics.items():
+            for logged in record.metrics.values():
+                for name, value in logged.items():
                     if name.startswith("reward/"):
                         self._add(name, np.full(len(rewards), value))
             return

@@ -44,6 +44,7 @@ class Program:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
         self.steps: int | None = None  # where learning-rate schedules end
         self.longest_prompt = 0  # tokens, once the data has been read
+        self.weights_checked = False
         self.nodes: Mapping[str, Node] = dict(graph._nodes)
         used = {node.role for node in self.nodes.values() if not isinstance(node, Map)}
         self.models = {role: model for role, model in graph._models.items() if role in used}
@@ -133,10 +134,11 @@ class Program:
 
     def check_files(self) -> None:
         """Fetches and checks all that workers will load, before any of them starts."""
-        for role, spec in self.specs.items():
+        for role, spec in () if self.weights_checked else self.specs.items():
             check_weights(spec)
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
+        self.weights_checked = True
         _ = self.tokenizers, self.samplings
 
     def dataflow(self, rows: int, lengths: Lengths, reward_seconds: float) -> flow.Dataflow:

@@ -104,7 +104,6 @@ def _run_controller(folder: Path) -> None:
     logger.addHandler(launcher)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    logging.getLogger(f"{__package__}.program").setLevel(logging.ERROR)  # the launcher has given its notices
     try:
         orders = launcher.orders()
         from .controller import control

@@ -34,6 +34,11 @@ def wait(completions: list, seconds: float, **_: Any) -> list[float]:
     return [0.0] * len(completions)
 
 
+def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """The last token breaks ties, so that every step trains."""
+    return [len(ids) + ids[-1] / WORDS for ids in completion_ids]
+
+
 def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Timing:
     """The mean of steps in the steady state: not the first two, nor the last, in which nothing runs ahead."""
     with rr.Run(experiment, plan, 30, 600, pool) as run:
@@ -81,12 +86,35 @@ def streaming(pool: Pool, folder: Path) -> Iterator[Row]:
 
 
 def replanning(pool: Pool, folder: Path) -> Iterator[Row]:
-    yield from ()
+    """GRPO with a lag of 1, on a random model that is rewarded for going on. The last steps are compared."""
+    model, limit, steps, last = str(folder / "model"), 192, 50, 10
+    save_model(model, end_logit=6.5)
+    generation = {"samples_per_prompt": 2, "max_new_tokens": limit, "engine": "builtin"}
+    graph = rr.algorithms.grpo({"path": model, "lr": 5e-3}, [length], generation, max_staleness=1)
+
+    def job(new_tokens: int) -> rr.Experiment:
+        return rr.Experiment(graph, prompts(4, words=256), batch_size=4, workload={"new_tokens": new_tokens})
+
+    early = job(4)
+    cluster, sides = profiled_cluster(early, pool), []
+    for again in (False, True):
+        with rr.Run(early, early.plan(cluster), 30, 600, pool) as run:
+            replanner, lines, changes = Replanner(run, "search", None, steps), [], 0
+            for step in run.steps(steps):
+                lines.append(step.metrics)
+                changes += again and replanner.observe(step)
+            tokens, seconds = (
+                statistics.mean(line[name] for line in lines[-last - 1 : -1])
+                for name in ("response_tokens", "step_seconds")
+            )
+            sides.append((seconds, job(round(tokens)).plan(cluster, run.plan).step_seconds))
+    growth = f"{lines[0]['response_tokens']:.0f} to {tokens:.0f} tokens"
+    yield f"Planning again: responses grow from {growth}; changes of plan: {changes}", sides[0], sides[1]
 
 
-def prompts(count: int) -> list[dict[str, str]]:
+def prompts(count: int, words: int = 8) -> list[dict[str, str]]:
     draw = random.Random(0)
-    return [{"prompt": " ".join(map(str, draw.choices(range(1, WORDS), k=8)))} for _ in range(count)]
+    return [{"prompt": " ".join(map(str, draw.choices(range(1, WORDS), k=words)))} for _ in range(count)]
 
 
 CASES: dict[str, Callable[[Pool, Path], Iterator[Row]]] = {

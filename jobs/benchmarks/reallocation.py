@@ -16,7 +16,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -72,7 +72,7 @@ def work(me: int, meeting: Path, case: str, repeats: int) -> tuple[int, float, f
     routes = transfer.routes(SHAPE, source, target, WORKERS)
     elements = sum(route.elements for route in routes)
     ranks, flat = {n: n for n in range(WORKERS)}, torch.ones(elements if me in (0, 2) else 0)
-    raw = {0: partial(dist.send, flat, 2), 2: partial(dist.recv, flat, 0)}.get(me, lambda: None)
+    raw: Any = {0: partial(dist.send, flat, 2), 2: partial(dist.recv, flat, 0)}.get(me, lambda: None)
     held = tensors(source, me), tensors(target, me)
     move = partial(reallocate, routes, ranks, me, *held, dtype=torch.float32, device=CPU)
     before = peak_bytes()

@@ -31,7 +31,8 @@ CASES = [
 ]
 
 
-def save_model(folder: str) -> None:
+def save_model(folder: str, end_logit: float = 0.0) -> None:
+    """With `end_logit`, the end token has about that logit at every position."""
     config = transformers.LlamaConfig(
         vocab_size=WORDS,
         hidden_size=256,
@@ -42,7 +43,11 @@ def save_model(folder: str) -> None:
         eos_token_id=0,
     )
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    if end_logit:  # 16 features dominate every state, and so leave the last norm at about 4 each
+        model.model.embed_tokens.weight[:, :16] = 1
+        model.lm_head.weight[0, :16] = end_logit / 64
+    model.save_pretrained(folder)
     vocabulary = {"<end>": 0} | {str(number): number for number in range(1, WORDS)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<end>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

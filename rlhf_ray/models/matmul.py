@@ -1,11 +1,13 @@
 """Products with weight matrices, through the fastest float32 kernel that this CPU has.
 
 torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
-ships, uses it and is twice as fast there, at the same precision. Everywhere else these are torch's own products.
+ships, uses it and is twice as fast there, at the same precision. On older AMD processors it gains only with few
+rows, as in decoding. Everywhere else these are torch's own products.
 """
 
 import os
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +21,17 @@ _CACHED_KERNELS = 64
 
 
 @cache
-def prefers_onednn() -> bool:
+def onednn_rows() -> float:
+    """The most rows for which oneDNN is the faster."""
     processor = Path("/proc/cpuinfo")
-    prefers = (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and processor.is_file()
-        and "AuthenticAMD" in processor.read_text()
-    )
-    if prefers:
-        # Nearly every pack has a new row count, and so new kernels, which would pile up to 400 MB. oneDNN and
-        # torch's wrapper of it each have a cache, and read its size at their first product.
-        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, str(_CACHED_KERNELS))
-    return prefers
+    amd = processor.is_file() and "AuthenticAMD" in processor.read_text()
+    if not (amd and torch.backends.mkldnn.is_available()):
+        return 0
+    # Nearly every pack has a new row count, and so new kernels, which would pile up to 400 MB. oneDNN and
+    # torch's wrapper of it each have a cache, and read its size at their first product.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(_CACHED_KERNELS))
+    return {"AVX512": inf, "AVX2": 48}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,7 +56,7 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    return plain and weight.numel() >= SMALLEST_WEIGHT and len(x) > 0 and prefers_onednn()
+    return plain and weight.numel() >= SMALLEST_WEIGHT and 0 < len(x) <= onednn_rows()
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
@@ -65,9 +64,10 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     if rows > _FEW_ROWS:
         return _onednn(x, weight)
     # oneDNN repacks its second operand at every call, so that had better be the small one. Its rows then lie
-    # along vectors of 16, and filling those spares a new kernel each time that a sample ends.
-    if rows > 1 and rows % 16:
-        x = functional.pad(x, (0, 0, 0, -rows % 16))
+    # along vectors, and filling those spares a new kernel each time that a sample ends.
+    lanes = 16 if onednn_rows() == inf else 8
+    if rows > 1 and rows % lanes:
+        x = functional.pad(x, (0, 0, 0, -rows % lanes))
     return _onednn(weight, x.contiguous()).T[:rows].contiguous()
 
 

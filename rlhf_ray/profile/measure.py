@@ -73,7 +73,7 @@ def measure(
     if dtype == "auto":
         dtype = "bfloat16" if pool.device_type == "cuda" else "float32"
     times: dict[Probe, list[float]] = defaultdict(list)
-    shares, start = [], time.monotonic()
+    shares, start = list[float](), time.monotonic()
     for sweep in range(MOST_SWEEPS):
         if sweep and (time.monotonic() - start) * (sweep + 1) / sweep > seconds:
             break

@@ -74,7 +74,10 @@ def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | N
         parking.leave()
         parking.come_back()
 
-    once = {"all_reduce": partial(group.sum_, buffer), "send": there_and_back, "offload": park}[probe.kind]
+    def all_reduce() -> None:
+        group.sum_(buffer)
+
+    once = {"all_reduce": all_reduce, "send": there_and_back, "offload": park}[probe.kind]
     total = _seconds(lambda: [once() for _ in range(count)], mesh)
     return total / count / (2 if probe.kind == "send" else 1)
 

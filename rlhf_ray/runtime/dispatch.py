@@ -55,8 +55,8 @@ class Dispatcher:
         node, chunk = self.nodes[task.call.name], task.chunk
         finish: Finish = _nothing
         if isinstance(node, Generate):
-            part = record if chunk is None else record.new_part(node, chunk.number)
-            finish = self._call(node, step, record, part, chunk)
+            new = record if chunk is None else record.new_part(node, chunk.number)
+            finish = self._call(node, step, record, new, chunk)
         # Where generation ran whole, before a checkpoint or a change of plan, the last chunk takes it all.
         elif part := record.part_for(node, chunk):
             finish = (
@@ -85,7 +85,7 @@ class Dispatcher:
             sampler = node.name if isinstance(node, Generate) else node.sequences.sampler
             sampling = self.program.samplings[sampler] if sampler else None
             lr = self.program.lr_at(node.role, step) if isinstance(node, Train) else 0.0
-            request = Request(node, sampling, self.stream, record.position, lr, chunk.count if chunk else 1)
+            request = Request(node, sampling, self.stream, record.position, lr, chunk.total if chunk else 1)
             self._streams[node.name] = ActorGroup(self.deployed.pool, replica).call(
                 request, step, part.share(node.inputs)
             )

@@ -1,5 +1,7 @@
 """The hand-written forward and backward passes, against autograd in float64."""
 
+import math
+
 import pytest
 import torch
 from torch.nn import functional
@@ -26,7 +28,7 @@ def assert_same(ours, theirs, shapes, frozen=()):
 @pytest.mark.parametrize("rows", [0, 1, 7, 131])
 @pytest.mark.parametrize("frozen", [(), (0,), (1,)])
 def test_onednn_products_are_true_float32(rows, frozen, monkeypatch):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "onednn_rows", lambda: math.inf)
     assert_same(matmul.linear, functional.linear, [(rows, 257), (300, 257), (300,)], frozen)
 
 
@@ -36,7 +38,7 @@ def test_onednn_products_take_views(rows, monkeypatch):
     def on_views(linear):
         return lambda x, weight: linear(x[1:, 3:], weight[2:])
 
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "onednn_rows", lambda: math.inf)
     assert_same(on_views(matmul.linear), on_views(functional.linear), [(rows, 260), (300, 257)])
 
 

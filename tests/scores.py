@@ -1,0 +1,10 @@
+"""Reward functions. A reward's process imports their module, so this one imports nothing."""
+
+
+def vowels(completions, **_):
+    return [sum(letter in "aeiouAEIOU" for letter in text) + 0.1 * len(text) for text in completions]
+
+
+def logged_vowels(completions, log_metric, **_):
+    log_metric("length", sum(map(len, completions)) / len(completions))
+    return vowels(completions)
