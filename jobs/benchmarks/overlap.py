@@ -17,6 +17,7 @@ from typing import Any
 
 import rlhf_ray as rr
 from rlhf_ray.job import load_job
+from rlhf_ray.replanning import Replanner
 from rlhf_ray.runtime.connection import connected
 from rlhf_ray.runtime.pool import Pool
 
