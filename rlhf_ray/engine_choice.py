@@ -95,6 +95,8 @@ def _job_problem(node: Generate, flow: Dataflow, kind: str) -> str | None:
         return f"vLLM takes no generation.temperature between 0 and {LOWEST_TEMPERATURE}"
     if model.follows:
         return f"vLLM cannot hold {node.role}, which is a moving average"
+    if kind == "cpu" and model.shape.experts and flow.trainer(node.role):
+        return "vLLM's CPU build does not repack experts after an update, and so would misread them"
     sizes = CPU_HEAD_SIZES if kind == "cpu" else GPU_HEAD_SIZES
     if model.shape.splittable and model.shape.head_dim not in sizes:
         return f"vLLM has no {kind.upper()} kernel for attention heads of size {model.shape.head_dim}"

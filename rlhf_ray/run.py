@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -28,7 +29,10 @@ from .summary import Step
 if TYPE_CHECKING:
     from .experiment import Experiment
 
+log = logging.getLogger(__name__)
+
 MAX_NONFINITE_STEPS = 3  # in a row
+MAX_LOGPROB_GAP = 0.1
 
 
 class Run:
@@ -100,6 +104,12 @@ class Run:
             }
             metrics = times | summary.metrics(self._program, record)
             self._stop_if_diverged(metrics)
+            if number == 1 and metrics.get("logprob_gap", 0) > MAX_LOGPROB_GAP:
+                log.warning(
+                    "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
+                    "If the engine is vLLM, try generation.engine=builtin.",
+                    metrics["logprob_gap"],
+                )
             yield Step(number, metrics, summary.samples(self._program, record, number), record.events)
 
     def evaluate(self) -> dict[str, float]:

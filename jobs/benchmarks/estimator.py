@@ -39,8 +39,8 @@ PLANS: dict[str, Any] = {
     "DP": on(ACTOR + CRITIC, dp=2, zero=0),
     "TP": on(ACTOR + CRITIC, tp=2, sequence_parallel=False),
     "PP": on(ACTOR + CRITIC, pp=2),
-    "actor | critic": on(ACTOR, "0") | on(CRITIC, "1"),
-    "generation | the rest": on(ACTOR + CRITIC, "1") | on(("actor_gen",), "0"),
+    "actor and critic apart": on(ACTOR, "0") | on(CRITIC, "1"),
+    "generation apart": on(ACTOR + CRITIC, "1") | on(("actor_gen",), "0"),
     "DP, TP to train, sequence parallel": on(ACTOR + CRITIC, dp=2) | on(TRAIN, tp=2, sequence_parallel=True),
     "DP, ZeRO 1, recompute, offload": on(ACTOR + CRITIC, dp=2)
     | on(TRAIN, dp=2, zero=1, recompute=True, offload=True),

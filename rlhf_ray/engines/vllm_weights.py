@@ -71,8 +71,11 @@ class Receiver:
                 module.register_forward_hook(hide_spare_rows)
 
     def receive_weights(self) -> None:
+        has_head = any(
+            name.endswith("lm_head") for name, _ in self.get_model().named_modules(remove_duplicate=False)
+        )
         try:
-            self.reload_weights(weights_iterator=_receive(self._sender, self.device))
+            self.reload_weights(weights_iterator=_receive(self._sender, self.device, has_head))
         except BaseException:
             self._sender.close()  # or the sender would wait for a reply
             raise
@@ -80,11 +83,11 @@ class Receiver:
             torch.cuda.empty_cache()  # sleeping frees only weights and cache
 
 
-def _receive(connection: Connection, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+def _receive(connection: Connection, device: torch.device, has_head: bool) -> Iterator[tuple[str, Tensor]]:
     """Tensors as a checkpoint has them."""
     spec, contents = connection.recv()
     buffer = _open(connection, device)
-    embedding = _tied_embedding(spec)
+    embedding = _tied_embedding(spec) if has_head else None
     for bucket in contents:
         connection.recv_bytes()
         # vLLM keeps what it is given until a layer is complete, so it must never see the buffer itself.

@@ -24,6 +24,8 @@ LOOPBACK = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # it reports even that statistics are off
 }
+# Ray lowers its workers' priority, which lets any other program on the machine slow a step several times over.
+FAIR_SHARE = {"RAY_worker_niceness": "0"}
 # Without it, Ray Train's actors ask any Ray on their host whether a run is alive, and may end a healthy one.
 API_ADDRESS = "RAY_API_SERVER_ADDRESS"
 
@@ -84,7 +86,7 @@ def loopback_only() -> Iterator[None]:
         # Ray read this variable when it was imported.
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
-            with environment_with({**LOOPBACK, **token, "HOME": home}):
+            with environment_with({**LOOPBACK, **FAIR_SHARE, **token, "HOME": home}):
                 yield
         finally:
             ray_constants.ENABLE_RAY_CLUSTER = before

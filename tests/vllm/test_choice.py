@@ -10,8 +10,10 @@ import rlhf_ray as rr
 from planner.errors import PlanError
 from rlhf_ray.errors import JobError
 
+from .. import tiny
 from ..harness import CLUSTER, PROMPTS
 from ..scores import vowels
+from .conftest import EVEN
 
 INSTALLED = bool(importlib.util.find_spec("vllm"))  # then it is the CPU build
 needs_vllm = pytest.mark.skipif(not INSTALLED, reason="run `make test-vllm`")
@@ -33,6 +35,11 @@ def experiment(actor, **generation):
 def test_sampling_that_training_could_not_score_is_refused(actor, generation, message):
     with pytest.raises(JobError, match=message):
         experiment(actor, engine="vllm", **generation).plan(CLUSTER)
+
+
+def test_the_cpu_build_may_not_follow_experts(tmp_path):
+    with pytest.raises(JobError, match="does not repack experts"):
+        experiment(tiny.save_model(tmp_path, "mixtral", **EVEN), engine="vllm").plan(CLUSTER)
 
 
 def test_a_pinned_pipeline_is_refused(actor):

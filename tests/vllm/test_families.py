@@ -28,6 +28,7 @@ MULTI_HEAD = {"hidden_size": 64, "num_attention_heads": 2}
 SHAPES = {
     "gpt2": MULTI_HEAD | {"n_inner": 96},
     "gpt_neox": MULTI_HEAD | {"intermediate_size": 96},
+    "qwen2": EVEN | {"hidden_size": 128},  # vLLM takes its heads' size from this
     "qwen3_moe": EVEN | {"moe_intermediate_size": 32},
 }
 
@@ -37,6 +38,13 @@ def process():
     """One process for all, since importing vLLM is most of the cost."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
         yield executor
+
+
+def repack_experts(model):
+    """The CPU build leaves this out after an update, so jobs refuse it. Here it checks the experts' names."""
+    for module in model.modules():
+        if hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
 def respond(path, stock):
@@ -54,6 +62,7 @@ def respond(path, stock):
         options = {"dtype": torch.float32, "device": torch.device("cpu"), "timeout_seconds": 60}
         threads.submit(send_weights, connection, spec, vllm.buckets(spec.shape, 4), gather, **options)
         engine.update()
+    engine._llm.apply_model(repack_experts)
     requests = [Request(np.array(PROMPT), {0: 10, 1: 20})]
     return [each for ended in engine.generate(requests, Sampling(12, temperature=0.7)) for each in ended]
 
