@@ -42,14 +42,14 @@ class Launcher:
         (self._folder / "stop").touch()
 
     def close(self) -> None:
-        """Waits until the last controller's last words are in."""
+        """Waits until the last controller's last words are in, except on Ctrl-C."""
         self._closing = True
         Client(self._listener.address, "AF_UNIX").close()  # wakes the thread
-        self._thread.join(5)
+        self._thread.join(0.5 if isinstance(sys.exception(), KeyboardInterrupt) else 5)
         self._listener.close()
 
     def _serve(self) -> None:
-        while True:
+        while not self._closing:
             with self._listener.accept() as connection:
                 if self._closing:
                     return

@@ -41,7 +41,7 @@ TRAIN_SETTINGS = {
 }
 
 
-def supervise(orders: "Orders", environment: dict[str, str], progress: link.Progress) -> None:
+def supervise(orders: "Orders", environment: dict[str, str], progress: link.Progress, embedded: bool) -> None:
     """Returns when the run is done or was stopped by SIGTERM, and raises what the controller raised."""
     from .runtime.connection import environment_with
 
@@ -51,7 +51,7 @@ def supervise(orders: "Orders", environment: dict[str, str], progress: link.Prog
         launcher = link.Launcher(Path(folder), environment, orders, progress, limit)
         with closing(launcher), _signals(launcher), environment_with(TRAIN_SETTINGS):
             try:
-                _trainer(Path(folder), Path(orders.job.output).name, limit).fit()
+                _trainer(Path(folder), Path(orders.job.output).name, limit, embedded).fit()
             except SystemExit:  # how Ray Train ends a run that it has aborted on Ctrl-C
                 raise KeyboardInterrupt from None
             except (train.TrainingFailedError, ray.exceptions.RayError) as error:
@@ -66,11 +66,11 @@ def supervise(orders: "Orders", environment: dict[str, str], progress: link.Prog
     )
 
 
-def _trainer(folder: Path, name: str, max_restarts: int) -> DataParallelTrainer:
+def _trainer(folder: Path, name: str, max_restarts: int, embedded: bool) -> DataParallelTrainer:
     # The controller stays beside the launcher, where the job's files are. It claims no core, since a head node
     # often offers none. It never calls `ray.train.report`, which blocks: the run folder is the record.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return DataParallelTrainer(
+    return (_EmbeddedTrainer if embedded else DataParallelTrainer)(
         partial(_run_controller, folder),
         scaling_config=train.ScalingConfig(
             num_workers=1, resources_per_worker={"memory": 2**20}, label_selector=here
@@ -85,6 +85,11 @@ def _trainer(folder: Path, name: str, max_restarts: int) -> DataParallelTrainer:
             logging_config=train.LoggingConfig(log_level="CRITICAL"),
         ),
     )
+
+
+class _EmbeddedTrainer(DataParallelTrainer):
+    def _register_sigint_handler(self, *_: Any) -> None:
+        """A terminal's Ctrl-C also ends the dashboard, for which a graceful abort would wait. Ray ends anyway."""
 
 
 class _RetryOnlyLosses(train.UserCallback):

@@ -49,7 +49,7 @@ def train(job: Job, progress: Progress) -> None:
         # Ray Train takes seconds to import, which wrong input need not wait for.
         from .supervisor import supervise
 
-        supervise(Orders.of(job, experiment, plan), environment, progress)
+        supervise(Orders.of(job, experiment, plan), environment, progress, embedded=not external)
 
 
 def _report(folder: RunFolder) -> None:
