@@ -150,6 +150,8 @@ def _arguments(settings: Settings, gpu: bool) -> dict[str, Any]:
     block = GPU_BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
     # vLLM keeps a block for itself, and pads its groups of layers where their windows differ.
     blocks = -(-max(settings.kv_cache_tokens, 2 * settings.max_tokens) // block) + 2
+    # The CPU build fails on a seeded request whose prompt it has cut into chunks.
+    budget = settings.micro_batch_tokens if gpu else max(settings.micro_batch_tokens, settings.max_tokens)
     return {
         "model": str(weight_files(spec.path)[0].parent),
         "trust_remote_code": spec.trust_remote_code,
@@ -163,7 +165,8 @@ def _arguments(settings: Settings, gpu: bool) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # after temperature and masks
         "max_model_len": settings.max_tokens,
         "max_num_seqs": settings.max_sequences,
-        "max_num_batched_tokens": max(settings.micro_batch_tokens, settings.max_sequences),
+        "max_num_batched_tokens": max(budget, settings.max_sequences),
+        "enable_chunked_prefill": gpu,
         "enable_prefix_caching": True,
         "block_size": block,
         "kv_cache_memory_bytes": blocks * block * _cache_bytes(spec.shape, settings.tp, settings.dtype),

@@ -237,7 +237,7 @@ def _spawn(name: str) -> Any:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, ray.exceptions.RayTaskError):
-        return f"\n{error}"
+        return f"{error.cause!r:.200}\n{error}"
     if isinstance(error, TimeoutError):
         return f"{error}. If it needs that long, raise cluster.call_timeout."
     return f"its process died, perhaps for lack of memory.\n{error}"

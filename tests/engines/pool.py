@@ -65,12 +65,13 @@ class Pool:
 
 
 def _serve(rank, size, folder, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     import torch
     import torch.distributed as dist
 
     from rlhf_ray.engines.mesh import Meshes
+    from rlhf_ray.runtime.world import World
 
+    World("127.0.0.1", torch.device("cpu"))  # keeps gloo on loopback, and schedules it as in a worker
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
     meshes = Meshes("cpu", timedelta(seconds=SECONDS))

@@ -49,7 +49,9 @@ def repack_experts(model):
 
 def respond(path, stock):
     spec, engine = describe(path, head="lm", stock=stock), Engine()
-    settings = Settings(spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 256, trained=True)
+    settings = Settings(
+        spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
+    )  # a budget below the prompt
     whole = shards.pieces(spec.shape, Layout(), 0)
 
     def gather(into):
