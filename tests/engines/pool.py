@@ -1,7 +1,6 @@
 """A world of gloo processes on loopback that runs functions for tests."""
 
 import multiprocessing
-import os
 import tempfile
 import time
 import traceback
