@@ -90,6 +90,7 @@ def _trainer(folder: Path, name: str, max_restarts: int, embedded: bool) -> Data
 class _EmbeddedTrainer(DataParallelTrainer):
     def _register_sigint_handler(self, *_: Any) -> None:
         """A terminal's Ctrl-C also ends the dashboard, for which a graceful abort would wait. Ray ends anyway."""
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # even if it was started in the background
 
 
 class _RetryOnlyLosses(train.UserCallback):

@@ -107,7 +107,7 @@ def test_tensors_outlive_the_buffer_that_carried_them(actor):
         kwargs={"dtype": torch.float32, "device": cpu, "timeout_seconds": 30},
     )
     sender.start()
-    received = dict(_receive(theirs, cpu))
+    received = dict(_receive(theirs, cpu, has_head=True))
     sender.join()
     stored = load_file(f"{actor}/model.safetensors")
     stored["lm_head.weight"] = stored["model.embed_tokens.weight"]
