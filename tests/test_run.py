@@ -202,3 +202,33 @@ def test_a_damaged_or_newer_or_foreign_checkpoint_is_refused(models, pool, tmp_p
             run.restore(path)
         with pytest.raises(rr.JobError, match="not an earlier export"):
             run.export("actor", tmp_path)
+
+
+def test_200_steps_leave_the_driver_and_the_object_store_flat(models, pool):
+    import gc
+
+    import ray
+
+    def held():
+        gc.collect()
+        references = ray._private.worker.global_worker.core_worker.get_all_reference_counts()
+        return len(gc.get_objects()), len(references)
+
+    graph = rr.algorithms.grpo(models.actor, [scores.vowels], {"max_new_tokens": 2, "samples_per_prompt": 2})
+    with harness.start(rr.Experiment(graph, PROMPTS, batch_size=1), pool) as run:
+        assert sum(1 for _ in run.steps(40)) == 40
+        objects, references = held()
+        assert sum(1 for _ in run.steps(160)) == 160
+        assert held()[0] < objects + 800 and held()[1] < references + 40
+
+
+def test_reallocation_leaves_the_generators_weights_at_their_addresses(models, pool):
+    def addresses(worker):
+        return [tensor.data_ptr() for tensor in worker._replicas["actor_gen"].weights().values()]
+
+    graph = rr.algorithms.grpo(models.actor, [scores.vowels], GENERATION)
+    pins = {"actor_gen": {"devices": [0]}, "actor_train": {"devices": "1-2", "tp": 2}}
+    with harness.start(rr.Experiment(graph, PROMPTS, batch_size=1), pool, pins) as run:
+        before = pool.run("a test", lambda _, worker: worker.__ray_call__.remote(addresses), [0])
+        assert all(step.metrics["reallocated_bytes"] for step in run.steps(3))
+        assert pool.run("a test", lambda _, worker: worker.__ray_call__.remote(addresses), [0]) == before
