@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from planner.layout import Placement
 
 from ..models.decoder import Options
 from ..models.loading import load_pieces
+from .allocator import sparing_memory
 from .gradients import Gradients, own_rows
 from .messages import AdamW, Objective, Sequences
 from .microbatch import MicroBatch, MicroBatches, group_numbers
@@ -88,7 +90,8 @@ class Trainer:
         """
         self.replica.onload()
         self.onload()
-        with torch.enable_grad(), self._gradients.collecting():
+        allocator = sparing_memory() if self.placement.recompute else nullcontext()
+        with torch.enable_grad(), allocator, self._gradients.collecting():
             tally = self._passes(sequences, objective)
         self.replica.reshard()
         local = {name: (float(total), count) for name, (total, count) in tally.items()}
