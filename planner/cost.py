@@ -64,15 +64,15 @@ def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placeme
     if at.zero < 3:
         group = machine.spread(layout.dp, layout.tp, layout.size)
         reduction = 2 * machine.gather_seconds(gradient_bytes, group)
-        if at.zero and machine.engine.scatters_gradients:
+        if at.zero and machine.gpu and machine.engine.scatters_gradients:
             reduction = machine.scatter_seconds(gradient_bytes, group)
         # Only the last micro-batch's backward pass can hide it.
         seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
         if at.zero == 1:
             seconds += machine.all_gather_seconds(trained * machine.dtype_bytes, group)
-        if at.zero == 1 and not machine.gpu:  # each tensor has two collectives of its own, and two copies
+        if at.zero == 1 and not machine.gpu:  # each tensor is gathered by itself, with two copies
             tensors = TENSORS_PER_LAYER * max(stage.layers for stage, _ in part.kinds)
-            seconds += 3 * tensors * machine.gather_seconds(0, group)
+            seconds += tensors * machine.gather_seconds(0, group)
             seconds += 3 * trained * machine.dtype_bytes / machine.bandwidth
     shape = part.shape
     if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:

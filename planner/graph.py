@@ -28,6 +28,7 @@ class Work:
     minibatches: int = 1  # optimizer updates of a train call
     seconds: float = 0.0  # of a map, which the estimator cannot derive
     slowdown: float = 1.0  # of a placed call: its time as a run measured it, over its estimate
+    common_tokens: int = 0  # with which all prompts start, such as a system prompt
 
     @property
     def sequences(self) -> int:

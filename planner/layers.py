@@ -10,8 +10,8 @@ from .share import Share
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
-SMALL_WEIGHT = 2**16  # elements; smaller ones go through torch's own product, as experts and stock models do
-GRAPH_ROWS = 512  # a larger decode step is not recorded as a CUDA graph
+SMALL_WEIGHT = 2**16  # elements; smaller ones, not worth a kernel for each shape, take torch's own product
+GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded as a CUDA graph
 
 
 class Pass(NamedTuple):

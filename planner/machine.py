@@ -18,13 +18,14 @@ class Engine:
     chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
-    scatters_gradients: bool = True  # under ZeRO 1; otherwise they are all-reduced
+    scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced
     overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
     virtual_stages: int = 1  # interleaved pipeline stages per device
     balanced_stages: bool = False  # the head counts when layers are dealt to stages
 
 
 BUILTIN = Engine()
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # that a chunked head computes at once
 KEPT_LOGITS = 2**27  # of a micro-batch, which a chunked head keeps for the backward pass
 
 
@@ -66,7 +67,7 @@ class Machine:
     @cached_property
     def chunk_logits(self) -> float:
         """The most logits that the head makes at once."""
-        return inf if not self.engine.chunked_head else 2**27 if self.gpu else 2**25
+        return CHUNK_LOGITS["cuda" if self.gpu else "cpu"] if self.engine.chunked_head else inf
 
     @cached_property
     def gpu(self) -> bool:

@@ -13,7 +13,7 @@ from .workload import longest
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
 SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
-HEAP_SLACK = 0.3  # the same on a CPU, whose heap never shrinks
+HEAP_SLACK = 0.3  # the same on a CPU, whose heap never shrinks, except under recomputation
 
 
 def shares(machine: Machine, shape: ModelShape, at: Placement) -> Share:
@@ -66,7 +66,7 @@ def working_bytes(
     stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
     # Attention keeps queries and keys before and after their rotation, values, and its result.
     stored += (2 * shape.hidden + 3 * (part.query + part.key) + ffn) * machine.dtype_bytes
-    layer = tokens * stored
+    layer = tokens * stored + batches.repeated * 2 * part.key * machine.dtype_bytes
     if engine.attention == "stored":
         layer += 5 * tokens * sum(longest(work)) * part.query / shape.head_dim
 
@@ -92,7 +92,8 @@ def working_bytes(
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
     if not machine.gpu:
         items |= _host_copies(kind, part, stage, at, machine.dtype_bytes, "head gradient" in items)
-    items["allocator slack"] = (SLACK if machine.gpu else HEAP_SLACK) * sum(items.values())
+    heap = not machine.gpu and not at.recompute
+    items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
     if kind == "generate":
         cache = at.kv_cache_tokens or sequences * sum(longest(work))
         items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
@@ -116,9 +117,7 @@ def _host_copies(
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
     if kind == "train" and stage.first and not part.shape.lora_rank and not has_head:
         items["embedding gradient"] = part.embedding * dtype_bytes
-    if kind == "train" and at.zero == 1 and at.layout.dp > 1:  # gloo scatters a copy of each gradient
-        items["collective buffers"] = 4 * stage.trained
-    elif at.zero == 3 and at.layout.dp > 1:
+    if at.zero == 3 and at.layout.dp > 1:
         items["collective buffers"] = 2 * largest
     if at.offload:
         items["offload copies"] = largest

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 from .graph import Work
 
+WORTH_SHARING = (
+    32  # a prefix that saves under this fraction of the tokens saves less than its attention costs
+)
+
 
 class Batches(NamedTuple):
     """The micro-batches of the busiest DP rank in one mini-batch. Sizes are those of the mean one."""
@@ -15,6 +19,7 @@ class Batches(NamedTuple):
     scored: float  # tokens that reach the head
     pairs: float  # (query, key) pairs in attention
     peak_tokens: float  # of the largest one that may occur
+    repeated: float  # prompt tokens whose keys and values are copied for a further sample of their group
 
 
 def longest(work: Work) -> tuple[int, int]:
@@ -25,7 +30,10 @@ def longest(work: Work) -> tuple[int, int]:
 
 @lru_cache(maxsize=1 << 14)
 def pack(work: Work, sequences: int, budget: int, *, responses: bool = True, shared: bool = True) -> Batches:
-    """Packs one rank's sequences under a token budget. A micro-batch holds a group's prompt once."""
+    """Packs one rank's sequences under a token budget.
+
+    A micro-batch holds a group's prompt once, and the start that all prompts have in common too.
+    """
     prompt, response = max(work.prompt_tokens, 1.0), work.response_tokens * responses
     max_prompt, max_response = longest(work)
     max_response *= responses
@@ -46,9 +54,11 @@ def pack(work: Work, sequences: int, budget: int, *, responses: bool = True, sha
     most = groups * max_prompt + sequences * max_response
     peak = max(max_prompt + max_response, min(budget, most))
     scored = sequences * max(response, 1.0)
-    return Batches(
-        count, (prompts * prompt + sequences * response) / count, scored / count, pairs / count, peak
-    )
+    tokens = prompts * prompt + sequences * response
+    saved = (prompts - count) * min(work.common_tokens, prompt) * shared
+    tokens -= saved if saved * WORTH_SHARING >= tokens else 0
+    repeated = (sequences - prompts) * prompt if response else 0.0
+    return Batches(count, tokens / count, scored / count, pairs / count, peak, repeated / count)
 
 
 class Lengths(NamedTuple):

@@ -41,7 +41,7 @@ class Orders:
 
     @classmethod
     def of(cls, job: Job, experiment: Experiment, plan: Plan) -> Self:
-        experiment._check()
+        """From an experiment that has been checked."""
         known = {name: getattr(experiment, name) for name in ("_train", "_eval", "_engines")}
         return cls(job, known, experiment._program.specs, plan, f"rlhf-ray-{uuid.uuid4().hex[:6]}")
 
@@ -58,8 +58,7 @@ def control(
     limits = job.cluster.wait_seconds, job.cluster.call_timeout
     experiment = job.experiment()
     vars(experiment).update(orders.known)
-    vars(experiment._program)["specs"] = orders.specs
-    experiment._program.weights_checked = True
+    experiment._program.trust(orders.specs)
     with ExitStack() as stack:
         if pool is None:
             recovery.remove_placement_groups(orders.name)

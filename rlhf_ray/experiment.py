@@ -119,11 +119,14 @@ class Experiment:
         given, generates = self._workload, bool(self._program.samplers)
         prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
         response: tuple[float | None, int | None] = (given.new_tokens, given.new_tokens)
+        common = 0
         if not given.prompt_tokens:
-            prompt = self._train.lengths.prompt_mean, self._train.lengths.prompt_max
+            found = self._train.lengths
+            prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
         if not given.new_tokens and not generates:
             response = self._train.lengths.trained_mean, self._train.lengths.trained_max
-        return self._program.dataflow(self._batch_size, Lengths(*prompt, *response), given.reward_seconds)
+        lengths = Lengths(*prompt, *response, common)
+        return self._program.dataflow(self._batch_size, lengths, given.reward_seconds)
 
     @cached_property
     def _train(self) -> Dataset:

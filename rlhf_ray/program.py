@@ -35,6 +35,7 @@ class Lengths:
     max_prompt: int
     response: float | None  # None where only `max_new_tokens` bounds it
     max_response: int | None
+    common: int  # with which all prompts start
 
 
 class Program:
@@ -44,7 +45,7 @@ class Program:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
         self.steps: int | None = None  # where learning-rate schedules end
         self.longest_prompt = 0  # tokens, once the data has been read
-        self.weights_checked = False
+        self._weights_checked = False
         self.nodes: Mapping[str, Node] = dict(graph._nodes)
         used = {node.role for node in self.nodes.values() if not isinstance(node, Map)}
         self.models = {role: model for role, model in graph._models.items() if role in used}
@@ -134,12 +135,16 @@ class Program:
 
     def check_files(self) -> None:
         """Fetches and checks all that workers will load, before any of them starts."""
-        for role, spec in () if self.weights_checked else self.specs.items():
+        for role, spec in () if self._weights_checked else self.specs.items():
             check_weights(spec)
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
-        self.weights_checked = True
+        self._weights_checked = True
         _ = self.tokenizers, self.samplings
+
+    def trust(self, specs: dict[str, ModelSpec]) -> None:
+        """Takes the specs whose weights another process has checked."""
+        self.specs, self._weights_checked = specs, True
 
     def dataflow(self, rows: int, lengths: Lengths, reward_seconds: float) -> flow.Dataflow:
         """The planner's view of a step of that many rows."""
@@ -173,9 +178,8 @@ class Program:
             most = max(source.generation.max_new_tokens, lengths.max_response or 0)
         passes, updates = (node.epochs, node.epochs * node.minibatches) if isinstance(node, Train) else (1, 1)
         response = lengths.response or most
-        return flow.Work(
-            rows * passes, tokens.per_row, lengths.prompt, response, lengths.max_prompt, most, updates
-        )
+        sizes = lengths.prompt, response, lengths.max_prompt, most
+        return flow.Work(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
 
     def _shape(self, model: ModelHandle) -> ModelShape:
         """Until a model's files are needed anyway, a well-known one is planned by its name, with no download."""

@@ -30,6 +30,7 @@ class Lengths:
     trained_mean: float
     trained_max: int
     total_max: int
+    prompt_common: int = 0  # with which all prompts start
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +114,7 @@ class _Builder:
         self._columns: dict[str, None] = {}
         self._dropped = self._truncated = self._sequences = 0
         self._prompt_sum = self._trained_sum = self._prompt_max = self._trained_max = self._total_max = 0
+        self._common: np.ndarray | None = None
 
     def add(self, item: _Item, sequences: tuple[Tokens, ...]) -> None:
         if not all(len(tokens.ids) for tokens in sequences):
@@ -138,7 +140,7 @@ class _Builder:
                 f"{name}: all {self._dropped} rows are too long. "
                 "Raise data.max_prompt_tokens or data.max_tokens."
             )
-        if not self._records:
+        if self._common is None:
             raise JobError(f"{name} has no rows.")
         lengths = Lengths(
             prompt_mean=self._prompt_sum / self._sequences,
@@ -146,6 +148,7 @@ class _Builder:
             trained_mean=self._trained_sum / self._sequences,
             trained_max=self._trained_max,
             total_max=self._total_max,
+            prompt_common=len(self._common),
         )
         fingerprint = self._hash.hexdigest()[:32]
         return Dataset(
@@ -190,3 +193,5 @@ class _Builder:
             self._prompt_max = max(self._prompt_max, prompt)
             self._trained_max = max(self._trained_max, total - prompt)
             self._total_max = max(self._total_max, total)
+            common = (tokens.ids if self._common is None else self._common)[:prompt]
+            self._common = common[: np.append(common != tokens.ids[: len(common)], True).argmax()]

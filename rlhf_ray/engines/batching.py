@@ -1,14 +1,15 @@
 """Who computes what: DP shares and micro-batches. Pure, so every rank finds the same answer by itself."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
+from planner.workload import WORTH_SHARING
+
 _WORTH_SPLITTING = 0.95  # groups are cut between ranks only to take more than 5% off the slowest
-_WORTH_SHARING = 32  # a prefix under this fraction of a sequence saves less than its attention costs
 
 
 class Bundle(NamedTuple):
@@ -17,7 +18,7 @@ class Bundle(NamedTuple):
     members: tuple[int, ...]
     prefix: int = 0
 
-    def tokens(self, lengths: Sequence[int]) -> int:
+    def tokens(self, lengths: Sequence[int] | Mapping[int, int]) -> int:
         return self.prefix + sum(lengths[member] - self.prefix for member in self.members)
 
     def part(self, members: Sequence[int]) -> "Bundle":
@@ -33,12 +34,20 @@ def bundles(
         members = tuple(run)
         prefix = 0
         if share and len(members) > 1:
-            lengths = [len(tokens[member]) for member in members]
-            starts = np.stack([tokens[member][: min(lengths)] for member in members])
-            prefix = int(np.append((starts != starts[0]).any(0), True).argmax())
-            prefix = prefix if prefix * _WORTH_SHARING >= max(lengths) else 0
+            prefix = _common_length([tokens[member] for member in members])
+            prefix = prefix if prefix * WORTH_SHARING >= max(len(tokens[member]) for member in members) else 0
         found.append(Bundle(members, prefix))
     return found
+
+
+def stem(tokens: Sequence[np.ndarray], items: Sequence[Bundle]) -> int:
+    """How many first tokens the bundles of one pass compute once for all of them."""
+    lengths = {member: len(tokens[member]) for item in items for member in item.members}
+    common = _common_length([tokens[member] for member in lengths])
+    copies = sum(1 if item.prefix else len(item.members) for item in items)
+    return (
+        common if (copies - 1) * common * WORTH_SHARING >= sum(item.tokens(lengths) for item in items) else 0
+    )
 
 
 def shares(
@@ -92,6 +101,12 @@ def padded(
             rows = len(item.members)
         batches[-1].append(item)
     return [sorted(batch) for batch in batches]
+
+
+def _common_length(tokens: Sequence[np.ndarray]) -> int:
+    shortest = min(map(len, tokens))
+    starts = np.stack([each[:shortest] for each in tokens])
+    return int(np.append((starts != starts[0]).any(0), True).argmax())
 
 
 def _spread(items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int) -> list[list[Bundle]]:

@@ -12,6 +12,7 @@ from ..models.attention import causal_bias, masked_attention
 from ..models.families import Attention
 from ..models.flash import FlashDecoding
 from ..models.pack import Pack
+from .batching import Bundle, stem
 from .replica import Replica
 
 
@@ -39,14 +40,17 @@ class Prefill(Pack):
     """Runs each prompt once, and writes its keys and values to all its `slots`, one for each sample."""
 
     def __init__(self, cache: Cache, prompts: Sequence[np.ndarray], slots: Sequence[range]) -> None:
-        super().__init__([(0, [prompt]) for prompt in prompts], cache.data.device, cache.flash)
+        device, common = cache.data.device, stem(prompts, [Bundle((n,)) for n in range(len(prompts))])
+        super().__init__([(0, [prompt]) for prompt in prompts], device, cache.flash, common)
         self.read_at([[-1]] * len(prompts))
         self.cache, self.slots = cache, slots
+        self._unpacked = torch.as_tensor(np.concatenate(self.places), device=device)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
         for stored, new in zip(self.cache.layers[layer], (k, v), strict=True):
-            for slots, (own, _) in zip(self.slots, self.segments, strict=True):
-                stored[slots.start : slots.stop, : len(own)] = new[own.start : own.stop]
+            prompts = new.index_select(0, self._unpacked).split([len(places) for places in self.places])
+            for slots, prompt in zip(self.slots, prompts, strict=True):
+                stored[slots.start : slots.stop, : len(prompt)] = prompt
         return super().attend(layer, q, k, v, how)
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from planner.layers import GRAPH_ROWS
+
 from ..models.decoder import Options
 from .cache import Cache, Decode
 from .replica import Replica
@@ -19,7 +21,6 @@ from .replica import Replica
 log = logging.getLogger(__name__)
 
 Step = Callable[[], Tensor]
-MOST_ROWS = 512  # a larger step is long enough to hide its launches
 
 
 class CudaRecorder:
@@ -48,7 +49,7 @@ class Graphs:
     """A graph for each lane and each of a few batch sizes. A step is padded to the next size with free slots."""
 
     def __init__(self, replica: Replica, cache: Cache, lanes: Sequence[range]) -> None:
-        mesh, rows = replica.mesh, min(MOST_ROWS, max(map(len, lanes)))
+        mesh, rows = replica.mesh, min(GRAPH_ROWS, max(map(len, lanes)))
         self.key = _key(replica, cache, lanes)
         self.inputs = torch.zeros(2, rows, dtype=torch.long, device=mesh.device)
         self.hidden = torch.zeros(rows, replica.spec.shape.hidden, dtype=replica.dtype, device=mesh.device)
@@ -92,7 +93,7 @@ def graphs_for(replica: Replica, cache: Cache, lanes: Sequence[range]) -> Graphs
 
 
 def batch_sizes(slots: int) -> list[int]:
-    most = min(slots, MOST_ROWS)
+    most = min(slots, GRAPH_ROWS)
     return [*(size for size in (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384) if size < most), most]
 
 

@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from planner.machine import CHUNK_LOGITS, KEPT_LOGITS
 from planner.shards import split
 
 from ..models.collectives import Group
 from ..models.matmul import input_gradient, linear, weight_gradient
 from .messages import Sampling
 from .sampling import EXCLUDED, count_kept, restrict_, softcapped, truncates
-
-CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 27}  # float32 logits that are computed at once
-KEPT_LOGITS = 1 << 27  # and that wait for the backward pass
 
 
 class LogprobHead:

@@ -32,7 +32,8 @@ class MicroBatch:
         self.replica, self.sequences, self.filler = replica, sequences, sequences is _FILLER
         self.indices = np.array([member for bundle in bundles for member in bundle.members])
         contents = [(bundle.prefix, [inputs[member] for member in bundle.members]) for bundle in bundles]
-        self.pack = Pack(contents, replica.mesh.device, replica.flash)
+        stem = batching.stem(inputs, bundles) if replica.spec.shape.splittable else 0
+        self.pack = Pack(contents, replica.mesh.device, replica.flash, stem)
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
         read = [positions - 1 for positions in self.trained]

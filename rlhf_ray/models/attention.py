@@ -1,7 +1,7 @@
 """Causal attention over packed tokens, where a segment may also see a prefix that it shares with others."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,18 +17,38 @@ _FREE_SCORES = 1 << 13  # padding that costs less than one more call
 
 
 class Segment(NamedTuple):
-    """Rows of a pack: the queries, and the keys that come before them."""
+    """Rows of a pack: the queries, and the keys that come before them: the pack's first `stem`, then `prefix`."""
 
     own: range
     prefix: range = range(0)
+    stem: int = 0
 
     @property
     def keys(self) -> np.ndarray:
-        return np.r_[self.prefix.start : self.prefix.stop, self.own.start : self.own.stop]
+        return np.r_[: self.stem, self.prefix.start : self.prefix.stop, self.own.start : self.own.stop]
+
+    @property
+    def before(self) -> int:
+        return self.stem + len(self.prefix)
 
     @property
     def key_count(self) -> int:
-        return len(self.prefix) + len(self.own)
+        return self.before + len(self.own)
+
+
+class Repeat(torch.autograd.Function):
+    """`x[index]`, whose gradients are summed in float32: a shared row may have hundreds."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(index)
+        ctx.shape = x.shape
+        return x.index_select(0, index)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, *ctx.saved_tensors, grads[0].float()).to(grads[0].dtype), None
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:
@@ -80,22 +100,21 @@ class _Rows:
         self.in_order = np.array_equal(rows, np.arange(tokens))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x if self.in_order and len(x) == len(self.index) else x.index_select(0, self.index)
+        return x if self.in_order and len(x) == len(self.index) else Repeat.apply(x, self.index)
 
 
 class _Tile:
     """Segments padded on the right by repeating their last row, which causality hides from real queries."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        lengths = np.array([[len(segment.own)] for segment in segments])
-        self.offsets = np.array([[len(segment.prefix)] for segment in segments])
-        steps = np.minimum(np.arange(lengths.max()), lengths - 1)
-        self.real = np.arange(lengths.max()) < lengths
-        self.queries = steps + [[segment.own.start] for segment in segments]
-        self.positions = torch.as_tensor(steps + self.offsets, device=device)
-        self.first_positions = (steps + self.offsets).min(0)
-        width = np.arange((lengths + self.offsets).max())
-        self.keys = np.stack([segment.keys.take(width, mode="clip") for segment in segments])
+        self.offsets = np.array([[_first_query(segment)] for segment in segments])
+        starts, stops = np.array([(segment.before, segment.key_count) for segment in segments]).T[:, :, None]
+        positions = self.offsets + np.arange((stops - self.offsets).max())
+        self.real = (starts <= positions) & (positions < stops)
+        positions = np.minimum(positions, stops - 1)
+        self.positions, self.first_positions = torch.as_tensor(positions, device=device), positions.min(0)
+        self.keys = np.stack([segment.keys.take(np.arange(stops.max()), mode="clip") for segment in segments])
+        self.queries = np.take_along_axis(self.keys, positions, 1)
         self._biases: dict[int | None, Tensor] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
@@ -124,17 +143,23 @@ class _Tile:
         return masked_attention(q, k[:, :, low:high], v[:, :, low:high], bias, how)
 
 
+def _first_query(segment: Segment) -> int:
+    """A long segment runs the queries of a short prefix again, and drops them, so as to need no mask."""
+    return 0 if len(segment.own) > max(QUERY_BLOCK, 4 * segment.before) else segment.before
+
+
 def _tiles(segments: Sequence[Segment]) -> list[list[Segment]]:
     tiles: list[list[Segment]] = []
     queries = needed = 0
-    for segment in sorted(segments, key=lambda segment: (bool(segment.prefix), -segment.key_count)):
-        scores = len(segment.own) * segment.key_count
-        queries, needed = max(queries, len(segment.own)), needed + scores
-        if tiles and bool(tiles[-1][0].prefix) == bool(segment.prefix):
+    for segment in sorted(segments, key=lambda segment: (bool(_first_query(segment)), -segment.key_count)):
+        count = segment.key_count - _first_query(segment)
+        scores = count * segment.key_count
+        queries, needed = max(queries, count), needed + scores
+        if tiles and bool(_first_query(tiles[-1][0])) == bool(_first_query(segment)):
             padded = (len(tiles[-1]) + 1) * queries * tiles[-1][0].key_count
             if padded <= min(1.3 * needed + _FREE_SCORES, _TILE_SCORES):
                 tiles[-1].append(segment)
                 continue
         tiles.append([segment])
-        queries, needed = len(segment.own), scores
+        queries, needed = count, scores
     return tiles

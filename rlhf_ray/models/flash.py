@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Segment, TiledAttention
+from .attention import Repeat, Segment, TiledAttention
 from .families import Attention
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,12 @@ class FlashAttention:
         starts = [torch.as_tensor(np.cumsum([0, *one]), dtype=torch.int32, device=device) for one in counts]
         self.bounds = (*starts, *map(max, counts))
         self.keys = None
-        if any(segment.prefix for segment in segments):
+        if any(segment.before for segment in segments):
             self.keys = torch.as_tensor(np.concatenate([segment.keys for segment in segments]), device=device)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
         if self.keys is not None:
-            k, v = k.index_select(0, self.keys), v.index_select(0, self.keys)
+            k, v = Repeat.apply(k, self.keys), Repeat.apply(v, self.keys)
         return kernel(q.contiguous(), k.contiguous(), v.contiguous(), *self.bounds, how=how)
 
 

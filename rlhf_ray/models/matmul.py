@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-SMALLEST_WEIGHT = 1 << 16  # elements; below, compiling a kernel for each shape costs more than it saves
+from planner.layers import SMALL_WEIGHT
+
 _FEW_ROWS = 128  # as in a decode step
 _CACHED_KERNELS = 64
 
@@ -56,7 +57,7 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    return plain and weight.numel() >= SMALLEST_WEIGHT and 0 < len(x) <= onednn_rows()
+    return plain and weight.numel() >= SMALL_WEIGHT and 0 < len(x) <= onednn_rows()
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -15,23 +15,29 @@ from .flash import FlashAttention
 class Pack:
     """`bundles` are (length of the common prefix, the sequences that start with it).
 
+    All sequences start with the same `stem` tokens, such as a system prompt.
+
     `places[s][p]` is the row of position p of sequence s. `rows` are those that the head reads.
     """
 
     static = False
 
     def __init__(
-        self, bundles: Sequence[tuple[int, Sequence[np.ndarray]]], device: torch.device, flash: bool = False
+        self,
+        bundles: Sequence[tuple[int, Sequence[np.ndarray]]],
+        device: torch.device,
+        flash: bool = False,
+        stem: int = 0,
     ) -> None:
         self.sequences = [sequence for _, sequences in bundles for sequence in sequences]
         self.places: list[np.ndarray] = []
-        self.segments: list[Segment] = []
-        size = 0
+        self.segments, size = [Segment(range(stem))], stem
         for shared, sequences in bundles:
-            prefix = range(size, size := size + shared)
-            self.segments.append(Segment(prefix))
+            prefix = range(size, size := size + max(0, shared - stem))
+            self.segments.append(Segment(prefix, stem=stem))
             for sequence in sequences:
-                self.segments.append(Segment(range(size, size := size + len(sequence) - shared), prefix))
+                own = range(size, size := size + len(sequence) - stem - len(prefix))
+                self.segments.append(Segment(own, prefix, stem))
                 self.places.append(self.segments[-1].keys)
         self.segments = [segment for segment in self.segments if segment.own]
         table = np.empty((2, size), np.int64)

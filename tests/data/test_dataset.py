@@ -47,10 +47,18 @@ def test_a_pair_that_truncation_makes_useless_is_dropped(tokenizer):
     assert (len(data), data.dropped, data.truncated) == (1, 2, 1)
 
 
+@pytest.mark.parametrize(("prompts", "common"), [(["12345", "1234", "12395"], 3), (["12", "22"], 0)])
+def test_the_common_start_of_prompts(tokenizer, prompts, common):
+    rows = [{"prompt": prompt, "completion": "5"} for prompt in prompts]
+    assert load(rows, "texts", tokenizer).lengths.prompt_common == common
+
+
 def test_lengths_and_pickling(tokenizer):
     rows = [{"prompt": "1", "completion": "2345", "n": 1}, {"prompt": "1234", "completion": "56"}]
     data = pickle.loads(pickle.dumps(load(rows, "texts", tokenizer)))
-    assert data.lengths == Lengths(prompt_mean=2.5, prompt_max=4, trained_mean=4, trained_max=5, total_max=7)
+    assert data.lengths == Lengths(
+        2.5, prompt_max=4, trained_mean=4, trained_max=5, total_max=7, prompt_common=1
+    )
     assert data.column_names == ("n",)
     assert [each.prompt for each in data.take(np.array([1, 0, 1]))] == ["1234", "1", "1234"]
     assert data.take([0])[0].sequences[0].ids.dtype == np.int32

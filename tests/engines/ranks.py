@@ -25,11 +25,12 @@ def placed(mesh, **options):
     return Placement(range(mesh.layout.size), mesh.layout, **options)
 
 
-def sequences(groups=((7, (3, 9, 1)), (2, (12,)), (11, (4, 4)), (1, (2, 6))), seed=0):
-    """Groups of (prompt length, response lengths), with responses trained."""
+def sequences(groups=((7, (3, 9, 1)), (2, (12,)), (11, (4, 4)), (1, (2, 6))), seed=0, stem=0):
+    """Groups of (prompt length, response lengths), with responses trained. Prompts agree in their first `stem`."""
     random, tokens, masks, ids = np.random.default_rng(seed), [], [], []
     for group, (length, responses) in enumerate(groups):
         prompt = random.integers(3, 270, length)
+        prompt[:stem] = np.arange(10, 10 + length)[:stem]
         for response in responses:
             tokens.append(np.append(prompt, random.integers(3, 270, response)).astype(np.int32))
             masks.append(np.arange(length + response) >= length)

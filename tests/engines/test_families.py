@@ -1,10 +1,14 @@
 """Every family, in every kind of call and along every axis, against plain transformers in one process."""
 
+import numpy as np
 import pytest
 import torch
 
 from planner.layout import Layout
+from rlhf_ray.engines.builtin import generate
 from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.microbatch import MicroBatches
+from rlhf_ray.engines.replica import Replica
 from tests import tiny
 
 from . import plain, ranks
@@ -13,15 +17,16 @@ from .pool import Pool
 LAYOUTS = [Layout(), Layout(tp=2, pp=2), Layout(dp=2, tp=2), Layout(tp=4), Layout(dp=2, pp=2)]
 
 
-def check_gradients(pool, spec, reference, layouts):
-    batch = ranks.sequences()
-    batch.tokens[3][4] = tiny.EOS_ID  # also the pad token, whose embedding most families do not train
+def check_gradients(pool, spec, reference, layouts, batch=None, budget=24):
+    if batch is None:
+        batch = ranks.sequences()
+        batch.tokens[3][4] = tiny.EOS_ID  # also the pad token, whose embedding most families do not train
     loss = plain.weighted_loss(reference, batch)
     loss.backward()
     expected = plain.stored(reference, gradients=True)
     norm = torch.cat([gradient.flatten() for gradient in expected.values()]).norm().item()
     for layout in layouts:
-        results = pool.run(ranks.run_train, layout, spec, batch, micro_batch_tokens=24)
+        results = pool.run(ranks.run_train, layout, spec, batch, micro_batch_tokens=budget)
         moments = ranks.whole(spec, layout, [result["exp_avg"] for result in results])
         torch.testing.assert_close(plain.as_stored(spec, moments, factor=2), expected, atol=1e-5, rtol=1e-3)
         metrics = results[0]["metrics"][0]
@@ -49,6 +54,21 @@ def test_logprobs_and_greedy_tokens(pool, model, family):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradients(pool, model, family):
     check_gradients(pool, model(family), plain.load(model(family).path), LAYOUTS)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])
+def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
+    spec, reference = model(family), plain.load(model(family).path)
+    batch = ranks.sequences([(9, (3, 5)), (6, (4,)), (12, (2, 2, 7)), (8, (6,))], stem=6)
+    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
+    # The stem, the rest of each prompt, and each response but for its last token.
+    assert len(MicroBatches(replica, batch, ranks.ONE)[0].pack.tokens) == 6 + (3 + 0 + 6 + 2) + (29 - 7)
+    check_gradients(pool, spec, reference, LAYOUTS[:3], batch, budget=100)
+
+    prompts, keys = [batch.tokens[n][:length] for n, length in enumerate((9, 9, 6, 12))], range(8)
+    responses = generate(replica, prompts, 2, np.array(keys), Sampling(5, temperature=0), ranks.ONE)
+    found = [response.tokens.tolist() for response in sorted(responses, key=lambda one: one.index)]
+    assert found == [plain.greedy(reference, prompts[key // 2], 5) for key in keys]
 
 
 def test_all_three_axes_at_once(model):

@@ -30,7 +30,7 @@ def test_a_plan_changes_nothing(pool, model, seed):
     ]
     options = {name: pick.random() < 0.5 for name in ("recompute", "sequence_parallel", "offload")}
     options |= {"zero": pick.choice([0, 1, 3]), "micro_batch_tokens": pick.choice([1, 12, 99])}
-    batch = ranks.sequences(groups)
+    batch = ranks.sequences(groups, stem=seed)
     results = pool.run(ranks.run_train, layout, spec, batch, steps=2, **options)
     expected = ranks.run_train(ranks.alone(), spec, batch, steps=2)
     moments = [result["exp_avg"] for result in results]

@@ -30,10 +30,12 @@ def by_definition(q, k, v, scale, window=None, softcap=None):
 
 @pytest.mark.parametrize("block", [4, 512])
 @pytest.mark.parametrize("how", [Attention(0.3), Attention(0.3, window=5), Attention(0.3, 7, softcap=1.5)])
-def test_packed_attention_and_its_gradients(monkeypatch, block, how):
+@pytest.mark.parametrize("stem", [0, 1, 8])
+def test_packed_attention_and_its_gradients(monkeypatch, block, how, stem):
     monkeypatch.setattr(attention, "QUERY_BLOCK", block)
-    bundles = [(6, [6, 9, 23]), (0, [1]), (0, [150]), (0, [14]), (11, [12, 20])]
-    pack = Pack([(prefix, [np.zeros(n) for n in lengths]) for prefix, lengths in bundles], CPU)
+    bundles = [(6, [8, 9, 23]), (0, [stem or 1]), (0, [150]), (0, [140]), (0, [14]), (11, [11, 12, 20, 70])]
+    pack = Pack([(prefix, [np.zeros(n) for n in lengths]) for prefix, lengths in bundles], CPU, stem=stem)
+    assert [len(places) for places in pack.places] == [n for _, lengths in bundles for n in lengths]
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(len(pack.tokens), n, 8, generator=generator, requires_grad=True) for n in (4, 2, 2)]
     found = pack.attend(0, *inputs, how)[np.concatenate(pack.places)]
@@ -41,6 +43,12 @@ def test_packed_attention_and_its_gradients(monkeypatch, block, how):
     torch.testing.assert_close(found, expected)
     weights = torch.randn(found.shape, generator=generator)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in (found, expected)))
+
+
+def test_the_gradient_of_a_row_that_many_share_is_not_rounded_away():
+    row = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    attention.Repeat.apply(row, torch.zeros(1024, dtype=torch.long)).sum().backward()
+    assert row.grad.item() == 1024  # a sum in bfloat16 stops at 256
 
 
 @pytest.fixture

@@ -61,6 +61,12 @@ def test_training_is_three_passes_four_with_recomputation_and_two_with_lora():
     )
 
 
+def test_a_common_start_is_paid_once_for_each_micro_batch():
+    critic, work = replace(LLAMA_8B, labels=1), replace(WORK, common_tokens=256)
+    whole, shared = (seconds("train", critic, each, ARITHMETIC) for each in (WORK, work))
+    assert shared / whole == pytest.approx((4096 - 3 * 256) / 4096, rel=0.001)
+
+
 def test_a_pipeline_pays_its_bubble_and_its_longest_stage():
     critic = replace(LLAMA_8B, labels=1)
     whole = seconds("train", critic, hardware=ARITHMETIC)  # 16 micro-batches
