@@ -121,7 +121,7 @@ def cpu(cores: int, memory_bytes: int) -> Hardware:
     )
 
 
-# Efficiencies, fixed costs and links come from `python -m jobs.benchmarks.fit`; docs/planner.md credits
+# Efficiencies, fixed costs and links come from `python -m jobs.benchmarks.fit`; docs/planner-accuracy.md credits
 # the measurements. The network is one InfiniBand port per GPU, at 80% of its line rate.
 H100 = Hardware(
     name="h100",

@@ -18,19 +18,21 @@ PALETTE = ("#8ec5f0", "#9fd8a8", "#f5d27f", "#d3b3ec", "#f4a98c", "#8fdad5", "#f
 GREY = "#c3c8d0"
 WIDTH = 1000  # of every drawing, in its own units
 
-_templates = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.globals |= {
-    "span": span,
-    "duration": report.duration,
-    "size": report.size,
-    "options": report.options,
-}
+
+def templates(package: str, **names: object) -> Environment:
+    """Those of a package. They escape what they print, and may use `names`."""
+    found = Environment(
+        loader=PackageLoader(package),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    found.globals |= {"span": span, "duration": report.duration, **names}
+    return found
+
+
+_templates = templates("planner", size=report.size, options=report.options)
 
 
 def page(plan: Plan, flow: Dataflow) -> str:

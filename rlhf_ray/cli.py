@@ -56,12 +56,11 @@ def plan(
     """Search for the fastest plan that fits, and explain it. Needs no Ray, GPU or weights."""
     from planner import report, search
 
-    from .hardware import local_cluster
     from .job import load_job
 
     job = load_job(job_file, overrides or [])
     experiment = job.experiment()
-    cluster = job.cluster.resolve(local_cluster)
+    cluster = job.cluster.resolve()
     options: dict[str, Any] = {"seed": job.seed, "dtype_bytes": experiment._dtype_bytes}
     if sweep is not None:
         if out or html or not all(size.strip().isdigit() and int(size) for size in sweep.split(",")):

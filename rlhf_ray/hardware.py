@@ -22,13 +22,13 @@ def local_cluster() -> Cluster:
     return Cluster(1, min(host.cores, MAX_CPU_DEVICES), host)
 
 
-def ray_cluster(kind: str | None = None) -> Cluster:
-    """The largest set of like nodes: those with GPUs, unless there are none or `kind` is "cpu"."""
+def ray_cluster(cpu: bool = False) -> Cluster:
+    """The largest set of like nodes: those with GPUs, unless there are none or `cpu` is set."""
     import ray
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     with_gpus = Counter((int(node["GPU"]), _accelerator(node)) for node in nodes if node.get("GPU", 0) >= 1)
-    if with_gpus and kind != "cpu":
+    if with_gpus and not cpu:
         (gpus, name), count = max(with_gpus.items(), key=lambda item: item[0][0] * item[1])
         return Cluster(count, gpus, _gpu(name, None))
     with_cpus = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1, "memory": 2**34}]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from .data import resolve_source
 from .errors import JobError
 from .experiment import Dtype, Experiment
 from .graph import Graph
+from .hardware import local_cluster, ray_cluster
 from .settings import Data, Generation, Model, Reward, Settings, Workload, parse, unknown
 from .user_code import load_object, user_traceback
 
@@ -48,10 +49,11 @@ class Devices(Settings):
     wait_seconds: NonNegativeFloat = 30
     call_timeout: PositiveFloat = 1800
 
-    def resolve(self, find: Callable[[], Cluster]) -> Cluster:
+    def resolve(self, on_ray: bool = False) -> Cluster:
+        """On the Ray cluster that is connected, or else on this machine."""
         if self.device and self.devices_per_node:
             return Cluster(self.nodes or 1, self.devices_per_node, self.device)  # type: ignore[arg-type]
-        found = find()
+        found = ray_cluster(cpu=self.device == "cpu") if on_ray else local_cluster()
         nodes = self.nodes or (1 if self.devices_per_node else found.nodes)
         return Cluster(nodes, self.devices_per_node or found.devices_per_node, self.device or found.device)  # type: ignore[arg-type]
 

@@ -12,8 +12,8 @@ from ray.util.metrics import Gauge
 from planner.plan import Plan
 
 from .runtime import probes
-from .runtime.dispatch import Event
 from .runtime.pool import Pool
+from .runtime.record import Event
 
 MEMORY_SECONDS = 10.0  # between two questions to the workers
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .files import atomic_file
-from .runtime.dispatch import Event
+from .runtime.record import Event
 
 VERSION = 1
 KEPT_STEPS = 50  # the latest

@@ -8,7 +8,6 @@ from pathlib import Path
 from . import trackers
 from .controller import Orders
 from .errors import JobError
-from .hardware import local_cluster, ray_cluster
 from .job import Job
 from .link import Progress
 from .run_folder import RunFolder, identity
@@ -35,8 +34,7 @@ def train(job: Job, progress: Progress) -> None:
     with ExitStack() as stack:
         if external := connection.is_external():
             stack.enter_context(connection.connected())
-        kind = "cpu" if job.cluster.device == "cpu" else None
-        cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
+        cluster = job.cluster.resolve(on_ray=external)
         connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
         plan = experiment.plan(cluster, job.plan, streaming=job.streaming)
         connection.refuse_beyond_this_machine(cluster, plan.devices[-1])

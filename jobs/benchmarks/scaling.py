@@ -23,7 +23,7 @@ from .speed import seconds, table
 from .speed_workloads import Workload
 
 WORDS = 2048
-BASE = Workload("Base", "grpo", 4, 1, samples=4, new_tokens=48, kl_coef=0.04, prompt_words=32)
+BASE = Workload("Base", "grpo", 4, (), samples=4, new_tokens=48, kl_coef=0.04, prompt_words=32)
 CASES = [
     BASE,
     replace(BASE, title="10x the batch", rows=40),

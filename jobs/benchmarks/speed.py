@@ -12,8 +12,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -47,11 +45,10 @@ def flops_per_second(product: Callable[[torch.Tensor, torch.Tensor], torch.Tenso
 def measure_trl(workload: Workload, rows: list[Row], arguments: argparse.Namespace) -> Result:
     python, steps = arguments.trl_python, arguments.trl_steps or arguments.steps
     tries = [
-        speed_trl.measure(python, replace(workload, trl_micro_batch=size), rows, arguments.model, steps)
-        | {"micro_batch": size}
-        for size in arguments.trl_micro_batches or [workload.trl_micro_batch]
+        speed_trl.measure(python, workload, rows, arguments.model, steps, size)
+        for size in arguments.trl_micro_batches or workload.trl_micro_batches
     ]
-    return {"trl": min(tries, key=seconds)}
+    return {"trl": min(tries, key=seconds), "trl_tries": tries}
 
 
 def measure_ours(workload: Workload, rows: list[Row], arguments: argparse.Namespace) -> Result:
@@ -113,11 +110,11 @@ def main() -> None:
     parser.add_argument("pairs", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that warms up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that warms up")
     parser.add_argument("--devices", type=int, default=2, help="CPU devices that the search may use")
     parser.add_argument("--trl-python", default=sys.executable, help="an interpreter that has TRL")
     parser.add_argument("--trl-steps", type=int, help="its timed steps, if not as many as ours")
-    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="try these, and report the fastest")
+    parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="sizes to try; the fastest counts")
     parser.add_argument("--out", type=Path, default=Path(os.devnull), help="gets each result as it comes")
     arguments = parser.parse_args()
 
@@ -127,15 +124,16 @@ def main() -> None:
     results: list[Result] = [{"title": workload.title} for workload in workloads]
     keep_freed_memory()
     plain_rate = best_rate = 0.0
-    for measure, context in ((measure_ours, connection.connected), (measure_trl, nullcontext)):
+    for workload, rows, result in zip(workloads, batches, results, strict=True):
+        print(workload.title, file=sys.stderr)
         plain_rate = max(plain_rate, flops_per_second(torch.nn.functional.linear))
         best_rate = max(best_rate, plain_rate, flops_per_second(linear))
-        with context():  # Ray is gone before TRL starts
-            for workload, rows, result in zip(workloads, batches, results, strict=True):
-                print(f"{measure.__name__}: {workload.title}", file=sys.stderr)
-                result.update(measure(workload, rows, arguments))
-                with arguments.out.open("a") as file:
-                    print(json.dumps(result | {"rates": [plain_rate, best_rate]}), file=file)
+        # The two sides take turns, since a shared machine's speed drifts. Ray is gone before TRL starts.
+        with connection.connected():
+            result |= measure_ours(workload, rows, arguments)
+        result |= measure_trl(workload, rows, arguments)
+        with arguments.out.open("a") as file:
+            print(json.dumps(result | {"rates": [plain_rate, best_rate]}), file=file)
     print(
         f"{torch.get_num_threads()} cores, float32: {plain_rate / 1e9:.0f} GFLOP/s in torch's matrix product, "
         f"and {best_rate / 1e9:.0f} at best.\n"

@@ -24,11 +24,13 @@ def require(python: str) -> None:
         raise SystemExit(f"{python} has no TRL. Run `pip install '.[benchmarks]'`, or give --trl-python.")
 
 
-def measure(python: str, workload: Workload, rows: list[Row], model: str, steps: int) -> dict[str, Any]:
+def measure(
+    python: str, workload: Workload, rows: list[Row], model: str, steps: int, micro_batch: int
+) -> dict[str, Any]:
     """One warm-up step and `steps` timed ones, under the interpreter `python`."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "exchange.json")
-        file.write_text(json.dumps([asdict(workload), rows, model, steps]))
+        file.write_text(json.dumps([asdict(workload), rows, model, steps, micro_batch]))
         ended = subprocess.run(
             [python, "-m", "jobs.benchmarks.speed_trl", file],
             cwd=Path(__file__).parents[2],
@@ -41,7 +43,9 @@ def measure(python: str, workload: Workload, rows: list[Row], model: str, steps:
         return json.loads(file.read_text())
 
 
-def train(workload: Workload, rows: list[Row], model: str, steps: int, folder: str) -> dict[str, Any]:
+def train(
+    workload: Workload, rows: list[Row], model: str, steps: int, micro_batch: int, folder: str
+) -> dict[str, Any]:
     import datasets
     import transformers
     import trl
@@ -60,8 +64,8 @@ def train(workload: Workload, rows: list[Row], model: str, steps: int, folder: s
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "learning_rate": LEARNING_RATE,
-        "per_device_train_batch_size": workload.trl_micro_batch,
-        "gradient_accumulation_steps": workload.rows * workload.samples // workload.trl_micro_batch,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.rows * workload.samples // micro_batch,
         "train_sampling_strategy": "sequential",
         "max_steps": 1 + steps,
         "logging_steps": 1,
@@ -87,6 +91,7 @@ def train(workload: Workload, rows: list[Row], model: str, steps: int, folder: s
     first = trainer.state.log_history[0]
     return {
         "version": trl.__version__,
+        "micro_batch": micro_batch,
         "step_seconds": [end - start for start, end in pairwise(ends)],
         "peak_bytes": peak_bytes(),
         "tokens": first["num_tokens"],
@@ -96,5 +101,5 @@ def train(workload: Workload, rows: list[Row], model: str, steps: int, folder: s
 
 if __name__ == "__main__":
     exchange = Path(sys.argv[1])
-    fields, rows, model, steps = json.loads(exchange.read_text())
-    exchange.write_text(json.dumps(train(Workload(**fields), rows, model, steps, str(exchange.parent))))
+    fields, rows, model, steps, size = json.loads(exchange.read_text())
+    exchange.write_text(json.dumps(train(Workload(**fields), rows, model, steps, size, str(exchange.parent))))

@@ -17,7 +17,7 @@ class Workload:
     title: str
     algorithm: Literal["grpo", "sft", "dpo"]
     rows: int
-    trl_micro_batch: int  # the fastest that we found, in samples or pairs
+    trl_micro_batches: tuple[int, ...]  # to try, in samples or pairs
     samples: int = 1
     new_tokens: int = 0  # exactly
     kl_coef: float = 0.0
@@ -25,10 +25,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "groups": Workload("GRPO, groups", "grpo", 4, 8, samples=8, new_tokens=32, kl_coef=0.04),
-    "long": Workload("GRPO, long", "grpo", 8, 8, samples=2, new_tokens=96, prompt_words=6),
-    "sft": Workload("SFT", "sft", 16, 4),
-    "dpo": Workload("DPO", "dpo", 8, 1),
+    "groups": Workload("GRPO, groups", "grpo", 4, (4, 8, 16), samples=8, new_tokens=32, kl_coef=0.04),
+    "long": Workload("GRPO, long", "grpo", 8, (4, 8, 16), samples=2, new_tokens=96, prompt_words=6),
+    "sft": Workload("SFT", "sft", 16, (1, 2, 4)),
+    "dpo": Workload("DPO", "dpo", 8, (1, 2)),
 }
 
 

@@ -47,8 +47,8 @@ class Repeat(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        total = grads[0].new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, *ctx.saved_tensors, grads[0].float()).to(grads[0].dtype), None
+        (index,), total = ctx.saved_tensors, grads[0].new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(0, index, grads[0].float()).to(grads[0].dtype), None
 
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:

@@ -11,7 +11,6 @@ from rich.table import Table
 from planner.cluster import Cluster
 from planner.hardware import Hardware
 
-from ..hardware import local_cluster, ray_cluster
 from ..job import Job
 from ..runtime import connection
 from ..runtime.pool import Pool
@@ -30,8 +29,7 @@ def profile_job(job: Job, console: Console) -> None:
     with ExitStack() as stack:
         if external := connection.is_external():
             stack.enter_context(connection.connected())
-        kind = "cpu" if job.cluster.device == "cpu" else None
-        cluster = job.cluster.resolve(lambda: ray_cluster(kind) if external else local_cluster())
+        cluster = job.cluster.resolve(on_ray=external)
         sample = sample_of(cluster)
         if not external:
             connection.refuse_beyond_this_machine(sample, sample.size - 1)

@@ -70,8 +70,7 @@ def measure(
     pool.grow({"profile": Placement(range(cluster.size))}, cluster)
     if cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
         raise JobError(f"cluster: {cluster} cannot be measured, since torch finds no CUDA in the workers.")
-    if dtype == "auto":
-        dtype = "bfloat16" if pool.device_type == "cuda" else "float32"
+    dtype = pool.dtype(dtype)
     times: dict[Probe, list[float]] = defaultdict(list)
     shares, start = list[float](), time.monotonic()
     for sweep in range(MOST_SWEEPS):

@@ -6,10 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import yaml
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from planner.cluster import span
-from planner.page import PALETTE, timeline_svg
+from planner.page import PALETTE, templates, timeline_svg
 from planner.plan import Plan, Span
 from planner.report import duration
 
@@ -19,14 +17,7 @@ from .samples import read_samples
 
 Read = TypeVar("Read")
 
-_templates = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.globals |= {"span": span, "duration": duration, "number": number, "curves": curves}
+_templates = templates("rlhf_ray.report", number=number, curves=curves)
 
 
 def page(run: Path) -> str:

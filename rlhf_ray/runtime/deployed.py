@@ -33,7 +33,7 @@ class Deployed:
         self.pool, self._program = pool, program
         engine_choice.require_installed(program, plan.cluster.hardware.kind)
         pool.grow(plan.calls, plan.cluster)
-        self._dtype = dtype if dtype != "auto" else "bfloat16" if pool.device_type == "cuda" else "float32"
+        self._dtype = pool.dtype(dtype)
         if plan.cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
             log.warning(
                 "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."

@@ -74,6 +74,10 @@ class Pool:
                 self._remove(cell)
             self._join()
 
+    def dtype(self, given: str) -> str:
+        """What "auto" means on these devices."""
+        return given if given != "auto" else "bfloat16" if self.device_type == "cuda" else "float32"
+
     def threads(self, placements: Mapping[str, Placement]) -> dict[int, int]:
         """The cores of a node are shared evenly among its devices that the plan uses."""
         used = _used(placements)

@@ -71,7 +71,7 @@ def write(folder, models):
 def orders(file, **changes):
     job = load_job(file, [f"{key}={json.dumps(value)}" for key, value in changes.items()])
     experiment = job.experiment()
-    plan = experiment.plan(job.cluster.resolve(None), job.plan)
+    plan = experiment.plan(job.cluster.resolve(), job.plan)
     experiment._check()
     return Orders.of(job, experiment, plan)
 
