@@ -55,6 +55,11 @@ def concurrency(work: Work, sequences: int, at: Placement) -> int:
     return max(1, min(sequences, at.kv_cache_tokens // sum(longest(work))))
 
 
+def adds_in_place(machine: Machine, shape: ModelShape, at: Placement) -> bool:
+    """Whether products add their weights' gradients to the sums themselves."""
+    return machine.dtype_bytes == 4 and shape.splittable and (at.zero < 3 or at.layout.dp == 1)
+
+
 def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placement) -> float:
     """One mini-batch: a pipeline flush, the reduction of gradients and the optimizer's step."""
     layout = at.layout
@@ -104,7 +109,9 @@ def _pipeline_seconds(
         seconds += machine.serial(machine.hardware.pass_seconds) * (1 + 2 * backward)
         if backward and stage.first and not machine.gpu and not part.shape.lora_rank:
             # The embedding's gradient starts as a whole table of zeros, which is added to a tied head's.
-            touches = 4 if stage.last and part.shape.tied else 1
+            touches = (
+                4 if stage.last and part.shape.tied and not adds_in_place(machine, part.shape, at) else 1
+            )
             seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
         if at.zero == 3 and layout.dp > 1:
             # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
@@ -119,7 +126,8 @@ def _pipeline_seconds(
                 seconds += (1 + 2 * backward) * 2 * units * machine.serial(machine.hardware.launch_seconds)
         if backward and (at.zero < 3 or layout.dp == 1 or not machine.gpu):
             # Each micro-batch's gradient is added to the float32 sum.
-            seconds += stage.trained * (machine.dtype_bytes + 8) / machine.bandwidth
+            apart = 0 if adds_in_place(machine, part.shape, at) else machine.dtype_bytes
+            seconds += stage.trained * (apart + 8) / machine.bandwidth
         total, slowest = total + count * seconds, max(slowest, seconds)
     return batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
 

@@ -3,7 +3,7 @@
 from math import ceil
 from typing import NamedTuple
 
-from .cost import concurrency, micro_batches, rank_sequences
+from .cost import adds_in_place, concurrency, micro_batches, rank_sequences
 from .graph import Kind, Work
 from .layout import Placement
 from .machine import KEPT_LOGITS, Machine
@@ -81,7 +81,8 @@ def working_bytes(
     elif stage.last and shape.splittable:
         scored = tokens * min(1.0, batches.scored / batches.tokens)
         items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)
-        if kind == "train" and engine.chunked_head and not shape.lora_rank:
+        apart = engine.chunked_head and not adds_in_place(machine, shape, at)
+        if kind == "train" and apart and not shape.lora_rank:
             items["head gradient"] = part.outputs * shape.hidden * (4 + machine.dtype_bytes)
     elif stage.last:  # a stock forward pass gives logits for every token
         items["logits"] = tokens * part.outputs * LOGIT_BYTES

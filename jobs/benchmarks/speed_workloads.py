@@ -25,9 +25,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "groups": Workload("GRPO, groups", "grpo", 4, (4, 8, 16), samples=8, new_tokens=32, kl_coef=0.04),
-    "long": Workload("GRPO, long", "grpo", 8, (4, 8, 16), samples=2, new_tokens=96, prompt_words=6),
-    "sft": Workload("SFT", "sft", 16, (1, 2, 4)),
+    "groups": Workload("GRPO, groups", "grpo", 4, (8, 16), samples=8, new_tokens=32, kl_coef=0.04),
+    "long": Workload("GRPO, long", "grpo", 8, (8, 16), samples=2, new_tokens=96, prompt_words=6),
+    "sft": Workload("SFT", "sft", 16, (2, 4)),
     "dpo": Workload("DPO", "dpo", 8, (1, 2)),
 }
 

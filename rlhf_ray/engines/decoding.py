@@ -201,7 +201,7 @@ class Decoder:
     def _logits(self, output: Tensor) -> Tensor:
         """Whole rows on every TP rank, so that all draw the same tokens."""
         spec, tp, model = self.replica.spec, self.mesh.tp, self.replica.model
-        logits = linear(output, model.head_weight)  # type: ignore[arg-type]
+        logits = linear(output, model.head_weight).contiguous()  # type: ignore[arg-type]
         if tp.size > 1:
             widths = [len(split(spec.shape.vocab, tp.size, rank)) for rank in range(tp.size)]
             parts = tp.gather(functional.pad(logits, (0, widths[0] - logits.shape[1]))[None])

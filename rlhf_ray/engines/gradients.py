@@ -59,9 +59,15 @@ class Gradients:
             parameter.register_post_accumulate_grad_hook(partial(self._add, name))
             for name, parameter in self._parameters.items()
         ]
+        # Products add to the sums themselves, unless their type is another, or FSDP must see each gradient.
+        direct = self.replica.dtype == torch.float32 and not self.replica.sharded
+        for name, parameter in self._parameters.items():
+            vars(parameter)["gradient_sum"] = self._sums[name] if direct else None
         try:
             yield
         finally:
+            for parameter in self._parameters.values():
+                del vars(parameter)["gradient_sum"]
             for hook in hooks:
                 hook.remove()
         self._ready = set(self._parameters)

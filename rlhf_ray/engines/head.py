@@ -12,7 +12,7 @@ from planner.machine import CHUNK_LOGITS, KEPT_LOGITS
 from planner.shards import split
 
 from ..models.collectives import Group
-from ..models.matmul import input_gradient, linear, weight_gradient
+from ..models.matmul import gradient_sum, input_gradient, linear, weight_gradient
 from .messages import Sampling
 from .sampling import EXCLUDED, count_kept, restrict_, softcapped, truncates
 
@@ -100,7 +100,7 @@ class _Logprobs(torch.autograd.Function):
         peak, chosen, mass, moment = local[0]
         # Under a soft cap, the backward pass needs the logits themselves.
         keeps = any(ctx.needs_input_grad) and weight is not None and head.softcap is None
-        ctx.head, ctx.kept = head, {}
+        ctx.head, ctx.kept, ctx.total = head, {}, gradient_sum(weight)
         for rows in head.chunks():
             logits = head.shape_(head.raw_logits(features[rows], weight), rows)
             peak[rows] = logits.amax(-1)
@@ -126,7 +126,7 @@ class _Logprobs(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         head: LogprobHead = ctx.head
         features, weight, peak, normalizer = ctx.saved_tensors
-        to_features, to_weight = torch.empty_like(features), None
+        to_features, to_weight = torch.empty_like(features), ctx.total
         for rows in reversed(list(head.chunks())):  # those that were kept go first, to make room
             grad, slope = ctx.kept.pop(rows.start, None), None
             if grad is None:
@@ -139,9 +139,11 @@ class _Logprobs(torch.autograd.Function):
             grad = (grad if slope is None else grad.mul_(slope)).to(features.dtype)
             to_features[rows] = grad if weight is None else input_gradient(grad, weight)
             if ctx.needs_input_grad[1]:
-                part = weight_gradient(grad, features[rows], weight)
-                to_weight = part.float() if to_weight is None else to_weight.add_(part)
-                del part
-        if ctx.needs_input_grad[1]:
-            to_weight = torch.zeros_like(weight) if to_weight is None else to_weight.to(weight.dtype)
-        return to_features, to_weight, None
+                to_weight = weight_gradient(grad, features[rows], weight, to_weight).float()
+        if ctx.total is not None or not ctx.needs_input_grad[1]:
+            return to_features, None, None
+        return (
+            to_features,
+            torch.zeros_like(weight) if to_weight is None else to_weight.to(weight.dtype),
+            None,
+        )

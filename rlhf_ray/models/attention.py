@@ -13,6 +13,7 @@ from .families import Attention
 
 QUERY_BLOCK = 512  # masks and explicit scores are built for this many queries at a time
 _TILE_SCORES = 1 << 21  # per head; longer segments run alone
+_FEW_QUERIES = 8  # as in a decode step, where two batched products beat a CPU's fused kernel
 _FREE_SCORES = 1 << 13  # padding that costs less than one more call
 
 
@@ -53,13 +54,15 @@ class Repeat(torch.autograd.Function):
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:
     """q is [batch, heads, queries, width], k and v [batch, KV heads, keys, width]; `bias` adds to the scores."""
-    if how.softcap is None:
+    few = q.is_cpu and q.dtype == torch.float32 and q.shape[2] <= _FEW_QUERIES
+    if how.softcap is None and not few:
         return scaled_dot_product_attention(
             q, k, v, bias, scale=how.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
     folded = q.reshape(*k.shape[:2], -1, q.shape[-1])  # the query heads of one KV head, end to end
     scores = (folded @ k.mT).view(*q.shape[:3], -1).float()
-    scores = torch.tanh(scores * (how.scale / how.softcap)) * how.softcap
+    cap = how.softcap
+    scores = scores * how.scale if cap is None else torch.tanh(scores * (how.scale / cap)) * cap
     weights = (scores if bias is None else scores + bias).softmax(-1).to(v.dtype)
     return (weights.view(*folded.shape[:3], -1) @ v).view(q.shape)
 

@@ -61,7 +61,7 @@ def combine(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
             partial = torch.nn.functional.pad(partial, (0, 0, 0, padding))
         return _Linear.apply(partial, group.sum_scatter, group.gather)
     if not partial.requires_grad:
-        return group.sum_(partial)
+        return group.sum_(partial.contiguous())
 
     def total(tensor: Tensor) -> Tensor:
         return group.sum_(tensor.clone(memory_format=torch.contiguous_format))

@@ -129,7 +129,8 @@ class Layer(_Block):
         return x + (self.normed(fed, "post_ffn_norm") if self.shape.post_norms else fed), balance
 
     def _attention(self, x: Tensor, run: _Pass) -> Tensor:
-        qkv = self._project(x, "qkv", run, self.w.get("qkv_bias")).view(len(x), -1, self.shape.head_dim)
+        qkv = self._project(x, "qkv", run, self.w.get("qkv_bias"))
+        qkv = qkv.contiguous().view(len(x), -1, self.shape.head_dim)
         if self.shape.qk_norm:
             q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
             qk = torch.cat([self.normed(q, "q_norm"), self.normed(k, "k_norm")], 1)

@@ -1,8 +1,10 @@
 """Products with weight matrices, through the fastest float32 kernel that this CPU has.
 
 torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
-ships, uses it and is twice as fast there, at the same precision. On older AMD processors it gains only with few
-rows, as in decoding. Everywhere else these are torch's own products.
+ships, uses it and is twice as fast there, at the same precision. On older AMD processors it gains only with very
+few rows. Everywhere else these are torch's own products.
+
+While a weight has a `gradient_sum`, its gradient is added to that inside the product, and never stored by itself.
 """
 
 import os
@@ -23,7 +25,7 @@ _CACHED_KERNELS = 64
 
 @cache
 def onednn_rows() -> float:
-    """The most rows for which oneDNN is the faster."""
+    """The most rows for which oneDNN is the faster; 0 where nothing has been tuned."""
     processor = Path("/proc/cpuinfo")
     amd = processor.is_file() and "AuthenticAMD" in processor.read_text()
     if not (amd and torch.backends.mkldnn.is_available()):
@@ -32,44 +34,59 @@ def onednn_rows() -> float:
     # torch's wrapper of it each have a cache, and read its size at their first product.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, str(_CACHED_KERNELS))
-    return {"AVX512": inf, "AVX2": 48}.get(torch.backends.cpu.get_cpu_capability(), 0)
+    return {"AVX512": inf, "AVX2": 16}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `functional.linear`, for x [rows, in] and a weight [out, in]."""
-    if not _suits(x, weight):
+    """As `functional.linear`, for x [rows, in] and a weight [out, in]. The result may lie transposed in memory."""
+    if not _tuned(x, weight) and gradient_sum(weight) is None:
         return functional.linear(x, weight, bias)
     y = _Linear.apply(x, weight) if torch.is_grad_enabled() else _product(x, weight)
     return y if bias is None else y + bias
 
 
+def gradient_sum(weight: Tensor | None) -> Tensor | None:
+    return getattr(weight, "gradient_sum", None)
+
+
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """[rows, in], from the gradient [rows, out] of `linear`'s result."""
-    return _onednn(grad, weight.T) if _suits(grad, weight) else grad @ weight
+    return _onednn(grad, weight.T) if _suits_onednn(grad, weight) else grad @ weight
 
 
-def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """[out, in], from the gradient [rows, out] of `linear`'s result."""
-    if not _suits(x, weight):
-        return grad.T @ x
-    return torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, total: Tensor | None) -> Tensor:
+    """[out, in], from the gradient [rows, out] of `linear`'s result. With a `total`, it is added to that."""
+    if _suits_onednn(x, weight):
+        part = torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
+    elif total is not None and total.dtype == x.dtype:
+        return total.addmm_(grad.T, x)
+    else:
+        part = grad.T @ x
+    return part if total is None else total.add_(part)
 
 
-def _suits(x: Tensor, weight: Tensor) -> bool:
+def _tuned(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    return plain and weight.numel() >= SMALL_WEIGHT and 0 < len(x) <= onednn_rows()
+    return plain and weight.numel() >= SMALL_WEIGHT and len(x) > 0 and onednn_rows() > 0
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    return _tuned(x, weight) and len(x) <= onednn_rows()
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """Both libraries repack their second operand at every call, so that had better be the small one."""
     rows = len(x)
+    if not _suits_onednn(x, weight):
+        return (weight @ x.T).T if _tuned(x, weight) and rows <= _FEW_ROWS else x @ weight.T
     if rows > _FEW_ROWS:
         return _onednn(x, weight)
-    # oneDNN repacks its second operand at every call, so that had better be the small one. Its rows then lie
-    # along vectors, and filling those spares a new kernel each time that a sample ends.
+    # Its rows then lie along vectors, and filling those spares a new kernel each time that a sample ends.
     lanes = 16 if onednn_rows() == inf else 8
     if rows > 1 and rows % lanes:
         x = functional.pad(x, (0, 0, 0, -rows % lanes))
-    return _onednn(weight, x.contiguous()).T[:rows].contiguous()
+    dense = rows > 1 and x.T.is_contiguous()
+    return _onednn(weight, x if dense else x.contiguous()).T[:rows]
 
 
 def _onednn(a: Tensor, b: Tensor) -> Tensor:
@@ -81,10 +98,12 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.total = gradient_sum(weight)
         return _product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         to_x = input_gradient(grads[0], weight) if ctx.needs_input_grad[0] else None
-        return to_x, None if x is None else weight_gradient(grads[0], x, weight)
+        to_weight = None if x is None else weight_gradient(grads[0], x, weight, ctx.total)
+        return to_x, to_weight if ctx.total is None else None

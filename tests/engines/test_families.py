@@ -9,6 +9,7 @@ from rlhf_ray.engines.builtin import generate
 from rlhf_ray.engines.messages import Sampling
 from rlhf_ray.engines.microbatch import MicroBatches
 from rlhf_ray.engines.replica import Replica
+from rlhf_ray.models import matmul
 from tests import tiny
 
 from . import plain, ranks
@@ -69,6 +70,28 @@ def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
     responses = generate(replica, prompts, 2, np.array(keys), Sampling(5, temperature=0), ranks.ONE)
     found = [response.tokens.tolist() for response in sorted(responses, key=lambda one: one.index)]
     assert found == [plain.greedy(reference, prompts[key // 2], 5) for key in keys]
+
+
+def with_tuned_products(mesh, function, *args):
+    """Rank 0 alone takes plain products, as where an uneven split leaves it smaller weights."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matmul, "SMALL_WEIGHT", 1)
+        patch.setattr(matmul, "onednn_rows", lambda: 2 * mesh.rank)
+        return function(mesh, *args)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("family", ["gpt_neox", "gemma2"])
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(pp=3)])
+@torch.no_grad()
+def test_products_may_lie_transposed(pool, model, family, layout):
+    spec, reference, batch = model(family), plain.load(model(family).path), ranks.sequences()
+    found = pool.run(with_tuned_products, layout, ranks.run_infer, spec, batch, "logprobs")
+    plain.assert_close(ranks.joined(found), plain.logprobs(reference, batch))
+    call = spec, (5, 11, 1), 1, Sampling(7, temperature=0)
+    responses = ranks.joined(pool.run(with_tuned_products, layout, ranks.run_generate, *call))
+    greedy = [plain.greedy(reference, prompt, 7) for prompt in ranks.prompts_and_keys(call[1], 1)[0]]
+    assert [response.tokens.tolist() for response in responses] == greedy
 
 
 def test_all_three_axes_at_once(model):

@@ -63,7 +63,7 @@ def test_ranks_with_unequal_or_no_work(pool, model, zero):
 
 
 def with_small_buckets(mesh, *args, **options):
-    """Also reduces as on CUDA, keeps only some logits, and sends every product through oneDNN if it is preferred."""
+    """Also reduces as on CUDA, keeps only some logits, and takes the tuned products at any size."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gradients, "BUCKET_ELEMENTS", 2000)
         patch.setattr(gradients, "SCATTERING_DEVICES", ("cpu",))

@@ -27,8 +27,9 @@ def assert_same(ours, theirs, shapes, frozen=()):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [0, 1, 7, 131])
 @pytest.mark.parametrize("frozen", [(), (0,), (1,)])
-def test_onednn_products_are_true_float32(rows, frozen, monkeypatch):
-    monkeypatch.setattr(matmul, "onednn_rows", lambda: math.inf)
+@pytest.mark.parametrize("most", [4, math.inf])
+def test_tuned_products_are_true_float32(rows, frozen, most, monkeypatch):
+    monkeypatch.setattr(matmul, "onednn_rows", lambda: most)
     assert_same(matmul.linear, functional.linear, [(rows, 257), (300, 257), (300,)], frozen)
 
 
@@ -40,6 +41,21 @@ def test_onednn_products_take_views(rows, monkeypatch):
 
     monkeypatch.setattr(matmul, "onednn_rows", lambda: math.inf)
     assert_same(on_views(matmul.linear), on_views(functional.linear), [(rows, 260), (300, 257)])
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("rows", [16, 131])
+@pytest.mark.parametrize("most", [0, 4, math.inf])
+def test_chained_products_add_their_gradients_to_a_sum(rows, most, monkeypatch):
+    monkeypatch.setattr(matmul, "onednn_rows", lambda: most)
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(rows, 256, generator=generator), torch.randn(256, 256, generator=generator) / 16
+    exact = weight.double().requires_grad_()
+    (x.double() @ exact.T @ exact.T).sin().sum().backward()
+    weight.requires_grad_().gradient_sum = torch.ones(256, 256)
+    matmul.linear(matmul.linear(x, weight), weight).sin().sum().backward()
+    assert weight.grad is None
+    torch.testing.assert_close(weight.gradient_sum, exact.grad.float() + 1, atol=2e-4, rtol=1e-4)
 
 
 def test_swiglu():
