@@ -91,7 +91,7 @@ class Hardware:
 
 
 def cpu(cores: int, memory_bytes: int) -> Hardware:
-    """A host with typical server cores. `rlhf-ray profile` replaces these rates with measured ones."""
+    """A host with server cores that have AVX2. `rlhf-ray profile` replaces these rates with measured ones."""
     return Hardware(
         name="cpu",
         kind="cpu",
@@ -99,16 +99,16 @@ def cpu(cores: int, memory_bytes: int) -> Hardware:
         memory_gib=memory_bytes / GIB,
         host_memory_gib=memory_bytes / GIB,
         reserved_gib=0.4,
-        tflops=0.16,
-        memory_gb_per_s=17.0,
+        tflops=0.09,
+        memory_gb_per_s=12.0,
         matmul_efficiency=0.9,
-        attention_efficiency=0.3,
-        decode_attention_efficiency=0.05,
+        attention_efficiency=0.45,
+        decode_attention_efficiency=0.1,
         bandwidth_efficiency=1.0,
         kernel_seconds=0.0,
-        launch_seconds=3e-4,
+        launch_seconds=1e-3,
         sample_seconds=1e-5,
-        link_gb_per_s=1.5,
+        link_gb_per_s=2.0,
         link_seconds=3e-4,
         network_gb_per_s=1.0,
         network_seconds=4e-4,
@@ -116,7 +116,6 @@ def cpu(cores: int, memory_bytes: int) -> Hardware:
         cores=cores,
         thread_scaling=0.85,
         cache_speedup=2.0,
-        stock_matmul_share=0.5,
         pass_seconds=5e-3,
     )
 

@@ -20,7 +20,8 @@ from .files import atomic_folder
 from .nodes import BATCH
 from .runtime import state_files
 from .runtime.deployed import Deployed
-from .runtime.dispatch import Dispatcher, Record
+from .runtime.dispatch import Dispatcher
+from .runtime.record import Record
 
 VERSION = 1
 
