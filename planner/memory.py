@@ -118,7 +118,7 @@ def _host_copies(
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
     if kind == "train" and stage.first and not part.shape.lora_rank and not has_head:
         items["embedding gradient"] = part.embedding * dtype_bytes
-    if at.zero == 3 and at.layout.dp > 1:
+    if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
         items["collective buffers"] = 2 * largest
     if at.offload:
         items["offload copies"] = largest
