@@ -2,7 +2,8 @@
 
 torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
 ships, uses it and is twice as fast there, at the same precision. On older AMD processors it gains only with very
-few rows. Everywhere else these are torch's own products.
+few rows. With the rows of a decode step, either library is up to three times as fast when the weight comes first.
+Off x86 these are torch's own products.
 
 While a weight has a `gradient_sum`, its gradient is added to that inside the product, and never stored by itself.
 """
@@ -20,12 +21,13 @@ from torch.nn import functional
 from planner.layers import SMALL_WEIGHT
 
 _FEW_ROWS = 128  # as in a decode step
+_STREAMED_ROWS = 3  # up to here, MKL reads the weight once, where it lies
 _CACHED_KERNELS = 64
 
 
 @cache
 def onednn_rows() -> float:
-    """The most rows for which oneDNN is the faster; 0 where nothing has been tuned."""
+    """The most rows for which oneDNN is the faster."""
     processor = Path("/proc/cpuinfo")
     amd = processor.is_file() and "AuthenticAMD" in processor.read_text()
     if not (amd and torch.backends.mkldnn.is_available()):
@@ -67,7 +69,7 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, total: Tensor | Non
 
 def _tuned(x: Tensor, weight: Tensor) -> bool:
     plain = x.is_cpu and x.dtype == weight.dtype == torch.float32
-    return plain and weight.numel() >= SMALL_WEIGHT and len(x) > 0 and onednn_rows() > 0
+    return plain and weight.numel() >= SMALL_WEIGHT and len(x) > 0 and torch.backends.mkl.is_available()
 
 
 def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -78,7 +80,8 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Both libraries repack their second operand at every call, so that had better be the small one."""
     rows = len(x)
     if not _suits_onednn(x, weight):
-        return (weight @ x.T).T if _tuned(x, weight) and rows <= _FEW_ROWS else x @ weight.T
+        few = _STREAMED_ROWS < rows <= _FEW_ROWS and _tuned(x, weight)
+        return (weight @ x.T.contiguous()).T if few else x @ weight.T
     if rows > _FEW_ROWS:
         return _onednn(x, weight)
     # Its rows then lie along vectors, and filling those spares a new kernel each time that a sample ends.

@@ -75,7 +75,7 @@ def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
 def with_tuned_products(mesh, function, *args):
     """Rank 0 alone takes plain products, as where an uneven split leaves it smaller weights."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matmul, "SMALL_WEIGHT", 1)
+        patch.setattr(matmul, "SMALL_WEIGHT", 1 if mesh.rank else 1 << 62)
         patch.setattr(matmul, "onednn_rows", lambda: 2 * mesh.rank)
         return function(mesh, *args)
 

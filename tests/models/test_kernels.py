@@ -27,7 +27,7 @@ def assert_same(ours, theirs, shapes, frozen=()):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("rows", [0, 1, 7, 131])
 @pytest.mark.parametrize("frozen", [(), (0,), (1,)])
-@pytest.mark.parametrize("most", [4, math.inf])
+@pytest.mark.parametrize("most", [0, 4, math.inf])
 def test_tuned_products_are_true_float32(rows, frozen, most, monkeypatch):
     monkeypatch.setattr(matmul, "onednn_rows", lambda: most)
     assert_same(matmul.linear, functional.linear, [(rows, 257), (300, 257), (300,)], frozen)
