@@ -80,8 +80,10 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Both libraries repack their second operand at every call, so that had better be the small one."""
     rows = len(x)
     if not _suits_onednn(x, weight):
-        few = _STREAMED_ROWS < rows <= _FEW_ROWS and _tuned(x, weight)
-        return (weight @ x.T.contiguous()).T if few else x @ weight.T
+        if not (_STREAMED_ROWS < rows <= _FEW_ROWS and _tuned(x, weight)):
+            return x @ weight.T
+        # MKL wants the rows side by side on Intel processors, and is a tenth slower with that on AMD's.
+        return (weight @ (x.T if onednn_rows() else x.T.contiguous())).T
     if rows > _FEW_ROWS:
         return _onednn(x, weight)
     # Its rows then lie along vectors, and filling those spares a new kernel each time that a sample ends.
