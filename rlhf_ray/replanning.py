@@ -40,8 +40,13 @@ class Replanner:
         if not self._warm:  # the first step of a plan pays for allocations and connections
             self._warm = True
             return False
-        seen = {"step_seconds": step.metrics["step_seconds"], **task_seconds(step._events)}
-        self._recent.append(seen | {"response_tokens": step.metrics.get("response_tokens", 0.0)})
+        seen = task_seconds(step._events)
+        # Not the step's own time: with a lag on shared devices, long and short steps alternate.
+        totals = {
+            "all tasks": sum(seen.values()),
+            "response_tokens": step.metrics.get("response_tokens", 0.0),
+        }
+        self._recent.append(seen | totals)
         if len(self._recent) < WINDOW or self._last_step - step.number < WINDOW:
             return False
         typical = {name: median(each.get(name, 0.0) for each in self._recent) for name in self._recent[-1]}
@@ -141,5 +146,5 @@ def with_times(flow: Dataflow, predicted: Plan, measured: Mapping[str, float]) -
 
 def _drifted(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
     return any(
-        abs(now[name] - before[name]) > DRIFT * before[name] for name in ("step_seconds", "response_tokens")
+        abs(now[name] - before[name]) > DRIFT * before[name] for name in ("all tasks", "response_tokens")
     )

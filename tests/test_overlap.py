@@ -136,11 +136,22 @@ def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(mod
             steps.append(step)
             # Each task as long as predicted, so that the load on this machine does not decide the test.
             events = [Event(span.name, step.number, 0, span.start, span.end) for span in run.plan.timeline]
-            metrics = step.metrics | {"step_seconds": run.plan.step_seconds}
-            changes.append(replanner.observe(replace(step, metrics=metrics, _events=events)))
+            changes.append(replanner.observe(replace(step, _events=events)))
         harness.assert_same(harness.result(run, steps), wanted)
     assert changes == [number == 4 for number in range(1, 10)]
     assert run.plan.calls["actor_gen"].devices == range(3, 4) and run.plan.calls["actor_train"].layout.pp != 3
+
+
+def test_it_searches_again_when_the_work_drifts_but_not_when_steps_alternate(models, pool, monkeypatch):
+    experiment, searched = ppo(models, max_staleness=1), []
+    monkeypatch.setattr(Replanner, "_search", lambda _, step, measured: searched.append(step))
+    with harness.start(experiment, pool) as run:
+        replanner = Replanner(run, "search", None, last_step=100)
+        for number in range(1, 21):
+            metrics = {"step_seconds": (1, 6)[number % 2], "response_tokens": 10 if number < 10 else 20}
+            events = [Event("actor_gen", number, 0, 0, 3 if number < 15 else 4)]
+            replanner.observe(rr.Step(number, metrics, None, events))
+    assert searched == [4, 11, 16]  # a median of three follows a change at its second step
 
 
 def test_a_move_must_save_a_tenth_and_twice_its_cost():
