@@ -93,7 +93,7 @@ def test_the_page_shows_figures_samples_and_both_timelines(run):
     page = Page(run)
     assert "steps 4 of 10" in page.text
     assert "reward 0.75 from 0.25 at step 1" in page.text
-    assert "median step 4.00 s predicted 2.00 s" in page.text
+    assert "mean step 6.00 s predicted 2.00 s" in page.text
     assert page.charts == ["reward", "step_seconds"] and "lr = 0.1" in page.text
     said = [text for text in page.texts if text.startswith("said")]
     assert said == [f"said-{step}-{reward}" for step in (1, 4) for reward in (5.0, 4.0, 2.0, 1.0)]

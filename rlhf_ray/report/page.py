@@ -74,23 +74,24 @@ def _tiles(
     """A title, a figure and a remark each."""
     last = int(max((points[-1, 0] for points in series.values()), default=0))
     spent = series["step_seconds"][:, 1].sum() if "step_seconds" in series else 0.0
-    took = (
-        f"{spent / 3600:.1f} h"
-        if spent >= 5400
-        else f"{spent / 60:.1f} min"
-        if spent >= 90
-        else duration(spent)
-    )
     done = f"{last:,} of {steps:,}" if isinstance(steps, int) else f"{last:,}"
-    tiles = [("steps", done, f"in {took}" if spent else "none has ended")]
+    tiles = [("steps", done, f"in {_long_duration(spent)}" if spent else "none has ended")]
     for name in ("reward" if "reward" in series else "loss", "eval_reward", "eval_loss", "eval_accuracy"):
         if name in series:
             (step, first), (_, latest) = series[name][[0, -1]]
             tiles.append((name, number(latest), f"from {number(first)} at step {step:.0f}"))
     if len(seconds):
         predicted = f"predicted {duration(plan.step_seconds)}" if plan else ""
-        tiles.append(("median step", duration(float(np.median(seconds[:, 1]))), predicted))
+        # Not the median: with a lag on shared devices, long and short steps alternate. The first step warms up.
+        steady = seconds[1:] if len(seconds) > 1 else seconds
+        tiles.append(("mean step", duration(float(steady[:, 1].mean())), predicted))
     return tiles
+
+
+def _long_duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.1f} min" if seconds >= 90 else duration(seconds)
 
 
 def _timelines(plan: Plan | None, trace: Mapping[int, list[Span]]) -> dict[str, Any]:
