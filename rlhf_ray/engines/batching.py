@@ -10,6 +10,7 @@ import numpy as np
 from planner.workload import WORTH_SHARING
 
 _WORTH_SPLITTING = 0.95  # groups are cut between ranks only to take more than 5% off the slowest
+_PREFILL_COST = 0.1  # of a prompt token, in generated tokens
 
 
 class Bundle(NamedTuple):
@@ -62,6 +63,24 @@ def shares(
             if (seconds := max(sum(map(cost, share)) for share in other)) < slowest:
                 best, slowest = other, seconds * _WORTH_SPLITTING
     return best
+
+
+def generation_share(
+    prompts: Sequence[np.ndarray], samples: int, room: Callable[[np.ndarray], int], parts: int, part: int
+) -> list[tuple[np.ndarray, tuple[int, ...]]]:
+    """One DP replica's prompts, each with the indices of the samples that it draws for it.
+
+    `room` gives a prompt's most new tokens. A group stays whole where it can, since it needs only one prefill.
+    """
+
+    def prompt(bundle: Bundle) -> np.ndarray:
+        return prompts[bundle.members[0] // samples]
+
+    def cost(bundle: Bundle) -> float:
+        return len(prompt(bundle)) * _PREFILL_COST + len(bundle.members) * max(0, room(prompt(bundle)))
+
+    groups = [Bundle(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
+    return [(prompt(bundle), bundle.members) for bundle in shares(groups, cost, parts, divisible=True)[part]]
 
 
 def packed(

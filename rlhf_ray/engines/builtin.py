@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.layout import Placement
 
-from .batching import Bundle, shares
+from .batching import generation_share
 from .decoding import Decoder, Request, Token
 from .messages import Response, Sampling
 from .replica import Replica
@@ -15,7 +15,6 @@ from .sampling import truncates
 from .stock_decoding import decode_stock
 
 _CAPACITY_STEP = 32  # slots of one size from call to call let CUDA graphs be used again
-_PREFILL_COST = 0.1  # of a prompt token, in generated tokens
 
 
 def generate(
@@ -43,16 +42,8 @@ def generate(
             sampling.max_new_tokens, shape.max_positions - len(prompt) if shape.max_positions else 1 << 62
         )
 
-    def cost(bundle: Bundle) -> float:
-        prompt = prompts[bundle.members[0] // samples]
-        return len(prompt) * _PREFILL_COST + len(bundle.members) * max(0, room(prompt))
-
-    groups = [
-        Bundle(tuple(range(number * samples, (number + 1) * samples))) for number in range(len(prompts))
-    ]
     requests = []
-    for members, _ in shares(groups, cost, mesh.dp.size, divisible=True)[mesh.dp.rank]:
-        prompt = prompts[members[0] // samples]
+    for prompt, members in generation_share(prompts, samples, room, mesh.dp.size, mesh.dp.rank):
         if room(prompt) > 0:
             requests.append(Request(prompt, members, [int(keys[member]) for member in members], sampling))
         elif mesh.reports:

@@ -11,7 +11,6 @@ from planner.model import ModelShape
 
 from ..models.files import weight_files
 from ..models.spec import ModelSpec
-from .batching import Bundle, shares
 from .messages import Response, Sampling
 
 ENVIRONMENT = {
@@ -26,7 +25,6 @@ ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
 }
 CPU_BLOCK_TOKENS, GPU_BLOCK_TOKENS = 32, 16
-PREFILL_COST = 0.1  # of a prompt token, in generated tokens
 
 
 @dataclass(frozen=True)
@@ -52,26 +50,6 @@ class Settings:
 class Request(NamedTuple):
     prompt: np.ndarray
     keys: Mapping[int, int]  # of its samples, by their index in the call
-
-
-def requests_for(
-    prompts: Sequence[np.ndarray],
-    samples: int,
-    keys: np.ndarray,
-    new_tokens: int,
-    replicas: int,
-    replica: int,
-) -> list[Request]:
-    """One DP replica's share. A group stays whole where it can, since its samples share a cached prompt."""
-
-    def cost(bundle: Bundle) -> float:
-        return len(prompts[bundle.members[0] // samples]) * PREFILL_COST + len(bundle.members) * new_tokens
-
-    groups = [Bundle(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
-    return [
-        Request(prompts[members[0] // samples], {member: int(keys[member]) for member in members})
-        for members, _ in shares(groups, cost, replicas, divisible=True)[replica]
-    ]
 
 
 class Engine:

@@ -23,8 +23,9 @@ from torch import Tensor
 from planner import tasks, vllm
 from planner.cluster import span
 
+from ..engines.batching import generation_share
 from ..engines.messages import Response, Sampling
-from ..engines.vllm import Engine, Settings, requests_for
+from ..engines.vllm import Engine, Request, Settings
 from ..engines.vllm_weights import send_weights
 from ..errors import RunError, WorkerLostError
 from ..models.collectives import Group
@@ -76,7 +77,10 @@ class VllmReplica:
             if self._leads:
                 layout = replica.layout
                 number = layout.coordinates(replica.devices.index(self.devices[0])).dp
-                requests = requests_for(prompts, samples, keys, sampling.max_new_tokens, layout.dp, number)
+                share = generation_share(
+                    prompts, samples, lambda _: sampling.max_new_tokens, layout.dp, number
+                )
+                requests = [Request(prompt, {n: int(keys[n]) for n in members}) for prompt, members in share]
                 for ended in self._actor.generate.remote(requests, sampling):
                     yield from self._get(ended)
 
