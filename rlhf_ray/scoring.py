@@ -29,9 +29,8 @@ def add_rewards(graph: Graph, rollout: Rollout, given: Sequence[Any], log: bool)
     parts = [(_add_model if config.model else _add_function)(graph, rollout, config) for config in configs]
     names = [name for name, _ in parts]
     compute = partial(_total, names, [config.weight for config in configs], log)
-    total = graph._map("reward", compute, [value for _, values in parts for value in values], scope="batch")[
-        0
-    ]
+    inputs = [value for _, values in parts for value in values]
+    (total,) = graph._map("reward", compute, inputs, scope="batch")
     if log:
         graph.log("reward", total)
     return total
@@ -129,11 +128,7 @@ def _classifier_input(
 def _pick_label(
     role: str, label: int | str | None, context: Context, outputs: list[np.ndarray]
 ) -> list[list]:
-    """One label scores by its logit; several, by the probability of one."""
-    logits = np.stack(outputs).astype(np.float64)
-    if logits.shape[1] > 1:
-        logits = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-    scores = logits[:, label_index(context.specs[role], label)]
+    scores = scorers.classifier_scores(outputs, label_index(context.specs[role], label))
     return [scores.tolist(), (~np.isfinite(scores)).tolist()]
 
 

@@ -1,8 +1,17 @@
-"""Rewards that are not placed on devices: Python functions and HTTP endpoints."""
+"""Rewards apart from devices: Python functions, HTTP endpoints, and the two ends of a reward model."""
 
 from .functions import FunctionReward
 from .http import HttpReward
-from .models import classifier_ids
+from .models import classifier_ids, classifier_scores
 from .scores import Reward, Sample, Scores, combine
 
-__all__ = ["FunctionReward", "HttpReward", "Reward", "Sample", "Scores", "classifier_ids", "combine"]
+__all__ = [
+    "FunctionReward",
+    "HttpReward",
+    "Reward",
+    "Sample",
+    "Scores",
+    "classifier_ids",
+    "classifier_scores",
+    "combine",
+]

@@ -1,4 +1,4 @@
-"""The input of a reward model that has its own tokenizer."""
+"""What goes into a reward model, and how its outputs become scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +37,14 @@ def classifier_ids(
             ids = ids[-(max_tokens - len(opening)) :]
         sequences.append(np.array(opening + ids, dtype=np.int32))
     return sequences
+
+
+def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np.float64]:
+    """From each sample's logits [labels]. One label scores by its logit; several, by the probability of one."""
+    logits = np.stack(outputs).astype(np.float64)
+    if logits.shape[1] == 1:
+        return logits[:, 0]
+    return np.exp(logits[:, label] - np.logaddexp.reduce(logits, axis=1))
 
 
 def _text(sample: Sample, tokenizer: Any) -> tuple[str, bool]:

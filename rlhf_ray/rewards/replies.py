@@ -81,10 +81,6 @@ def _number(value: Any) -> float | None:
 
 def _plain(value: Any) -> Any:
     """Tensors, arrays, tuples and generators as lists or numbers."""
-    return (
-        value.tolist()
-        if hasattr(value, "tolist")
-        else list(value)
-        if isinstance(value, tuple | Iterator)
-        else value
-    )
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | Iterator) else value

@@ -16,7 +16,7 @@ from ..data.encode import MAX_TEXT_CHARACTERS
 from ..engines.infer import infer
 from ..engines.messages import Sequences
 from ..engines.replica import Replica
-from ..rewards.models import classifier_ids
+from ..rewards.models import classifier_ids, classifier_scores
 from ..rewards.scores import Sample
 from .app import ApiError, Handler, Json, parse
 from .target import Target
@@ -77,12 +77,9 @@ class RewardModel:
                 result.set_result([next(scores) for _ in own])
 
     def _score(self, tokens: list[np.ndarray]) -> list[float]:
-        """One label scores by its logit; several, by the probability of one."""
         if not tokens:
             return []
         sequences = Sequences(tokens, [np.zeros(len(ids), bool) for ids in tokens], np.arange(len(tokens)))
         found = infer(self._replica, sequences, "scores", Placement(range(1)))
-        logits = np.stack([found[index] for index in range(len(tokens))]).astype(np.float64)
-        if logits.shape[1] > 1:
-            logits = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-        return logits[:, self._target.label].tolist()
+        assert self._target.label is not None
+        return classifier_scores([found[index] for index in range(len(tokens))], self._target.label).tolist()
