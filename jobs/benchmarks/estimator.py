@@ -20,7 +20,7 @@ import rlhf_ray as rr
 from planner.hardware import GIB, named
 from rlhf_ray.profile import resident
 from rlhf_ray.profile.fit import fit
-from rlhf_ray.profile.measure import measure, models_of
+from rlhf_ray.profile.measure import SECONDS, measure, models_of
 from rlhf_ray.runtime.connection import connected
 from rlhf_ray.runtime.pool import Pool
 
@@ -103,10 +103,10 @@ def ppo(model: str, reward: str, data: str, batch_size: int, new_tokens: int) ->
     return rr.Experiment(graph, data, batch_size=batch_size)
 
 
-def profiled_cluster(experiment: rr.Experiment, pool: Pool) -> rr.Cluster:
+def profiled_cluster(experiment: rr.Experiment, pool: Pool, seconds: float = SECONDS) -> rr.Cluster:
     """Two CPU devices, with constants measured now on the experiment's models."""
     start = time.monotonic()
-    hardware = fit(measure(models_of(experiment), rr.Cluster(1, 2, named("cpu")), pool))
+    hardware = fit(measure(models_of(experiment), rr.Cluster(1, 2, named("cpu")), pool, seconds=seconds))
     print(f"Profiled in {time.monotonic() - start:.0f} s.", flush=True)
     return rr.Cluster(1, 2, hardware)
 

@@ -1,8 +1,9 @@
 """Measured gains of a lag of 1, of streaming and of planning again, on two CPU devices.
 
-    python -m jobs.benchmarks.overlap [lag] [streaming] [replanning]
+    python -m jobs.benchmarks.overlap [lag] [streaming] [replanning] [--rounds 5]
 
-Each case profiles this machine first, and plans with that. docs/overlap.md has the method.
+A shared host changes speed from minute to minute. So a case runs in short rounds, each of which profiles the
+machine, plans with that and times both sides. The table has the medians. docs/overlap.md has the method.
 """
 
 import argparse
@@ -10,10 +11,11 @@ import random
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import rlhf_ray as rr
 from rlhf_ray.job import load_job
@@ -25,26 +27,38 @@ from .estimator import profiled_cluster, reward_model
 from .scaling import WORDS, save_model
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart.yaml"
-Timing = tuple[float, float]  # seconds a step: measured, and predicted
+PROFILE_SECONDS = 25
+
+
+class Timing(NamedTuple):
+    """Seconds a step."""
+
+    measured: float
+    predicted: float | None = None
+
+
 Row = tuple[str, Timing, Timing]  # a title, then without and with the feature
 
 
-def wait(completions: list, seconds: float, **_: Any) -> list[float]:
-    """A grader elsewhere, which takes so long for each sample and none of this machine's time."""
-    time.sleep(seconds * len(completions))
-    return [0.0] * len(completions)
+def wait(completion_ids: list[list[int]], seconds: float, **_: Any) -> list[float]:
+    """A grader elsewhere, which takes so long for each sample and none of this machine's time.
+
+    Its scores differ, since a group of equal ones is not trained on.
+    """
+    time.sleep(seconds * len(completion_ids))
+    return [sum(ids) % 101 * 1e-4 for ids in completion_ids]
 
 
 def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """The last token breaks ties, so that every step trains."""
+    """The last token breaks ties, so that every step trains until the model has learnt that too."""
     return [len(ids) + ids[-1] / WORDS for ids in completion_ids]
 
 
-def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Timing:
-    """The mean of steps in the steady state: not the first two, nor the last, in which nothing runs ahead."""
+def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int, lag: int = 0) -> Timing:
+    """The mean of steps in the steady state. The first warms up, and a lag takes steps to fill and to drain."""
     with rr.Run(experiment, plan, 30, 600, pool) as run:
-        seconds = [step.metrics["step_seconds"] for step in run.steps(steps + 3)]
-    return statistics.mean(seconds[2:-1]), plan.step_seconds
+        seconds = [step.metrics["step_seconds"] for step in run.steps(1 + lag + steps + lag)]
+    return Timing(statistics.mean(seconds[1 + lag :][:steps]), plan.step_seconds)
 
 
 def lag(pool: Pool, folder: Path) -> Iterator[Row]:
@@ -59,58 +73,70 @@ def lag(pool: Pool, folder: Path) -> Iterator[Row]:
         return rr.Experiment(graph, job.data, batch_size=job.batch_size, workload={"reward_seconds": seconds})
 
     plain = quickstart(0, 0.0)
-    cluster = profiled_cluster(plain, pool)
-    seconds, _ = timed(plain, plain.plan(cluster), pool, 1)
-    without, lagged = (
-        timed(job, job.plan(cluster), pool, 4) for job in (quickstart(n, seconds) for n in (0, 1))
-    )
-    yield f"Lag of 1: the quickstart, and a reward that waits {seconds:.1f} s", without, lagged
+    cluster = profiled_cluster(plain, pool, PROFILE_SECONDS)
+    seconds = timed(plain, plain.plan(cluster), pool, 1).measured
+    jobs = [quickstart(lag, seconds) for lag in (0, 1)]
+    without, lagged = (timed(job, job.plan(cluster), pool, 2, lag) for lag, job in enumerate(jobs))
+    yield "Lag of 1: the quickstart, and a reward that waits as long as a step without it", without, lagged
 
 
 def streaming(pool: Pool, folder: Path) -> Iterator[Row]:
-    """PPO on a random model, which stops at each token with the same chance. Both sides get their best plan."""
-    model, samples, mean, limit = str(folder / "model"), 64, 48, 384
+    """A random model, which stops at each token with the same chance. Both sides get their best plan."""
+    model, samples, mean, limit, wait_seconds = str(folder / "model"), 64, 48, 384, 0.03
     save_model(model)
-    classifier = {"model": reward_model(model, str(folder / "reward"))}
+    actor, classifier = {"path": model, "lr": 1e-7}, {"model": reward_model(model, str(folder / "reward"))}
+    grader = {"function": wait, "kwargs": {"seconds": wait_seconds}, "chunk_size": samples, "processes": 1}
     generation = {"max_new_tokens": limit, "stop_token_ids": list(range(WORDS // mean)), "engine": "builtin"}
-    cluster = None
-    for title, seconds in (("a reward model", 0.0), ("a grader of 30 ms a sample", 0.03)):
-        grader = {"function": wait, "kwargs": {"seconds": seconds}, "chunk_size": samples, "processes": 1}
-        graph = rr.algorithms.ppo(
-            {"path": model, "lr": 1e-7}, [grader if seconds else classifier], generation
-        )
-        workload = {"new_tokens": mean, "reward_seconds": samples * seconds}
-        job = rr.Experiment(graph, prompts(samples), batch_size=samples, workload=workload)
-        cluster = cluster or profiled_cluster(job, pool)
-        whole, streamed = (timed(job, job.plan(cluster, streaming=on), pool, 8) for on in (False, True))
-        yield f"Streaming: lengths of mean {mean} and up to {limit}, {title}", whole, streamed
+
+    def job(graph: rr.Graph, rows: int, waits: bool) -> rr.Experiment:
+        workload = {"new_tokens": mean, "reward_seconds": waits * samples * wait_seconds}
+        return rr.Experiment(graph, prompts(rows), batch_size=rows, workload=workload)
+
+    grpo = rr.algorithms.grpo(actor, [grader], generation | {"samples_per_prompt": 4})
+    jobs = {
+        "GRPO, a slow grader": job(grpo, samples // 4, True),
+        "PPO, a slow grader": job(rr.algorithms.ppo(actor, [grader], generation), samples, True),
+        "PPO, a reward model": job(rr.algorithms.ppo(actor, [classifier], generation), samples, False),
+    }
+    cluster = profiled_cluster(jobs["PPO, a reward model"], pool, PROFILE_SECONDS)
+    for title, one in jobs.items():
+        whole, streamed = (timed(one, one.plan(cluster, streaming=on), pool, 3) for on in (False, True))
+        yield f"Streaming: {title}", whole, streamed
 
 
 def replanning(pool: Pool, folder: Path) -> Iterator[Row]:
-    """GRPO with a lag of 1, on a random model that is rewarded for going on. The last steps are compared."""
-    model, limit, steps, last = str(folder / "model"), 192, 50, 10
+    """GRPO with a reference model and a lag of 1, on a random model that is rewarded for going on.
+
+    The run ends well before a group's samples become alike, which would leave nothing to train on.
+    """
+    model, limit, steps, last = str(folder / "model"), 192, 20, 12
     save_model(model, end_logit=6.5)
     generation = {"samples_per_prompt": 2, "max_new_tokens": limit, "engine": "builtin"}
-    graph = rr.algorithms.grpo({"path": model, "lr": 5e-3}, [length], generation, max_staleness=1)
+    graph = rr.algorithms.grpo(
+        {"path": model, "lr": 5e-3}, [length], generation, kl_coef=0.01, max_staleness=1
+    )
 
     def job(new_tokens: int) -> rr.Experiment:
         return rr.Experiment(graph, prompts(4, words=256), batch_size=4, workload={"new_tokens": new_tokens})
 
     early = job(4)
-    cluster, sides = profiled_cluster(early, pool), []
+    cluster, late, whole = profiled_cluster(early, pool, PROFILE_SECONDS), [], []
     for again in (False, True):
         with rr.Run(early, early.plan(cluster), 30, 600, pool) as run:
-            replanner, lines, changes = Replanner(run, "search", None, steps), [], 0
+            replanner, lines, start = Replanner(run, "search", None, steps), [], time.monotonic()
             for step in run.steps(steps):
                 lines.append(step.metrics)
-                changes += again and replanner.observe(step)
+                if again and replanner.observe(step):
+                    print(f"Changed the plan after step {step.number}.")
+            whole.append(Timing((time.monotonic() - start) / steps))
             tokens, seconds = (
                 statistics.mean(line[name] for line in lines[-last - 1 : -1])
                 for name in ("response_tokens", "step_seconds")
             )
-            sides.append((seconds, job(round(tokens)).plan(cluster, run.plan).step_seconds))
-    growth = f"{lines[0]['response_tokens']:.0f} to {tokens:.0f} tokens"
-    yield f"Planning again: responses grow from {growth}; changes of plan: {changes}", sides[0], sides[1]
+            late.append(Timing(seconds, job(round(tokens)).plan(cluster, run.plan).step_seconds))
+    print(f"Responses grew from {lines[0]['response_tokens']:.0f} to {tokens:.0f} tokens.")
+    yield "Planning again: once responses have grown", late[0], late[1]
+    yield f"Planning again: all {steps} steps, with the searches and the move", whole[0], whole[1]
 
 
 def prompts(count: int, words: int = 8) -> list[dict[str, str]]:
@@ -123,21 +149,33 @@ CASES: dict[str, Callable[[Pool, Path], Iterator[Row]]] = {
 }
 
 
+def line(title: str, rounds: list[list[Timing]]) -> str:
+    """Medians over rounds, each of which has the timing without and with the feature."""
+    cells = []
+    for side in zip(*rounds, strict=True):
+        errors = [predicted / measured - 1 for measured, predicted in side if predicted]
+        error = f" ({statistics.median(errors):+.0%})" if errors else ""
+        cells.append(f"{statistics.median(timing.measured for timing in side):.2f} s{error}")
+    gains = [without.measured / feature.measured for without, feature in rounds]
+    spread = f" ({min(gains):.2f} to {max(gains):.2f})" if len(gains) > 1 else ""
+    return f"| {title} | {' | '.join(cells)} | {statistics.median(gains):.2f}x{spread} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; by default all")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - CASES.keys():
+    parser.add_argument("--rounds", type=int, default=5)
+    given, rounds = parser.parse_args(), defaultdict(list)
+    if unknown := set(given.cases) - CASES.keys():
         parser.error(f"no case is called {unknown.pop()}")
-    print("| Case | Without (prediction's error) | With | Gain |\n|---|--:|--:|--:|")
     with connected(), closing(Pool(30, 600)) as pool:
-        for name in names:
+        for name in (given.cases or list(CASES)) * given.rounds:
             with tempfile.TemporaryDirectory() as folder:
                 for title, *sides in CASES[name](pool, Path(folder)):
-                    cells = [
-                        f"{measured:.2f} s ({predicted / measured - 1:+.0%})" for measured, predicted in sides
-                    ]
-                    print(f"| {title} | {' | '.join(cells)} | {sides[0][0] / sides[1][0]:.2f}x |", flush=True)
+                    rounds[title].append(sides)
+                    print(line(title, [sides]), flush=True)
+    print("\n| Case | Without (prediction's error) | With | Gain (range) |\n|---|--:|--:|--:|")
+    print("\n".join(line(title, each) for title, each in rounds.items()))
 
 
 if __name__ == "__main__":
