@@ -2,9 +2,9 @@
 
     python -m jobs.benchmarks.published FILE.csv --predictions OUT.csv
 
-The file has one run per row: of training, of generation, or of a whole PPO step (docs/planner-accuracy.md lists the
-columns). Rows are written again with `predicted_s` and `predicted_mem_gib`, and errors are printed where
-there are measurements.
+The file has one run per row: of training, of generation, or of a whole PPO or GRPO step
+(docs/planner-accuracy.md lists the columns). Rows are written again with `predicted_s` and `predicted_mem_gib`,
+and errors are printed where there are measurements.
 """
 
 import argparse

@@ -17,10 +17,10 @@ from planner.options import Menu
 from planner.plan import Plan
 from planner.search import estimate, make_plan
 
-from .flows import fixed_work, ppo
+from .flows import fixed_work, grpo, ppo
 
 Row = Mapping[str, str]
-Table = Literal["training", "generation", "rlhf"]
+Table = Literal["training", "generation", "rlhf", "grpo"]
 
 # What each source says of its software. Any other gets the first.
 ENGINE = Engine(chunked_head=False, lean_layers=False)
@@ -56,6 +56,8 @@ class Setting(NamedTuple):
 
 
 def table(row: Row) -> Table:
+    if "mean_gen_len" in row:
+        return "grpo"
     return "rlhf" if "actor_layers" in row else "generation" if "gen_len" in row else "training"
 
 
@@ -83,13 +85,13 @@ def setting(row: Row, hardware: Hardware, factors: Mapping[str, float]) -> Setti
 def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     """None for a row of another RLHF system, which gives no placement."""
     hardware, engine = on or setting(row, gpu(row), FACTORS.get(software(row), {}))
-    if table(row) == "rlhf":
-        if not row.get("tp") and "search" not in row.get("system", ""):
-            return None
-        plan = _rlhf_plan(row, hardware, engine)
+    if table(row) == "rlhf" and not row.get("tp") and "search" not in row.get("system", ""):
+        return None
+    if table(row) in ("rlhf", "grpo"):
+        plan = (_rlhf_plan if table(row) == "rlhf" else _grpo_plan)(row, hardware, engine)
         return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
 
-    tp, pp, length = _whole(row, "tp"), _whole(row, "pp"), _whole(row, "seq_len")
+    tp, pp = _whole(row, "tp"), _whole(row, "pp")
     layout = Layout(_whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp))), tp, pp)
     at = Placement(range(layout.size), layout)
     kind: Kind = "generate"
@@ -98,6 +100,7 @@ def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     else:
         kind, micro, recompute = "train", _whole(row, "micro_batch_seqs"), row.get("recompute") or "none"
         batch = _whole(row, "global_batch_seqs", layout.dp * micro * _whole(row, "micro_batches"))
+        length = int(float(row["seq_len"]))
         work = fixed_work(batch, 1, length - 1)
         at = replace(
             at,
@@ -140,11 +143,30 @@ def _rlhf_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
     batch, prompt, new = (_whole(row, key) for key in ("batch_seqs", "prompt_len", "gen_len"))
     work = fixed_work(batch, prompt, new, minibatches=_whole(row, "ppo_minibatches"))
     flow = ppo(_shape(row, "actor_"), _shape(row, "critic_"), work)
-    cluster = Cluster(1, _whole(row, "gpus_per_node", 8), hardware).resized(_whole(row, "n_gpus"))
+    cluster = _cluster(row, hardware)
     if not row.get("tp"):
         return make_plan(flow, cluster, engine=engine)
     layout = Layout(_whole(row, "dp"), _whole(row, "tp"), _whole(row, "pp"))
     return estimate(flow, cluster, _heuristic(flow, layout, prompt + new), engine=engine)
+
+
+def _grpo_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
+    """Whole calls on all devices, at the row's degrees. Lengths spread from their mean up to the cap."""
+    batch, new = _whole(row, "batch_seqs"), _whole(row, "mean_gen_len")
+    prompt, cluster = _whole(row, "implied_mean_total_len") - new, _cluster(row, hardware)
+    updates = batch // _whole(row, "minibatch_seqs", batch)
+    work = Work(batch, 1, prompt, new, prompt, _whole(row, "max_seq_len") - prompt, updates)
+
+    def pin(kind: str) -> dict[str, Any]:
+        tp, pp = _whole(row, f"{kind}_tp"), _whole(row, f"{kind}_pp")
+        return {"devices": f"0-{cluster.size - 1}", "dp": cluster.size // (tp * pp), "tp": tp, "pp": pp}
+
+    pins = {"actor_gen": pin("gen"), "ref_inf": pin("train"), "actor_train": pin("train")}
+    return make_plan(grpo(_shape(row), work), cluster, pins, streaming=False, engine=engine)
+
+
+def _cluster(row: Row, hardware: Hardware) -> Cluster:
+    return Cluster(1, _whole(row, "gpus_per_node", 8), hardware).resized(_whole(row, "n_gpus"))
 
 
 def _heuristic(flow: Dataflow, layout: Layout, length: int) -> dict[str, Placement]:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jobs.benchmarks import published
+from jobs.benchmarks import published, runs
 
 SHAPE = {"layers": 32, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn": 14336, "vocab": 128256}
 COMMON = {"source": "new", "gpu": "NVIDIA H100 80GB HBM3", "gpu_mem_gb": "", "n_gpus": 8, "tp": 8, "pp": 1}
@@ -14,6 +14,15 @@ ROWS = {
     "generation": SHAPE | {"batch_seqs": 16, "prompt_len": 128, "gen_len": 128, "latency_s": ""},
     "rlhf": {f"{role}_{key}": value for role in ("actor", "critic") for key, value in SHAPE.items()}
     | {"batch_seqs": 16, "prompt_len": 128, "gen_len": 128, "step_time_s": ""},
+    "grpo": SHAPE
+    | {
+        "batch_seqs": 16,
+        "mean_gen_len": 64,
+        "implied_mean_total_len": 192,
+        "max_seq_len": 512,
+        "step_time_s": "",
+    }
+    | {"gen_tp": 2, "train_tp": 4},
 }
 
 
@@ -32,3 +41,8 @@ def test_rows_without_measurements_get_predictions(table, tmp_path, monkeypatch,
     assert 0.3 < float(h100["predicted_s"]) < float(a100["predicted_s"]) < 5
     assert 1.8 < float(h100["predicted_mem_gib"]) < 80
     assert other["predicted_s"] == "" and "TPU v4" in capsys.readouterr().err
+
+
+def test_a_row_of_no_known_kind_is_not_priced_as_training():
+    with pytest.raises(KeyError, match="seq_len"):
+        runs.predict({key: str(value) for key, value in (COMMON | SHAPE).items()})
