@@ -54,8 +54,9 @@ def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(ids) + ids[-1] / WORDS for ids in completion_ids]
 
 
-def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int, lag: int = 0) -> Timing:
+def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Timing:
     """The mean of steps in the steady state. The first warms up, and a lag takes steps to fill and to drain."""
+    lag = max(call.staleness for call in experiment._dataflow.calls)
     with rr.Run(experiment, plan, 30, 600, pool) as run:
         seconds = [step.metrics["step_seconds"] for step in run.steps(1 + lag + steps + lag)]
     return Timing(statistics.mean(seconds[1 + lag :][:steps]), plan.step_seconds)
@@ -75,8 +76,8 @@ def lag(pool: Pool, folder: Path) -> Iterator[Row]:
     plain = quickstart(0, 0.0)
     cluster = profiled_cluster(plain, pool, PROFILE_SECONDS)
     seconds = timed(plain, plain.plan(cluster), pool, 1).measured
-    jobs = [quickstart(lag, seconds) for lag in (0, 1)]
-    without, lagged = (timed(job, job.plan(cluster), pool, 2, lag) for lag, job in enumerate(jobs))
+    jobs = quickstart(0, seconds), quickstart(1, seconds)
+    without, lagged = (timed(job, job.plan(cluster), pool, 2) for job in jobs)
     yield "Lag of 1: the quickstart, and a reward that waits as long as a step without it", without, lagged
 
 

@@ -85,11 +85,12 @@ def setting(row: Row, hardware: Hardware, factors: Mapping[str, float]) -> Setti
 def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     """None for a row of another RLHF system, which gives no placement."""
     hardware, engine = on or setting(row, gpu(row), FACTORS.get(software(row), {}))
-    if table(row) == "rlhf" and not row.get("tp") and "search" not in row.get("system", ""):
-        return None
-    if table(row) in ("rlhf", "grpo"):
-        plan = (_rlhf_plan if table(row) == "rlhf" else _grpo_plan)(row, hardware, engine)
-        return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
+    if table(row) == "grpo":
+        return _of_plan(_grpo_plan(row, hardware, engine))
+    if table(row) == "rlhf":
+        if not row.get("tp") and "search" not in row.get("system", ""):
+            return None
+        return _of_plan(_rlhf_plan(row, hardware, engine))
 
     tp, pp = _whole(row, "tp"), _whole(row, "pp")
     layout = Layout(_whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp))), tp, pp)
@@ -122,6 +123,10 @@ def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     return Prediction(
         call_seconds(machine, kind, shape, work, at), _tensor_gib(machine, kind, shape, work, at)
     )
+
+
+def _of_plan(plan: Plan) -> Prediction:
+    return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
 
 
 def _tensor_gib(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
