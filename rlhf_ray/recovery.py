@@ -30,6 +30,7 @@ OUT_OF_MEMORY = re.compile(
     r"[^\n]*(OutOfMemoryError|CUDA (error: )?out of memory|DefaultCPUAllocator|MemoryError|low on memory)[^\n]*"
 )
 VISIBLE_SECONDS = 5.0  # for a new file to show on another node
+NODE_DEATH_SECONDS = 45.0  # Ray goes on listing a dead node until it has missed enough heartbeats
 
 
 def remove_placement_groups(prefix: str) -> None:
@@ -43,7 +44,7 @@ def start_on_the_rest(
     job: Job, experiment: Experiment, plan: Plan, pool: Pool, shortage: JobError
 ) -> tuple[Job, Plan]:
     """`plan`'s devices did not come back. Plans for those that remain, and starts their workers."""
-    while (cluster := remaining(plan.cluster)) and cluster.size < plan.cluster.size:
+    while cluster := _smaller_than(plan.cluster):
         log.warning("Only %s remain. Planning again.", cluster)
         job, plan = _plan_again(job, experiment, cluster)
         try:
@@ -53,6 +54,16 @@ def start_on_the_rest(
         else:
             return job, plan
     raise RunError(f"The run cannot start again. {shortage}")
+
+
+def _smaller_than(cluster: Cluster) -> Cluster | None:
+    """What is left of it, once Ray lists less. None if nothing is left, or if nothing is lost."""
+    deadline = time.monotonic() + NODE_DEATH_SECONDS
+    while (rest := remaining(cluster)) and rest.size >= cluster.size:
+        if time.monotonic() > deadline:
+            return None
+        time.sleep(0.5)
+    return rest
 
 
 def _plan_again(job: Job, experiment: Experiment, cluster: Cluster) -> tuple[Job, Plan]:

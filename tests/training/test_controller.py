@@ -7,6 +7,7 @@ import struct
 import pytest
 
 import rlhf_ray as rr
+from rlhf_ray import recovery
 from rlhf_ray.errors import WorkerLostError
 from rlhf_ray.runtime import calls
 
@@ -89,6 +90,18 @@ def test_a_full_disk_and_damaged_checkpoints_lose_no_more_than_they_must(job_fil
     with pytest.raises(rr.JobError, match="No earlier one is left"):
         jobs.run(jobs.orders(job_file), pool)
     assert len(jobs.result(output).metrics) == jobs.STEPS
+
+
+def test_a_restart_waits_a_while_for_ray_to_notice_a_dead_node(job_file, pool, monkeypatch):
+    given = jobs.orders(job_file)
+    whole, rest = given.plan.cluster, rr.Cluster(1, 2)
+    arguments = given.job, given.job.experiment(), given.plan, pool, rr.JobError("too few devices")
+    listed = [whole, whole, rest]
+    monkeypatch.setattr(recovery, "remaining", lambda _: listed.pop(0) if listed else whole)
+    assert recovery.start_on_the_rest(*arguments)[1].cluster.size == 2
+    monkeypatch.setattr(recovery, "NODE_DEATH_SECONDS", 0)
+    with pytest.raises(rr.RunError, match=r"cannot start again\. too few devices"):
+        recovery.start_on_the_rest(*arguments)
 
 
 def test_a_folder_that_the_workers_do_not_share_is_refused_before_any_step(
