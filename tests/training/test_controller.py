@@ -9,6 +9,7 @@ import pytest
 import rlhf_ray as rr
 from rlhf_ray import recovery
 from rlhf_ray.errors import WorkerLostError
+from rlhf_ray.replanning import Replanner
 from rlhf_ray.runtime import calls
 
 from .. import harness
@@ -58,6 +59,26 @@ def test_a_run_extended_stopped_and_resumed_on_other_devices_equals_a_straight_o
     assert trained == [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (2, 2), (3, 2), (3, 3), (4, 0), (5, 0), (6, 0)]
     rewards = {line["step"]: line["reward"] for line in found.metrics}
     assert tensorboard_scalars(output / "tensorboard", "reward") == pytest.approx(rewards)
+
+
+@pytest.mark.parametrize(("changes", "moved_to"), [({}, [2, 3]), ({"replan": False}, [0])])
+def test_a_job_plans_again_unless_told_not_to_and_its_folder_follows(
+    changes, moved_to, job_file, pool, tmp_path, monkeypatch
+):
+    def move(replanner, *_):
+        """In place of the search, whose answer would depend on the load on this machine."""
+        replanner._run.apply(replanner._run._experiment.plan(harness.CLUSTER, TWO))
+        return True
+
+    monkeypatch.setattr(Replanner, "_search", move)
+    jobs.run(jobs.orders(job_file, steps=7, checkpoint_every=4, **changes), pool)
+
+    events = json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
+    trained = [(event["args"]["step"], event["tid"]) for event in events if event["name"] == "actor_train"]
+    assert [device for step, device in trained if step == 4] == [0]
+    assert [device for step, device in trained if step == 5] == moved_to
+    stored = rr.Plan.from_dict(json.loads((tmp_path / "run/plan.json").read_text()))
+    assert list(stored.calls["actor_train"].devices) == moved_to
 
 
 def test_a_full_disk_and_damaged_checkpoints_lose_no_more_than_they_must(job_file, straight, pool, tmp_path):
