@@ -23,6 +23,12 @@ def on_worker(pool, device, function):
     return pool.run("a test", lambda _, worker: worker.__ray_call__.remote(function), [device])[device]
 
 
+def trained_on(output):
+    """The step and device of each training call in a run's trace."""
+    events = json.loads((output / "trace.json").read_text())["traceEvents"]
+    return [(event["args"]["step"], event["tid"]) for event in events if event["name"] == "actor_train"]
+
+
 def tensorboard_scalars(folder, tag):
     """As TensorBoard shows them: a session's start hides what was written before, from its step on."""
     from tensorboardX.proto.event_pb2 import Event
@@ -54,8 +60,7 @@ def test_a_run_extended_stopped_and_resumed_on_other_devices_equals_a_straight_o
     rows = [sample["row"] for sample in found.samples]
     assert sorted(rows[:8]) == sorted(rows[8:16]) == sorted(rows[16:]) == list(range(8))
     assert jobs.checkpoints(output) == ["step-000004", "step-000006"]
-    events = json.loads((output / "trace.json").read_text())["traceEvents"]
-    trained = [(event["args"]["step"], event["tid"]) for event in events if event["name"] == "actor_train"]
+    trained = trained_on(output)
     assert trained == [(1, 0), (1, 1), (1, 2), (2, 0), (2, 1), (2, 2), (3, 2), (3, 3), (4, 0), (5, 0), (6, 0)]
     rewards = {line["step"]: line["reward"] for line in found.metrics}
     assert tensorboard_scalars(output / "tensorboard", "reward") == pytest.approx(rewards)
@@ -73,11 +78,10 @@ def test_a_job_plans_again_unless_told_not_to_and_its_folder_follows(
     monkeypatch.setattr(Replanner, "_search", move)
     jobs.run(jobs.orders(job_file, steps=7, checkpoint_every=4, **changes), pool)
 
-    events = json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
-    trained = [(event["args"]["step"], event["tid"]) for event in events if event["name"] == "actor_train"]
+    trained = trained_on(tmp_path / "run")
     assert [device for step, device in trained if step == 4] == [0]
     assert [device for step, device in trained if step == 5] == moved_to
-    stored = rr.Plan.from_dict(json.loads((tmp_path / "run/plan.json").read_text()))
+    stored = rr.Plan.load(tmp_path / "run/plan.json")
     assert list(stored.calls["actor_train"].devices) == moved_to
 
 
