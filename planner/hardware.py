@@ -13,6 +13,14 @@ from .errors import PlanError, unknown
 GIB = 2**30
 VERSION = 1
 ORIGINS = ("fitted", "datasheet", "measured", "assumed")
+# The kernels that a GPU may lack, and what happens then.
+FAST_PATHS = {
+    "flash_attention": "attention over whole sequences is padded and masked",
+    "paged_attention": "decoding copies the KV cache, and runs without CUDA graphs",
+    "compile": "the steps between matrix products are not fused",
+    "grouped_experts": "experts run one after another",
+    "float32_products": "logits and weight gradients take extra passes",
+}
 
 
 @dataclass(frozen=True)

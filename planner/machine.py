@@ -25,7 +25,7 @@ class Engine:
 
 
 BUILTIN = Engine()
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**27}  # that a chunked head computes at once
+CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**27}  # that a chunked head computes at once
 KEPT_LOGITS = 2**27  # of a micro-batch, which a chunked head keeps for the backward pass
 
 
@@ -67,7 +67,7 @@ class Machine:
     @cached_property
     def chunk_logits(self) -> float:
         """The most logits that the head makes at once."""
-        return CHUNK_LOGITS["cuda" if self.gpu else "cpu"] if self.engine.chunked_head else inf
+        return CHUNK_LOGITS[self.hardware.kind] if self.engine.chunked_head else inf
 
     @cached_property
     def gpu(self) -> bool:

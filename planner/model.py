@@ -34,6 +34,7 @@ class ModelShape:
     post_norms: bool = False  # a norm after attention and after the FFN, besides those before
     learned_positions: bool = False
     joint_qkv: bool = False  # the original has one projection for queries, keys and values
+    capped_scores: bool = False  # attention scores pass through a soft cap
     stock_tensors: tuple[tuple[str, Dims], ...] = ()  # a stock model's own parameters, where they are known
 
     @classmethod
@@ -76,6 +77,8 @@ class ModelShape:
             lora_rank=lora_rank,
             splittable=why_stock(config) is None,
             biases=biases,
+            capped_scores=config.get("model_type") == "gemma2"
+            and given.get("attn_logit_softcapping", 50) is not None,
             **{key: (family or {}).get(key, False) for key in _TRAITS},
         )
         return replace(shape, lora_targets=_targets(shape, lora_targets))
@@ -91,6 +94,11 @@ class ModelShape:
             found |= dict.fromkeys(("gate", "up") if self.gated else ("up",), (self.ffn, self.hidden))
             found["down"] = (self.hidden, self.ffn)
         return found
+
+    def takes_flash(self, dtype_bytes: int) -> bool:
+        """Whether torch's variable-length flash attention can run it, on a GPU that has that."""
+        narrow = self.head_dim <= 256 and self.head_dim % 8 == 0
+        return self.splittable and dtype_bytes == 2 and narrow and not self.capped_scores
 
     @cached_property
     def parameters(self) -> int:

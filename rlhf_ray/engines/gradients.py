@@ -18,7 +18,10 @@ from ..models.loading import view
 from .replica import Replica, local_tensor
 
 BUCKET_ELEMENTS = 1 << 24
-SCATTERING_DEVICES = ("cuda",)  # gloo's reduce-scatter is an all-reduce on a copy, so only takes more memory
+SCATTERING_DEVICES = (
+    "cuda",
+    "meta",
+)  # gloo's reduce-scatter is an all-reduce on a copy, so only takes more memory
 
 
 class Gradients:
@@ -59,8 +62,7 @@ class Gradients:
             parameter.register_post_accumulate_grad_hook(partial(self._add, name))
             for name, parameter in self._parameters.items()
         ]
-        # Products add to the sums themselves, unless their type is another, or FSDP must see each gradient.
-        direct = self.replica.dtype == torch.float32 and not self.replica.sharded
+        direct = not self.replica.sharded  # products add to the sums, unless FSDP must see each gradient
         for name, parameter in self._parameters.items():
             vars(parameter)["gradient_sum"] = self._sums[name] if direct else None
         try:
@@ -79,7 +81,7 @@ class Gradients:
         """From here on, a bucket is reduced as soon as its gradients are complete."""
         self._ready = set()
 
-    def finish(self) -> float:
+    def finish(self) -> Tensor:
         """Sum over TP and tied ends. Gives this rank's part of the squared norm, where each weight counts once."""
         mesh, shape = self.replica.mesh, self.replica.spec.shape
         tied = shape.tied and mesh.ends.size > 1 and "embedding" in self.own
@@ -94,7 +96,9 @@ class Gradients:
                 squares.append(_square(view(self.own, piece)[: stop - start]))
         for names in _buckets({name: math.prod(dims) for name, (_, dims) in self._shared.items()}):
             squares += self._sum_shared(names)
-        return float(torch.stack(squares).sum()) if squares and (self.sharded or mesh.dp.rank == 0) else 0.0
+        if squares and (self.sharded or mesh.dp.rank == 0):
+            return torch.stack(squares).sum()
+        return self.flat.new_zeros((), dtype=torch.float64)
 
     def _add(self, name: str, parameter: Tensor) -> None:
         if parameter.grad is not None:

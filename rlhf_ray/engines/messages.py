@@ -27,6 +27,10 @@ class Sampling:
     stop_ids: tuple[int, ...] = ()
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
 
 @dataclass(frozen=True)
 class Response:

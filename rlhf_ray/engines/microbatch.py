@@ -12,6 +12,7 @@ from planner.layout import Placement
 
 from ..errors import JobError
 from ..models.decoder import Options
+from ..models.devices import upload
 from ..models.pack import Pack
 from . import batching
 from .batching import Bundle
@@ -67,12 +68,16 @@ class MicroBatch:
 
     @cached_property
     def mask(self) -> Tensor:
-        return torch.as_tensor(
-            np.arange(self.counts.max()) < self.counts[:, None], device=self.replica.mesh.device
-        )
+        return upload(self._host_mask, self.replica.mesh.device)
+
+    @cached_property
+    def _host_mask(self) -> np.ndarray:
+        return np.arange(self.counts.max()) < self.counts[:, None]
 
     def _padded(self, values: Tensor) -> Tensor:
-        return values.new_zeros(self.mask.shape).masked_scatter(self.mask, values)
+        """By index, because the backward pass of a masked scatter waits for the device to count."""
+        cells = upload(np.flatnonzero(self._host_mask), values.device)
+        return values.new_zeros(self._host_mask.size).index_copy(0, cells, values).view(self._host_mask.shape)
 
     def _logprobs(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         sequences, replica = self.sequences, self.replica
@@ -100,7 +105,8 @@ class MicroBatch:
             scalars.register_hook(lambda grad: grad / copies)
         is_score = np.zeros(len(scalars), bool)
         is_score[(self.counts + 1).cumsum() - 1] = True
-        return scalars[np.flatnonzero(~is_score), 0], scalars[np.flatnonzero(is_score)]
+        values, scores = (upload(np.flatnonzero(rows), scalars.device) for rows in (~is_score, is_score))
+        return scalars[:, 0].index_select(0, values), scalars.index_select(0, scores)
 
 
 class MicroBatches:

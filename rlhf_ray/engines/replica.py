@@ -9,8 +9,8 @@ from torch import Tensor
 from planner import shards
 
 from ..errors import JobError
-from ..models import flash
 from ..models.decoder import Stage
+from ..models.flash import FLASH_ATTENTION
 from ..models.loading import load_pieces
 from ..models.spec import ModelSpec
 from ..models.stock import Stock
@@ -46,8 +46,7 @@ class Replica:
         self._parking = Parking(local.values())
         if shape.splittable:
             self._load()
-        capped = shape.splittable and any(layer.softcap for layer in spec.numerics.attention)
-        self.flash = shape.splittable and not capped and flash.usable(device, dtype, shape.head_dim)
+        self.flash = shape.takes_flash(dtype.itemsize) and FLASH_ATTENTION.usable(device)
         self.graphs: Any = None  # recorded decode steps, kept from one generate call to the next
 
     def weights(self) -> dict[str, Tensor]:

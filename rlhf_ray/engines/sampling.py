@@ -1,13 +1,18 @@
 """The distribution that a Sampling describes, and draws from it that depend on a key and a position alone."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..models.devices import upload
+from ..models.kernels.compiling import compiled
 from .messages import Sampling
 
 EXCLUDED = -1e30  # a logit with probability 0; finite, so that 0 times it is still 0
 _BLOCK = 256  # tokens that race as one in the first round
+_GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
 def softcapped(logits: Tensor, cap: float | None) -> Tensor:
@@ -25,8 +30,10 @@ def restrict_(logits: Tensor, vocab: range, sampling: Sampling, early: Tensor | 
     return logits
 
 
-def truncates(sampling: Sampling) -> bool:
-    return sampling.top_k > 0 or sampling.top_p < 1
+def restricts(sampling: Sampling, vocab: range) -> bool:
+    """Whether any of these tokens may be masked."""
+    spare_rows = sampling.vocab is not None and sampling.vocab < vocab.stop
+    return spare_rows or sampling.truncates or bool(sampling.min_new_tokens and sampling.stop_ids)
 
 
 def count_kept(ranked: Tensor, sampling: Sampling) -> Tensor:
@@ -48,40 +55,57 @@ def sample(logits: Tensor, sampling: Sampling, keys: Tensor, steps: Tensor) -> T
     restrict_(
         logits, range(width), sampling, steps < sampling.min_new_tokens if sampling.min_new_tokens else None
     )
-    kept = torch.zeros_like(steps)
-    if truncates(sampling):
+    kept = None
+    if sampling.truncates:
         ranked = logits.topk(min(sampling.top_k or width, width)).values
         lowest = ranked.gather(1, count_kept(ranked, sampling)[:, None] - 1).clamp(min=EXCLUDED / 2)
         dropped = logits < lowest
         logits.masked_fill_(dropped, EXCLUDED)
-        kept = width - dropped.sum(-1)
+        kept = width - dropped.sum(-1, keepdim=True)
+    counters = None if sampling.temperature == 0 else _counters(width, logits.device)
+    return _draw(logits, keys[:, None], steps[:, None], counters, kept)
+
+
+@compiled
+def _draw(
+    logits: Tensor, keys: Tensor, steps: Tensor, counters: Tensor | None, kept: Tensor | None
+) -> Tensor:
+    """Greedy without `counters`. The other arguments are [rows, 1]."""
     probabilities = logits.softmax(-1)
-    tokens = logits.argmax(-1) if sampling.temperature == 0 else race(probabilities, keys, steps)
-    logprobs = probabilities.gather(1, tokens[:, None])[:, 0].double().log()
-    return torch.stack([tokens.double(), logprobs, kept.double()], 1)
+    if counters is None:
+        tokens = logits.argmax(-1, keepdim=True)
+    else:
+        tokens = _gumbel_max(probabilities, _exponential(keys, steps, counters))
+    logprobs = probabilities.gather(1, tokens).double().log()
+    return torch.cat(
+        [tokens.double(), logprobs, torch.zeros_like(logprobs) if kept is None else kept.double()], 1
+    )
 
 
-def race(probabilities: Tensor, keys: Tensor, steps: Tensor) -> Tensor:
-    """The Gumbel-max trick, as a race of exponential clocks: between blocks of tokens, then in the winner.
+def _gumbel_max(probabilities: Tensor, clocks: Tensor) -> Tensor:
+    """Tokens [rows, 1], by a race of exponential clocks: between blocks of tokens, then inside the winner.
 
     Rounding changes the winner only in a near tie, where an inverse CDF would shift every later token.
     """
-    rows, width = probabilities.shape
+    width = probabilities.shape[1]
     if width % _BLOCK:
         probabilities = functional.pad(probabilities, (0, -width % _BLOCK))
-    blocks = probabilities.view(rows, -1, _BLOCK)
-    clocks = _exponential(keys, steps, _BLOCK + blocks.shape[1])
-    block = (blocks.sum(-1) / clocks[:, _BLOCK:]).argmax(-1)
-    inside = blocks[torch.arange(rows, device=block.device), block]
-    return (block * _BLOCK + (inside / clocks[:, :_BLOCK]).argmax(-1)).clamp(max=width - 1)
+    blocks = probabilities.unflatten(1, (-1, _BLOCK))
+    block = (blocks.sum(-1) / clocks[:, _BLOCK:]).argmax(-1, keepdim=True)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    return (block * _BLOCK + (inside / clocks[:, :_BLOCK]).argmax(-1, keepdim=True)).clamp(max=width - 1)
 
 
-def _exponential(keys: Tensor, steps: Tensor, count: int) -> Tensor:
-    """float64 [rows, count], the same on every device: SplitMix64 as a counter-based generator."""
-    gamma = _signed(0x9E3779B97F4A7C15)
-    streams = _mix(_mix(keys + gamma) + (steps + 1) * gamma)
-    bits = _mix(streams[:, None] + torch.arange(1, count + 1, device=keys.device) * gamma)
-    return -((_shift(bits, 12).double() + 0.5) * 2.0**-52).log()
+@cache
+def _counters(width: int, device: torch.device) -> Tensor:
+    """One for each clock. They overflow on purpose, which the compiler must not see in an `arange`."""
+    return upload(torch.arange(1, _BLOCK + -(-width // _BLOCK) + 1) * _GAMMA, device)
+
+
+def _exponential(keys: Tensor, steps: Tensor, counters: Tensor) -> Tensor:
+    """float64 [rows, counters], the same on every device: SplitMix64 as a counter-based generator."""
+    streams = _mix(_mix(keys + _GAMMA) + (steps + 1) * _GAMMA)
+    return -((_shift(_mix(streams + counters), 12).double() + 0.5) * 2.0**-52).log()
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -94,8 +94,10 @@ class Trainer:
         with torch.enable_grad(), allocator, self._gradients.collecting():
             tally = self._passes(sequences, objective)
         self.replica.reshard()
-        local = {name: (float(total), count) for name, (total, count) in tally.items()}
-        reports = self.replica.mesh.all.gather_objects((self._gradients.finish(), local))
+        # The update's one wait for the device.
+        square, *totals = torch.stack([self._gradients.finish(), *(t for t, _ in tally.values())]).tolist()
+        local = {name: (total, tally[name][1]) for name, total in zip(tally, totals, strict=True)}
+        reports = self.replica.mesh.all.gather_objects((square, local))
         norm = math.sqrt(sum(square for square, _ in reports))
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2), loss=np.zeros(2))
         for _, report in reports:
@@ -115,7 +117,7 @@ class Trainer:
         batches = MicroBatches(replica, sequences, placement, objective.needed, objective.unit == "group")
         options = Options(True, placement.recompute, placement.sequence_parallel, bool(spec.shape.experts))
         units = max(1, _count_units(sequences, objective))
-        tally: Tally = defaultdict(lambda: [0.0, 0])
+        tally: Tally = defaultdict(lambda: [torch.zeros((), dtype=torch.float64, device=mesh.device), 0])
         pipe, waiting = Pipe(mesh), {}
 
         def forward(batch: MicroBatch) -> tuple[Tensor | None, Tensor, Tensor | None]:
@@ -163,7 +165,7 @@ class Trainer:
                 [],
                 list(torch.full((len(names),), float(self.updates), device=device).unbind()),
                 fused=True,
-                grad_scale=torch.tensor(excess, device=device) if excess > 1 else None,
+                grad_scale=torch.full((), excess, device=device) if excess > 1 else None,
                 decoupled_weight_decay=True,
                 amsgrad=False,
                 beta1=settings.betas[0],

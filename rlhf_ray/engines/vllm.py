@@ -1,16 +1,16 @@
 """One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
-
-import numpy as np
+from typing import Any, Literal
 
 from planner.model import ModelShape
+from planner.paging import BLOCK_TOKENS
 
 from ..models.files import weight_files
 from ..models.spec import ModelSpec
+from .generation.protocol import Request, Token, check_request, responses
 from .messages import Response, Sampling
 
 ENVIRONMENT = {
@@ -24,7 +24,7 @@ ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
 }
-CPU_BLOCK_TOKENS, GPU_BLOCK_TOKENS = 32, 16
+CPU_BLOCK_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,8 @@ class Settings:
         return self.trained and self.spec.shape.splittable
 
 
-class Request(NamedTuple):
-    prompt: np.ndarray
-    keys: Mapping[int, int]  # of its samples, by their index in the call
-
-
 class Engine:
-    """Asleep, it holds no memory for weights or cache. `update` and `generate` wake what they need."""
+    """A `GenerationEngine`. Asleep, it holds no memory for weights or cache. Its methods wake what they need."""
 
     def start(self, settings: Settings, addresses: list[str], gpus: list[str], threads: int) -> None:
         """Each TP rank gets the GPU of that number, if any, and takes its weights from that address."""
@@ -69,7 +64,8 @@ class Engine:
         from vllm import LLM
 
         torch.set_num_threads(threads)
-        self._settings = settings
+        self._settings, self.max_tokens = settings, settings.max_tokens
+        self._samplings: dict[int, Sampling] = {}  # of the samples that have yet to end
         self._llm = LLM(**_arguments(settings, bool(gpus)))
         self._llm.collective_rpc("attach", args=(addresses, settings.vocab))
         self._awake: Literal["all", "weights", "none"] = "all"
@@ -101,31 +97,43 @@ class Engine:
         self._has_weights = True
         self._unused_updates += 1
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling) -> Iterator[list[Response]]:
-        """Yields responses as they end. One also ends, as truncated, at the model's last position."""
+    def generate(self, requests: Sequence[Request]) -> Iterator[list[Response]]:
+        """One call. The loop runs here, so only finished responses cross to the worker."""
+        self._unused_updates = max(0, self._unused_updates - 1)
+        yield from responses(self, requests)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._samplings)
+
+    def add(self, request: Request) -> None:
+        check_request(request, self.max_tokens)
         if not self._has_weights:
             raise RuntimeError("vLLM was asked to generate with no update since it dropped its weights.")
         if self._awake != "all":
             self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
             self._awake = "all"
-        self._unused_updates = max(0, self._unused_updates - 1)
-        engine = self._llm.llm_engine
-        for prompt, keys in requests:
-            room = min(sampling.max_new_tokens, self._settings.max_tokens - len(prompt))
-            if room <= 0:
-                yield [_response(index, [], [], sampling) for index in keys]
-                continue
-            tokens = {"prompt_token_ids": prompt.tolist()}
-            for index, key in keys.items():
-                engine.add_request(str(index), tokens, _parameters(sampling, room, key))
-        while engine.has_unfinished_requests():
-            if ended := [output for output in engine.step() if output.finished]:
-                yield [_finished(int(output.request_id), output.outputs[0], sampling) for output in ended]
+        sampling, prompt = request.sampling, {"prompt_token_ids": request.prompt.tolist()}
+        room = min(sampling.max_new_tokens, self.max_tokens - len(request.prompt))
+        for id, key in zip(request.ids, request.keys, strict=True):
+            self._llm.llm_engine.add_request(str(id), prompt, _parameters(sampling, room, key))
+            self._samplings[id] = sampling
+
+    def step(self) -> list[Token]:
+        """A sample's tokens all come when it ends, which spares vLLM an output for each."""
+        ended = {int(one.request_id): one.outputs[0] for one in self._llm.llm_engine.step() if one.finished}
+        return [
+            token for id, output in ended.items() for token in _tokens(id, output, self._samplings.pop(id))
+        ]
+
+    def cancel(self, id: int) -> None:
+        if self._samplings.pop(id, None):
+            self._llm.llm_engine.abort_request([str(id)])
 
 
 def _arguments(settings: Settings, gpu: bool) -> dict[str, Any]:
     spec = settings.spec
-    block = GPU_BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
+    block = BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
     # vLLM keeps a block for itself, and pads its groups of layers where their windows differ.
     blocks = -(-max(settings.kv_cache_tokens, 2 * settings.max_tokens) // block) + 2
     # The CPU build fails on a seeded request whose prompt it has cut into chunks.
@@ -179,18 +187,8 @@ def _parameters(sampling: Sampling, room: int, key: int) -> Any:
     )
 
 
-def _finished(index: int, output: Any, sampling: Sampling) -> Response:
+def _tokens(id: int, output: Any, sampling: Sampling) -> list[Token]:
     flat = output.logprobs  # a position's entries start with the token that was drawn
-    return _response(
-        index, output.token_ids, [flat.logprobs[start] for start in flat.start_indices], sampling
-    )
-
-
-def _response(index: int, tokens: Sequence[int], logprobs: Sequence[float], sampling: Sampling) -> Response:
-    return Response(
-        index,
-        np.array(tokens, np.int32),
-        np.array(logprobs, np.float32),
-        np.full(len(tokens), sampling.top_k, np.int32) if sampling.top_k else None,
-        truncated=not tokens or tokens[-1] not in sampling.stop_ids,
-    )
+    drawn = zip(output.token_ids, flat.start_indices, strict=True)
+    *tokens, last = (Token(id, token, flat.logprobs[start], sampling.top_k, None) for token, start in drawn)
+    return [*tokens, last._replace(finish="stop" if last.token in sampling.stop_ids else "length")]

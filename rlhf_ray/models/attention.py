@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from .devices import upload
 from .families import Attention
 
 QUERY_BLOCK = 512  # masks and explicit scores are built for this many queries at a time
 _TILE_SCORES = 1 << 21  # per head; longer segments run alone
-_FEW_QUERIES = 8  # as in a decode step, where two batched products beat a CPU's fused kernel
 _FREE_SCORES = 1 << 13  # padding that costs less than one more call
 
 
@@ -54,15 +54,13 @@ class Repeat(torch.autograd.Function):
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:
     """q is [batch, heads, queries, width], k and v [batch, KV heads, keys, width]; `bias` adds to the scores."""
-    few = q.is_cpu and q.dtype == torch.float32 and q.shape[2] <= _FEW_QUERIES
-    if how.softcap is None and not few:
+    if how.softcap is None:
         return scaled_dot_product_attention(
             q, k, v, bias, scale=how.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
     folded = q.reshape(*k.shape[:2], -1, q.shape[-1])  # the query heads of one KV head, end to end
     scores = (folded @ k.mT).view(*q.shape[:3], -1).float()
-    cap = how.softcap
-    scores = scores * how.scale if cap is None else torch.tanh(scores * (how.scale / cap)) * cap
+    scores = torch.tanh(scores * (how.scale / how.softcap)) * how.softcap
     weights = (scores if bias is None else scores + bias).softmax(-1).to(v.dtype)
     return (weights.view(*folded.shape[:3], -1) @ v).view(q.shape)
 
@@ -99,7 +97,7 @@ class _Rows:
     """Picks rows, without a copy when they are all there in order."""
 
     def __init__(self, rows: np.ndarray, tokens: int, device: torch.device) -> None:
-        self.index = torch.as_tensor(rows, device=device)
+        self.index = upload(rows, device)
         self.in_order = np.array_equal(rows, np.arange(tokens))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -115,7 +113,7 @@ class _Tile:
         positions = self.offsets + np.arange((stops - self.offsets).max())
         self.real = (starts <= positions) & (positions < stops)
         positions = np.minimum(positions, stops - 1)
-        self.positions, self.first_positions = torch.as_tensor(positions, device=device), positions.min(0)
+        self.positions, self.first_positions = upload(positions, device), positions.min(0)
         self.keys = np.stack([segment.keys.take(np.arange(stops.max()), mode="clip") for segment in segments])
         self.queries = np.take_along_axis(self.keys, positions, 1)
         self._biases: dict[int | None, Tensor] = {}

@@ -16,9 +16,10 @@ from planner.model import Dims
 
 from . import experts
 from .collectives import Group, combine, spread
-from .elementwise import rms_norm, swiglu
+from .devices import upload
+from .elementwise import Norm, add_rms_norm, rms_norm, split_heads, swiglu
 from .families import Attention
-from .matmul import linear
+from .matmul import embedding, linear
 from .naming import fused
 from .spec import ModelSpec
 
@@ -71,6 +72,7 @@ class _Block(nn.Module):
     def __init__(self, spec: ModelSpec, dims: dict[str, Dims], dtype: torch.dtype) -> None:
         super().__init__()
         self.shape, self.numerics, self.gemma = spec.shape, spec.numerics, spec.family.gemma
+        self.rms = Norm(spec.numerics.norm_eps, float(self.gemma))
         for name, size in dims.items():
             empty = torch.empty(size, dtype=dtype, device="meta")
             self.register_parameter(name, nn.Parameter(empty, shards.is_trained(spec.shape, name)))
@@ -81,12 +83,10 @@ class _Block(nn.Module):
         return self._parameters
 
     def normed(self, x: Tensor, name: str) -> Tensor:
-        weight, eps = self.w[name], self.numerics.norm_eps
+        weight = self.w[name]
         if "norm" in self.shape.biases:
-            return functional.layer_norm(x, weight.shape, weight, self.w[f"{name}_bias"], eps)
-        if self.gemma:
-            return rms_norm(x.float(), weight.float() + 1, eps).to(x.dtype)
-        return rms_norm(x, weight, eps)
+            return functional.layer_norm(x, weight.shape, weight, self.w[f"{name}_bias"], self.rms.eps)
+        return rms_norm(x, weight, self.rms)
 
 
 class Layer(_Block):
@@ -123,22 +123,25 @@ class Layer(_Block):
                 self._biased(run.combine(attended + fed), "out_bias"), "down_bias"
             ), balance
         attended = self._biased(run.combine(attended), "out_bias")
-        x = x + (self.normed(attended, "post_attention_norm") if self.shape.post_norms else attended)
-        fed, balance = self._ffn(run.spread(self.normed(x, "ffn_norm")), run)
+        if self.shape.post_norms:
+            attended = self.normed(attended, "post_attention_norm")
+        if "norm" in self.shape.biases:
+            x = x + attended
+            normed = self.normed(x, "ffn_norm")
+        else:
+            x, normed = add_rms_norm(x, attended, self.w["ffn_norm"], self.rms)
+        fed, balance = self._ffn(run.spread(normed), run)
         fed = self._biased(run.combine(fed), "down_bias")
         return x + (self.normed(fed, "post_ffn_norm") if self.shape.post_norms else fed), balance
 
     def _attention(self, x: Tensor, run: _Pass) -> Tensor:
         qkv = self._project(x, "qkv", run, self.w.get("qkv_bias"))
         qkv = qkv.contiguous().view(len(x), -1, self.shape.head_dim)
-        if self.shape.qk_norm:
-            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
-            qk = torch.cat([self.normed(q, "q_norm"), self.normed(k, "k_norm")], 1)
-        else:
-            qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], 1)
         if self.how.rotary:
-            qk = _rotate(qk, *run.rotations[self.how.rotary])
-        q, k = qk.split([self.heads, self.kv_heads], 1)
+            weights = self.w.get("q_norm"), self.w.get("k_norm")
+            q, k, v = split_heads(qkv, self.kv_heads, run.rotations[self.how.rotary], weights, self.rms)
+        else:
+            q, k, v = qkv.split([self.heads, self.kv_heads, self.kv_heads], 1)
         if self.padding:
             output = run.batch.attend(self.index, functional.pad(q, (0, 0, *self.padding)), k, v, self.how)
             output = output.narrow(1, self.padding[0], self.heads)
@@ -157,7 +160,7 @@ class Layer(_Block):
         balance = (
             experts.imbalance(probabilities, chosen, run.batch.averages) if run.options.balance else None
         )
-        mix = experts.mix_static if run.batch.static else experts.mix
+        mix = experts.mixer(w["down"], run.batch.static)
         return mix(x, gates, chosen - self.first_expert, w["up"], w["down"], self._activate), balance
 
     def _activate(self, x: Tensor) -> Tensor:
@@ -200,7 +203,7 @@ class Stage(_Block):
         self.layers = nn.ModuleDict({str(layer.index): layer for layer in self.blocks})
         self.embedding_scale = torch.tensor(shape.hidden**0.5).to(dtype).item()
         self.rotaries = {
-            key: (torch.tensor(frequencies, device=device), factor)
+            key: (upload(torch.tensor(frequencies), device), factor)
             for key, (frequencies, factor) in spec.numerics.rotaries.items()
         }
 
@@ -239,25 +242,16 @@ class Stage(_Block):
         token = self.numerics.frozen_token
         frozen = token - self.vocab.start if token is not None and token in self.vocab else None
         if self.tp.size == 1:
-            x = functional.embedding(batch.tokens, self.w["embedding"], frozen)
+            x = embedding(batch.tokens, self.w["embedding"], frozen)
         else:
             local = batch.tokens - self.vocab.start
             inside = local.clamp(0, len(self.vocab) - 1)
-            x = functional.embedding(inside, self.w["embedding"], frozen) * (inside == local)[:, None]
+            x = embedding(inside, self.w["embedding"], frozen) * (inside == local)[:, None]
         if self.shape.learned_positions:
             x = x.add(
                 functional.embedding(batch.positions, self.w["positions"]), alpha=int(self.tp.rank == 0)
             )
         return x * self.embedding_scale if self.gemma else x
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions on the first `cos.shape[-1]` features. The first half of `sin` is negated."""
-    width = cos.shape[-1]
-    if width < x.shape[-1]:
-        turned, rest = x.split([width, x.shape[-1] - width], -1)
-        return torch.cat([_rotate(turned, cos, sin), rest], -1)
-    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin)
 
 
 def _activation(name: str) -> Callable[[Tensor], Tensor]:

@@ -60,7 +60,8 @@ def weight_files(path: str) -> list[Path]:
     candidates = (find(path, name, download=download) for download in (False, True) for name in _WEIGHTS)
     first = next(filter(None, candidates), None)
     if first is None:
-        raise JobError(f"Model {path} has no weights: it needs one of {', '.join(_WEIGHTS)}.")
+        hint = "" if Path(path).is_dir() else " If the Hub has them, check the network."
+        raise JobError(f"Model {path} has no weights: it needs one of {', '.join(_WEIGHTS)}.{hint}")
     if first.suffix != ".json":
         return [first]
     files = []

@@ -1,8 +1,8 @@
-"""Variable-length flash attention on CUDA, through torch's own kernel, once it has passed a check."""
+"""Variable-length flash attention on a GPU, through torch's own kernel."""
 
-import logging
-from collections.abc import Sequence
-from functools import cache
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,17 +10,24 @@ import torch
 from torch import Tensor
 
 from .attention import Repeat, Segment, TiledAttention
+from .devices import upload
 from .families import Attention
+from .kernels.fast_paths import FastPath
 
-log = logging.getLogger(__name__)
 
-
-def kernel(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: Attention, **extra: Any) -> Any:
+def kernel(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: Attention) -> Tensor:
     """Causal, with the last query of a sequence at its last key."""
     from torch.nn.attention import varlen
 
     window = (-1 if how.window is None else how.window - 1, 0)
-    return varlen.varlen_attn(q, k, v, *bounds, scale=how.scale, window_size=window, enable_gqa=True, **extra)
+    return _with_grouped_heads(varlen.varlen_attn)(q, k, v, *bounds, scale=how.scale, window_size=window)
+
+
+@cache
+def _with_grouped_heads(varlen_attn: Callable) -> Callable:
+    """The kernel always takes fewer KV heads than query heads. Releases of torch after 2.11 must be told."""
+    asks = "enable_gqa" in inspect.signature(varlen_attn).parameters
+    return partial(varlen_attn, enable_gqa=True) if asks else varlen_attn
 
 
 class FlashAttention:
@@ -28,11 +35,11 @@ class FlashAttention:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         counts = [[len(segment.own) for segment in segments], [segment.key_count for segment in segments]]
-        starts = [torch.as_tensor(np.cumsum([0, *one]), dtype=torch.int32, device=device) for one in counts]
+        starts = [upload(np.cumsum([0, *one]), device, torch.int32) for one in counts]
         self.bounds = (*starts, *map(max, counts))
         self.keys = None
         if any(segment.before for segment in segments):
-            self.keys = torch.as_tensor(np.concatenate([segment.keys for segment in segments]), device=device)
+            self.keys = upload(np.concatenate([segment.keys for segment in segments]), device)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
         if self.keys is not None:
@@ -40,36 +47,8 @@ class FlashAttention:
         return kernel(q.contiguous(), k.contiguous(), v.contiguous(), *self.bounds, how=how)
 
 
-class FlashDecoding:
-    """One query for each slot of a cache, which reads only the slot's first `positions + 1` tokens."""
-
-    def __init__(self, positions: Tensor, capacity: int) -> None:
-        steps = torch.arange(len(positions) + 1, dtype=torch.int32, device=positions.device)
-        self.bounds = (steps, steps * capacity, 1, capacity)
-        self.used = (positions + 1).int()
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
-        """q is [slots, heads, width]; k and v are contiguous, [slots, capacity, KV heads, width]."""
-        k, v = k.flatten(0, 1), v.flatten(0, 1)
-        return kernel(q.contiguous(), k, v, *self.bounds, how=how, seqused_k=self.used)
-
-
-@cache
-def usable(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """The kernel's arguments and backends vary with torch and the GPU, so it is tried before it is trusted."""
-    if device.type != "cuda" or dtype == torch.float32:
-        return False
-    try:
-        check(device, dtype, head_dim)
-    except (ImportError, AssertionError, RuntimeError, TypeError, ValueError) as error:
-        log.warning("Flash attention failed its check, so plain attention runs instead: %s", error)
-        return False
-    return True
-
-
-@torch.enable_grad()
-def check(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
-    """Compare outputs and gradients with the plain path: shared prefix, window, grouped heads, cache."""
+def check(device: torch.device, dtype: torch.dtype = torch.bfloat16, head_dim: int = 128) -> None:
+    """Compares outputs and gradients with the plain path: shared prefix, window and grouped heads."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(24, heads, head_dim, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
     q, k, v = (x.requires_grad_() for x in inputs)
@@ -81,8 +60,6 @@ def check(device: torch.device, dtype: torch.dtype, head_dim: int) -> None:
             output = attention(q, k, v, how)
             results.append([output, *torch.autograd.grad(output, inputs, q.detach())])
         torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
-        with torch.no_grad():
-            positions = torch.tensor([7, 11], device=device)
-            keys, values = (torch.stack([x[:16], x[:16]]) for x in (k, v))
-            decoded = FlashDecoding(positions, 16)(q[positions], keys, values, how)
-            torch.testing.assert_close(decoded, results[1][0][positions], atol=0.1, rtol=0.05)
+
+
+FLASH_ATTENTION = FastPath("flash_attention", check)

@@ -73,7 +73,9 @@ def fresh(spec: ModelSpec, tensor: str, dims: Dims) -> Tensor:
 
 @torch.no_grad()
 def load_pieces(spec: ModelSpec, pieces: Iterable[Piece], into: Mapping[str, Tensor]) -> None:
-    """Fill local tensors with the model's initial weights."""
+    """Fill local tensors with the model's initial weights. Meta tensors hold none, and need no files."""
+    if any(tensor.is_meta for tensor in into.values()):
+        return
     if not spec.shape.splittable:
         from .stock import Stock
 

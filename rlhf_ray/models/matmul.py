@@ -1,4 +1,4 @@
-"""Products with weight matrices, through the fastest float32 kernel that this CPU has.
+"""Products with weight matrices: on a GPU into float32 where that matters, on a CPU through its fastest kernel.
 
 torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which torch also
 ships, uses it and is twice as fast there, at the same precision. On older AMD processors it gains only with very
@@ -20,9 +20,12 @@ from torch.nn import functional
 
 from planner.layers import SMALL_WEIGHT
 
+from .kernels.fast_paths import FastPath
+
 _FEW_ROWS = 128  # as in a decode step
 _STREAMED_ROWS = 3  # up to here, MKL reads the weight once, where it lies
 _CACHED_KERNELS = 64
+_WIDENED_ELEMENTS = 2**24  # of a weight, converted to float32 at a time
 
 
 @cache
@@ -47,6 +50,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return y if bias is None else y + bias
 
 
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """As `linear` without autograd, giving the float32 sums as they are. bfloat16 moves a large logit by 0.1."""
+    if x.dtype == torch.float32:
+        return _product(x, weight)
+    if FLOAT32_PRODUCTS.usable(x.device):
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    wide, parts = x.float(), weight.split(max(1, _WIDENED_ELEMENTS // weight.shape[1]))
+    return torch.cat([_product(wide, part.float()) for part in parts], 1)
+
+
+def embedding(tokens: Tensor, weight: Tensor, frozen: int | None) -> Tensor:
+    """As `functional.embedding`. The row `frozen` gets no gradient."""
+    if gradient_sum(weight) is None:
+        return functional.embedding(tokens, weight, frozen)
+    return _Embedding.apply(tokens, weight, frozen)
+
+
 def gradient_sum(weight: Tensor | None) -> Tensor | None:
     return getattr(weight, "gradient_sum", None)
 
@@ -62,6 +82,8 @@ def weight_gradient(grad: Tensor, x: Tensor, weight: Tensor, total: Tensor | Non
         part = torch.mkldnn_linear_backward_weights(grad.to_mkldnn(), x.to_mkldnn(), weight, False)[0]
     elif total is not None and total.dtype == x.dtype:
         return total.addmm_(grad.T, x)
+    elif total is not None and FLOAT32_PRODUCTS.usable(x.device):
+        return torch.addmm(total, grad.T, x, out_dtype=torch.float32, out=total)
     else:
         part = grad.T @ x
     return part if total is None else total.add_(part)
@@ -112,3 +134,34 @@ class _Linear(torch.autograd.Function):
         to_x = input_gradient(grads[0], weight) if ctx.needs_input_grad[0] else None
         to_weight = None if x is None else weight_gradient(grads[0], x, weight, ctx.total)
         return to_x, to_weight if ctx.total is None else None
+
+
+class _Embedding(torch.autograd.Function):
+    """Adds to the rows of a `gradient_sum` that it read, where autograd would make a whole table of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, frozen: int | None) -> Tensor:
+        ctx.tokens, ctx.total, ctx.frozen = tokens, gradient_sum(weight), frozen
+        return weight.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, None, None]:
+        grad = grads[0].float()
+        if ctx.frozen is not None:
+            grad = grad * (ctx.tokens != ctx.frozen)[:, None]
+        ctx.total.index_add_(0, ctx.tokens, grad)
+        return None, None, None
+
+
+def _check(device: torch.device) -> None:
+    """Sums of small whole numbers, which float32 holds exactly and bfloat16 does not."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(64, (32, 32), generator=generator).float() for _ in range(2))
+    x, weight = a.to(device, torch.bfloat16), b.to(device, torch.bfloat16)
+    total = torch.ones(32, 32, device=device)
+    weight_gradient(x, weight, weight, total)
+    found = float32_linear(x, weight).cpu(), total.cpu()
+    torch.testing.assert_close(found, (a @ b.T, a.T @ b + 1), atol=0.5, rtol=0)
+
+
+FLOAT32_PRODUCTS = FastPath("float32_products", _check)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .attention import Segment, TiledAttention
+from .devices import upload
 from .families import Attention
 from .flash import FlashAttention
 
@@ -43,14 +44,14 @@ class Pack:
         table = np.empty((2, size), np.int64)
         for sequence, places in zip(self.sequences, self.places, strict=True):
             table[0, places], table[1, places] = sequence, np.arange(len(sequence))
-        self.tokens, self.positions = torch.as_tensor(table, device=device)
+        self.tokens, self.positions = upload(table, device)
         self.rows: Tensor | None = None
         self._flash = flash
 
     def read_at(self, positions: Sequence[np.ndarray | list[int]]) -> None:
         """Have the head read these positions of each sequence."""
         rows = np.concatenate([places[wanted] for places, wanted in zip(self.places, positions, strict=True)])
-        self.rows = torch.as_tensor(rows, device=self.tokens.device)
+        self.rows = upload(rows, self.tokens.device)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
         return self._attention(q, k, v, how)
@@ -61,7 +62,7 @@ class Pack:
         weights = np.zeros((len(self.places), len(self.tokens)), np.float32)
         for row, places in zip(weights, self.places, strict=True):
             row[places] = 1 / len(places)
-        return torch.as_tensor(weights, device=self.tokens.device)
+        return upload(weights, self.tokens.device)
 
     @cached_property
     def _attention(self) -> FlashAttention | TiledAttention:

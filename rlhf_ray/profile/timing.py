@@ -15,7 +15,7 @@ from torch.nn import functional
 from planner.graph import Work
 from planner.layout import Layout
 
-from ..engines.builtin import generate
+from ..engines.generation.builtin import generate
 from ..engines.infer import infer
 from ..engines.mesh import Mesh, Meshes
 from ..engines.messages import AdamW, Objective, Sampling, Sequences

@@ -16,6 +16,7 @@ from ..engines.infer import infer as run_forward
 from ..engines.messages import Objective, Outputs, Response, Sampling, Sequences
 from ..engines.replica import Replica
 from ..engines.train import Trainer
+from ..models.devices import upload
 from ..nodes import Generate, Infer, SampleId, Train, Value
 
 # An engine on one rank: responses as they end, given prompts, samples per prompt and each sample's key.
@@ -184,4 +185,4 @@ def _objective(node: Train, inputs: Mapping[Value, list]) -> Objective:
 
 
 def _to(collated: torch.Tensor | list, device: torch.device) -> Any:
-    return collated.to(device) if isinstance(collated, torch.Tensor) else collated
+    return upload(collated, device) if isinstance(collated, torch.Tensor) else collated

@@ -24,8 +24,9 @@ from planner import tasks, vllm
 from planner.cluster import span
 
 from ..engines.batching import generation_share
+from ..engines.generation.protocol import Request
 from ..engines.messages import Response, Sampling
-from ..engines.vllm import Engine, Request, Settings
+from ..engines.vllm import Engine, Settings
 from ..engines.vllm_weights import send_weights
 from ..errors import RunError, WorkerLostError
 from ..models.collectives import Group
@@ -80,8 +81,10 @@ class VllmReplica:
                 share = generation_share(
                     prompts, samples, lambda _: sampling.max_new_tokens, layout.dp, number
                 )
-                requests = [Request(prompt, {n: int(keys[n]) for n in members}) for prompt, members in share]
-                for ended in self._actor.generate.remote(requests, sampling):
+                requests = [
+                    Request(prompt, ids, [int(keys[n]) for n in ids], sampling) for prompt, ids in share
+                ]
+                for ended in self._actor.generate.remote(requests):
                     yield from self._get(ended)
 
     def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:

@@ -18,8 +18,9 @@ from planner import shards, tasks, transfer
 from planner.layout import Layout, Placement
 
 from ..columns import Columns, from_tables, merge, to_table
-from ..engines import builtin, vllm
+from ..engines import vllm
 from ..engines.allocator import keep_freed_memory
+from ..engines.generation import builtin
 from ..engines.mesh import Meshes
 from ..engines.messages import AdamW
 from ..engines.replica import Replica

@@ -1,4 +1,4 @@
-"""Continuous batching across requests: one thread runs the decoder, and the event loop gets its tokens."""
+"""Continuous batching across requests: one thread runs the engine, and the event loop gets its tokens."""
 
 import asyncio
 import logging
@@ -10,10 +10,8 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from ..engines.decoding import Decoder, Request, Token
+from ..engines.generation.protocol import GenerationEngine, Request, Token
 from ..engines.messages import Sampling
-from ..engines.replica import Replica
-from ..engines.stock_decoding import decode_stock
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +19,11 @@ Deliver = Callable[[Token | Exception], None]
 
 
 class Batcher:
-    def __init__(self, replica: Replica, slots: int, capacity: int) -> None:
-        kind = Decoder if replica.spec.shape.splittable else _StockDecoder
-        self._new_decoder = lambda: kind(replica, slots, capacity)
-        self._decoder = self._new_decoder()
+    def __init__(self, new_engine: Callable[[], GenerationEngine]) -> None:
+        self._new_engine, self._engine = new_engine, new_engine()
         self._ids = count()
         self._orders: SimpleQueue[tuple[Request, Deliver] | int] = SimpleQueue()  # an int is an id to cancel
-        self._listeners: dict[int, Deliver] = {}  # by sample; the thread's own, as the decoder is
+        self._listeners: dict[int, Deliver] = {}  # by sample; the thread's own, as the engine is
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
 
@@ -61,19 +57,19 @@ class Batcher:
             for deliver in self._listeners.values():
                 deliver(failure)
             self._listeners.clear()
-            del self._decoder
-            self._decoder = self._new_decoder()
+            del self._engine
+            self._engine = self._new_engine()
 
     def _step(self) -> None:
-        while not (self._decoder.busy and self._orders.empty()):
+        while not (self._engine.busy and self._orders.empty()):
             order = self._orders.get()
             if not isinstance(order, int):
                 request, deliver = order
                 self._listeners |= dict.fromkeys(request.ids, deliver)
-                self._decoder.add(request)
+                self._engine.add(request)
             elif self._listeners.pop(order, None):
-                self._decoder.cancel(order)
-        for token in self._decoder.step():
+                self._engine.cancel(order)
+        for token in self._engine.step():
             if listener := self._listeners.get(token.id):
                 listener(token)
             if token.finish:
@@ -106,30 +102,3 @@ class Samples:
     def end(self, index: int) -> None:
         self.running.remove(index)
         self._cancel(self._ids[index])
-
-
-class _StockDecoder:
-    """Decoder's interface for a stock model, whose own loop runs a batch to its end in one step."""
-
-    def __init__(self, replica: Replica, slots: int, capacity: int) -> None:
-        self._replica, self._slots, self._capacity = replica, slots, capacity
-        self._waiting: dict[int, Request] = {}  # a sample each
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._waiting)
-
-    def add(self, request: Request) -> None:
-        for id, key in zip(request.ids, request.keys, strict=True):
-            self._waiting[id] = Request(request.prompt, [id], [key], request.sampling)
-
-    def cancel(self, id: int) -> None:
-        self._waiting.pop(id, None)
-
-    def step(self) -> list[Token]:
-        """The oldest sample, and those that can share its batch."""
-        shapes = {id: (len(one.prompt), one.sampling.max_new_tokens) for id, one in self._waiting.items()}
-        oldest = next(iter(shapes.values()))
-        alike = [id for id, shape in shapes.items() if shape == oldest][: self._slots]
-        requests = [self._waiting.pop(id) for id in alike]
-        return list(decode_stock(self._replica, requests, self._slots, self._capacity))

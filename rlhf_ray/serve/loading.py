@@ -1,11 +1,18 @@
 """Loads a model on one device, and gives the ASGI application that serves it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import psutil
 import torch
 
 from planner.layout import Layout
+from planner.paging import BLOCK_TOKENS
 
 from ..data import load_tokenizer
+from ..engines.generation.builtin import BuiltinEngine
+from ..engines.generation.protocol import GenerationEngine
+from ..engines.generation.stock import StockEngine
 from ..engines.mesh import Meshes
 from ..engines.replica import Replica
 from .app import App
@@ -29,16 +36,24 @@ def load_app(target: Target, options: Options, device: str) -> App:
     tokenizer = load_tokenizer(target.spec.path, trust_remote_code=target.spec.trust_remote_code)
     if target.label is not None:
         return App(RewardModel(target, tokenizer, replica), options)
-    batcher = Batcher(replica, options.max_batch or _slots(replica, target.context), target.context)
+    batcher = Batcher(_engine_maker(replica, options.max_batch, target.context))
     return App(Policy(target, tokenizer, batcher), options)
 
 
-def _slots(replica: Replica, context: int) -> int:
-    """How many sequences of the full context the KV cache has room for."""
+def _engine_maker(replica: Replica, max_batch: int | None, context: int) -> Callable[[], GenerationEngine]:
+    tokens = min(_cache_tokens(replica), (max_batch or MAX_BATCH) * (context + BLOCK_TOKENS))
+    if not replica.spec.shape.splittable:  # its cache is not paged
+        return partial(StockEngine, replica, max_batch or max(1, tokens // context), context)
+    samples = max_batch or MAX_BATCH
+    return partial(BuiltinEngine, replica, max_samples=samples, max_tokens=context, cache_tokens=tokens)
+
+
+def _cache_tokens(replica: Replica) -> int:
+    """How many the device has room for."""
     shape, device = replica.spec.shape, replica.mesh.device
-    slot_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * context * replica.dtype.itemsize
+    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * replica.dtype.itemsize
     if device.type == "cuda":
         room = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
     else:
         room = min(_CPU_CACHE_BYTES, psutil.virtual_memory().available / 4)
-    return max(1, min(MAX_BATCH, int(room // max(1, slot_bytes))))
+    return int(room // max(1, token_bytes))

@@ -5,7 +5,7 @@ import torch
 
 from planner import shards
 from planner.layout import Layout, Placement
-from rlhf_ray.engines.builtin import generate
+from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.mesh import Meshes
 from rlhf_ray.engines.messages import AdamW, Objective, Sequences

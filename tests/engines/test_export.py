@@ -93,7 +93,7 @@ def test_lora_trains_a_value_head_too(model, tmp_path):
 
 def adapted_tokens(mesh, spec, weights):
     from planner.shards import pieces
-    from rlhf_ray.engines.builtin import generate
+    from rlhf_ray.engines.generation.builtin import generate
     from rlhf_ray.models.loading import view
 
     replica = Replica(spec, mesh, dtype=torch.float32, load=False)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from planner.layout import Layout
-from rlhf_ray.engines.builtin import generate
+from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.messages import Sampling
 from rlhf_ray.engines.microbatch import MicroBatches
 from rlhf_ray.engines.replica import Replica

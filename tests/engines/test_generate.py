@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from planner.layout import Layout
-from rlhf_ray.engines import decoding, graphs
-from rlhf_ray.engines.builtin import generate
-from rlhf_ray.engines.decoding import Decoder, Request
+from rlhf_ray.engines.generation import graphs
+from rlhf_ray.engines.generation.builtin import BuiltinEngine, generate
+from rlhf_ray.engines.generation.protocol import Request, responses
 from rlhf_ray.engines.messages import Sampling, Sequences
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.sampling import sample
@@ -14,7 +14,7 @@ from tests import tiny
 
 from . import plain, ranks
 
-LENGTHS, SAMPLES = (5, 11, 1, 8, 5), 4
+LENGTHS, SAMPLES = (5, 11, 1, 40, 16), 4
 STOPS = tuple(range(2, 280, 9))  # many, so that responses end at all lengths
 SAMPLING = Sampling(12, min_new_tokens=2, temperature=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
 TRUNCATED = Sampling(12, 2, 0.8, top_k=150, top_p=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
@@ -88,7 +88,7 @@ def test_limits_and_stops(model):
 def test_responses_end_at_the_last_position(tmp_path):
     spec = describe(tiny.save_model(tmp_path, "gpt2", max_position_embeddings=11), head="lm")
     responses = on_one_device(spec, Sampling(8))
-    assert [len(response.tokens) for response in responses[::SAMPLES]] == [6, 0, 8, 3, 6]
+    assert [len(response.tokens) for response in responses[::SAMPLES]] == [6, 0, 8, 0, 0]
     assert all(response.truncated for response in responses)
 
 
@@ -103,15 +103,31 @@ def test_a_prompt_is_prefilled_once_and_ended_samples_drop_out(model):
     replica, rows = Replica(model(), mesh, dtype=torch.float32), []
     replica.model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0].tokens)))
     prompts, keys = ranks.prompts_and_keys(LENGTHS, SAMPLES)
-    placement = ranks.placed(mesh, kv_cache_tokens=10 * 23, micro_batch_tokens=11)
+    placement = ranks.placed(mesh, micro_batch_tokens=11)
     responses = list(generate(replica, prompts, SAMPLES, keys, SAMPLING, placement))
     assert sum(rows) == sum(LENGTHS) + sum(len(response.tokens) - 1 for response in responses)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_preempted_sample_resumes_with_the_same_tokens(model, family):
+    replica = Replica(model(family), ranks.alone(), dtype=torch.float32)
+    prompts, keys = ranks.prompts_and_keys((20, 3), 3)
+    sampling, found = Sampling(85, stop_ids=(7,), vocab=tiny.TOKENS), []
+    requests = [Request(prompts[n], range(3 * n, 3 * n + 3), keys[3 * n :][:3], sampling) for n in (0, 1)]
+    for cache_tokens in (1000, 240):
+        engine = BuiltinEngine(replica, max_samples=6, max_tokens=105, cache_tokens=cache_tokens)
+        found.append({one.index: one for ended in responses(engine, requests) for one in ended})
+        assert (engine.scheduler.preemptions > 0) == (cache_tokens == 240)
+    for index, expected in found[0].items():
+        assert found[1][index].tokens.tolist() == expected.tokens.tolist()
+        np.testing.assert_allclose(found[1][index].logprobs, expected.logprobs, atol=1e-4)
+
+
 def test_requests_join_a_running_decoder_with_their_own_settings(model):
     spec = model()
+    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
     prompts, keys = ranks.prompts_and_keys(LENGTHS, SAMPLES)
-    decoder, drawn = Decoder(Replica(spec, ranks.alone(), dtype=torch.float32), slots=3, capacity=40), {}
+    decoder, drawn = BuiltinEngine(replica, max_samples=3, max_tokens=60, cache_tokens=200), {}
     settings = [SAMPLING, Sampling(9, temperature=0), TRUNCATED, SAMPLING, Sampling(30)]
     for number, sampling in enumerate(settings):
         decoder.add(Request(prompts[number], [number], [keys[number * SAMPLES]], sampling))
@@ -166,9 +182,9 @@ def test_broken_weights_are_an_error(model):
 
 
 def with_static_steps(mesh, spec):
-    """Everything of CUDA graphs but the capture: fixed inputs, padded batches, whole slots, dense experts."""
+    """Everything of CUDA graphs but the capture: fixed inputs, padded batches, whole tables, dense experts."""
     recorded = []
-    graphs.RECORDERS["cpu"] = lambda: lambda step: recorded.append(step()) or step
+    graphs.RECORDERS["cpu"] = lambda device: lambda step: recorded.append(step()) or step
     try:
         found = ranks.run_generate(mesh, spec, LENGTHS, SAMPLES, SAMPLING, kv_cache_tokens=23 * 11)
     finally:
@@ -183,13 +199,28 @@ def test_static_steps_draw_the_same_tokens(pool, model, family):
     assert tokens_of(found) == tokens_of(on_one_device(model(family)))
 
 
-def test_graphs_are_recorded_again_only_when_addresses_change(model, monkeypatch):
-    monkeypatch.setitem(graphs.RECORDERS, "cpu", lambda: lambda step: step)
+def test_graphs_outlive_new_weights_and_a_new_cache(model, monkeypatch):
+    recorded = []
+    monkeypatch.setitem(graphs.RECORDERS, "cpu", lambda device: lambda step: recorded.append(step) or step)
+    replica, sampling = Replica(model(), ranks.alone(), dtype=torch.float32), Sampling(5)
+
+    def run(replica, length):
+        prompts, keys = ranks.prompts_and_keys([length], 3)
+        return tokens_of(generate(replica, prompts, 3, keys, sampling, ranks.ONE))
+
+    run(replica, 12)
+    assert replica.graphs.cache.data.numel() == 0
+    for tensor in replica.weights().values():
+        tensor.mul_(2)
+    found = run(replica, 25)
+    assert len(recorded) == 1
+    replica.graphs = None
+    assert run(replica, 25) == found
+
+
+def test_graphs_are_recorded_again_when_weights_move(model):
     replica = Replica(model(), ranks.alone(), dtype=torch.float32)
-    cache, lanes = decoding.Cache(replica, 4, 16), [range(4)]
-    with torch.no_grad():
-        first = graphs.graphs_for(replica, cache, lanes)
-        for tensor in replica.weights().values():
-            tensor.mul_(2)
-        assert graphs.graphs_for(replica, cache, lanes) is first
-        assert graphs.graphs_for(replica, decoding.Cache(replica, 4, 16), lanes) is not first
+    first = graphs.graphs_for(replica, 20)
+    norm = replica.weights()["norm"]
+    norm.set_(norm.clone())
+    assert graphs.graphs_for(replica, 20) is not first

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf_ray.engines.builtin import generate
+from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import Sampling
 from rlhf_ray.engines.replica import Replica
@@ -51,21 +51,26 @@ def test_the_gradient_of_a_row_that_many_share_is_not_rounded_away():
     assert row.grad.item() == 1024  # a sum in bfloat16 stops at 256
 
 
-@pytest.fixture
-def documented_kernel(monkeypatch):
-    """torch has no variable-length kernel for the CPU. This does what its documentation says."""
+@pytest.fixture(params=["2.11", "later"])
+def documented_kernel(monkeypatch, request):
+    """torch has no variable-length kernel for the CPU. This does what its documentation says, in two releases."""
 
-    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa, seqused_k=None):
+    def later(q, k, v, *bounds, scale, window_size, enable_gqa=False):
+        assert enable_gqa or q.shape[1] == k.shape[1]
+        return varlen_attn(q, k, v, *bounds, scale=scale, window_size=window_size)
+
+    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size):
         assert cu_q.dtype == cu_k.dtype == torch.int32 and (cu_q[-1], cu_k[-1]) == (len(q), len(k))
         assert (max_q, max_k, window_size[1]) == (cu_q.diff().max(), cu_k.diff().max(), 0)
-        used = cu_k.diff() if seqused_k is None else seqused_k
         outputs = [
             by_definition(q[low:high], k[start : start + n], v[start : start + n], scale, window_size[0] + 1)
-            for (low, high), start, n in zip(pairwise(cu_q), cu_k[:-1], used, strict=True)
+            for (low, high), start, n in zip(pairwise(cu_q), cu_k[:-1], cu_k.diff(), strict=True)
         ]
         return torch.cat(outputs)
 
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    monkeypatch.setattr(
+        "torch.nn.attention.varlen.varlen_attn", later if request.param == "later" else varlen_attn
+    )
 
 
 def test_the_flash_path(tmp_path, documented_kernel):
@@ -93,7 +98,7 @@ def test_a_kernel_that_ignores_windows_fails_the_check(documented_kernel, monkey
         flash.check(CPU, torch.float32, 8)
 
 
-def test_grouped_experts_equal_a_loop(monkeypatch):
+def test_grouped_experts_equal_a_loop():
     generator = torch.Generator().manual_seed(0)
     sizes = [(9, 8), (9, 2), (3, 16, 8), (3, 8, 16)]
     x, gates, up, down = inputs = [
@@ -101,8 +106,8 @@ def test_grouped_experts_equal_a_loop(monkeypatch):
     ]
     chosen = torch.tensor([[-1, 0], [2, 0], [3, 4]] * 3)  # expert 1 gets nothing, and some are elsewhere
     results = []
-    for grouped in (False, True):
-        monkeypatch.setattr(experts, "can_group", lambda _, grouped=grouped: grouped)
-        output = experts.mix(x, gates, chosen, up, down, torch.tanh)
+    for mix in (experts.mix_in_turn, experts.mix_grouped, experts.mix_dense):
+        output = mix(x, gates, chosen, up, down, torch.tanh)
         results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    for found in results[1:]:
+        torch.testing.assert_close(found, results[0], atol=1e-4, rtol=1e-4)

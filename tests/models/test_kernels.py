@@ -66,8 +66,49 @@ def test_swiglu():
 @pytest.mark.parametrize("frozen", [(), (1,)])
 def test_rms_norm(shape, frozen):
     assert_same(
-        lambda x, weight: elementwise.rms_norm(x, weight, 0.1),
+        lambda x, weight: elementwise.rms_norm(x, weight, elementwise.Norm(0.1)),
         lambda x, weight: functional.rms_norm(x, (8,), weight, 0.1),
         [shape, (8,)],
         frozen,
     )
+
+
+def test_a_norm_with_its_residual():
+    def ours(x, update, weight):
+        return torch.cat(elementwise.add_rms_norm(x, update, weight, elementwise.Norm(0.1, offset=1)))
+
+    def theirs(x, update, weight):
+        return torch.cat([x + update, functional.rms_norm(x + update, (8,), 1 + weight, 0.1)])
+
+    assert_same(ours, theirs, [(5, 8), (5, 8), (8,)])
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("rotated", [4, 8])
+def test_split_heads(normed, rotated):
+    angles = torch.arange(5.0)[:, None, None] * torch.linspace(0.1, 1, rotated // 2)
+    cos, sin = angles.cos(), angles.sin()
+
+    def ours(qkv, *weights):
+        rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        return torch.cat(
+            elementwise.split_heads(qkv, 2, rotation, weights or (None, None), elementwise.Norm(0.1)), 1
+        )
+
+    def theirs(qkv, *weights):
+        *turned, v = qkv.split([4, 2, 2], 1)
+        for number, x in enumerate(turned):
+            x = functional.rms_norm(x, (8,), weights[number], 0.1) if weights else x
+            a, b, rest = x.split([rotated // 2, rotated // 2, 8 - rotated], -1)
+            turned[number] = torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+        return torch.cat([*turned, v], 1)
+
+    assert_same(ours, theirs, [(5, 8, 8), *[(8,), (8,)] * normed])
+
+
+def test_logits_of_bfloat16_weights_are_not_rounded():
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 64, generator=generator).bfloat16() for rows in (5, 300))
+    exact = x.double() @ weight.double().T
+    assert (functional.linear(x, weight) - exact).abs().max() > 0.03
+    assert (matmul.float32_linear(x, weight) - exact).abs().max() < 1e-4

@@ -12,8 +12,9 @@ import torch
 
 from planner import shards, vllm
 from planner.layout import Layout
+from rlhf_ray.engines.generation.protocol import Request
 from rlhf_ray.engines.messages import Sampling
-from rlhf_ray.engines.vllm import Engine, Request, Settings
+from rlhf_ray.engines.vllm import Engine, Settings
 from rlhf_ray.engines.vllm_weights import send_weights
 from rlhf_ray.models.loading import load_pieces
 from rlhf_ray.models.spec import describe
@@ -65,8 +66,8 @@ def respond(path, stock):
         threads.submit(send_weights, connection, spec, vllm.buckets(spec.shape, 4), gather, **options)
         engine.update()
     engine._llm.apply_model(repack_experts)
-    requests = [Request(np.array(PROMPT), {0: 10, 1: 20})]
-    return [each for ended in engine.generate(requests, Sampling(12, temperature=0.7)) for each in ended]
+    requests = [Request(np.array(PROMPT), [0, 1], [10, 20], Sampling(12, temperature=0.7))]
+    return [each for ended in engine.generate(requests) for each in ended]
 
 
 @pytest.mark.parametrize("family, stock", [*((family, False) for family in tiny.FAMILIES), ("qwen2", True)])

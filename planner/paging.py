@@ -1,0 +1,39 @@
+"""The paged KV cache, as both engines keep it: in blocks, with a prompt's full blocks shared by its group."""
+
+from functools import lru_cache
+from math import ceil
+
+from .graph import Work
+from .workload import lengths, longest
+
+BLOCK_TOKENS = 16
+LOOKAHEAD_TOKENS = 32  # the least growth that the scheduler leaves room for when it starts a sample
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+def group_blocks(prompt: int, response: int, samples: int) -> int:
+    """For that many samples of one prompt. The last token of a response is never cached."""
+    shared = prompt // BLOCK_TOKENS
+    return shared + samples * (blocks_for(prompt + max(0, response - 1)) - shared)
+
+
+def worst_case_tokens(work: Work, sequences: int) -> int:
+    """A cache in which that many sequences all reach their longest at once."""
+    group = min(work.group_size, sequences)
+    return ceil(sequences / group) * group_blocks(*longest(work), group) * BLOCK_TOKENS
+
+
+@lru_cache(maxsize=1 << 12)
+def tokens_per_sample(work: Work) -> float:
+    """The cache that a running sample takes on average, with the room that is kept for its growth."""
+    limit = longest(work)[1]
+    # Samples that run to the limit start together and end together. Others are on average of the mean age.
+    cut = lengths(work.response_tokens, limit).surviving(limit)
+    own = cut * limit + (1 - cut) * min(limit, work.response_tokens + LOOKAHEAD_TOKENS)
+    shared = work.prompt_tokens // BLOCK_TOKENS * BLOCK_TOKENS
+    # A prompt stays until the last of its group ends, so on average it is shared by fewer than all.
+    sharers = work.group_size / (cut + (1 - cut) * sum(1 / n for n in range(1, work.group_size + 1)))
+    return shared / sharers + work.prompt_tokens - shared + own + BLOCK_TOKENS / 2

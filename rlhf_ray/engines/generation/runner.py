@@ -1,0 +1,128 @@
+"""Runs the scheduler's passes through this rank's stage of the model, and draws their tokens."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from planner.machine import CHUNK_LOGITS
+from planner.shards import split, stage_layers
+
+from ...models.decoder import Options
+from ...models.devices import upload
+from ...models.matmul import float32_linear
+from ..messages import Sampling
+from ..pipeline import Pipe
+from ..replica import Replica
+from ..sampling import sample, softcapped
+from .batches import Decode, Prefill, decode_inputs
+from .graphs import graphs_for
+from .samples import Sample
+from .scheduler import Pass
+
+
+class ModelRunner:
+    """Holds the KV cache's memory until it is closed.
+
+    If all samples have one `sampling`, the sampler is part of the decode step, and so of its CUDA graph.
+    """
+
+    def __init__(self, replica: Replica, blocks: int, max_tokens: int, sampling: Sampling | None) -> None:
+        self.replica, self.mesh, self.sampling = replica, replica.mesh, sampling
+        self._graphs = graphs_for(replica, max_tokens)
+        self._cache = self._graphs.cache
+        self._cache.allocate(blocks + 1)
+        self._pipe = Pipe(self.mesh, depth=2 * self.mesh.pp.size)
+        self._first_layer = stage_layers(replica.spec.shape, self.mesh.pp.size, self.mesh.pp.rank).start
+
+    def launch(self, work: Pass, table: np.ndarray) -> Tensor | None:
+        """Starts a pass, and waits for nothing on a GPU. The last stage gets the draws, for `collect`."""
+        mesh, samples = self.mesh, work.samples
+        if work.prefill:
+            batch = Prefill(self._cache, self._first_layer, samples, self.replica.flash)
+            output = self.replica.model(batch, self._receive(len(batch.tokens)), _features, Options())[0]
+        else:
+            inputs, hidden = upload(decode_inputs(samples, table), mesh.device), self._receive(len(samples))
+            output = self._graphs.run(partial(self._decode, static=True), self.sampling, inputs, hidden)
+            if output is None:
+                output = self._decode(inputs, hidden, static=False)
+        if not mesh.last:
+            self._pipe.send(output, mesh.pp.rank + 1)
+            return None
+        if work.prefill or self.sampling is None:
+            output = self._in_chunks(output, lambda logits, rows: draw(logits, samples[rows]))
+        if not mesh.first:
+            self._pipe.send(output, 0)
+        return output
+
+    def collect(self, work: Pass, draws: Tensor | None) -> list[list[float]]:
+        """The one wait of a pass. Draws go from the last stage to the first, and on from there."""
+        stages = self.mesh.pp
+        if draws is None:
+            draws = self._pipe.receive((len(work.samples), 3), torch.float64, (stages.rank - 1) % stages.size)
+            if stages.rank < stages.size - 2:
+                self._pipe.send(draws, stages.rank + 1)
+        return draws.tolist()
+
+    def drain(self) -> None:
+        self._pipe.drain()
+
+    def close(self) -> None:
+        self._cache.release()
+
+    def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> Tensor:
+        """Gives the draws if it can, and else the stage's output."""
+        batch, sampling = Decode(self._cache, self._first_layer, inputs, static), self.sampling
+        output = self.replica.model(batch, hidden, _features, Options())[0]
+        if sampling is None or not self.mesh.last:
+            return output
+        return self._in_chunks(
+            output, lambda logits, rows: sample(logits, sampling, batch.keys[rows], batch.steps[rows])
+        )
+
+    def _in_chunks(self, features: Tensor, choose: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Has `choose` draw from the logits of some rows at a time, which bounds their memory."""
+        size = max(1, CHUNK_LOGITS["cpu" if features.is_cpu else "gpu"] // self.replica.spec.shape.vocab)
+        chunks = [slice(start, start + size) for start in range(0, len(features), size)]
+        draws = [choose(self._logits(features[rows]), rows) for rows in chunks]
+        return draws[0] if len(draws) == 1 else torch.cat(draws)
+
+    def _logits(self, features: Tensor) -> Tensor:
+        """Whole rows on every TP rank, so that all draw the same tokens."""
+        spec, tp, model = self.replica.spec, self.mesh.tp, self.replica.model
+        logits = float32_linear(features, model.head_weight).contiguous()  # type: ignore[arg-type]
+        if tp.size > 1:
+            widths = [len(split(spec.shape.vocab, tp.size, rank)) for rank in range(tp.size)]
+            if padding := widths[0] - logits.shape[1]:
+                logits = functional.pad(logits, (0, padding))
+            parts = tp.gather(logits[None])
+            logits = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+        return softcapped(logits, spec.numerics.logit_softcap)
+
+    def _receive(self, rows: int) -> Tensor | None:
+        if self.mesh.first:
+            return None
+        return self._pipe.receive(
+            (rows, self.replica.spec.shape.hidden), self.replica.dtype, self.mesh.pp.rank - 1
+        )
+
+
+def draw(logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+    """As `sample`, where each row has its own settings."""
+    device = logits.device
+    keys, steps = upload(np.array([(one.key, len(one.tokens)) for one in samples], np.int64).T, device)
+    if all(one.sampling is samples[0].sampling for one in samples):
+        return sample(logits, samples[0].sampling, keys, steps)
+    draws = logits.new_empty(len(samples), 3, dtype=torch.float64)
+    for sampling in {one.sampling for one in samples}:
+        index = upload(np.flatnonzero([one.sampling == sampling for one in samples]), device)
+        draws[index] = sample(logits[index], sampling, keys[index], steps[index])
+    return draws
+
+
+def _features(rows: Tensor, weight: Tensor | None) -> Tensor:
+    """As a head, leaves the logits to the caller."""
+    return rows

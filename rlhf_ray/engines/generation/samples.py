@@ -1,0 +1,57 @@
+"""A request's samples while they are being generated."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..messages import Sampling
+from .protocol import Finish, Request, Token
+
+
+@dataclass(eq=False, slots=True)
+class Prompt:
+    """Its full blocks are cached once, for as long as any of its samples runs."""
+
+    tokens: np.ndarray
+    blocks: list[int] = field(default_factory=list)
+    holders: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sample:
+    id: int
+    key: int  # signed, as torch has no unsigned arithmetic
+    sampling: Sampling
+    prompt: Prompt
+    limit: int  # on its new tokens; 0 once it is cancelled
+    length: int  # of its prompt and its new tokens
+    tokens: list[int] = field(default_factory=list)  # the new ones
+    blocks: list[int] = field(default_factory=list)  # while it runs: its prompt's, then its own
+    seat: int = 0  # while it runs: its row of the block table
+
+    @property
+    def sequence(self) -> np.ndarray:
+        return np.append(self.prompt.tokens, self.tokens) if self.tokens else self.prompt.tokens
+
+    def accept(self, token: float, logprob: float, kept: float) -> Token:
+        """Takes a row of what the sampler gives."""
+        if logprob != logprob:
+            raise FloatingPointError("The model's logits are not finite, so no token can be drawn.")
+        self.tokens.append(drawn := int(token))
+        self.length += 1
+        finish: Finish = None
+        if drawn in self.sampling.stop_ids:
+            finish = "stop"
+        elif len(self.tokens) >= self.limit:
+            finish = "length"
+        return Token(self.id, drawn, logprob, int(kept), finish)
+
+
+def samples_of(request: Request, max_tokens: int) -> list[Sample]:
+    prompt, length, sampling = Prompt(request.prompt), len(request.prompt), request.sampling
+    keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
+    limit = min(sampling.max_new_tokens, max_tokens - length)
+    return [
+        Sample(int(id), key, sampling, prompt, limit, length)
+        for id, key in zip(request.ids, keys, strict=True)
+    ]

@@ -1,0 +1,16 @@
+"""Getting values onto a device without waiting for it."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """The values on `device`.
+
+    A plain copy to a GPU waits for every kernel before it. One from pinned memory takes its place in the queue.
+    """
+    tensor = torch.as_tensor(values, dtype=dtype)
+    if device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)

@@ -1,0 +1,64 @@
+"""The GPU kernels that may be missing or wrong on a machine. Each is tried before it is trusted."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from planner.hardware import FAST_PATHS
+
+log = logging.getLogger(__name__)
+
+Check = Callable[[torch.device], None]
+
+_registered: dict[str, "FastPath"] = {}
+
+
+class FastPath:
+    """One of the planner's `FAST_PATHS`, with a check that compares it with the plain path and raises.
+
+    `verdicts` says by device whether it runs. The meta device stands for a GPU on which all of them work.
+    """
+
+    def __init__(self, name: str, check: Check) -> None:
+        self.name, self.check = name, check
+        self.verdicts = {torch.device("cpu"): False, torch.device("meta"): True}
+        _registered[name] = self
+
+    def usable(self, device: torch.device) -> bool:
+        if device not in self.verdicts:
+            self.verdicts[device] = True  # so that the check takes the path
+            try:
+                with torch.inference_mode(False), torch.enable_grad():
+                    self.check(device)
+            except torch.OutOfMemoryError:
+                del self.verdicts[device]
+                raise
+            except Exception as error:  # compilers and drivers raise many kinds
+                self.give_up(device, error)
+        return self.verdicts[device]
+
+    def give_up(self, device: torch.device, error: Exception) -> None:
+        self.verdicts[device] = False
+        reason = " ".join(str(error).split())[:300]
+        log.warning(
+            "%s does not work on %s, so %s. %s: %s",
+            self.name,
+            device,
+            FAST_PATHS[self.name],
+            type(error).__name__,
+            reason,
+        )
+
+
+def fast_paths() -> dict[str, FastPath]:
+    """All of them, by name."""
+    from .. import experts, flash, matmul  # noqa: F401
+    from . import compiling, paged_attention  # noqa: F401
+
+    return {name: _registered[name] for name in FAST_PATHS}
+
+
+def lacking(device: torch.device) -> tuple[str, ...]:
+    """The names of those that do not work on a GPU."""
+    return tuple(name for name, path in fast_paths().items() if not path.usable(device))
