@@ -6,8 +6,9 @@ from math import ceil, inf
 from .graph import Kind, Work
 from .layers import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
 from .layout import Layout, Placement
-from .machine import Machine
+from .machine import BUILTIN, Machine
 from .model import ModelShape
+from .paging import concurrency
 from .share import Share, share
 from .workload import Batches, lengths, longest, pack
 
@@ -31,7 +32,8 @@ def _call_seconds(machine: Machine, kind: Kind, shape: ModelShape, work: Work, a
     if kind == "infer":
         return forward
     sequences = rank_sequences(work.sequences, layout)
-    return forward + _decode_seconds(machine, part, work, layout, concurrency(work, sequences, at))
+    running = concurrency(shape, work, sequences, at.kv_cache_tokens)
+    return forward + _decode_seconds(machine, part, work, layout, running)
 
 
 def updates(work: Work) -> int:
@@ -48,16 +50,10 @@ def micro_batches(kind: Kind, shape: ModelShape, work: Work, at: Placement) -> B
     return pack(work, sequences, at.micro_batch_tokens, responses=kind != "generate", shared=shape.splittable)
 
 
-def concurrency(work: Work, sequences: int, at: Placement) -> int:
-    """How many of a rank's sequences decode at once. Each reserves cache for the longest it may become."""
-    if at.kv_cache_tokens is None:
-        return sequences
-    return max(1, min(sequences, at.kv_cache_tokens // sum(longest(work))))
-
-
 def adds_in_place(machine: Machine, shape: ModelShape, at: Placement) -> bool:
     """Whether products add their weights' gradients to the sums themselves."""
-    return machine.dtype_bytes == 4 and shape.splittable and (at.zero < 3 or at.layout.dp == 1)
+    widens = machine.gpu and machine.engine == BUILTIN and not machine.lacks("float32_products")
+    return (machine.dtype_bytes == 4 or widens) and shape.splittable and (at.zero < 3 or at.layout.dp == 1)
 
 
 def _update_seconds(machine: Machine, part: Share, batches: Batches, at: Placement) -> float:
@@ -107,11 +103,10 @@ def _pipeline_seconds(
     for stage, count in part.kinds:
         seconds = stage.layers * per_layer + stage.last * per_head + hop
         seconds += machine.serial(machine.hardware.pass_seconds) * (1 + 2 * backward)
-        if backward and stage.first and not machine.gpu and not part.shape.lora_rank:
+        dense = not (machine.gpu or part.shape.lora_rank or adds_in_place(machine, part.shape, at))
+        if backward and stage.first and dense:
             # The embedding's gradient starts as a whole table of zeros, which is added to a tied head's.
-            touches = (
-                4 if stage.last and part.shape.tied and not adds_in_place(machine, part.shape, at) else 1
-            )
+            touches = 4 if stage.last and part.shape.tied else 1
             seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
         if at.zero == 3 and layout.dp > 1:
             # Every pass gathers each layer's weights, and every backward pass scatters its gradients.

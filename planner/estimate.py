@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from . import vllm
 from .chunks import chunk_of, generated_by
 from .cluster import Cluster
+from .communicators import COMMUNICATOR_BYTES, Key, communicators
 from .cost import call_seconds
 from .graph import Call, Dataflow, Work
 from .hardware import GIB
 from .layout import Placement
 from .machine import BUILTIN, Engine, Machine
-from .memory import Held, held_bytes, offload_seconds, shares, working_bytes
+from .memory import Held, graph_bytes, held_bytes, offload_seconds, shares, working_bytes
 from .moves import End, host_move_seconds, routed_move, staging_bytes
 from .plan import Plan, Span, Transfer
 from .simulate import Schedule, Trace, mask, simulate
@@ -101,14 +102,16 @@ def _memory(
     resident: list[Items] = [{} for _ in range(cluster.size)]
     added: list[list[Items]] = [[] for _ in range(cluster.size)]
     hosts = [0.0] * cluster.nodes
+    groups: list[set[Key]] = [set() for _ in range(cluster.size)]
     for call in flow.placed:
         at, replica = placements[call.name], copies[call.name]
         first = call.name == replica.name
         # A CPU device's memory is the host's, so offloading frees none of it.
         weights_away, state_away = replica.offload and machine.gpu, at.offload and machine.gpu
-        width = len(at.devices) // at.layout.pp
+        width, driven = len(at.devices) // at.layout.pp, vllm.machine_for(machine, call)
+        keys = communicators(call, flow.shape(call), at) if machine.gpu and machine.engine == BUILTIN else ()
         for index, held in enumerate(_held(machine, flow, call, at)):
-            working = working_bytes(machine, call.kind, flow.shape(call), call.work, at, index)
+            working = working_bytes(driven, call.kind, flow.shape(call), call.work, at, index)
             weights = {f"{replica.name} weights": held.weights}
             state = {f"{call.name} gradients": held.gradients, f"{call.name} optimizer state": held.optimizer}
             stays = (weights if first and not weights_away else {}) | ({} if state_away else state)
@@ -116,9 +119,14 @@ def _memory(
             if call.engine == "vllm":
                 stays[f"{replica.name} vLLM process"] = vllm.process_bytes(machine, call)
                 working["staging"] = vllm.staging_bytes(machine, call, flow.shape(call))
+            elif first:
+                graphs = graph_bytes(driven, call.kind, flow.shape(call), call.work, at)
+                stays[f"{call.name} CUDA graphs"] = graphs
             comes |= {f"{call.name} {name}": size for name, size in working.items()}
             for device in at.devices[index * width : (index + 1) * width]:
                 resident[device] |= {"process and libraries": machine.hardware.reserved_gib * GIB} | stays
+                groups[device].update(keys)
+                resident[device]["NCCL buffers"] = len(groups[device]) * COMMUNICATOR_BYTES
                 added[device].append(comes)
                 away = first * weights_away * held.weights + state_away * held.optimizer
                 hosts[device // cluster.devices_per_node] += away

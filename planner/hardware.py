@@ -56,8 +56,14 @@ class Hardware:
     cache_speedup: float = 1.0  # over `memory_gb_per_s`, for a layer's activations, which a CPU's caches hold
     stock_matmul_share: float = 1.0  # the speed of torch's own products, where the engines have faster ones
     pass_seconds: float = 0.0  # per micro-batch and direction: packing it, and compiling kernels for its size
+    lacks: tuple[str, ...] = ()  # among FAST_PATHS
 
     def __post_init__(self) -> None:
+        if not isinstance(self.lacks, list | tuple):
+            raise PlanError(f"The hardware's lacks is {self.lacks!r}, and must be a list.")
+        for name in (name for name in self.lacks if name not in list(FAST_PATHS)):
+            raise unknown("fast path", name, FAST_PATHS)
+        object.__setattr__(self, "lacks", tuple(name for name in FAST_PATHS if name in self.lacks))
         if self.kind not in ("cpu", "gpu"):
             raise unknown("kind of hardware", self.kind, ("cpu", "gpu"))
         if self.origin not in ORIGINS:
@@ -71,7 +77,7 @@ class Hardware:
                 raise PlanError(f"The hardware's {key} is {value!r}, and must be a positive number.")
 
     def to_dict(self) -> dict[str, Any]:
-        return {"version": VERSION, **asdict(self)}
+        return {"version": VERSION, **asdict(self), "lacks": list(self.lacks)}
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> "Hardware":
@@ -169,6 +175,7 @@ A100 = replace(
     link_seconds=1.25e-5,
     network_gb_per_s=20.0,
     host_gb_per_s=20.0,
+    lacks=("grouped_experts",),
 )
 # These take the makers' peak figures, and the efficiencies of the nearest fitted device.
 H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_gb_per_s=4800.0)
@@ -187,6 +194,7 @@ L40S = replace(
     link_seconds=1.2e-5,
     network_gb_per_s=5.0,
     host_gb_per_s=20.0,
+    lacks=("grouped_experts",),
 )
 GPUS = {
     "a100": A100,

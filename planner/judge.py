@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from . import vllm
 from .chunks import rough_share
+from .communicators import COMMUNICATOR_BYTES, Key, communicators
 from .graph import Dataflow
 from .hardware import GIB
 from .layout import Layout, Placement
@@ -35,6 +36,7 @@ class Choice:
     menu: Menu
     mask: int
     replica: int  # equal for calls that share one
+    communicators: int  # a bit for each
 
 
 State = tuple[Choice, ...]  # in the order of `flow.placed`
@@ -60,6 +62,7 @@ class Judge:
         self._menus: dict[tuple, Menu] = {}
         self._choices: dict[tuple, Choice] = {}
         self._replicas: dict[tuple, int] = {}
+        self._communicators: dict[Key, int] = {}
         self._ranked: dict[tuple, list[tuple[Layout, int]]] = {}
         self._schedules: dict[tuple[int, ...], Schedule] = {}
         self._shares: dict[str, float] = {}  # of its call's time, by the task of a chunk
@@ -81,9 +84,10 @@ class Judge:
                 layout, offload = self._runnable(index, devices, layout), self.machine.gpu
             replica = (call.model, devices, layout, zero == 3 and layout.dp > 1, call.engine, call.staleness)
             number = self._replicas.setdefault(replica, len(self._replicas))
-            made = Choice(
-                devices, layout, zero, offload, self.menu(index, devices, layout, zero), mask(devices), number
-            )
+            keys = communicators(call, self.flow.shape(call), Placement(devices, layout, zero))
+            bits = sum(1 << self._communicators.setdefault(key, len(self._communicators)) for key in keys)
+            menu = self.menu(index, devices, layout, zero)
+            made = Choice(devices, layout, zero, offload, menu, mask(devices), number, bits)
             self._choices[key] = self._choices.setdefault((index, devices, layout, zero, offload), made)
         return self._choices[key]
 
@@ -179,13 +183,19 @@ class Judge:
             seen.add(choice.replica)
             state_away, weights_away = choice.offload and machine.gpu, weights_away and machine.gpu
             stays.append(weights * (first and not weights_away) + (gradients + optimizer) * (not state_away))
-            stays[-1] += first * vllm.process_bytes(machine, choice.menu.call)
+            stays[-1] += first * choice.menu.engine_bytes
             comes.append(weights * weights_away + (gradients + optimizer) * state_away)
             hosted.append(weights * (first and weights_away) + optimizer * state_away)
 
         overflow, host = 0.0, machine.hardware.host_memory_gib * GIB
         if machine.gpu:
             resident = _at_starts(state, stays)
+            for device in resident:
+                bits = 0
+                for choice in state:
+                    if device in choice.devices:
+                        bits |= choice.communicators
+                resident[device] += bits.bit_count() * COMMUNICATOR_BYTES
             free = [
                 capacity - reserved - max(size for at, size in resident.items() if at in c.devices)
                 for c in state

@@ -3,13 +3,15 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from .machine import KEPT_LOGITS, Machine
+from .machine import BUILTIN, KEPT_LOGITS, Machine
+from .model import ModelShape
 from .share import Share
 
 # Reads and writes of an activation by the norms, residuals, rotary embedding and FFN gate of a layer.
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
+UNFUSED = 3  # times the passes over memory, where a GPU falls back from a fused kernel; assumed
 SMALL_WEIGHT = 2**16  # elements; smaller ones, not worth a kernel for each shape, take torch's own product
 GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded as a CUDA graph
 
@@ -34,7 +36,7 @@ def product_seconds(
 
 def attention_seconds(machine: Machine, share: Share, pairs: float) -> float:
     flops = 4 * pairs * share.query
-    if machine.engine.attention == "fused":
+    if machine.engine.attention == "fused" and not _masks_attention(machine, share):
         return flops / (machine.peak_flops * machine.hardware.attention_efficiency)
     scores = 2 * pairs * share.query / share.shape.head_dim * machine.dtype_bytes
     return 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
@@ -61,13 +63,17 @@ def decode_layer_seconds(machine: Machine, share: Share, sequences: float, conte
     keys = sequences * context
     attention = machine.roofline(
         4 * keys * share.query / (machine.peak_flops * machine.hardware.decode_attention_efficiency),
-        2 * keys * share.key * machine.dtype_bytes / machine.bandwidth,
+        2 * keys * share.key * machine.dtype_bytes / machine.bandwidth * _passes(machine, "paged_attention"),
     )
-    graphed = (
-        machine.gpu and machine.engine.cuda_graphs and share.shape.splittable and sequences <= GRAPH_ROWS
-    )
+    graphed = has_graphs(machine, share.shape) and sequences <= GRAPH_ROWS
     seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention
     return seconds if graphed else machine.issued(seconds, _launch_seconds(machine, share, False))
+
+
+def has_graphs(machine: Machine, shape: ModelShape) -> bool:
+    """Whether decode steps are recorded as CUDA graphs."""
+    able = machine.gpu and machine.engine.cuda_graphs and not machine.lacks("paged_attention")
+    return able and shape.splittable
 
 
 def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
@@ -75,7 +81,8 @@ def head_seconds(machine: Machine, share: Share, tokens: float) -> Pass:
     logits = tokens * share.outputs
     chunks, stock = max(1.0, logits / machine.chunk_logits), not share.shape.splittable
     product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks, stock)
-    softmax = LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
+    touches = LOGIT_TOUCHES * _passes(machine, "compile", "float32_products")
+    softmax = touches * 4 * logits / machine.bandwidth + _end_seconds(machine)
     forward = product + softmax + machine.gather_seconds(16 * tokens * share.tp, _tp_group(machine, share))
     backward = product * (1 if share.shape.lora_rank else 2) + softmax
     if machine.engine.chunked_head and logits > KEPT_LOGITS:  # it makes again those that it did not keep
@@ -88,9 +95,27 @@ def draw_seconds(machine: Machine, share: Share, sequences: float) -> float:
     logits = sequences * share.shape.vocab
     stock = not share.shape.splittable
     seconds = product_seconds(machine, sequences, share.shape.hidden, share.outputs, stock=stock)
-    seconds += machine.all_gather_seconds(logits * machine.dtype_bytes, _tp_group(machine, share))
+    seconds += machine.all_gather_seconds(
+        logits * (4 if machine.engine == BUILTIN else machine.dtype_bytes), _tp_group(machine, share)
+    )
     seconds += LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
     return seconds + sequences * machine.serial(machine.hardware.sample_seconds)
+
+
+def _passes(machine: Machine, *fast_paths: str) -> int:
+    return UNFUSED if any(map(machine.lacks, fast_paths)) else 1
+
+
+def _masks_attention(machine: Machine, share: Share) -> bool:
+    """Whether a GPU runs attention over whole sequences without its flash kernel."""
+    shape = share.shape
+    unfit = machine.gpu and machine.engine == BUILTIN and not shape.takes_flash(machine.dtype_bytes)
+    return shape.splittable and (unfit or machine.lacks("flash_attention"))
+
+
+def _ungrouped(machine: Machine) -> bool:
+    """Whether a GPU's experts run without grouped products."""
+    return machine.lacks("grouped_experts") or (machine.gpu and machine.dtype_bytes == 4)
 
 
 def _end_seconds(machine: Machine) -> float:
@@ -107,7 +132,7 @@ def _layer_parts(
     """Seconds in matrix products, in the kernels between them, and in tensor-parallel traffic."""
     shape = share.shape
     routed, matrices = tokens * share.ffn_passes, 1.0
-    if share.experts and graphed:  # a graph's shapes are fixed, so every token goes through every expert
+    if share.experts and graphed and _ungrouped(machine):  # fixed shapes: every token meets every expert
         routed, matrices = tokens * share.experts, share.experts
     elif share.experts:
         matrices = share.experts * (1 - (1 - shape.active_experts / shape.experts) ** tokens)
@@ -122,7 +147,7 @@ def _layer_parts(
         touched += 4 * routed * shape.hidden
     if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
         touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
-    rest = touched * machine.dtype_bytes / machine.activation_bandwidth
+    rest = touched * machine.dtype_bytes / machine.activation_bandwidth * _passes(machine, "compile")
     rest += machine.hardware.kernel_seconds * _kernels(share)
 
     sent = tokens * shape.hidden * machine.dtype_bytes, _tp_group(machine, share)
@@ -137,9 +162,10 @@ def _kernels(share: Share) -> float:
 
 
 def _launch_seconds(machine: Machine, share: Share, sequence_parallel: bool) -> float:
-    """A collective costs the host about a quarter of what a plain layer does."""
+    """A collective, or an expert that runs by itself, costs the host about a quarter of a plain layer."""
     collectives = 0 if share.tp == 1 else 4 if sequence_parallel else 2
-    return machine.hardware.launch_seconds * (_kernels(share) + collectives / 4)
+    experts = share.experts * _ungrouped(machine)
+    return machine.hardware.launch_seconds * (_kernels(share) + (collectives + experts) / 4)
 
 
 def _tp_group(machine: Machine, share: Share) -> tuple[int, int]:

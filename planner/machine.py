@@ -36,6 +36,7 @@ class Machine:
     dtype_bytes: int
     speed: float = 1.0  # of a CPU worker, against one core
     engine: Engine = BUILTIN
+    usable_share: float = 1.0  # of a device's memory
 
     @classmethod
     def of(
@@ -47,7 +48,8 @@ class Machine:
             threads = hardware.cores // workers
             speed = threads**hardware.thread_scaling if threads else hardware.cores / workers
         dtype_bytes = dtype_bytes or (4 if hardware.kind == "cpu" else 2)
-        return cls(hardware, cluster.devices_per_node, dtype_bytes, speed, engine)
+        usable = cluster.usable_gib / hardware.memory_gib
+        return cls(hardware, cluster.devices_per_node, dtype_bytes, speed, engine, usable)
 
     def on(self, devices: range, tp: int = 1) -> "Machine":
         """As a mesh sees it. One that is out of step with the nodes is priced as if they were smaller."""
@@ -73,9 +75,13 @@ class Machine:
     def gpu(self) -> bool:
         return self.hardware.kind == "gpu"
 
+    def lacks(self, fast_path: str) -> bool:
+        """Whether a GPU falls back from it. A CPU's constants are those of the plain paths."""
+        return self.gpu and self.engine == BUILTIN and fast_path in self.hardware.lacks
+
     @cached_property
     def capacity_bytes(self) -> float:
-        return self.hardware.memory_gib * GIB
+        return self.hardware.memory_gib * GIB * self.usable_share
 
     @cached_property
     def peak_flops(self) -> float:

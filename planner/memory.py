@@ -1,13 +1,15 @@
 """Bytes on one rank of each pipeline stage: what a model keeps between calls, and what a call adds."""
 
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
-from .cost import adds_in_place, concurrency, micro_batches, rank_sequences
+from .cost import adds_in_place, micro_batches, rank_sequences
 from .graph import Kind, Work
+from .layers import GRAPH_ROWS, has_graphs
 from .layout import Placement
-from .machine import KEPT_LOGITS, Machine
+from .machine import BUILTIN, KEPT_LOGITS, Machine
 from .model import ModelShape
+from .paging import concurrency, worst_case_tokens
 from .share import Share, Stage, share
 from .workload import longest
 
@@ -77,7 +79,8 @@ def working_bytes(
         items["activations"] += min(layout.pp - index, batches.passes) * stage.layers * kept
     sequences = rank_sequences(work.sequences, layout)
     if stage.last and kind == "generate":
-        items["logits"] = ceil(concurrency(work, sequences, at) / layout.pp) * shape.vocab * LOGIT_BYTES
+        rows = ceil(concurrency(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
+        items["logits"] = _draw_bytes(machine, shape, rows)
     elif stage.last and shape.splittable:
         scored = tokens * min(1.0, batches.scored / batches.tokens)
         items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)
@@ -92,31 +95,52 @@ def working_bytes(
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
     if not machine.gpu:
-        items |= _host_copies(kind, part, stage, at, machine.dtype_bytes, "head gradient" in items)
+        items |= _host_copies(
+            kind,
+            part,
+            stage,
+            at,
+            machine.dtype_bytes,
+            "head gradient" in items or adds_in_place(machine, shape, at),
+        )
     heap = not machine.gpu and not at.recompute
     items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
     if kind == "generate":
-        cache = at.kv_cache_tokens or sequences * sum(longest(work))
+        cache = at.kv_cache_tokens or worst_case_tokens(shape, work, sequences)
         items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
     return items
+
+
+def graph_bytes(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
+    """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
+    if kind != "generate" or machine.engine != BUILTIN or not has_graphs(machine, shape):
+        return 0.0
+    return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
+
+
+def _draw_bytes(machine: Machine, shape: ModelShape, rows: int) -> float:
+    return min(rows * shape.vocab, machine.chunk_logits if shape.splittable else inf) * LOGIT_BYTES
 
 
 def _logit_bytes(machine: Machine, kind: Kind, logits: float) -> float:
     if not machine.engine.chunked_head:
         return logits * LOGIT_BYTES
-    # A chunk is made in the weights' type and converted. Training keeps the last chunks' exponentials.
+    # A chunk is made in float32, and its gradient in the weights' type. Training keeps the last chunks.
     chunk = min(logits, machine.chunk_logits)
     making = chunk * (4 + machine.dtype_bytes % 4)
     return making if kind != "train" else making + 4 * min(logits, KEPT_LOGITS)
 
 
 def _host_copies(
-    kind: Kind, part: Share, stage: Stage, at: Placement, dtype_bytes: int, has_head: bool
+    kind: Kind, part: Share, stage: Stage, at: Placement, dtype_bytes: int, counted: bool
 ) -> dict[str, float]:
-    """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit."""
+    """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit.
+
+    `counted` says that the embedding's gradient needs no memory of its own.
+    """
     items: dict[str, float] = {}
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
-    if kind == "train" and stage.first and not part.shape.lora_rank and not has_head:
+    if kind == "train" and stage.first and not part.shape.lora_rank and not counted:
         items["embedding gradient"] = part.embedding * dtype_bytes
     if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
         items["collective buffers"] = 2 * largest

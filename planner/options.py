@@ -11,12 +11,14 @@ from math import inf
 from typing import Any, NamedTuple
 
 from . import vllm
+from .communicators import COMMUNICATOR_BYTES, communicators
 from .cost import call_seconds, micro_batches, rank_sequences
 from .graph import Call, Model
 from .hardware import GIB
 from .layout import Placement
 from .machine import Machine
-from .memory import cache_bytes_per_token, held_bytes, peak_working_bytes, shares
+from .memory import cache_bytes_per_token, graph_bytes, held_bytes, peak_working_bytes, shares
+from .paging import BLOCK_TOKENS, worst_case_tokens
 from .space import BUDGETS, sequence_parallel_choices
 from .workload import longest
 
@@ -42,6 +44,8 @@ class Menu:
         self.held = max(
             (held_bytes(machine, call.kind, s, base, averaged) for s, _ in self.part.kinds), key=sum
         )
+        graphs = graph_bytes(machine, call.kind, model.shape, call.work, base)
+        self.engine_bytes = graphs + vllm.process_bytes(machine, call)  # that it keeps between calls
         self._within: dict[float, Option] = {}
 
     @cached_property
@@ -55,7 +59,8 @@ class Menu:
 
     @property
     def room(self) -> float:
-        processes = self.machine.hardware.reserved_gib * GIB + vllm.process_bytes(self.machine, self.call)
+        buffers = self.machine.gpu * len(communicators(self.call, self.shape, self.base)) * COMMUNICATOR_BYTES
+        processes = self.machine.hardware.reserved_gib * GIB + self.engine_bytes + buffers
         return self.machine.capacity_bytes - processes - sum(self.held)
 
     def within(self, free_bytes: float) -> Option:
@@ -78,7 +83,7 @@ class Menu:
             splits = splits[-1:]
         cache = None
         if call.kind == "generate":
-            cache = rank_sequences(call.work.sequences, base.layout) * sum(longest(call.work))
+            cache = worst_case_tokens(self.shape, call.work, rank_sequences(call.work.sequences, base.layout))
         found: dict[tuple, Placement] = {}
         for budget in BUDGETS[self.machine.hardware.kind]:
             for split in splits:
@@ -110,13 +115,13 @@ class Menu:
         return front
 
     def _with_cache(self, option: Option, free_bytes: float) -> Option:
-        """A generate call gives up slots of its KV cache until it fits."""
+        """A generate call gives up blocks of its KV cache until it fits."""
         at, over = option.placement, option.working_bytes - free_bytes
         if over <= 0 or not at.kv_cache_tokens or "kv_cache_tokens" in self.pinned:
             return option
-        slot = sum(longest(self.call.work))
         per_token = max(cache_bytes_per_token(self.machine, self.part, s) for s, _ in self.part.kinds)
-        at = replace(at, kv_cache_tokens=slot * max(1, int((at.kv_cache_tokens - over / per_token) // slot)))
+        tokens = int((at.kv_cache_tokens - over / per_token) // BLOCK_TOKENS) * BLOCK_TOKENS
+        at = replace(at, kv_cache_tokens=max(tokens, sum(longest(self.call.work))))
         return self._option(self._price(at), at)
 
     def _price(self, at: Placement) -> float:

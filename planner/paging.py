@@ -4,6 +4,7 @@ from functools import lru_cache
 from math import ceil
 
 from .graph import Work
+from .model import ModelShape
 from .workload import lengths, longest
 
 BLOCK_TOKENS = 16
@@ -20,14 +21,27 @@ def group_blocks(prompt: int, response: int, samples: int) -> int:
     return shared + samples * (blocks_for(prompt + max(0, response - 1)) - shared)
 
 
-def worst_case_tokens(work: Work, sequences: int) -> int:
-    """A cache in which that many sequences all reach their longest at once."""
+def worst_case_tokens(shape: ModelShape, work: Work, sequences: int) -> int:
+    """A cache in which that many sequences all reach their longest at once. A stock model's shares nothing."""
+    if not shape.splittable:
+        return sequences * sum(longest(work))
     group = min(work.group_size, sequences)
-    return ceil(sequences / group) * group_blocks(*longest(work), group) * BLOCK_TOKENS
+    tokens = ceil(sequences / group) * group_blocks(*longest(work), group) * BLOCK_TOKENS
+    return max(tokens, sum(longest(work)))
+
+
+def concurrency(shape: ModelShape, work: Work, sequences: int, cache_tokens: int | None) -> int:
+    """How many of a rank's sequences decode at once. A stock model's each hold room for their longest."""
+    if cache_tokens is None or cache_tokens >= worst_case_tokens(shape, work, sequences):
+        return sequences
+    each: float = worst_case_tokens(shape, work, work.group_size) / work.group_size
+    if shape.splittable:
+        each = min(each, _tokens_per_sample(work))
+    return max(1, min(sequences, int(cache_tokens / each)))
 
 
 @lru_cache(maxsize=1 << 12)
-def tokens_per_sample(work: Work) -> float:
+def _tokens_per_sample(work: Work) -> float:
     """The cache that a running sample takes on average, with the room that is kept for its growth."""
     limit = longest(work)[1]
     # Samples that run to the limit start together and end together. Others are on average of the mean age.

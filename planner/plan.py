@@ -62,6 +62,10 @@ class Plan:
         on_devices = max(self.peak_memory_gib, default=0) <= hardware.memory_gib
         return on_devices and max(self.host_memory_gib, default=0) <= hardware.host_memory_gib
 
+    @property
+    def keeps_headroom(self) -> bool:
+        return self.fits and max(self.peak_memory_gib, default=0) <= self.cluster.usable_gib
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "version": VERSION,

@@ -32,14 +32,14 @@ def explain(plan: Plan, flow: Dataflow) -> RenderableType:
         (name, span(at.devices), str(at.layout), options(at), duration(plan.call_seconds[name]))
         for name, at in plan.calls.items()
     ]
-    parts += ["", _table(("Call", "Devices", "Layout", "Options", ">Time"), rows), "", _Timeline(plan, flow)]
+    parts += ["", table(("Call", "Devices", "Layout", "Options", ">Time"), rows), "", _Timeline(plan, flow)]
     parts += ["", *map(Text, critical_path(plan))]
     if plan.transfers:
         moves = [
             (t.model, t.source, t.target, size(t.bytes / 2**30), duration(t.seconds)) for t in plan.transfers
         ]
-        parts += ["", _table(("Transfer of", "From", "To", ">Moved", ">Time"), moves)]
-    parts += ["", _table((memory_title(plan), ">Memory"), memory_rows(plan))]
+        parts += ["", table(("Transfer of", "From", "To", ">Moved", ">Time"), moves)]
+    parts += ["", table((memory_title(plan), ">Memory"), memory_rows(plan))]
     return Group(*parts)
 
 
@@ -57,7 +57,7 @@ def explain_sweep(rows: Sequence[tuple[Cluster, Plan | None]], steps: int = 1000
         figures = duration(plan.step_seconds), f"{hours:,.1f}", f"{hours * cluster.size:,.1f}"
         cells.append((str(cluster.size), str(len(plan.devices)), *figures, note))
     unit = "GPU" if rows and rows[0][0].hardware.kind == "gpu" else "Device"
-    return _table((f">{unit}s", ">Used", ">Step", f">Hours, {steps:,} steps", f">{unit}-hours", ""), cells)
+    return table((f">{unit}s", ">Used", ">Step", f">Hours, {steps:,} steps", f">{unit}-hours", ""), cells)
 
 
 def explain_lag(plan: Plan, lagged_seconds: float) -> str:
@@ -88,6 +88,11 @@ def summary(plan: Plan) -> list[str]:
         lines.append(f"Responses stream to the calls after generation, in {plan.chunks} chunks.")
     if bound := plan.lower_bound_seconds:
         lines.append(f"Lower bound {duration(bound)}: no plan can save more than {1 - bound / seconds:.0%}.")
+    if plan.fits and not plan.keeps_headroom:
+        free = 1 - max(plan.peak_memory_gib) / cluster.hardware.memory_gib
+        lines.append(f"It may run out of memory: it leaves {free:.1%} of a GPU free, under cluster.headroom.")
+    if lacks := cluster.hardware.lacks:
+        lines.append(f"Priced without these fast paths, which the device lacks: {', '.join(lacks)}.")
     return [*lines, f"Simulated, with {BASIS[cluster.hardware.origin]}."]
 
 
@@ -205,7 +210,7 @@ def _count(tokens: int) -> str:
     return f"{tokens / 1024:.0f}k" if tokens % 1024 == 0 or tokens > 1e5 else str(tokens)
 
 
-def _table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
+def table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> Table:
     """A header that starts with > is that of a right-aligned column."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for header in headers:

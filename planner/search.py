@@ -58,7 +58,7 @@ def make_plan(
         )
     return replace(
         plan,
-        symmetric_step_seconds=symmetric.step_seconds if symmetric.fits else None,
+        symmetric_step_seconds=_to_compare(symmetric, plan),
         lower_bound_seconds=min(plan.step_seconds, *map(search.bound, search.sizes)),
     )
 
@@ -92,7 +92,7 @@ def sweep(
         best = min(plans, key=_merit)
         smaller = None
         if best.fits:
-            symmetric = plans[1].step_seconds if plans[1].fits else None
+            symmetric = _to_compare(plans[1], best)
             bound = min(best.step_seconds, *map(search.bound, search.sizes))
             smaller = replace(best, symmetric_step_seconds=symmetric, lower_bound_seconds=bound)
         rows.append((resized, smaller))
@@ -144,7 +144,7 @@ class _Search:
         pinned = {device for pin in pins.values() for device in pin.devices}
         plans: list[Plan] = []
         for size in self.sizes:
-            fastest = min((plan.step_seconds for plan in plans if plan.fits), default=inf)
+            fastest = min((plan.step_seconds for plan in plans if plan.keeps_headroom), default=inf)
             if plans and (self.bound(size) >= fastest or len(pinned) > size):
                 continue
             judge = self.judge(size, pins)
@@ -152,7 +152,7 @@ class _Search:
                 # The judge's errors are small, so only those near the best need their real routes.
                 if not plans or (verdict.seconds < 1.02 * fastest and (rank == 0 or not verdict.overflow)):
                     plans.append(self._estimate(judge.placements(state)))
-                    fastest = min(fastest, plans[-1].step_seconds if plans[-1].fits else inf)
+                    fastest = min(fastest, plans[-1].step_seconds if plans[-1].keeps_headroom else inf)
         return min(plans, key=_merit)
 
     def _finalists(self, judge: Judge, size: int) -> list[tuple[State, Verdict]]:
@@ -205,14 +205,21 @@ def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[
     return (1, CHUNKS) if how != "symmetric" and can_gain(flow) else (1,)
 
 
-def _merit(plan: Plan) -> tuple[float, float]:
-    hardware = plan.cluster.hardware
-    fill = max(
-        max(plan.peak_memory_gib) / hardware.memory_gib, max(plan.host_memory_gib) / hardware.host_memory_gib
+def _merit(plan: Plan) -> tuple[float, float, float]:
+    """To fit comes first, then to keep the headroom, then speed. Streaming must gain 2%."""
+    hardware, peak = plan.cluster.hardware, max(plan.peak_memory_gib)
+    fill = max(1.0, peak / hardware.memory_gib, max(plan.host_memory_gib) / hardware.host_memory_gib)
+    return (
+        fill,
+        max(1.0, peak / plan.cluster.usable_gib),
+        plan.step_seconds * (1.02 if plan.chunks > 1 else 1),
     )
-    return max(1.0, fill), plan.step_seconds * (
-        1.02 if plan.chunks > 1 else 1
-    )  # streaming must earn its keep
+
+
+def _to_compare(symmetric: Plan, plan: Plan) -> float | None:
+    """Its step time, if it leaves memory free as the plan does."""
+    alike = symmetric.keeps_headroom if plan.keeps_headroom else symmetric.fits
+    return symmetric.step_seconds if alike else None
 
 
 def _refusal(search: _Search, nearest: Plan, what: str, pinned: bool) -> str:
@@ -264,14 +271,15 @@ def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
         return own
     width = max(own.devices_per_node, 8 if own.nodes == 1 and own.hardware.kind == "gpu" else 1)
     for devices in range(own.devices_per_node + 1, width + 1):
-        if fits(Cluster(1, devices, own.device)):
-            return Cluster(1, devices, own.device)
+        if fits(cluster := replace(own, nodes=1, devices_per_node=devices)):
+            return cluster
+    wide = replace(own, devices_per_node=width)
     low, high = own.nodes, own.nodes + 1
-    while not fits(Cluster(high, width, own.device)):
+    while not fits(replace(wide, nodes=high)):
         if high >= LARGEST_NODES:
             return None
         low, high = high, min(2 * high, LARGEST_NODES)
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if fits(Cluster(middle, width, own.device)) else (middle, high)
-    return Cluster(high, width, own.device)
+        low, high = (low, middle) if fits(replace(wide, nodes=middle)) else (middle, high)
+    return replace(wide, nodes=high)

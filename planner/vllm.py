@@ -3,18 +3,20 @@
 from dataclasses import replace
 from functools import lru_cache
 from math import gcd, prod
+from typing import Any
 
 from . import shards, transfer
 from .graph import Call, Dataflow
 from .hardware import GIB
 from .layout import Layout
-from .machine import Machine
+from .machine import BUILTIN, Engine, Machine
 from .model import ModelShape
 from .moves import End, Move, rough_move_seconds, routed_move
 from .transfer import BUCKET_BYTES, Route, Side
 
 # On a GPU's constants, from `jobs.benchmarks.fit` on the vLLM runs of LLM-Inference-Bench.
 FACTORS = {"kernel_seconds": 1.35, "sample_seconds": 4.32, "link_seconds": 0.841}
+VLLM = Engine(chunked_head=False)
 # These two are assumed, not measured.
 OWN_BYTES = GIB  # beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
 SLEEP_SECONDS = 0.5  # to give its GPU memory back and to map it again
@@ -54,8 +56,13 @@ def nearest_layout(shape: ModelShape, devices: range, layout: Layout, devices_pe
 
 
 def machine_for(machine: Machine, call: Call) -> Machine:
-    """The machine as a call's engine drives it."""
-    return _slowed(machine) if call.engine == "vllm" and machine.gpu else machine
+    """The machine as a call's engine drives it.
+
+    No measurement shows the built-in engine to generate faster than vLLM, so it bears vLLM's overheads too.
+    """
+    if call.kind != "generate" or not machine.gpu or machine.engine != BUILTIN:
+        return machine
+    return _slowed(machine, call.engine == "vllm")
 
 
 def process_bytes(machine: Machine, call: Call) -> float:
@@ -136,6 +143,9 @@ def _bucket_elements(shape: ModelShape, dtype_bytes: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def _slowed(machine: Machine) -> Machine:
-    scaled = {key: getattr(machine.hardware, key) * factor for key, factor in FACTORS.items()}
-    return replace(machine, hardware=replace(machine.hardware, **scaled))
+def _slowed(machine: Machine, on_vllm: bool) -> Machine:
+    scaled: dict[str, Any] = {
+        key: getattr(machine.hardware, key) * (factor if on_vllm else max(1, factor))
+        for key, factor in FACTORS.items()
+    }
+    return replace(machine, hardware=replace(machine.hardware, **scaled), engine=VLLM if on_vllm else BUILTIN)

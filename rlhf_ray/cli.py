@@ -52,6 +52,10 @@ def plan(
     sweep: Annotated[
         str | None, typer.Option(metavar="8,16,32", help="Compare these numbers of devices instead.")
     ] = None,
+    rehearse: Annotated[
+        bool,
+        typer.Option("--rehearse", help="Dry-run a GPU plan: check its collectives and trace its memory."),
+    ] = False,
 ) -> None:
     """Search for the fastest plan that fits, and explain it. Needs no Ray, GPU or weights."""
     from planner import report, search
@@ -63,8 +67,15 @@ def plan(
     cluster = job.cluster.resolve()
     options: dict[str, Any] = {"seed": job.seed, "dtype_bytes": experiment._dtype_bytes}
     if sweep is not None:
-        if out or html or not all(size.strip().isdigit() and int(size) for size in sweep.split(",")):
-            raise JobError("--sweep takes numbers of devices, such as 8,16,32, and neither --out nor --html.")
+        if (
+            out
+            or html
+            or rehearse
+            or not all(size.strip().isdigit() and int(size) for size in sweep.split(","))
+        ):
+            raise JobError(
+                "--sweep takes numbers of devices, such as 8,16,32, and no --out, --html or --rehearse."
+            )
         sizes = [int(size) for size in sweep.split(",")]
         rows = search.sweep(experiment._flow_on(cluster), profiled(cluster), sizes, **options)
         if as_json:
@@ -84,6 +95,11 @@ def plan(
             html.write_text(report.html(found, experiment._dataflow), encoding="utf-8")
     except OSError as error:
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
+    if rehearse:
+        from .rehearsal import command
+
+        command.run(experiment, found, as_json)
+        return
     if as_json:
         print(json.dumps(found.to_dict(), indent=1))
         return

@@ -13,7 +13,7 @@ import pydantic
 import yaml
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from planner.cluster import Cluster
+from planner.cluster import HEADROOM, Cluster
 
 from . import algorithms
 from .algorithms.arguments import SECTIONS, algorithm, options, roles
@@ -46,16 +46,18 @@ class Devices(Settings):
     nodes: PositiveInt | None = None
     devices_per_node: PositiveInt | None = None
     device: str | dict[str, Any] | None = None
+    headroom: float = pydantic.Field(default=HEADROOM, ge=0, le=0.9)
     wait_seconds: NonNegativeFloat = 30
     call_timeout: PositiveFloat = 1800
 
     def resolve(self, on_ray: bool = False) -> Cluster:
         """On the Ray cluster that is connected, or else on this machine."""
         if self.device and self.devices_per_node:
-            return Cluster(self.nodes or 1, self.devices_per_node, self.device)  # type: ignore[arg-type]
+            return Cluster(self.nodes or 1, self.devices_per_node, self.device, self.headroom)  # type: ignore[arg-type]
         found = ray_cluster(cpu=self.device == "cpu") if on_ray else local_cluster()
         nodes = self.nodes or (1 if self.devices_per_node else found.nodes)
-        return Cluster(nodes, self.devices_per_node or found.devices_per_node, self.device or found.device)  # type: ignore[arg-type]
+        width = self.devices_per_node or found.devices_per_node
+        return Cluster(nodes, width, self.device or found.device, self.headroom)  # type: ignore[arg-type]
 
 
 class Job(Settings):

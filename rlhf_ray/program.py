@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -166,7 +167,9 @@ class Program:
             staleness = node.staleness if isinstance(node, Generate) else 0
             base_only = isinstance(node, Infer) and node.base_only
             calls.append(flow.Call(node.name, kind, node.role, inputs, outputs, work, staleness, base_only))
-        models = {role: flow.Model(self._shape(model), model.follows) for role, model in self.models.items()}
+        models = {
+            role: flow.Model(self.outline(role).shape, model.follows) for role, model in self.models.items()
+        }
         return flow.Dataflow(models, tuple(calls))
 
     def _work(self, node: Generate | Infer | Train, rows: int, lengths: Lengths) -> flow.Work:
@@ -181,27 +184,31 @@ class Program:
         sizes = lengths.prompt, response, lengths.max_prompt, most
         return flow.Work(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
 
-    def _shape(self, model: ModelHandle) -> ModelShape:
-        """Until a model's files are needed anyway, a well-known one is planned by its name, with no download."""
-        path, lora = str(model.config.path), model.config.lora
-        known = (
-            None if "specs" in vars(self) or model.config.stock or Path(path).exists() else known_config(path)
-        )
-        if known:
-            rank, targets = (lora.rank, tuple(lora.targets or ())) if lora else (0, ())
-            return ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
-        return self.specs[model.role].shape if "specs" in vars(self) else self._describe(model).shape
+    def outline(self, role: str) -> ModelSpec:
+        """Until a model's files are needed anyway, a well-known one is taken by its name, with no download."""
+        model = self.models[role]
+        path, lora = str(model.config.path), _lora(model)
+        if "specs" in vars(self):
+            return self.specs[role]
+        if model.config.stock or Path(path).exists() or not (known := known_config(path)):
+            return self._describe(model)
+        rank, targets = (lora.rank, lora.targets) if lora else (0, ())
+        shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
+        return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
 
     def _describe(self, model: ModelHandle) -> ModelSpec:
-        config, lora = model.config, None
-        if config.lora:
-            lora = Lora(config.lora.rank, config.lora.alpha, tuple(config.lora.targets or ()))
+        config = model.config
         return describe(
             str(config.path),
             head=model.head,
             seed=self.seed,
-            lora=lora,
+            lora=_lora(model),
             trust_remote_code=config.trust_remote_code,
             balance_coef=config.balance_coef,
             stock=config.stock,
         )
+
+
+def _lora(model: ModelHandle) -> Lora | None:
+    given = model.config.lora
+    return Lora(given.rank, given.alpha, tuple(given.targets or ())) if given else None

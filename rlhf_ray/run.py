@@ -17,11 +17,12 @@ from . import checkpoint, summary
 from .errors import JobError, RunError
 from .evaluation import Evaluation
 from .hardware import ray_cluster
-from .nodes import BATCH
+from .nodes import BATCH, Train
 from .runtime import connection
 from .runtime.deployed import Deployed
 from .runtime.dispatch import Dispatcher
 from .runtime.pool import Pool
+from .runtime.record import Record
 from .runtime.scheduler import Scheduler
 from .scoring import started_scorers
 from .summary import Step
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 MAX_NONFINITE_STEPS = 3  # in a row
-MAX_LOGPROB_GAP = 0.1
+MAX_LOGPROB_GAP = 0.1  # that rounding explains
+WRONG_WEIGHTS_GAP = 1.0  # that only other weights, or another architecture, explain
 
 
 class Run:
@@ -74,6 +76,7 @@ class Run:
             )
             self._schedule({END: 0})
             self._nonfinite_steps, self._since, self._closed = 0, time.monotonic(), False
+            self._gap_checked = False
             self._stack = stack.pop_all()
 
     @property
@@ -104,12 +107,8 @@ class Run:
             }
             metrics = times | summary.metrics(self._program, record)
             self._stop_if_diverged(metrics)
-            if number == 1 and metrics.get("logprob_gap", 0) > MAX_LOGPROB_GAP:
-                log.warning(
-                    "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
-                    "If the engine is vLLM, try generation.engine=builtin.",
-                    metrics["logprob_gap"],
-                )
+            if not self._gap_checked:
+                self._check_gap(record)
             yield Step(number, metrics, summary.samples(self._program, record, number), record.events)
 
     def evaluate(self) -> dict[str, float]:
@@ -212,6 +211,28 @@ class Run:
         for scheduler in self._schedulers:
             for thread in scheduler.threads():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _check_gap(self, record: Record) -> None:
+        """At a run's first step that trains on samples of the very weights that it has."""
+        replicas = self._deployed.deployment.replicas
+        for name, node in self._program.nodes.items():
+            if not isinstance(node, Train) or not node.sampled_logprobs:
+                continue
+            sampler = node.sampled_logprobs.node
+            if record.metrics.get(sampler, {}).get("weight_version") != self.step - 1:
+                continue
+            gap, self._gap_checked = record.metrics.get(name, {}).get("logprob_gap", 0), True
+            if gap > WRONG_WEIGHTS_GAP and replicas[sampler].engine == "vllm":
+                raise RunError(
+                    f"The log-probs of {sampler} differ from the trainer's by {gap:.2g} a token, so the weights "
+                    "did not arrive in vLLM, or it builds this model differently. Use generation.engine=builtin."
+                )
+            if gap > MAX_LOGPROB_GAP:
+                log.warning(
+                    "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
+                    "If the engine is vLLM, try generation.engine=builtin.",
+                    gap,
+                )
 
     def _stop_if_diverged(self, metrics: dict[str, float]) -> None:
         failing = [name for name, count in metrics.items() if name.endswith("nonfinite_updates") and count]

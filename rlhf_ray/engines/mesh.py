@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,9 @@ import torch.distributed as dist
 from planner.layout import Layout
 
 from ..models.collectives import Group
+
+# What a group carries. Python objects go through gloo, which takes no GPU memory and keeps no GPU busy.
+Traffic = Literal["objects", "collectives", "onwards", "back"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Mesh:
     device: torch.device
     layout: Layout
     rank: int  # in the layout
-    all: Group
+    all: Group  # for Python objects and CPU tensors
     dp: Group
     tp: Group
     pp: Group  # carries what flows towards the last stage
@@ -49,7 +52,7 @@ class Meshes:
     def __init__(self, device: torch.device | str, timeout: timedelta | None = None) -> None:
         self.device, self.timeout = torch.device(device), timeout
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self._handles: dict[tuple[tuple[int, ...], bool], Any] = {}
+        self._handles: dict[tuple[tuple[int, ...], Traffic], Any] = {}
 
     def get(self, ranks: Sequence[int], layout: Layout) -> Mesh | None:
         """Every rank of the world calls this, in one order. Those outside `ranks` get None."""
@@ -61,11 +64,11 @@ class Meshes:
         grid = torch.tensor(ranks).view(layout.pp, layout.dp, layout.tp)
         pipelines = grid.flatten(1).T
         groups = {
-            "all": self._mine(grid.view(1, -1)),
+            "all": self._mine(grid.view(1, -1), "objects"),
             "dp": self._mine(grid.transpose(1, 2).flatten(0, 1)),
             "tp": self._mine(grid.flatten(0, 1)),
-            "pp": self._mine(pipelines),
-            "back": self._mine(pipelines, second=True),
+            "pp": self._mine(pipelines, "onwards"),
+            "back": self._mine(pipelines, "back"),
             "stage": self._mine(grid.flatten(1)),
             "ends": self._mine(pipelines[:, sorted({0, layout.pp - 1})]),
         }
@@ -75,16 +78,25 @@ class Meshes:
         _connect(mesh)
         return mesh
 
-    def _mine(self, table: torch.Tensor, second: bool = False) -> Group:
+    def group(self, ranks: Sequence[int], traffic: Traffic) -> Group:
+        """Every rank of the world calls this, in one order. Those outside `ranks` get a group of one."""
+        members, gpu = tuple(ranks), self.device.type != "cpu"
+        if len(members) > 1 and (members, traffic) not in self._handles:
+            # NCCL makes a communicator at a group's first collective, so one that is never used costs nothing.
+            # For messages it would make one for each pair, unless the group is given its device.
+            self._handles[members, traffic] = dist.new_group(
+                list(members),
+                timeout=self.timeout,
+                backend="gloo" if traffic == "objects" else None,
+                device_id=self.device if gpu and traffic in ("onwards", "back") else None,
+            )
+        if len(members) == 1 or self.rank not in members:
+            return Group()
+        return Group(len(members), members.index(self.rank), self._handles[members, traffic])
+
+    def _mine(self, table: torch.Tensor, traffic: Traffic = "collectives") -> Group:
         """Makes a group of each row, and gives the one that holds this rank."""
-        mine = Group()
-        for members in map(tuple, table.tolist()):
-            if len(members) > 1:
-                if (members, second) not in self._handles:
-                    self._handles[members, second] = dist.new_group(list(members), timeout=self.timeout)
-                if self.rank in members:
-                    mine = Group(len(members), members.index(self.rank), self._handles[members, second])
-        return mine
+        return max((self.group(row, traffic) for row in table.tolist()), key=lambda group: group.size)
 
 
 def _connect(mesh: Mesh) -> None:

@@ -58,6 +58,7 @@ class Replica:
         return self._parking.away
 
     def offload(self) -> None:
+        self.graphs = None  # the weights will come back at other addresses
         self._parking.leave()
 
     def onload(self) -> None:

@@ -138,7 +138,12 @@ def _arguments(settings: Settings, gpu: bool) -> dict[str, Any]:
     blocks = -(-max(settings.kv_cache_tokens, 2 * settings.max_tokens) // block) + 2
     # The CPU build fails on a seeded request whose prompt it has cut into chunks.
     budget = settings.micro_batch_tokens if gpu else max(settings.micro_batch_tokens, settings.max_tokens)
+    # YaRN stretches a model beyond the positions that its config states, and vLLM goes by those.
+    stretched = spec.shape.max_positions > spec.config.get(
+        "max_position_embeddings", spec.shape.max_positions
+    )
     return {
+        "hf_overrides": {"max_position_embeddings": spec.shape.max_positions} if stretched else {},
         "model": str(weight_files(spec.path)[0].parent),
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",

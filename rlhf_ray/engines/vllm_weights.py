@@ -7,7 +7,9 @@ shared memory on a CPU. A Unix socket carries the buffer's handle, each bucket's
 import math
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from multiprocessing.connection import Client, Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any
@@ -42,7 +44,7 @@ def send_weights(
     elements = max(sum(map(math.prod, bucket.values())) for bucket in contents)
     buffer = _share(connection, elements, dtype, device)
     for bucket in contents:
-        gather(_views(buffer, bucket))
+        gather(views(buffer, bucket))
         _synchronize(device)
         connection.send_bytes(b"full")
         if not connection.poll(timeout_seconds):
@@ -91,7 +93,7 @@ def _receive(connection: Connection, device: torch.device, has_head: bool) -> It
     for bucket in contents:
         connection.recv_bytes()
         # vLLM keeps what it is given until a layer is complete, so it must never see the buffer itself.
-        tensors = {name: view.clone() for name, view in _views(buffer, bucket).items()}
+        tensors = {name: view.clone() for name, view in views(buffer, bucket).items()}
         _synchronize(device)
         connection.send_bytes(b"empty")
         for name, tensor in merged(spec, tensors):
@@ -106,15 +108,31 @@ def _tied_embedding(spec: ModelSpec) -> str | None:
     return alike[0] if shape.tied and alike and "lm_head.weight" not in alike else None
 
 
-def _views(buffer: Tensor, bucket: Mapping[str, Dims]) -> dict[str, Tensor]:
+def views(buffer: Tensor, bucket: Mapping[str, Dims]) -> dict[str, Tensor]:
     sizes = [math.prod(dims) for dims in bucket.values()]
     flats = buffer[: sum(sizes)].split(sizes)
     return {name: flat.view(dims) for (name, dims), flat in zip(bucket.items(), flats, strict=True)}
 
 
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """Sharing an expandable segment takes a system call that containers deny, so none is made in this block."""
+    given = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+    fixed = re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", given)
+    if fixed == given:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(fixed)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(given)
+
+
 def _share(connection: Connection, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type == "cuda":
-        buffer = torch.empty(elements, dtype=dtype, device=device)
+        with fixed_segments():
+            buffer = torch.empty(elements, dtype=dtype, device=device)
         connection.send(reduce_tensor(buffer)[1])
         return buffer
     with os.fdopen(os.memfd_create("weights"), "r+b") as file:

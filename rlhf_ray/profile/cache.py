@@ -20,8 +20,8 @@ from ..files import atomic_file
 log = logging.getLogger(__name__)
 
 VERSION = 1
-# These say how much a job may use, not how fast it runs, so they stay as the job or the cluster gives them.
-_GIVEN = ("name", "memory_gib", "host_memory_gib")
+# These say what a job may use, not how fast the device is, so they stay as the job or the cluster gives them.
+_GIVEN = ("name", "memory_gib", "host_memory_gib", "lacks")
 
 
 def folder() -> Path:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import ray
 
-from planner.catalog import known_config
 from planner.cluster import Cluster
 from planner.hardware import GIB
 from planner.layout import Placement
@@ -23,7 +22,6 @@ from ..columns import from_tables, to_table
 from ..errors import JobError
 from ..experiment import Experiment
 from ..hardware import MAX_CPU_DEVICES
-from ..models.files import read_config
 from ..models.spec import ModelSpec
 from ..runtime.pool import Pool
 from . import timing
@@ -42,7 +40,7 @@ def sample_of(cluster: Cluster) -> Cluster:
     width = cluster.devices_per_node
     if hardware.kind == "cpu":
         width = MAX_CPU_DEVICES if hardware.cores >= MAX_CPU_DEVICES else 2
-    return Cluster(min(cluster.nodes, 2), width, cluster.device)
+    return replace(cluster, nodes=min(cluster.nodes, 2), devices_per_node=width)
 
 
 def models_of(experiment: Experiment) -> list[ModelSpec]:
@@ -52,11 +50,12 @@ def models_of(experiment: Experiment) -> list[ModelSpec]:
     """
     program, found = experiment._program, dict[ModelShape, ModelSpec]()
     for role in sorted(program.models, key=lambda role: role != program.lead):
-        shape, path = program._shape(program.models[role]), str(program.models[role].config.path)
+        spec = program.outline(role)
+        shape = spec.shape
         layer = replace(plain(shape), layers=1, vocab=0, tied=False)
         if layer not in found and (shape.splittable or not found):
-            config = (known_config(path) or read_config(path)) if shape.splittable else _llama(shape)
-            found[layer] = ModelSpec(path, plain(shape), json.dumps(config))
+            config = spec.config if shape.splittable else _llama(shape)
+            found[layer] = ModelSpec(spec.path, plain(shape), json.dumps(config))
     return list(found.values())
 
 

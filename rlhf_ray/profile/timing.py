@@ -59,7 +59,7 @@ def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | N
         return None
     torch.set_num_threads(threads)
     buffer = torch.zeros(probe.size_bytes // 4, device=mesh.device)
-    group, last = mesh.all, mesh.all.size - 1
+    group, last, parking = mesh.dp, mesh.dp.size - 1, Parking([buffer])
     count = 1 if probe.size_bytes > 2**20 else 10  # in a row, since a GPU takes longer to synchronise
 
     def there_and_back() -> None:
@@ -70,7 +70,6 @@ def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | N
                 dist.recv(buffer, group=group.handle, group_src=source)
 
     def park() -> None:
-        parking = Parking([buffer])
         parking.leave()
         parking.come_back()
 
@@ -149,13 +148,13 @@ def _seconds(run: Callable[[], object], mesh: Mesh) -> float:
         run()
         if mesh.device.type == "cuda":
             torch.cuda.synchronize(mesh.device)
-        spent = torch.tensor([time.perf_counter() - start], device=mesh.device)
+        spent = torch.tensor([time.perf_counter() - start])
         return float(mesh.all.gather(spent).max())
 
     if mesh.device.type == "cuda":  # it records graphs, and chooses kernels
         run()
         torch.cuda.synchronize(mesh.device)
-    mesh.all.sum_(torch.zeros(1, device=mesh.device)).item()
+    mesh.all.sum_(torch.zeros(1))
     times = [timed()]
     while sum(times) < LEAST_SECONDS and len(times) < MOST_RUNS:
         times.append(timed())

@@ -8,8 +8,11 @@ from itertools import groupby
 from pathlib import Path
 
 from planner import shards, tasks
-from planner.cost import concurrency, rank_sequences
+from planner.cost import rank_sequences
+from planner.estimate import estimate
 from planner.graph import Dataflow
+from planner.hardware import FAST_PATHS, GIB
+from planner.paging import concurrency
 from planner.plan import Plan
 
 from .. import engine_choice
@@ -19,8 +22,8 @@ from ..files import atomic_folder
 from ..models.export import finish_export
 from ..models.spec import ModelSpec
 from ..program import Program
+from .deployment import Deployment
 from .pool import Pool
-from .worker import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,9 @@ class Deployed:
             log.warning(
                 "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."
             )
-        self._deploy(self._with_engines(flow, plan), plan)
+        self._refuse_smaller_gpus(plan)
+        flow = self._with_engines(flow, plan)
+        self._deploy(flow, self._as_found(flow, plan))
 
     def apply(self, flow: Dataflow, plan: Plan) -> None:
         """Moves the training state from worker to worker, through their host memory."""
@@ -50,6 +55,7 @@ class Deployed:
         updates = self.updates()
         holders = list(pool.workers)
         pool.grow(plan.calls, plan.cluster)
+        plan = self._as_found(flow, plan)
         pool.run("parking", lambda _, worker: worker.park.remote(), holders)
         for role in before.homes:
             cut = before.cut(role)
@@ -94,6 +100,28 @@ class Deployed:
             flow, engine_choice.choose(self._program, flow, plan.cluster, plan.calls)
         )
 
+    def _as_found(self, flow: Dataflow, plan: Plan) -> Plan:
+        """The plan, priced with the kernels that the workers' GPUs really take."""
+        hardware = plan.cluster.hardware
+        lacks = self.pool.lacking(hardware.lacks)
+        if new := [name for name in lacks if name not in hardware.lacks]:
+            for name in new:
+                log.warning("%s does not work on these GPUs, so %s.", name, FAST_PATHS[name])
+            cluster = replace(plan.cluster, device=replace(hardware, lacks=lacks))
+            dtype_bytes = 4 if self._dtype == "float32" else 2
+            plan = estimate(replace(flow, chunks=plan.chunks), cluster, plan.calls, dtype_bytes)
+        return plan
+
+    def _refuse_smaller_gpus(self, plan: Plan) -> None:
+        hardware = plan.cluster.hardware
+        for device in self.pool.gpu_bytes.keys() & set(plan.devices):
+            needs, has = plan.peak_memory_gib[device], self.pool.gpu_bytes[device] / GIB
+            if needs > has:
+                raise JobError(
+                    f"cluster: the plan needs {needs:.1f} GiB on device {device}, which has {has:.1f} and not "
+                    f"the {hardware.memory_gib:.1f} of {hardware.name}. Correct cluster.device, or leave it out."
+                )
+
     def _deploy(self, flow: Dataflow, plan: Plan) -> None:
         self._follow(flow, plan)
         self.deployment, start = self._describe(flow, plan), time.monotonic()
@@ -131,7 +159,8 @@ class Deployed:
         tokens = program.longest_prompt + max(sampling.max_new_tokens for sampling in samplings)
         calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
         sequences = max(
-            concurrency(work, rank_sequences(work.sequences, at.layout), at) for work, at in calls
+            concurrency(spec.shape, work, rank_sequences(work.sequences, at.layout), at.kv_cache_tokens)
+            for work, at in calls
         )
         return vllm.Settings(
             spec,

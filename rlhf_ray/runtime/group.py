@@ -8,8 +8,8 @@ import ray
 from planner.tasks import Replica, Task
 
 from .calls import Request
+from .model_worker import Report
 from .pool import Pool
-from .worker import Report
 
 
 @dataclass(frozen=True)

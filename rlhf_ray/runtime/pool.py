@@ -4,7 +4,7 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -18,7 +18,7 @@ from planner.cluster import Cluster, span
 from planner.layout import Placement
 
 from ..errors import RunError, WorkerLostError
-from . import placement
+from . import health, placement
 from .worker import Worker
 
 DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to hear that a process has died
@@ -30,6 +30,7 @@ class Pool:
         self.name = name or f"rlhf-ray-{uuid.uuid4().hex[:6]}"
         self.workers: dict[int, ActorHandle] = {}  # by device
         self.device_type = "cpu"  # as the workers found it
+        self.gpu_bytes: dict[int, int] = {}  # by device, where it is a GPU
         self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
         self._groups: dict[placement.Cell, PlacementGroup] = {}
         self._node_ids: dict[int, str] = {}
@@ -73,6 +74,15 @@ class Pool:
             for cell in idle:
                 self._remove(cell)
             self._join()
+
+    def lacking(self, avoid: Sequence[str]) -> tuple[str, ...]:
+        """The fast paths that some GPU lacks, or that are to be avoided. From now on no GPU takes them."""
+        if self.device_type != "cuda":
+            return tuple(avoid)
+        for _ in range(2):  # ranks that took different paths would issue different collectives
+            found = self.run("trying kernels", lambda _, worker: worker.lacking.remote(avoid))  # noqa: B023
+            avoid = sorted({name for names in found.values() for name in names})
+        return tuple(avoid)
 
     def dtype(self, given: str) -> str:
         """What "auto" means on these devices."""
@@ -120,13 +130,34 @@ class Pool:
             self._remove(cell)
 
     def _join(self) -> None:
-        devices = sorted(self.workers)
-        (meeting,) = self.run(
-            "start-up", lambda _, worker: worker.host_meeting.remote(), devices[:1]
-        ).values()
-        timeout = timedelta(seconds=self._call_timeout)
-        types = self.run("start-up", lambda _, worker: worker.join.remote(devices, meeting, timeout))
-        self.device_type = types[devices[0]]
+        """Checks each device, and then each link in a chain through all of them, before it relies on any."""
+        devices, timeout = sorted(self.workers), timedelta(seconds=self._call_timeout)
+        described = self.run("start-up", lambda _, worker: worker.describe.remote())
+        self.device_type = described[devices[0]][0]
+        names = {device: f"device {device} ({place})" for device, (_, place) in described.items()}
+
+        def check(what: str, submit: Callable[[ActorHandle], Any]) -> dict[int, Any]:
+            refs = {device: submit(self.workers[device]) for device in devices}
+            _, late = ray.wait(list(refs.values()), num_returns=len(refs), timeout=health.SECONDS + 5)
+            found = self.gather("start-up", {device: ref for device, ref in refs.items() if ref not in late})
+            if late:
+                stuck = ", ".join(names[device] for device in devices if device not in found)
+                raise RunError(f"start-up: {what} did not end within a minute on {stuck}.")
+            return found
+
+        sizes = check("a matrix product", lambda worker: worker.check_device.remote())
+        self.gpu_bytes = {device: size for device, size in sizes.items() if size}
+        meeting = self.run("start-up", lambda _, worker: worker.host_meeting.remote(), devices[:1])[
+            devices[0]
+        ]
+        check("connecting to the first device", lambda worker: worker.join.remote(devices, meeting, timeout))
+        for pairs in health.neighbours(devices):
+            problems = check("a message to a neighbour", lambda w: w.check_link.remote(pairs))  # noqa: B023
+            for a, b in (pair for pair in pairs if problems[pair[0]] or problems[pair[1]]):
+                raise RunError(
+                    f"start-up: the link between {names[a]} and {names[b]} is broken: {problems[a] or problems[b]}"
+                )
+        self.run("start-up", lambda _, worker: worker.connect.remote())
 
     def _remove(self, cell: placement.Cell) -> None:
         with suppress(ray.exceptions.RayError):

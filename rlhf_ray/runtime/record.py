@@ -15,7 +15,7 @@ from planner.tasks import Chunk
 from ..columns import Columns, from_tables, merge, to_table
 from ..data import Example
 from ..nodes import BATCH, Generate, Map, Node, Value
-from .worker import Report
+from .model_worker import Report
 
 FETCH_SECONDS = 600
 

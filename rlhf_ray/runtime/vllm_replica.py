@@ -3,20 +3,16 @@
 The workers of one DP replica share one engine, and the first of them owns it, so it ends when they do.
 """
 
-import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import cache, lru_cache
 from multiprocessing.connection import Listener
 from typing import Any
 
 import numpy as np
 import ray
 import torch
-import torch.distributed as dist
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch import Tensor
 
@@ -30,7 +26,6 @@ from ..engines.vllm import Engine, Settings
 from ..engines.vllm_weights import send_weights
 from ..errors import RunError, WorkerLostError
 from ..models.collectives import Group
-from ..models.spec import ModelSpec
 
 ERROR_SECONDS = 5.0  # how long an engine may take to say why it hung up
 
@@ -43,16 +38,18 @@ class VllmReplica:
         settings: Settings,
         devices: range,
         peers: Group,
-        device: torch.device,
         threads: int,
         timeout: float,
+        *,
+        device: torch.device,
+        gpu: str | None,
     ) -> None:
         self.settings, self.devices, self.peers = settings, devices, peers
         self._device, self._timeout, self._awake = device, timeout, True
         self.failed = False
         # The folder is private to this user, and is gone once the two ends have met.
         with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights", "AF_UNIX") as listener:
-            offer = (listener.address, os.environ.get("CUDA_VISIBLE_DEVICES"), uuid.uuid4().hex[:6])
+            offer = (listener.address, gpu, uuid.uuid4().hex[:6])
             addresses, gpus, tags = zip(*peers.gather_objects(offer), strict=True)
             name = f"vLLM {tags[0]} devices {span(devices)}"
             with self._together("start"):
@@ -158,82 +155,6 @@ class VllmReplica:
 
     def _get(self, ref: ray.ObjectRef) -> Any:
         return ray.get(ref, timeout=self._timeout)
-
-
-class VllmReplicas:
-    """The engines on one worker's device."""
-
-    def __init__(self, number: int, device: torch.device) -> None:
-        self._number, self._device = number, device
-        self._engines: dict[str, VllmReplica] = {}  # by the replica's name
-
-    def __getitem__(self, name: str) -> VllmReplica:
-        return self._engines[name]
-
-    def deploy(
-        self,
-        wanted: Mapping[tasks.Replica, Settings],
-        ranks: Mapping[int, int],
-        threads: int,
-        timeout: timedelta,
-    ) -> None:
-        """Every worker calls this. An engine takes long to start, so one that a new plan leaves as it is stays."""
-        mine: dict[str, tuple[Settings, range, Group]] = {}
-        for replica, settings in wanted.items():
-            for first in replica.devices[:: settings.tp]:
-                devices = range(first, first + settings.tp)
-                members = tuple(ranks[device] for device in devices)
-                handle = _cpu_group(dist.group.WORLD, members, timeout) if settings.tp > 1 else None
-                if self._number in devices:
-                    mine[replica.name] = settings, devices, Group(settings.tp, self._number - first, handle)
-        for name, engine in list(self._engines.items()):
-            if name in mine and mine[name][:2] == (engine.settings, engine.devices) and not engine.failed:
-                engine.peers = mine[name][2]
-            else:
-                self._engines.pop(name).close()
-        for name, place in mine.items():
-            if name not in self._engines:
-                self.make_room()
-                self._engines[name] = VllmReplica(*place, self._device, threads, timeout.total_seconds())
-
-    def make_room(self, keep: str | None = None) -> None:
-        """An engine sleeps only when something else needs its device, so one with devices of its own never does."""
-        for name, engine in self._engines.items():
-            if name != keep:
-                engine.sleep()
-
-    def transfer(
-        self,
-        task: tasks.Task,
-        spec: ModelSpec,
-        dtype: torch.dtype,
-        devices_per_node: int,
-        move: Callable[..., int],
-    ) -> int:
-        """This device's part in filling the target's engines. Like `move(routes, target=)`, it gives bytes sent."""
-        source, target = task.source, task.target
-        assert source and target
-        routes, sent = _routes(spec.shape, source, target.devices, devices_per_node), 0
-
-        def gather(into: Mapping[str, Tensor], names: Sequence[str] = ()) -> None:
-            nonlocal sent
-            sent += move([route for name in names or into for route in routes[name]], target=into)
-
-        if self._number in target.devices:
-            self._engines[target.name].fill(gather, dtype)
-        else:
-            for names in vllm.buckets(spec.shape, dtype.itemsize):
-                gather({}, names)
-        return sent
-
-
-_routes = lru_cache(maxsize=4)(vllm.routes)
-
-
-@cache
-def _cpu_group(_world: Any, ranks: tuple[int, ...], timeout: timedelta) -> Any:
-    """A wait in NCCL would spin on the very GPU that vLLM is using."""
-    return dist.new_group(list(ranks), timeout, backend="gloo")
 
 
 def _spawn(name: str) -> Any:

@@ -16,7 +16,7 @@ Meeting = Path | tuple[str, int]
 
 class World:
     def __init__(self, host: str, device: torch.device) -> None:
-        self._host, self._device = host, device
+        self._host, self.device = host, device
         self._listener: socket.socket | None = None
         if device.type == "cpu" and hasattr(os, "SCHED_BATCH"):
             # gloo's I/O thread preempts the thread that wakes it, then spins on a lock that this one holds.
@@ -51,13 +51,11 @@ class World:
         else:
             descriptor = self._listener.detach() if self._listener and rank == 0 else None
             store = dist.TCPStore(*meeting, size, rank == 0, timeout, master_listen_fd=descriptor)
-        cuda = self._device.type == "cuda"
-        dist.init_process_group(
-            "nccl" if cuda else "gloo",
-            store=store,
-            rank=rank,
-            world_size=size,
-            timeout=timeout,
-            device_id=self._device if cuda else None,
-        )
-        dist.barrier()  # NCCL wants all ranks in a group's first call, and transfers involve only some
+        # It is not bound to its device. If it were, every rank would take part in a split of its communicator
+        # for each group, and those outside a gloo group would wait forever for the members, which do not.
+        backend = "gloo" if self.device.type == "cpu" else "nccl"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+    def connect(self) -> None:
+        """NCCL wants all ranks in a group's first call, and transfers involve only some."""
+        dist.all_reduce(torch.zeros(1, device=self.device))

@@ -9,7 +9,7 @@ import torch
 from planner import shards, transfer
 from planner.layout import Layout
 from planner.model import ModelShape
-from rlhf_ray.runtime.worker import Cut
+from rlhf_ray.runtime.deployment import Cut
 
 SHAPES = [
     ModelShape(layers=5, hidden=12, heads=9, kv_heads=3, head_dim=2, ffn=7, vocab=11, tied=True),

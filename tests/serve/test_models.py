@@ -104,7 +104,7 @@ def test_a_failure_of_the_model_ends_its_requests_but_not_the_server(run):
     app = app_of(run)
     client, body = TestClient(app), {"prompt": "the sun", "seed": 1}
     before = client.post("/v1/completions", json=body).json()["choices"]
-    head = app.service._batcher._decoder.replica.weights()["head"]
+    head = app.service._batcher._engine.replica.weights()["head"]
     sound = head.clone()
     head.fill_(torch.nan)
     failed = client.post("/v1/completions", json=body)

@@ -1,0 +1,100 @@
+"""Rehearses a plan's distinct ranks, side by side in new processes, and puts their traces together."""
+
+import multiprocessing
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from planner.hardware import GIB, named
+
+from ..errors import RunError
+from . import rank
+from .matching import mismatch
+from .rank import Counts
+from .script import Script
+
+SECONDS = 1800  # for all of it
+MOST_PROCESSES = 8
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    mismatch: str | None  # what would hang or go wrong first
+    peak_memory_gib: list[float]  # by device
+    traced_devices: list[int]  # each of the others is like one of these
+    groups: int
+    counts: dict[str, Counts]  # by call, on its busiest rank
+    left_out: list[str]  # calls
+
+    def to_dict(self) -> dict[str, Any]:
+        calls = {name: counts._asdict() for name, counts in self.counts.items()}
+        found = {key: value for key, value in vars(self).items() if key != "counts"}
+        return {"collectives_match": self.mismatch is None, **found, "calls": calls}
+
+
+def rehearse(script: Script) -> Rehearsal:
+    devices = script.plan.devices
+    like = {device: _first_alike(script, device) for device in devices}
+    traced = sorted({*like.values(), *_neighbours(script)})
+    processes = min(named("cpu").cores, len(traced), MOST_PROCESSES)
+    with multiprocessing.get_context("spawn").Pool(processes, _load, (script,)) as pool:
+        jobs = [pool.map_async(_play, traced, 1), pool.map_async(_start_up, devices)]
+        try:
+            played, started = (job.get(SECONDS) for job in jobs)
+        except multiprocessing.TimeoutError:
+            raise RunError(f"The rehearsal did not end within {SECONDS} s.") from None
+    traces = dict(zip(traced, played, strict=True))
+    logs = {devices.index(device): trace.log for device, trace in traces.items()}
+    peaks = [0.0] * script.plan.cluster.size
+    for device in devices:
+        trace = traces.get(device) or traces[like[device]]
+        peaks[device] = (trace.tensor_bytes + trace.other_bytes) / GIB
+    counts = {
+        name: Counts(*map(max, zip(*found, strict=True)))
+        for name in script.plan.calls
+        if (found := [trace.counts[name] for trace in played if name in trace.counts])
+    }
+    problem = mismatch(dict(enumerate(started))) or mismatch(logs)
+    return Rehearsal(problem, peaks, traced, len(started[0].groups), counts, script.left_out)
+
+
+def _first_alike(script: Script, device: int) -> int:
+    """Devices are alike if they hold the same stage of the same calls."""
+
+    def stages(one: int) -> list[int | None]:
+        return [
+            at.layout.coordinates(at.devices.index(one)).pp if one in at.devices else None
+            for at in script.plan.calls.values()
+        ]
+
+    own = stages(device)
+    return next(other for other in script.plan.devices if stages(other) == own)
+
+
+def _neighbours(script: Script) -> Iterator[int]:
+    """So that each kind of group of each call has two traced members, and one pipeline is whole."""
+    for at in script.plan.calls.values():
+        layout = at.layout
+        yield from (at.devices[layout.rank(0, 0, stage)] for stage in range(layout.pp))
+        yield at.devices[layout.rank(0, layout.tp - 1, layout.pp - 1)]
+        yield at.devices[layout.rank(layout.dp - 1, 0, layout.pp - 1)]
+
+
+_script: Script  # of a process of the pool
+
+
+def _load(script: Script) -> None:
+    global _script
+    _script = script
+
+
+def _play(device: int) -> rank.Trace:
+    try:
+        return rank.play(_script, device)
+    except Exception:
+        raise RunError(f"The rehearsal of device {device} failed:\n{traceback.format_exc()}") from None
+
+
+def _start_up(device: int) -> Any:
+    return rank.start_up(_script, device)

@@ -1,0 +1,128 @@
+"""What every rank does in a rehearsal: one step of a plan, on made-up samples that reach its peak of memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+from types import SimpleNamespace
+from typing import Any
+
+import networkx as nx
+import numpy as np
+
+from planner import tasks
+from planner.cost import rank_sequences, updates
+from planner.graph import Call, Dataflow
+from planner.plan import Plan
+from planner.workload import longest
+
+from ..columns import Columns
+from ..engines.messages import AdamW, Outputs, Sampling
+from ..engines.vllm import Settings
+from ..models.spec import ModelSpec
+from ..nodes import BATCH, Generate, Infer, Sequences, Train, Value
+from ..runtime.calls import Request
+from ..runtime.deployment import Deployment
+
+STOP = 0  # the token that ends a response
+
+
+@dataclass(frozen=True)
+class Script:
+    """Calls on a stock forward pass are left out: transformers reads values, which meta tensors lack."""
+
+    flow: Dataflow  # with its engines chosen
+    plan: Plan
+    specs: Mapping[str, ModelSpec]  # by role
+    dtype: str
+
+    @cached_property
+    def left_out(self) -> list[str]:
+        return [call.name for call in self.flow.placed if not self.flow.shape(call).splittable]
+
+    @cached_property
+    def deployment(self) -> Deployment:
+        flow, plan = self.flow, self.plan
+        found = tasks.replicas(flow, plan.calls)
+        replicas = {name: replica for name, replica in found.items() if name not in self.left_out}
+        roles = {replica.model for replica in replicas.values()}
+        return Deployment(
+            self.specs,
+            {role: AdamW() for role in roles if flow.trainer(role)},
+            {role: 0.99 for role in roles if flow.models[role].follows},
+            self.dtype,
+            plan.calls,
+            replicas,
+            plan.cluster.devices_per_node,
+            {each: self._settings(each) for each in replicas.values() if each.engine == "vllm"},
+        )
+
+    @cached_property
+    def order(self) -> list[tasks.Task]:
+        """The tasks that take devices, in one of the orders in which the driver may send them."""
+        graph = tasks.lower(replace(self.flow, chunks=1), self.plan.calls)
+        same_step = nx.DiGraph((source, target) for source, target, lag in graph.edges(data="lag") if not lag)
+        steps = [graph.nodes[name]["task"] for name in nx.topological_sort(same_step)]
+        return [
+            task for task in steps if task.devices and (task.call or task.target).name not in self.left_out
+        ]
+
+    def inputs(self, call: Call) -> tuple[Request, Columns]:
+        """One mini-batch, with a loss that stands for the algorithm's."""
+        role, size = str(call.model), call.work.group_size
+        if call.kind == "generate":
+            generation: Any = SimpleNamespace(samples_per_prompt=size)
+            node = Generate(call.name, role, Value(BATCH, "tokens"), generation, staleness=0)
+            sampling = Sampling(sum(longest(call.work)), stop_ids=(STOP,))
+            return Request(node, sampling), {node.prompts.key: self._prompts(call)}
+        sequences = Sequences(Value(BATCH, "tokens", size), Value(BATCH, "trained", size))
+        columns = dict(zip((sequences.tokens.key, sequences.trained.key), self._samples(call), strict=True))
+        if call.kind == "train":
+            train = Train(call.name, role, sequences, _loss, {}, "token", 1, 1, None, None, None)
+            return Request(train, None), columns
+        output = "values" if self.flow.shape(call).labels else "logprobs"
+        return Request(Infer(call.name, role, sequences, output, call.base_only), None), columns  # type: ignore[arg-type]
+
+    def _prompts(self, call: Call) -> dict:
+        """Long ones that fill a prefill on every stage, and short ones that fill the rest of the decode step."""
+        at, length = self.plan.calls[call.name], longest(call.work)[0]
+        long = at.layout.dp * at.layout.pp * max(1, at.micro_batch_tokens // length)
+        return {
+            (row, 0): self._tokens(call, row, length if row < long else 1) for row in range(call.work.groups)
+        }
+
+    def _samples(self, call: Call) -> tuple[dict, dict]:
+        """Enough to fill a pipeline with full micro-batches, if a mini-batch has that many."""
+        at, work = self.plan.calls[call.name], call.work
+        prompt, response = longest(work)
+        if prompt + response <= at.micro_batch_tokens:
+            prompt, response = max(1, round(work.prompt_tokens)), max(1, round(work.response_tokens))
+        fit = max(1, at.micro_batch_tokens // (prompt + work.group_size * response))
+        given = ceil(work.groups / (updates(work) if call.kind == "train" else 1))
+        passes = at.layout.pp + 1 if call.kind == "train" else 2
+        tokens, trained = {}, {}
+        for row in range(min(given, at.layout.dp * passes * fit)):
+            for sample in range(work.group_size):
+                drawn = self._tokens(call, row + sample + 1, response)
+                tokens[row, sample] = np.append(self._tokens(call, row, prompt), drawn)
+                trained[row, sample] = np.arange(prompt + response) >= prompt
+        return tokens, trained
+
+    def _tokens(self, call: Call, seed: int, length: int) -> np.ndarray:
+        return np.random.default_rng(seed).integers(1, self.flow.shape(call).vocab, length, np.int32)
+
+    def _settings(self, replica: tasks.Replica) -> Settings:
+        spec, at, work = (
+            self.specs[replica.model],
+            self.plan.calls[replica.name],
+            self.flow.call(replica.name).work,
+        )
+        sizes = sum(longest(work)), rank_sequences(work.sequences, at.layout), at.kv_cache_tokens or 0
+        trained = self.flow.trainer(replica.model) is not None
+        return Settings(
+            spec, self.dtype, at.layout.tp, spec.shape.vocab, *sizes, at.micro_batch_tokens, trained
+        )
+
+
+def _loss(outputs: Outputs) -> Any:
+    return outputs.values if outputs.logprobs is None else -outputs.logprobs
