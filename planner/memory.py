@@ -67,7 +67,11 @@ def working_bytes(
     # The product after it keeps whole sequences.
     stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
     # Attention keeps queries and keys before and after their rotation, values, and its result.
-    stored += (2 * shape.hidden + 3 * (part.query + part.key) + ffn) * machine.dtype_bytes
+    attention = 3 * (part.query + part.key)
+    if machine.gpu and engine == BUILTIN and shape.takes_flash(machine.dtype_bytes):
+        # Fused, the rotation keeps its input only for the sake of the norms before it.
+        attention = 2 * (part.query + part.key) + shape.qk_norm * (part.query + 2 * part.key)
+    stored += (2 * shape.hidden + attention + ffn) * machine.dtype_bytes
     layer = tokens * stored + batches.repeated * 2 * part.key * machine.dtype_bytes
     if engine.attention == "stored":
         layer += 5 * tokens * sum(longest(work)) * part.query / shape.head_dim

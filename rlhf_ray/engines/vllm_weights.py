@@ -77,7 +77,7 @@ class Receiver:
             name.endswith("lm_head") for name, _ in self.get_model().named_modules(remove_duplicate=False)
         )
         try:
-            self.reload_weights(weights_iterator=_receive(self._sender, self.device, has_head))
+            self.reload_weights(weights_iterator=receive(self._sender, self.device, has_head))
         except BaseException:
             self._sender.close()  # or the sender would wait for a reply
             raise
@@ -85,7 +85,7 @@ class Receiver:
             torch.cuda.empty_cache()  # sleeping frees only weights and cache
 
 
-def _receive(connection: Connection, device: torch.device, has_head: bool) -> Iterator[tuple[str, Tensor]]:
+def receive(connection: Connection, device: torch.device, has_head: bool) -> Iterator[tuple[str, Tensor]]:
     """Tensors as a checkpoint has them."""
     spec, contents = connection.recv()
     buffer = _open(connection, device)

@@ -78,7 +78,9 @@ def play(script: Script, number: int, device: torch.device = META) -> Trace:
                 continue
             marks.clear()
             list(worker.run(*script.inputs(task.call)))
-            if len(marks) > 1:
+            if len(marks) == 1:  # the whole call stands for its one micro-batch
+                marks.append(Counts(tracer.launches, tracer.syncs))
+            if marks:
                 trace.counts[task.name] = Counts(*(b - a for a, b in zip(*marks[-2:], strict=True)))
         worker.clear()
     trace.tensor_bytes = tracer.peak

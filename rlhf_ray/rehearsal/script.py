@@ -61,8 +61,15 @@ class Script:
     def order(self) -> list[tasks.Task]:
         """The tasks that take devices, in one of the orders in which the driver may send them."""
         graph = tasks.lower(replace(self.flow, chunks=1), self.plan.calls)
+        later: dict[str, list[str]] = {}
         same_step = nx.DiGraph((source, target) for source, target, lag in graph.edges(data="lag") if not lag)
-        steps = [graph.nodes[name]["task"] for name in nx.topological_sort(same_step)]
+        for name, task in graph.nodes(data="task"):
+            if task.kind == "reallocate" and self.flow.call(task.target.name).staleness:
+                # Weights for a later step may come at once after a call that lags, while vLLM has its cache.
+                same_step.remove_node(name)
+                later[task.target.name] = [name]
+        names = [each for name in nx.topological_sort(same_step) for each in (name, *later.get(name, ()))]
+        steps = [graph.nodes[name]["task"] for name in names]
         return [
             task for task in steps if task.devices and (task.call or task.target).name not in self.left_out
         ]
@@ -94,14 +101,19 @@ class Script:
     def _samples(self, call: Call) -> tuple[dict, dict]:
         """Enough to fill a pipeline with full micro-batches, if a mini-batch has that many."""
         at, work = self.plan.calls[call.name], call.work
-        prompt, response = longest(work)
-        if prompt + response <= at.micro_batch_tokens:
+        budget, (prompt, response), fit = at.micro_batch_tokens, longest(work), 1
+        if prompt + response < budget:  # mean lengths, shortened so that whole groups or samples fill it
             prompt, response = max(1, round(work.prompt_tokens)), max(1, round(work.response_tokens))
-        fit = max(1, at.micro_batch_tokens // (prompt + work.group_size * response))
-        given = ceil(work.groups / (updates(work) if call.kind == "train" else 1))
-        passes = at.layout.pp + 1 if call.kind == "train" else 2
+            fit = ceil(budget / (prompt + work.group_size * response))
+            prompt = min(prompt, budget // fit - 1)
+            room = budget // fit - prompt
+            samples = work.group_size if fit > 1 else min(work.group_size, ceil(room / response))
+            response = max(1, room // samples)
+        # Any rank may be the one that gets the most.
+        given = ceil(work.groups / (updates(work) if call.kind == "train" else 1) / at.layout.dp)
+        passes = min(ceil(given / fit), at.layout.pp + 1 if call.kind == "train" else 2)
         tokens, trained = {}, {}
-        for row in range(min(given, at.layout.dp * passes * fit)):
+        for row in range(at.layout.dp * passes * min(given, fit)):
             for sample in range(work.group_size):
                 drawn = self._tokens(call, row + sample + 1, response)
                 tokens[row, sample] = np.append(self._tokens(call, row, prompt), drawn)

@@ -15,9 +15,11 @@ from planner.memory import held_bytes, peak_working_bytes, shares
 from ..engines import offload
 from ..engines.generation import graphs
 from ..engines.messages import Response
+from ..engines.replica import Replica
 from ..engines.vllm import Settings
 from ..engines.vllm_weights import views
 from ..models.collectives import Group
+from ..models.decoder import Stage
 from .script import Script
 from .tracer import Tracer
 
@@ -69,18 +71,19 @@ class VllmStandIn:
 @contextmanager
 def on_meta(tracer: Tracer) -> Iterator[None]:
     """Lets the code for a GPU run on meta tensors."""
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fully_shard
 
     def pinned(sizes: Mapping[int, int], _: object) -> dict[int, Tensor]:
         with tracer.elsewhere():
             return {key: torch.empty(size, dtype=torch.uint8, device="meta") for key, size in sizes.items()}
 
-    from_group, meta = DeviceMesh.from_group, torch.device("meta")
+    meta = torch.device("meta")
     replacements = [
         (offload, "pinned", pinned),
         (torch, "meta", torch.cpu),  # FSDP asks the device's module for streams
-        (DeviceMesh, "from_group", lambda group, _: from_group(group, "meta")),
+        # On a GPU too, a model is built and sharded on the meta device, and only then gets memory.
+        (Stage, "__init__", tracer.elsewhere()(Stage.__init__)),
+        (Replica, "_shard", tracer.elsewhere()(Replica._shard)),
         (_fully_shard, "_get_device_from_mesh", lambda _: meta),
         (_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),
     ]

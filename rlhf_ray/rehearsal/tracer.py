@@ -144,6 +144,8 @@ _results: dict[Any, Any] = {}
 
 def _run(func: Callable, args: tuple, kwargs: dict) -> Any:
     """torch works out most meta results in Python, slowly. Layers repeat, so each is worked out once."""
+    if func is aten.addmm.dtype_out:  # whose meta kernel fails in torch 2.11
+        return kwargs["out"]
     inputs = _leaves((args, *kwargs.values()))
     if not inputs or not all(tensor.is_meta for tensor in inputs) or func.__name__.startswith(_NO_KERNEL):
         return func(*args, **kwargs)

@@ -10,6 +10,7 @@ from planner.graph import Call, Dataflow, Model, Work
 from planner.hardware import GIB, H100
 from planner.layout import Layout, Placement
 from planner.machine import Machine
+from planner.paging import concurrency, worst_case_tokens
 from planner.search import estimate
 from planner.shards import pieces
 from planner.share import share
@@ -169,3 +170,18 @@ def test_cpu_workers_share_the_cores_that_the_plan_uses():
     alone = {call.name: placed() for call in TINY_PPO.placed}
     one, two = (estimate(TINY_PPO, cluster, alone | {"ref_inf": Placement(range(n, n + 1))}) for n in (0, 3))
     assert two.call_seconds["actor_train"] == pytest.approx(2 * one.call_seconds["actor_train"])
+
+
+def test_a_paged_cache_holds_more_samples_than_their_worst_case():
+    work = Work(64, 8, 512, 200, 512, 4000)  # most responses end long before the limit
+    assert worst_case_tokens(LLAMA_8B, work, 16) == 2 * (512 + 8 * 4000)
+    assert 200 < concurrency(LLAMA_8B, work, 512, 100_000) < 100_000 / 200
+    assert concurrency(replace(LLAMA_8B, splittable=False), work, 512, 100_000) == 100_000 // 4512
+
+
+def test_the_built_in_engine_is_not_priced_faster_than_vllm():
+    def price(engine):
+        flow = Dataflow({"m": Model(LLAMA_8B)}, (Call("gen", "generate", "m", work=WORK, engine=engine),))
+        return estimate(flow, NODE, {"gen": placed(tp=2)}).call_seconds["gen"]
+
+    assert price("vllm") <= price("builtin") < 1.1 * price("vllm")

@@ -9,6 +9,8 @@ from planner.cluster import Cluster
 from planner.errors import PlanError
 from planner.hardware import GIB, cpu
 from planner.layout import Layout, Placement
+from planner.plan import Plan
+from planner.report import summary
 from planner.search import estimate, make_plan, sweep
 from planner.space import random_placements
 
@@ -171,3 +173,14 @@ def test_the_models_that_people_train_fit(flow, cluster):
     plan = make_plan(flow, cluster)
     assert len(plan.peak_memory_gib) == cluster.size and max(plan.peak_memory_gib) < 80
     assert plan.lower_bound_seconds <= plan.step_seconds < 1.25 * plan.lower_bound_seconds
+
+
+def test_headroom_is_kept_where_a_plan_can_keep_it():
+    flow = grpo(replace(QWEN_4B, lora_rank=8), fixed_work(512, 1024, 1024))
+    plan = make_plan(flow, Cluster(1, 1, "h100", headroom=0.25))
+    assert 0.7 < plan.peak_memory_gib[0] / 79.2 <= 0.75
+    assert Plan.from_dict(plan.to_dict()).cluster == plan.cluster
+    tight = make_plan(flow, Cluster(1, 1, "h100", headroom=0.9))
+    assert tight.fits and any("may run out of memory" in line for line in summary(tight))
+    with pytest.raises(PlanError, match="headroom is 7"):
+        Cluster(headroom=7)

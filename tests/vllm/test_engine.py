@@ -130,3 +130,19 @@ def test_an_engine_that_cannot_start_says_why(pool, actor, tmp_path):
     experiment = rr.Experiment(rr.algorithms.generate(str(path), GENERATION), PROMPTS, batch_size=3)
     with pytest.raises(RunError, match=r"(?s)vLLM engine on devices 0 failed to start.*UnheardOf"):
         start(experiment, pool, {"actor_gen": ONE})
+
+
+def test_a_run_stops_if_vllm_has_other_weights(pool, actor):
+    def send_other_weights(worker):
+        real = worker._weights
+        worker._weights = lambda replica: {name: 4 * tensor for name, tensor in real(replica).items()}
+
+    graph = rr.algorithms.grpo(actor, [scores.vowels], GENERATION, max_staleness=1)
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
+    with start(experiment, pool, harness.one_device(experiment)) as run:
+        ray.get(pool.workers[0].__ray_call__.remote(send_other_weights))
+        try:
+            with pytest.raises(RunError, match="the weights did not arrive in vLLM"):
+                list(run.steps(2))
+        finally:
+            ray.get(pool.workers[0].__ray_call__.remote(lambda worker: delattr(worker, "_weights")))

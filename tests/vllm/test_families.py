@@ -80,3 +80,11 @@ def test_logprobs(process, tmp_path, family, stock):
     for response in responses:
         wanted = plain.logprobs(reference, PROMPT, response.tokens.tolist(), 0.7)
         np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=1e-3)
+
+
+def test_yarn_gives_more_positions_than_the_config_states(process, tmp_path):
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    path = tiny.save_model(tmp_path, "qwen3", **EVEN, max_position_embeddings=32, rope_parameters=yarn)
+    for response in process.submit(respond, path, False).result():
+        wanted = plain.logprobs(plain.language_model(path), PROMPT, response.tokens.tolist(), 0.7)
+        np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=1e-3)

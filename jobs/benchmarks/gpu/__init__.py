@@ -1,0 +1,1 @@
+"""The benchmark for one GPU. It imports neither Ray, vLLM nor pydantic."""

@@ -1,0 +1,92 @@
+"""Whole GRPO steps on the worker that a run uses, with the driver's part done in line instead of through Ray."""
+
+from collections import defaultdict
+from datetime import timedelta
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf_ray.columns import Columns, merge
+from rlhf_ray.engines.messages import Outputs, Sampling
+from rlhf_ray.nodes import BATCH, Generate, Infer, Sequences, Train, Value
+from rlhf_ray.rehearsal.script import Script
+from rlhf_ray.runtime.calls import Request
+from rlhf_ray.runtime.model_worker import ModelWorker
+from rlhf_ray.runtime.world import World
+
+from ..speed_workloads import checksum
+from .bench import Bench
+
+
+class Grpo:
+    """Device `number` of a script whose flow is `flows.grpo`. All devices of the plan run every call."""
+
+    def __init__(self, bench: Bench, script: Script, number: int, meeting: Path) -> None:
+        self.bench, self.script, self.world = bench, script, World("127.0.0.1", bench.device)
+        no_vllm: Any = None
+        self.worker = ModelWorker(number, self.world, no_vllm)
+        self.join(meeting)
+        self.worker.deploy(script.deployment, torch.get_num_threads())
+
+    def join(self, meeting: Path) -> None:
+        self.worker.join(self.script.plan.devices, meeting, timedelta(seconds=60))
+        self.world.connect()
+
+    def step(self, number: int) -> tuple[Columns, dict[str, float], dict[str, float]]:
+        """Its samples, the update's metrics, and each task's seconds."""
+        work, vocab = self.script.flow.call("actor_gen").work, self.script.specs["actor"].shape.vocab
+        prompts = np.random.default_rng(number).integers(vocab, size=(work.groups, work.max_prompt_tokens))
+        columns: Columns = {
+            f"{BATCH}.tokens": {(row, 0): ids for row, ids in enumerate(prompts.astype(np.int32))}
+        }
+        everyone = self.worker._meshes.group(range(len(self.script.plan.devices)), "objects")
+        requests, metrics, seconds = self._requests(number), dict[str, float](), {}
+        for task in self.script.order:
+            start = self.bench.now()
+            if task.call is None:
+                self.worker.transfer(task)
+            else:
+                ((metrics, results),) = self.worker.run(requests[task.name], columns)
+                columns |= merge(everyone.gather_objects(results))
+            seconds[task.name] = self.bench.now() - start
+            if task.name == "actor_gen":
+                columns["advantages.advantage"] = _advantages(columns["actor_gen.response"])
+        return columns, metrics, seconds
+
+    def _requests(self, step: int) -> dict[str, Request]:
+        work, reference = self.script.flow.call("actor_gen").work, self.script.flow.call("ref_inf")
+        generation: Any = SimpleNamespace(samples_per_prompt=work.group_size)
+        generate = Generate("actor_gen", "actor", Value(BATCH, "tokens"), generation, 0)
+        rollout, sampled = (
+            Sequences(generate.output("tokens"), generate.output("trained")),
+            generate.output("logprobs"),
+        )
+        infer = Infer("ref_inf", str(reference.model), rollout, "logprobs", reference.base_only)
+        arguments = {
+            "sampled": sampled,
+            "reference": infer.outputs[0],
+            "advantage": Value("advantages", "advantage", work.group_size),
+        }
+        train = Train("actor_train", "actor", rollout, _loss, arguments, "token", 1, 1, None, None, sampled)
+        sampling = Sampling(work.max_response_tokens)
+        return {node.name: Request(node, sampling, str(step), lr=1e-6) for node in (generate, infer, train)}
+
+
+def _advantages(responses: dict) -> dict:
+    scores = dict(zip(responses, checksum([ids.tolist() for ids in responses.values()]), strict=True))
+    groups = defaultdict(list)
+    for (row, _), score in sorted(scores.items()):
+        groups[row].append(score)
+    return {id: (score - np.mean(groups[id[0]])) / np.std(groups[id[0]]) for id, score in scores.items()}
+
+
+def _loss(outputs: Outputs, sampled: Tensor, reference: Tensor, advantage: Tensor) -> Tensor:
+    """The clipped objective with a KL term. `rlhf_ray.algorithms` needs pydantic, so it is written out."""
+    assert outputs.logprobs is not None
+    ratio, gap = (outputs.logprobs - sampled).exp(), reference - outputs.logprobs
+    gain = torch.minimum(ratio * advantage[:, None], ratio.clamp(0.8, 1.2) * advantage[:, None])
+    return 0.04 * (gap.exp() - gap - 1) - gain

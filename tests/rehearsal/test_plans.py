@@ -1,0 +1,150 @@
+"""GPU plans through the real worker, on meta tensors."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from jobs.benchmarks.flows import fixed_work, grpo, ppo
+from planner.catalog import known_config
+from planner.cluster import Cluster
+from planner.communicators import COMMUNICATOR_BYTES
+from planner.hardware import FAST_PATHS, GIB
+from planner.layout import Layout, Placement
+from planner.model import ModelShape
+from planner.search import estimate
+from planner.space import random_placements
+from rlhf_ray.engines.generation import graphs
+from rlhf_ray.models import flash
+from rlhf_ray.models.kernels.paged_attention import KVCache
+from rlhf_ray.models.spec import ModelSpec
+from rlhf_ray.rehearsal.matching import mismatch
+from rlhf_ray.rehearsal.rank import play, start_up
+from rlhf_ray.rehearsal.script import Script
+from rlhf_ray.runtime.world import World
+
+from ..conftest import ROOT
+
+WORK = fixed_work(16, 100, 200, samples=4)
+ONE = Placement(range(1), micro_batch_tokens=2048)
+
+
+def spec(name, labels=0, **changes):
+    config = known_config(name) | changes
+    return ModelSpec(name, ModelShape.from_config(config, labels), json.dumps(config))
+
+
+def script(model, placements, cluster, flow=None):
+    flow = flow or grpo(model.shape, WORK)
+    specs = {role: replace(model, shape=each.shape) for role, each in flow.models.items()}
+    return Script(flow, estimate(flow, cluster, placements), specs, "bfloat16")
+
+
+def alone(model, device="h100", **generation):
+    placements = {"actor_gen": replace(ONE, **generation), "ref_inf": ONE, "actor_train": ONE}
+    return script(model, placements, Cluster(1, 1, device))
+
+
+@pytest.mark.parametrize("job", ["grpo_8b", "ppo_70b"])
+@pytest.mark.parametrize("overrides", [[], ["generation.engine=vllm", "algorithm.max_staleness=1"]])
+def test_the_examples_pass(job, overrides):
+    command = [
+        sys.executable,
+        "-m",
+        "rlhf_ray",
+        "plan",
+        f"jobs/{job}.yaml",
+        *overrides,
+        "--rehearse",
+        "--json",
+    ]
+    plan = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    traced = plan["rehearsal"]["peak_memory_gib"]
+    assert plan["rehearsal"]["collectives_match"] is True
+    assert traced == pytest.approx(plan["peak_memory_gib"], rel=0.1) and max(traced) < 0.95 * 79.2
+
+
+def test_a_plan_for_cpus_is_refused(tmp_path):
+    overrides = ["cluster.device=cpu", "cluster.devices_per_node=1", "models.actor.path=Qwen/Qwen3-0.6B"]
+    command = [sys.executable, "-m", "rlhf_ray", "plan", "jobs/grpo_8b.yaml", *overrides, "batch_size=1"]
+    ended = subprocess.run([*command, "--rehearse"], cwd=ROOT, capture_output=True, text=True)
+    assert ended.returncode == 2 and "cluster.device=h100" in ended.stderr
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_all_ranks_of_random_plans_match_and_use_the_communicators_that_are_priced(seed):
+    model = spec("Qwen/Qwen3-30B-A3B" if seed == 3 else "Qwen/Qwen3-0.6B", num_hidden_layers=4)
+    flow, cluster = ppo(model.shape, model.shape, fixed_work(8, 20, 20)), Cluster(2, 2, "h100")
+    played = script(model, random_placements(flow, cluster, seed), cluster, flow)
+    traces = [play(played, device) for device in played.plan.devices]
+    assert mismatch(dict(enumerate(trace.log for trace in traces))) is None
+    fullest = played.plan.peak_memory_gib.index(max(played.plan.peak_memory_gib))
+    priced = played.plan.fullest_device_gib.get("NCCL buffers", 0) * GIB / COMMUNICATOR_BYTES
+    used = (traces[played.plan.devices.index(fullest)].other_bytes - 3 * GIB) / COMMUNICATOR_BYTES
+    assert used == pytest.approx(priced)
+
+
+def test_a_world_bound_to_its_device_would_hang_beside_vllm(monkeypatch):
+    model = spec("Qwen/Qwen3-0.6B")
+    flow, trainer = grpo(model.shape, WORK, staleness=1), ONE
+    flow = replace(flow, calls=(replace(flow.calls[0], engine="vllm"), *flow.calls[1:]))
+    placements = {
+        "actor_gen": Placement(range(1, 3), Layout(tp=2)),
+        "ref_inf": trainer,
+        "actor_train": trainer,
+    }
+    played = script(model, placements, Cluster(1, 4, "h100"), flow)
+    logs = {rank: start_up(played, rank) for rank in range(3)}
+    assert mismatch(logs) is None and "split" not in str(logs)
+
+    def bound(world, *arguments, join=World.join):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                dist, "init_process_group", partial(dist.init_process_group, device_id=world.device)
+            )
+            join(world, *arguments)
+
+    monkeypatch.setattr(World, "join", bound)
+    assert "for the communicator split" in mismatch({rank: start_up(played, rank) for rank in range(3)})
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "micro_batch"),
+    [("meta-llama/Llama-3.1-8B", 400, 1400), ("Qwen/Qwen3-30B-A3B", 1600, 4800)],
+)
+def test_launches_and_host_syncs_of_whole_models(name, token, micro_batch):
+    counts = play(alone(spec(name)), 0).counts
+    assert counts["actor_gen"].host_syncs == 1 and counts["actor_gen"].launches <= token
+    assert counts["actor_train"].host_syncs == 0 and counts["actor_train"].launches <= micro_batch
+
+
+def test_a_gpu_without_fast_paths_is_traced_and_priced_without_them():
+    model = spec("Qwen/Qwen3-30B-A3B", num_hidden_layers=2)
+    fast, slow = (alone(model, {"like": "h100", "lacks": lacks}) for lacks in ([], list(FAST_PATHS)))
+    assert [play(each, 0).counts["actor_train"].host_syncs for each in (fast, slow)] == [0, 2]
+    for name in FAST_PATHS:
+        assert alone(model, {"like": "h100", "lacks": [name]}).plan.step_seconds > fast.plan.step_seconds, (
+            name
+        )
+
+
+def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monkeypatch):
+    blocks, queries, allocate, kernel = [], [], KVCache.allocate, flash.kernel
+    monkeypatch.setattr(
+        KVCache, "allocate", lambda cache, count: blocks.append(count) or allocate(cache, count)
+    )
+
+    def watched(q, k, v, *bounds, how):
+        queries.append(bounds[2])
+        return kernel(q, k, v, *bounds, how=how)
+
+    monkeypatch.setattr(flash, "kernel", watched)
+    play(alone(spec("Qwen/Qwen3-0.6B", num_hidden_layers=1), kv_cache_tokens=5000), 0)
+    assert max(blocks) == 5000 // 16 + 1  # one takes what a graph's padding writes
+    assert min(queries) > 1
+    assert "meta" not in graphs.RECORDERS and not hasattr(torch, "meta") and not dist.is_initialized()
