@@ -11,6 +11,7 @@ from rich.console import Console
 
 from . import _refuse_shadowed_planner
 from .errors import JobError, RunError
+from .imports import without_collections
 from .profile import command as profile_command
 from .profile.cache import profiled
 from .report import command as report_command
@@ -33,11 +34,12 @@ Overrides = Annotated[
 @app.command()
 def train(job_file: JobFile, overrides: Overrides = None) -> None:
     """Plan a job and run it. With the same output folder, it resumes."""
-    from . import training
-    from .job import load_job
-    from .progress import progress_bar
+    with without_collections():
+        from .job import load_job
+        from .progress import progress_bar
 
-    job = load_job(job_file, overrides or [])
+        job = load_job(job_file, overrides or [])
+        from . import training
     with progress_bar() as progress:
         training.train(job, progress)
 

@@ -52,13 +52,18 @@ def control(
     should_stop: Callable[[], bool] = lambda: False,
     restarts: int = 0,
     pool: Pool | None = None,
+    experiment: Experiment | None = None,
 ) -> None:
-    """Runs in a claimed folder, on `pool` or on workers of its own. After a WorkerLostError, call it again."""
+    """Runs in a claimed folder, on `pool` or on workers of its own. After a WorkerLostError, call it again.
+
+    The process that gave the orders has their `experiment` already.
+    """
     job, folder = orders.job, RunFolder(Path(orders.job.output))
     limits = job.cluster.wait_seconds, job.cluster.call_timeout
-    experiment = job.experiment()
-    vars(experiment).update(orders.known)
-    experiment._program.trust(orders.specs)
+    if experiment is None:
+        experiment = job.experiment()
+        vars(experiment).update(orders.known)
+        experiment._program.trust(orders.specs)
     with ExitStack() as stack:
         if pool is None:
             recovery.remove_placement_groups(orders.name)

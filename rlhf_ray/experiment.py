@@ -24,6 +24,7 @@ from .data import Dataset, Example
 from .errors import JobError
 from .graph import Graph
 from .hardware import local_cluster
+from .imports import without_collections
 from .profile.cache import profiled
 from .program import Lengths, Program
 
@@ -160,9 +161,12 @@ class Experiment:
     def _check(self) -> None:
         """Finds all that can be wrong with the data and the models' files."""
         engine_choice.require_installed(self._program)
+        with without_collections():
+            _ = self._program.specs, self._program.tokenizers
         sets = [rows for rows in (self._train, self._eval) if rows is not None]
         self._program.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
-        self._program.check_files()
+        with without_collections():
+            self._program.check_files()
         self._program.steps = self._last_step()
         for role in self._program.trained:
             config = self._program.models[role].config

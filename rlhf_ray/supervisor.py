@@ -1,16 +1,13 @@
-"""Runs the controller as the one worker of a Ray Train run, which starts it again after a loss.
+"""On a cluster, runs the controller as the one worker of a Ray Train run, which restarts it after a loss.
 
 Ray Train's own processes import this module, so it imports neither torch nor the job.
 """
 
 import logging
-import signal
 import tempfile
-import threading
 import traceback
 import warnings
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +20,7 @@ from planner.errors import PlanError
 
 from . import link
 from .errors import JobError, RunError, WorkerLostError
+from .restarts import gave_up, stopping_on_sigterm
 
 if TYPE_CHECKING:
     from .controller import Orders
@@ -41,7 +39,7 @@ TRAIN_SETTINGS = {
 }
 
 
-def supervise(orders: "Orders", environment: dict[str, str], progress: link.Progress, embedded: bool) -> None:
+def supervise(orders: "Orders", environment: dict[str, str], progress: link.Progress) -> None:
     """Returns when the run is done or was stopped by SIGTERM, and raises what the controller raised."""
     from .runtime.connection import environment_with
 
@@ -49,9 +47,9 @@ def supervise(orders: "Orders", environment: dict[str, str], progress: link.Prog
     # Ray's own sockets are in this folder, so its processes see it even from another container.
     with tempfile.TemporaryDirectory(prefix="rlhf-", dir=ray.get_runtime_context().get_temp_dir()) as folder:
         launcher = link.Launcher(Path(folder), environment, orders, progress, limit)
-        with closing(launcher), _signals(launcher), environment_with(TRAIN_SETTINGS):
+        with closing(launcher), stopping_on_sigterm(launcher.ask_to_stop), environment_with(TRAIN_SETTINGS):
             try:
-                _trainer(Path(folder), Path(orders.job.output).name, limit, embedded).fit()
+                _trainer(Path(folder), Path(orders.job.output).name, limit).fit()
             except SystemExit:  # how Ray Train ends a run that it has aborted on Ctrl-C
                 raise KeyboardInterrupt from None
             except (train.TrainingFailedError, ray.exceptions.RayError) as error:
@@ -60,17 +58,14 @@ def supervise(orders: "Orders", environment: dict[str, str], progress: link.Prog
         return
     if launcher.error and not isinstance(launcher.error, WorkerLostError):
         raise launcher.error
-    raise RunError(
-        f"The run failed after {max(0, launcher.starts - 1)} restarts, and max_restarts is {limit}. The same "
-        f"command resumes it. {launcher.error or f'The controller died: {failure}'}"
-    )
+    raise gave_up(max(0, launcher.starts - 1), limit, launcher.error or f"The controller died: {failure}")
 
 
-def _trainer(folder: Path, name: str, max_restarts: int, embedded: bool) -> DataParallelTrainer:
+def _trainer(folder: Path, name: str, max_restarts: int) -> DataParallelTrainer:
     # The controller stays beside the launcher, where the job's files are. It claims no core, since a head node
     # often offers none. It never calls `ray.train.report`, which blocks: the run folder is the record.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return (_EmbeddedTrainer if embedded else DataParallelTrainer)(
+    return DataParallelTrainer(
         partial(_run_controller, folder),
         scaling_config=train.ScalingConfig(
             num_workers=1, resources_per_worker={"memory": 2**20}, label_selector=here
@@ -85,12 +80,6 @@ def _trainer(folder: Path, name: str, max_restarts: int, embedded: bool) -> Data
             logging_config=train.LoggingConfig(log_level="CRITICAL"),
         ),
     )
-
-
-class _EmbeddedTrainer(DataParallelTrainer):
-    def _register_sigint_handler(self, *_: Any) -> None:
-        """A terminal's Ctrl-C also ends the dashboard, for which a graceful abort would wait. Ray ends anyway."""
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # even if it was started in the background
 
 
 class _RetryOnlyLosses(train.UserCallback):
@@ -122,25 +111,3 @@ def _run_controller(folder: Path) -> None:
         launcher.end(RunError(f"The controller failed:\n{traceback.format_exc()}"))
         raise
     launcher.end(None)
-
-
-@contextmanager
-def _signals(launcher: link.Launcher) -> Iterator[None]:
-    """SIGTERM asks for a last checkpoint. Ray Train takes SIGINT, and does not give it back."""
-
-    def stop(*_: object) -> None:
-        launcher.ask_to_stop()
-        log.info("Stopping after this step, with a checkpoint.")
-
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = {
-        signal.SIGTERM: signal.signal(signal.SIGTERM, stop),
-        signal.SIGINT: signal.getsignal(signal.SIGINT),
-    }
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)

@@ -2,14 +2,17 @@
 
 import logging
 import os
+import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from . import trackers
-from .controller import Orders
-from .errors import JobError
+from .controller import Orders, control
+from .errors import JobError, WorkerLostError
+from .experiment import Experiment
 from .job import Job
 from .link import Progress
+from .restarts import gave_up, stopping_on_sigterm
 from .run_folder import RunFolder, identity
 from .runtime import connection
 from .scoring import started_scorers
@@ -44,10 +47,34 @@ def train(job: Job, progress: Progress) -> None:
         )
         stack.callback(_report, folder)
         stack.enter_context(connection.connected())
+        orders = Orders.of(job, experiment, plan)
+        if not external:
+            with connection.environment_with({"HOME": environment.get("HOME", str(Path.home()))}):
+                _control_here(orders, experiment, progress)
+            return
         # Ray Train takes seconds to import, which wrong input need not wait for.
         from .supervisor import supervise
 
-        supervise(Orders.of(job, experiment, plan), environment, progress, embedded=not external)
+        supervise(orders, environment, progress)
+
+
+def _control_here(orders: Orders, experiment: Experiment, progress: Progress) -> None:
+    """An embedded Ray ends with this process anyway, and Ray Train's own would take longer to start than it."""
+    limit, stop = orders.job.max_restarts, threading.Event()
+
+    def show(metrics: dict[str, float], last: int) -> None:
+        with suppress(OSError, SystemExit):  # nobody reads it any more: rich exits on that
+            progress(metrics, last)
+
+    with stopping_on_sigterm(stop.set):
+        for restarts in range(limit + 1):
+            try:
+                return control(orders, show, stop.is_set, restarts, experiment=experiment)
+            except WorkerLostError as error:
+                if restarts == limit:
+                    raise gave_up(restarts, limit, error) from None
+                log.warning("%s", str(error).splitlines()[0])
+                log.warning("Restart %d of at most %d.", restarts + 1, limit)
 
 
 def _report(folder: RunFolder) -> None:

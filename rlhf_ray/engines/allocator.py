@@ -19,6 +19,8 @@ def keep_freed_memory() -> None:
     activations again. Other allocators, and a user's own settings for this one, are left alone.
     """
     global _mallopt
+    # torch reads this at its first tensor. Huge pages make the first touch of memory several times faster.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         name in os.environ
         for name in ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")

@@ -39,7 +39,7 @@ class Gradients:
         dims = {name: local_tensor(parameter).shape for name, parameter in self._parameters.items()}
         multiple = mesh.dp.size if self._scatter else 1
         sizes = {name: (size[0] + -size[0] % multiple) * math.prod(size[1:]) for name, size in dims.items()}
-        self.flat = torch.zeros(sum(sizes.values()), device=mesh.device)
+        self.flat = torch.empty(sum(sizes.values()), device=mesh.device)  # each update zeroes it
         self._padded = dict(zip(sizes, self.flat.split(list(sizes.values())), strict=True))
         self._sums = {name: self._padded[name][: size.numel()].view(size) for name, size in dims.items()}
         self._buckets = _buckets(sizes)

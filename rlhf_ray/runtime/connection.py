@@ -109,10 +109,7 @@ def _embedded() -> Iterator[None]:
     with loopback_only():
         earlier = set(psutil.Process().children(recursive=True))
         try:
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            with environment_with({"RAY_GCS_SERVER_PORT": str(port), API_ADDRESS: f"127.0.0.1:{port}"}):
-                context = ray.init(address="local", logging_level=logging.ERROR)
+            context = ray.init(address="local", logging_level=logging.ERROR)
             if context.dashboard_url:
                 log.info("Ray dashboard: http://%s (its token: `ray get-auth-token`)", context.dashboard_url)
             yield

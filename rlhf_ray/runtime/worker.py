@@ -14,8 +14,10 @@ import torch
 from ..columns import from_tables, to_table
 from ..engines.allocator import keep_freed_memory
 from ..errors import RunError
+from ..imports import without_collections
 from ..models.kernels import fast_paths
 from . import calls, health
+from .deployment import Deployment
 from .model_worker import ModelWorker, Report
 from .vllm_replica import VllmReplica
 from .world import Meeting, World
@@ -52,6 +54,10 @@ class Worker(ModelWorker):
 
     def check_link(self, pairs: Sequence[tuple[int, int]]) -> str | None:
         return health.check_link([(self._ranks[a], self._ranks[b]) for a, b in pairs], self._device)
+
+    def deploy(self, deployment: Deployment, threads: int) -> None:
+        with without_collections():  # a stock model imports transformers
+            super().deploy(deployment, threads)
 
     def connect(self) -> None:
         self._world.connect()

@@ -104,3 +104,20 @@ def test_ppo_fills_its_folder_on_loopback_and_leaves_no_process_at_its_end_or_on
         assert command.wait(100) == 130
     assert "Traceback" not in (tmp_path / "stderr").read_text()
     assert jobs.checkpoints(output) == ["step-000003", "step-000004"]
+
+
+def test_a_lost_worker_is_replaced_and_sigterm_saves(job_file, tmp_path):
+    with held_in_step(3, job_file, "steps=50") as (command, processes):
+        next(
+            each for each in processes if "actor_" in " ".join(each.cmdline()) or "Worker" in each.name()
+        ).kill()
+        (tmp_path / "hold-3").unlink()
+        jobs.wait_for(lambda: "Resuming after step" in (tmp_path / "stderr").read_text())
+        command.terminate()
+        assert command.wait(100) == 0
+    said = (tmp_path / "stderr").read_text()
+    assert (
+        "Restart 1 of at most 3." in said and "The same command resumes." in said and "Traceback" not in said
+    )
+    steps = [line["step"] for line in jobs.result(tmp_path / "run").metrics]
+    assert steps == list(range(1, len(steps) + 1))
