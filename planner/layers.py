@@ -13,6 +13,7 @@ LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
 UNFUSED = 3  # times the passes over memory, where a GPU falls back from a fused kernel; assumed
 SMALL_WEIGHT = 2**16  # elements; smaller ones, not worth a kernel for each shape, take torch's own product
+WORTH_PACKING = 24  # tokens of a response, from which a CPU gains by keeping a packed copy of its weights
 GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded as a CUDA graph
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from .cost import adds_in_place, micro_batches, rank_sequences
 from .graph import Kind, Work
-from .layers import GRAPH_ROWS, has_graphs
+from .layers import GRAPH_ROWS, WORTH_PACKING, has_graphs
 from .layout import Placement
 from .machine import BUILTIN, KEPT_LOGITS, Machine
 from .model import ModelShape
@@ -110,6 +110,9 @@ def working_bytes(
     heap = not machine.gpu and not at.recompute
     items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
     if kind == "generate":
+        packs = not machine.gpu and machine.dtype_bytes == 4 and longest(work)[1] >= WORTH_PACKING
+        if packs and shape.splittable and not shape.experts:
+            items["packed weights"] = 4 * (stage.layers * part.layer_weights + stage.last * part.embedding)
         cache = at.kv_cache_tokens or worst_case_tokens(shape, work, sequences)
         items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
     return items

@@ -9,6 +9,7 @@ While a weight has a `gradient_sum`, its gradient is added to that inside the pr
 """
 
 import os
+from collections.abc import Iterable
 from functools import cache
 from math import inf
 from pathlib import Path
@@ -24,6 +25,7 @@ from .kernels.fast_paths import FastPath
 
 _FEW_ROWS = 128  # as in a decode step
 _STREAMED_ROWS = 3  # up to here, MKL reads the weight once, where it lies
+_PACKED_FOR_ROWS = 16  # a hint: the copy serves any number
 _CACHED_KERNELS = 64
 _WIDENED_ELEMENTS = 2**24  # of a weight, converted to float32 at a time
 
@@ -67,6 +69,17 @@ def embedding(tokens: Tensor, weight: Tensor, frozen: int | None) -> Tensor:
     return _Embedding.apply(tokens, weight, frozen)
 
 
+def set_packing(weights: Iterable[Tensor], on: bool) -> None:
+    """While it is on, a CPU keeps a copy of each weight in the order in which oneDNN reads it.
+
+    That spares a repacking in every product, which with few rows is half of its time. Weights may not change.
+    """
+    for weight in weights:
+        vars(weight).pop("packed", None)
+        if on and torch.backends.mkldnn.is_available():
+            vars(weight)["packed"] = []  # filled by its first product
+
+
 def gradient_sum(weight: Tensor | None) -> Tensor | None:
     return getattr(weight, "gradient_sum", None)
 
@@ -100,7 +113,11 @@ def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """Both libraries repack their second operand at every call, so that had better be the small one."""
-    rows = len(x)
+    rows, packed = len(x), getattr(weight, "packed", None)
+    if packed is not None and rows <= _FEW_ROWS and _tuned(x, weight):
+        if not packed:
+            packed.append(torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _PACKED_FOR_ROWS))
+        return _onednn(x.contiguous(), packed[0])
     if not _suits_onednn(x, weight):
         if not (_STREAMED_ROWS < rows <= _FEW_ROWS and _tuned(x, weight)):
             return x @ weight.T

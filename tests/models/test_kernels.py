@@ -112,3 +112,15 @@ def test_logits_of_bfloat16_weights_are_not_rounded():
     exact = x.double() @ weight.double().T
     assert (functional.linear(x, weight) - exact).abs().max() > 0.03
     assert (matmul.float32_linear(x, weight) - exact).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("rows", [1, 5, 128])
+def test_packed_weights_give_the_same_product_and_are_dropped(rows):
+    x, weight = torch.randn(rows, 300), torch.nn.Parameter(torch.randn(301, 300))
+    matmul.set_packing([weight], True)
+    with torch.inference_mode():
+        for _ in range(2):
+            torch.testing.assert_close(matmul.linear(x, weight), x @ weight.T, atol=2e-4, rtol=0)
+        assert len(weight.packed) == torch.backends.mkl.is_available()
+        matmul.set_packing([weight], False)
+        assert not matmul.linear(x, weight.zero_()).any()

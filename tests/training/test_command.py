@@ -119,5 +119,5 @@ def test_a_lost_worker_is_replaced_and_sigterm_saves(job_file, tmp_path):
     assert (
         "Restart 1 of at most 3." in said and "The same command resumes." in said and "Traceback" not in said
     )
-    steps = [line["step"] for line in jobs.result(tmp_path / "run").metrics]
+    steps = [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     assert steps == list(range(1, len(steps) + 1))

@@ -16,7 +16,7 @@ from planner.layout import Layout, Placement
 from planner.search import estimate, make_plan
 from planner.space import random_placements
 from planner.transfer import BUCKET_BYTES
-from rlhf_ray.engines.vllm_weights import _receive, send_weights
+from rlhf_ray.engines.vllm_weights import receive, send_weights
 from rlhf_ray.models.loading import load_pieces
 from rlhf_ray.models.spec import describe
 
@@ -107,7 +107,7 @@ def test_tensors_outlive_the_buffer_that_carried_them(actor):
         kwargs={"dtype": torch.float32, "device": cpu, "timeout_seconds": 30},
     )
     sender.start()
-    received = dict(_receive(theirs, cpu, has_head=True))
+    received = dict(receive(theirs, cpu, has_head=True))
     sender.join()
     stored = load_file(f"{actor}/model.safetensors")
     stored["lm_head.weight"] = stored["model.embed_tokens.weight"]

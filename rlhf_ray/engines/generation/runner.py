@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from planner.layers import WORTH_PACKING
 from planner.machine import CHUNK_LOGITS
 from planner.shards import split, stage_layers
 
 from ...models.decoder import Options
 from ...models.devices import upload
-from ...models.matmul import float32_linear
+from ...models.matmul import float32_linear, set_packing
 from ..messages import Sampling
 from ..pipeline import Pipe
 from ..replica import Replica
@@ -25,7 +26,7 @@ from .scheduler import Pass
 
 
 class ModelRunner:
-    """Holds the KV cache's memory until it is closed.
+    """Holds the KV cache's memory until it is closed. The weights may not change before then.
 
     If all samples have one `sampling`, the sampler is part of the decode step, and so of its CUDA graph.
     """
@@ -35,6 +36,7 @@ class ModelRunner:
         self._graphs = graphs_for(replica, max_tokens)
         self._cache = self._graphs.cache
         self._cache.allocate(blocks + 1)
+        set_packing(replica.parameters.values(), sampling is None or sampling.max_new_tokens >= WORTH_PACKING)
         self._pipe = Pipe(self.mesh, depth=2 * self.mesh.pp.size)
         self._first_layer = stage_layers(replica.spec.shape, self.mesh.pp.size, self.mesh.pp.rank).start
 
@@ -72,6 +74,7 @@ class ModelRunner:
 
     def close(self) -> None:
         self._cache.release()
+        set_packing(self.replica.parameters.values(), False)
 
     def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> Tensor:
         """Gives the draws if it can, and else the stage's output."""
