@@ -33,4 +33,4 @@ def best(rewards: Tensor, keep: int) -> Tensor:
 
 def imitate(outputs: rr.Outputs, weight: Tensor) -> Tensor:
     assert outputs.logprobs is not None
-    return -weight * outputs.logprobs.sum(1) / outputs.mask.sum(1)
+    return -weight * rr.blocks.sample_mean(outputs.logprobs, outputs.mask)

@@ -8,7 +8,7 @@ class PlanError(ValueError):
     """A graph, cluster or plan that cannot work. The message says why, and what to change."""
 
 
-def unknown(what: str, given: object, known: Iterable[str]) -> PlanError:
+def unknown_name_error(what: str, given: object, known: Iterable[str]) -> PlanError:
     """The error for a name that is not among the known ones, with the nearest of them."""
     names = list(known)
     nearest = get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)

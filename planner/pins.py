@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import vllm
-from .cluster import Cluster, span
-from .errors import PlanError, unknown
-from .graph import Dataflow
-from .layout import Layout, Placement
-from .shards import layout_problem
-from .workload import longest
+from .dataflow.graph import Dataflow
+from .dataflow.workload import longest_lengths
+from .engines.rules import ENGINE_RULES
+from .errors import PlanError, unknown_name_error
+from .geometry.layout import Layout, Placement
+from .hardware.cluster import Cluster, format_devices
 
 DEGREES = ("dp", "tp", "pp")
 SWITCHES = ("recompute", "sequence_parallel", "offload")
@@ -19,13 +18,13 @@ OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens")
 
 
 @dataclass(frozen=True)
-class Pin:
+class PinnedCall:
     devices: range
     layout: Layout
     options: Mapping[str, Any] = field(default_factory=dict)  # those left out are searched
 
     @classmethod
-    def of(cls, at: Placement) -> "Pin":
+    def of(cls, at: Placement) -> "PinnedCall":
         options = {option: getattr(at, option) for option in OPTIONS}
         return cls(at.devices, at.layout, {key: value for key, value in options.items() if value is not None})
 
@@ -33,33 +32,33 @@ class Pin:
         return Placement(self.devices, self.layout, **self.options)
 
 
-def parse_pins(mapping: Mapping[str, Any]) -> dict[str, Pin]:
+def parse_pins(mapping: Mapping[str, Any]) -> dict[str, PinnedCall]:
     """Reads a job file's `plan:` mapping. What needs the job or the cluster is left to `check_pins`."""
     return {name: _parse_pin(name, entry) for name, entry in mapping.items()}
 
 
-def check_pins(pins: Mapping[str, Pin], flow: Dataflow, cluster: Cluster) -> None:
+def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster) -> None:
     names = [call.name for call in flow.placed]
     for name, pin in pins.items():
         if name not in names:
-            raise unknown("call in the plan", name, names)
+            raise unknown_name_error("call in the plan", name, names)
         call = flow.call(name)
         if pin.devices.stop > cluster.size:
             raise PlanError(
-                f"plan.{name} wants devices {span(pin.devices)}, but the cluster has {cluster.size} "
-                f"({span(range(cluster.size))}). Choose among those, or enlarge the cluster."
+                f"plan.{name} wants devices {format_devices(pin.devices)}, but the cluster has {cluster.size} "
+                f"({format_devices(range(cluster.size))}). Choose among those, or enlarge the cluster."
             )
-        problem = layout_problem(flow.shape(call), pin.layout)
-        if call.engine == "vllm" and not problem:
-            problem = vllm.layout_problem(flow.shape(call), pin.devices, pin.layout, cluster.devices_per_node)
-        if problem:
+        rules = ENGINE_RULES[call.engine]
+        if problem := rules.layout_problem(
+            flow.shape(call), pin.devices, pin.layout, cluster.devices_per_node
+        ):
             raise PlanError(f"plan.{name} cannot run {call.model} as {pin.layout}: {problem.rstrip('.')}.")
         if call.kind == "generate" and pin.options.get("zero") == 3:
             raise PlanError(
                 f"plan.{name} has zero: 3, which would gather every weight for every token. "
                 "Split a generate call with tp or pp instead."
             )
-        tokens = sum(longest(call.work))
+        tokens = sum(longest_lengths(call.work))
         if call.kind == "generate" and pin.options.get("kv_cache_tokens", tokens) < tokens:
             raise PlanError(
                 f"plan.{name}.kv_cache_tokens is {pin.options['kv_cache_tokens']}, and one sequence may need "
@@ -67,9 +66,9 @@ def check_pins(pins: Mapping[str, Pin], flow: Dataflow, cluster: Cluster) -> Non
             )
 
 
-def _parse_pin(name: str, entry: Any) -> Pin:
-    if isinstance(entry, Pin | Placement):
-        at = entry if isinstance(entry, Pin) else Pin.of(entry)
+def _parse_pin(name: str, entry: Any) -> PinnedCall:
+    if isinstance(entry, PinnedCall | Placement):
+        at = entry if isinstance(entry, PinnedCall) else PinnedCall.of(entry)
         entry = {"devices": at.devices, **{key: getattr(at.layout, key) for key in DEGREES}, **at.options}
     if not isinstance(entry, Mapping):
         raise PlanError(f'plan.{name} is {entry!r}, and must be a mapping such as {{devices: "0-3", dp: 4}}.')
@@ -77,7 +76,7 @@ def _parse_pin(name: str, entry: Any) -> Pin:
     values = {key: value for key, value in entry.items() if key != "seconds" and value is not None}
     for key, value in values.items():
         if key not in ("devices", *DEGREES, *OPTIONS):
-            raise unknown(f"key of plan.{name}", key, ("devices", *DEGREES, *OPTIONS))
+            raise unknown_name_error(f"key of plan.{name}", key, ("devices", *DEGREES, *OPTIONS))
         if key in SWITCHES:
             valid, wanted = isinstance(value, bool), "true or false"
         elif key == "zero":
@@ -89,12 +88,13 @@ def _parse_pin(name: str, entry: Any) -> Pin:
     devices = _parse_devices(name, values.get("devices"))
     layout = Layout(*(values.get(key, 1) for key in DEGREES))
     if layout.size != len(devices):
+        counted = "1 device" if len(devices) == 1 else f"{len(devices)} devices"
         raise PlanError(
-            f"plan.{name} has {len(devices)} device{'s' * (len(devices) > 1)} ({span(devices)}), but dp "
-            f"{layout.dp} x tp {layout.tp} x pp {layout.pp} is {layout.size}. The degrees must multiply to "
-            "the number of devices, and one that is left out is 1."
+            f"plan.{name} has {counted} ({format_devices(devices)}), but dp {layout.dp} x tp {layout.tp} x pp "
+            f"{layout.pp} is {layout.size}. The degrees must multiply to the number of devices, and one that is "
+            "left out is 1."
         )
-    return Pin(devices, layout, {key: values[key] for key in OPTIONS if key in values})
+    return PinnedCall(devices, layout, {key: values[key] for key in OPTIONS if key in values})
 
 
 def _parse_devices(name: str, given: Any) -> range:

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .cluster import Cluster
 from .errors import PlanError
-from .layout import Placement
+from .geometry.layout import Placement
+from .hardware.cluster import Cluster
 from .pins import OPTIONS, parse_pins
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
-class Transfer:
+class PlannedTransfer:
     """Weights that move each step, between the replicas of two calls."""
 
     model: str
@@ -26,7 +26,7 @@ class Transfer:
 
 
 @dataclass(frozen=True)
-class Span:
+class TimelineSpan:
     """One task on a timeline. Times are seconds from the start of the step."""
 
     name: str
@@ -43,8 +43,8 @@ class Plan:
     symmetric_step_seconds: float | None = None  # None if no symmetric plan fits
     lower_bound_seconds: float = 0.0  # no plan of the search space is faster
     call_seconds: dict[str, float] = field(default_factory=dict)
-    transfers: tuple[Transfer, ...] = ()
-    timeline: tuple[Span, ...] = ()  # of one step, which may overlap the next
+    transfers: tuple[PlannedTransfer, ...] = ()
+    timeline: tuple[TimelineSpan, ...] = ()  # of one step, which may overlap the next
     critical_path: tuple[str, ...] = ()
     peak_memory_gib: tuple[float, ...] = ()  # per device
     host_memory_gib: tuple[float, ...] = ()  # per node: what is offloaded or, on a CPU, all its devices hold
@@ -117,11 +117,12 @@ class Plan:
             stored.get("lower_bound_seconds", 0.0),
             {name: call.get("seconds", 0.0) for name, call in stored["calls"].items()},
             tuple(
-                Transfer(t["model"], t["from"], t["to"], t["bytes"], t["seconds"])
+                PlannedTransfer(t["model"], t["from"], t["to"], t["bytes"], t["seconds"])
                 for t in stored.get("transfers", ())
             ),
             tuple(
-                Span(s["name"], tuple(s["devices"]), s["start"], s["end"]) for s in stored.get("timeline", ())
+                TimelineSpan(s["name"], tuple(s["devices"]), s["start"], s["end"])
+                for s in stored.get("timeline", ())
             ),
             tuple(stored.get("critical_path", ())),
             tuple(stored.get("peak_memory_gib", ())),

@@ -1,4 +1,4 @@
-"""The settings that a job file and the Python API share."""
+"""The settings that a job file and the Python API share. `make reference` writes their docstrings to the manual."""
 
 import difflib
 import math
@@ -11,9 +11,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from .errors import JobError
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Dtype = Literal["auto", "float32", "bfloat16"]
 
 
-class Settings(pydantic.BaseModel):
+class StrictSettings(pydantic.BaseModel):
     """Refuses an unknown key with the nearest known one."""
 
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
@@ -24,39 +25,59 @@ class Settings(pydantic.BaseModel):
         if isinstance(given, Mapping) and cls.model_config.get("extra") != "allow":
             for key in given:
                 if key not in cls.model_fields:
-                    raise ValueError(unknown("key", key, cls.model_fields))
+                    raise ValueError(unknown_name("key", key, cls.model_fields))
         return given
 
     def but(self, **changes: Any) -> Self:
-        """A validated copy with some keys changed."""
+        """Returns a copy with some keys changed. Raises JobError if a key or its value is wrong."""
         kept = {key: getattr(self, key) for key in self.model_fields_set}
-        return parse(type(self), kept | changes, "")
+        return parse_settings(type(self), kept | changes, "")
 
 
-class Lora(Settings):
+class LoraSettings(StrictSettings):
+    """Low-rank adapters, as in PEFT."""
+
     rank: PositiveInt
-    alpha: PositiveFloat | None = None  # the rank by default
-    targets: list[str] | None = None  # every projection by default
+    """The rank of each adapter."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by `alpha` over `rank`. By default it equals the rank."""
+    targets: list[str] | None = None
+    """The modules to adapt, such as `q_proj`. By default, every projection of attention and the FFN."""
 
 
-class Model(Settings):
-    """A model's weights and, where it is trained, its optimizer. A bare string is its path."""
+class Model(StrictSettings):
+    """A model's weights and, if it is trained, its AdamW optimizer. A bare string is short for `path`."""
 
     path: str | None = None
+    """A folder or a Hub name. `critic` and `ref` take the actor's by default."""
     trust_remote_code: bool = False
-    stock: bool = False  # run the forward pass of transformers, data-parallel only, even in a known family
-    lora: Lora | None = None
-    ema: Annotated[float, Field(ge=0, lt=1)] | None = None  # ref = ema * ref + (1 - ema) * actor, each step
-    balance_coef: NonNegativeFloat | None = None  # of the load-balancing loss of experts
+    """Whether to run code that comes with the model."""
+    stock: bool = False
+    """Whether to run transformers' own forward pass even for a known family. It is data-parallel only."""
+    lora: LoraSettings | None = None
+    """Trains adapters instead of all the weights."""
+    ema: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """For `ref` only. After each step, `ref = ema * ref + (1 - ema) * actor`."""
+    balance_coef: NonNegativeFloat | None = None
+    """The weight of the experts' load-balancing loss. By default it is as in transformers."""
     lr: NonNegativeFloat = 1e-5
+    """The learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """Adam's decay rates."""
     eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
     weight_decay: NonNegativeFloat = 0.0
+    """It applies to matrices alone."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are clipped to this norm. `null` turns clipping off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`, `linear` or `cosine`."""
     warmup_steps: NonNegativeInt = 0
-    decay_steps: PositiveInt | None = None  # where the schedule ends; a job's length by default
+    """Steps over which the learning rate rises to `lr`."""
+    decay_steps: PositiveInt | None = None
+    """The step at which the schedule ends. By default it is the run's last."""
     min_lr_ratio: Fraction = 0.0
+    """The share of `lr` at which the schedule ends."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -77,15 +98,25 @@ class Model(Settings):
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
 
 
-class Generation(Settings):
+class Generation(StrictSettings):
+    """How responses are drawn. Training scores them under the same distribution."""
+
     samples_per_prompt: PositiveInt = 1
+    """Responses to each prompt. `grpo` draws 8 by default, and evaluation always draws one."""
     max_new_tokens: PositiveInt = 256
+    """A response that reaches this length is cut, gets no EOS, and counts as truncated."""
     min_new_tokens: NonNegativeInt = 0
-    temperature: NonNegativeFloat = 1.0  # 0 is greedy
+    """A response cannot stop before it has this many tokens."""
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy decoding."""
     top_k: NonNegativeInt = 0
+    """Only this many of the likeliest tokens can be drawn. 0 turns it off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    stop_token_ids: list[NonNegativeInt] = []  # beside the model's own
+    """Only the likeliest tokens that add up to this probability can be drawn."""
+    stop_token_ids: list[NonNegativeInt] = []
+    """Tokens that end a response, beside the tokenizer's EOS and those in `generation_config.json`."""
     engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
 
     @pydantic.model_validator(mode="after")
     def _lengths(self) -> Self:
@@ -96,24 +127,41 @@ class Generation(Settings):
         return self
 
 
-class Reward(Settings):
-    """One of `model`, `function` and `url`. A bare callable is a function."""
+class Reward(StrictSettings):
+    """A reward has exactly one of `model`, `function` and `url`. In Python, a bare function will do."""
 
     model: str | None = None
+    """A sequence classifier, as a folder or a Hub name."""
     function: str | Callable | None = None
+    """A Python function, as `path/file.py:name` or `package.module:name`."""
     url: str | None = None
+    """An endpoint that speaks OpenRLHF's protocol."""
     name: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """Its name in the metrics."""
     weight: float = 1.0
+    """Its factor in the sum of rewards."""
     label: int | str | None = None
+    """For a model: the class that is scored, by name or index. Of two classes, the second is the default."""
     trust_remote_code: bool | None = None
+    """For a model: as under `models`."""
     stock: bool | None = None
+    """For a model: as under `models`."""
     timeout: PositiveFloat | None = None
+    """For a function or URL: seconds for one call. The default is 120."""
     chunk_size: PositiveInt | None = None
+    """For a function or URL: the most samples in one call. By default a call gets a whole step."""
     max_failure_rate: Fraction | None = None
+    """For a function or URL: the share of samples that may fail before the run stops. The default is 0.25, and at 1
+    the run never stops."""
     processes: PositiveInt | None = None
+    """For a function: how many processes run it. The default is 1, or one for each core (at most 8) if it has a
+    `chunk_size` or takes one sample."""
     kwargs: dict[str, Any] | None = None
+    """For a function: further keyword arguments, the same in every call."""
     retries: NonNegativeInt | None = None
-    api_key_env: str | None = None  # the environment variable that holds the server's key
+    """For a URL: further tries of a failed request. The default is 5."""
+    api_key_env: str | None = None
+    """For a URL: the environment variable whose value is sent as `Authorization: Bearer KEY`."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -127,8 +175,8 @@ class Reward(Settings):
         kinds = [kind for kind in _REWARD_OPTIONS if getattr(self, kind) is not None]
         if len(kinds) != 1:
             raise ValueError(f"a reward takes exactly one of model, function and url, and this has {kinds}")
-        for key in self.options.keys() - _REWARD_OPTIONS[kinds[0]]:
-            raise ValueError(f"{key} does not apply to a {kinds[0]} reward")
+        if misplaced := self.options.keys() - _REWARD_OPTIONS[kinds[0]]:
+            raise ValueError(f"{min(misplaced)} does not apply to a {kinds[0]} reward")
         return self
 
     @property
@@ -145,20 +193,31 @@ _REWARD_OPTIONS = {
 }
 
 
-class Data(Settings):
-    """A bare path, or a list of paths or rows, is `train`."""
+class DataSettings(StrictSettings):
+    """The rows to train and evaluate on. A bare path, or a list of paths or rows, is short for `train`."""
 
     train: Any = None
+    """A file, a glob, a folder or a Hub data set, or a list of them. Only planning can do without it."""
     eval: Any = None
-    shuffle: bool | None = None  # by default, where a model is trained
+    """Held-out rows, given in the same way."""
+    shuffle: bool | None = None
+    """Whether each epoch has a new seeded order. By default it does, unless nothing is trained."""
     columns: dict[str, str] = {}
-    max_prompt_tokens: PositiveInt | None = None  # by default, what leaves room for the response
-    max_tokens: PositiveInt | None = None  # by default, what the models take
+    """Maps our column names to the file's, where its format is not recognised."""
+    max_prompt_tokens: PositiveInt | None = None
+    """The longest prompt. By default it is whatever leaves room for the response."""
+    max_tokens: PositiveInt | None = None
+    """The longest sequence. By default it is what the models take."""
     overlong: Literal["error", "drop", "truncate"] = "error"
+    """What happens to a longer row: `error`, `drop` or `truncate`."""
     chat: bool = False
+    """Whether a plain prompt is the user's message, and a plain completion the assistant's."""
     system_prompt: str | None = None
+    """Added to each conversation that has none. It implies `chat`."""
     chat_template: str | None = None
+    """Jinja text, or the path of a file with it. By default it is the tokenizer's."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Passed to the chat template, such as `{enable_thinking: false}`."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -173,17 +232,18 @@ class Data(Settings):
         raise ValueError(f"give a path, a list of paths or a Hub name, not {given!r:.80}")
 
 
-class Workload(Settings):
-    """What to plan for. With both mean lengths, planning reads no data."""
+class WorkloadSettings(StrictSettings):
+    """The lengths and times to plan for. If both lengths are given, planning reads no data."""
 
-    prompt_tokens: PositiveInt | None = None  # by default, the data's
-    new_tokens: PositiveInt | None = (
-        None  # by default generation.max_new_tokens, or the data's trained tokens
-    )
-    reward_seconds: NonNegativeFloat = 0.0  # that each function or URL reward takes for a step's samples
+    prompt_tokens: PositiveInt | None = None
+    """The mean length of a prompt. By default it is the data's."""
+    new_tokens: PositiveInt | None = None
+    """The mean length of a response. By default it is `max_new_tokens`, or the data's trained tokens."""
+    reward_seconds: NonNegativeFloat = 0.0
+    """What each function or URL reward takes for one step's samples."""
 
 
-def parse(kind: Any, given: Any, where: str) -> Any:
+def parse_settings(kind: Any, given: Any, where: str) -> Any:
     """Validates `given` as a `kind`. The error names the dotted key under `where`."""
     try:
         return pydantic.TypeAdapter(kind).validate_python(given)
@@ -191,7 +251,7 @@ def parse(kind: Any, given: Any, where: str) -> Any:
         raise JobError(_explain(error, where)) from None
 
 
-def unknown(what: str, name: object, known: Iterable[str]) -> str:
+def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
     advice = f"Did you mean {nearest[0]!r}?" if nearest else f"Known: {', '.join(known) or 'none'}."

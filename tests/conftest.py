@@ -19,7 +19,7 @@ def ray_cluster():
     import ray
     from ray.cluster_utils import Cluster
 
-    from rlhf_ray.runtime.connection import loopback_only
+    from rlhf_ray.cluster.connection import loopback_only
 
     with loopback_only():
         cluster = Cluster()
@@ -33,9 +33,9 @@ def ray_cluster():
 
 @pytest.fixture(scope="session")
 def _shared_pool(ray_cluster):
-    from rlhf_ray.runtime.pool import Pool
+    from rlhf_ray.driver.pool import WorkerPool
 
-    pool = Pool(wait_seconds=30, call_timeout=120)
+    pool = WorkerPool(wait_seconds=30, call_timeout=120)
     yield pool
     pool.close()
 
@@ -43,7 +43,7 @@ def _shared_pool(ray_cluster):
 @pytest.fixture
 def pool(_shared_pool):
     """Devices 0 and 1 are on one node, and 2 and 3 on the other. Starting workers costs more than most tests."""
-    from planner.layout import Placement
+    from planner.geometry.layout import Placement
 
     from .harness import CLUSTER
 

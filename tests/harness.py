@@ -41,7 +41,7 @@ class Result:
 
 
 def one_device(experiment):
-    return {call.name: {"devices": [0]} for call in experiment._dataflow.placed}
+    return {call.name: {"devices": [0]} for call in experiment.setup.dataflow.placed}
 
 
 def start(experiment, pool, pins=None):
@@ -61,7 +61,7 @@ def exported(run, role):
 def result(run, steps):
     tables = [step.samples for step in steps if step.samples is not None]
     samples = pa.concat_tables(tables).to_pylist() if tables else []
-    weights = {role: exported(run, role) for role in run._deployed.deployment.homes}
+    weights = {role: exported(run, role) for role in run.driver.deployed.deployment.homes}
     return Result([step.metrics for step in steps], samples, weights)
 
 

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from rlhf_ray import cli
-from rlhf_ray.job import load_job
-from rlhf_ray.runtime import connection
+from rlhf_ray.cluster import connection
+from rlhf_ray.jobfile import load_job
 
 from .conftest import ROOT
 from .harness import PROMPTS

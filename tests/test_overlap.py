@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from planner.chunks import streamed
-from planner.search import lagged_step_seconds
-from rlhf_ray.replanning import Replanner, pays, task_seconds
-from rlhf_ray.runtime.record import Event
+from planner.dataflow.streaming import streamed_calls
+from planner.search.planning import lagged_step_seconds
+from rlhf_ray.driver.events import TaskEvent, task_seconds
+from rlhf_ray.driver.replanning import Replanner, move_pays_off
 
 from . import harness, plain, scores
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
@@ -65,8 +65,8 @@ def test_early_responses_are_scored_while_generation_goes_on(models, pool):
     plan = experiment.plan(CLUSTER, {"actor_gen": {"devices": [0]}}, streaming=True)
     with rr.Run(experiment, plan, 30, 120, pool) as run:
         (step,) = run.steps(1)
-    chunks = [event for event in step._events if event.task == "actor_gen"]
-    assert len(chunks) == 4 and min(e.start for e in step._events if e.task == "len") < chunks[-1].end
+    chunks = [event for event in step.events if event.task == "actor_gen"]
+    assert len(chunks) == 4 and min(e.start for e in step.events if e.task == "len") < chunks[-1].end
     assert step.metrics["reward"] == sum(map(len, step.samples["response"].to_pylist())) / 16
 
 
@@ -98,8 +98,8 @@ def test_a_lag_of_1_samples_from_the_weights_before_the_last_update_and_corrects
 
 def test_only_group_and_batch_scopes_stop_a_stream(models):
     flow = ppo(models)._dataflow
-    assert {"reward_inf", "ref_inf", "critic_inf", "logged_vowels"} <= streamed(flow).keys()
-    assert streamed(flow).keys().isdisjoint({"reward", "Advantages", "actor_train"})
+    assert {"reward_inf", "ref_inf", "critic_inf", "logged_vowels"} <= streamed_calls(flow).keys()
+    assert streamed_calls(flow).keys().isdisjoint({"reward", "Advantages", "actor_train"})
 
 
 def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
@@ -116,7 +116,7 @@ def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
     assert tailed.plan(cluster, rr.Plan.from_dict(plan.to_dict())).step_seconds == pytest.approx(
         plan.step_seconds
     )
-    assert lagged_step_seconds(tailed._dataflow, plan) < plan.step_seconds
+    assert lagged_step_seconds(tailed.setup.dataflow, plan) < plan.step_seconds
 
 
 def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(models, pool):
@@ -131,12 +131,14 @@ def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(mod
     slow = {"devices": "0-2", "pp": 3, "micro_batch_tokens": 1}
     pins = {"actor_gen": {"devices": [3]}}
     with harness.start(experiment, pool, pins | {"ref_inf": slow, "actor_train": slow}) as run:
-        replanner, steps, changes = Replanner(run, pins, None, last_step=10**6), [], []
+        replanner, steps, changes = Replanner(run.driver, pins, None, last_step=10**6), [], []
         for step in run.steps(9):
             steps.append(step)
             # Each task as long as predicted, so that the load on this machine does not decide the test.
-            events = [Event(span.name, step.number, 0, span.start, span.end) for span in run.plan.timeline]
-            changes.append(replanner.observe(replace(step, _events=events)))
+            events = [
+                TaskEvent(span.name, step.number, 0, span.start, span.end) for span in run.plan.timeline
+            ]
+            changes.append(replanner.observe(replace(step, events=events)))
         harness.assert_same(harness.result(run, steps), wanted)
     assert changes == [number == 4 for number in range(1, 10)]
     assert run.plan.calls["actor_gen"].devices == range(3, 4) and run.plan.calls["actor_train"].layout.pp != 3
@@ -146,25 +148,25 @@ def test_it_searches_again_when_the_work_drifts_but_not_when_steps_alternate(mod
     experiment, searched = ppo(models, max_staleness=1), []
     monkeypatch.setattr(Replanner, "_search", lambda _, step, measured: searched.append(step))
     with harness.start(experiment, pool) as run:
-        replanner = Replanner(run, "search", None, last_step=100)
+        replanner = Replanner(run.driver, "search", None, last_step=100)
         for number in range(1, 21):
             metrics = {"step_seconds": (1, 6)[number % 2], "response_tokens": 10 if number < 10 else 20}
-            events = [Event("actor_gen", number, 0, 0, 3 if number < 15 else 4)]
+            events = [TaskEvent("actor_gen", number, 0, 0, 3 if number < 15 else 4)]
             replanner.observe(rr.Step(number, metrics, None, events))
     assert searched == [4, 11, 16]  # a median of three follows a change at its second step
 
 
 def test_a_move_must_save_a_tenth_and_twice_its_cost():
-    assert pays(10, 8, move_seconds=20, steps_left=21)
-    assert not pays(10, 8, move_seconds=20, steps_left=20)
-    assert not pays(10, 9.1, move_seconds=0, steps_left=10**6)
+    assert move_pays_off(10, 8, move_seconds=20, steps_left=21)
+    assert not move_pays_off(10, 8, move_seconds=20, steps_left=20)
+    assert not move_pays_off(10, 9.1, move_seconds=0, steps_left=10**6)
 
 
 def test_a_task_is_not_charged_for_waiting_on_a_busy_peer():
     events = [
-        Event("a", 1, 0, 0, 7),
-        Event("a", 1, 1, 5, 6),
-        Event("b", 1, None, 1, 2),
-        Event("b", 1, None, 4, 6),
+        TaskEvent("a", 1, 0, 0, 7),
+        TaskEvent("a", 1, 1, 5, 6),
+        TaskEvent("b", 1, None, 1, 2),
+        TaskEvent("b", 1, None, 4, 6),
     ]
     assert task_seconds(events) == {"a": 2, "b": 3}

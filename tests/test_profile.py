@@ -9,9 +9,10 @@ import pytest
 
 import rlhf_ray as rr
 from jobs.benchmarks.flows import shape
-from planner.hardware import named
-from planner.machine import Machine
-from rlhf_ray.profile import cache, measure, probes
+from planner.estimator.machine import Machine
+from planner.hardware.profiles import named_hardware
+from rlhf_ray.cluster import profile_cache
+from rlhf_ray.profile import measure, probes
 from rlhf_ray.profile.fit import Measurements, fit, log_errors
 
 from .harness import PROMPTS
@@ -34,7 +35,7 @@ def sft(models):
     ],
 )
 def test_the_fit_finds_known_constants_despite_noise_and_a_disturbed_probe(device, dtype_bytes, truth):
-    cluster = rr.Cluster(2, 2, named(device))
+    cluster = rr.Cluster(2, 2, named_hardware(device))
     real, limits = replace(cluster, device=replace(cluster.hardware, **truth)), probes.limits_for(cluster)
     wanted = [
         *probes.message_probes(cluster, limits),
@@ -54,8 +55,8 @@ def test_the_fit_finds_known_constants_despite_noise_and_a_disturbed_probe(devic
 
 
 def test_every_probe_runs_on_two_nodes_and_the_fit_improves_on_the_defaults(models, pool, monkeypatch):
-    monkeypatch.setattr(probes, "CPU_LIMITS", probes.Limits(2**16, 2**16, 2**16, 64, 4, 2**21))
-    cluster = rr.Cluster(2, 2, named("cpu"))
+    monkeypatch.setattr(probes, "CPU_LIMITS", probes.ProbeLimits(2**16, 2**16, 2**16, 64, 4, 2**21))
+    cluster = rr.Cluster(2, 2, named_hardware("cpu"))
     (model,) = measure.models_of(rr.Experiment(rr.algorithms.grpo(models.actor, [len]), PROMPTS))
     pool.run("clearing", lambda _, worker: worker.clear.remote())
     measured = measure.measure([model], cluster, pool, seconds=0)
@@ -68,7 +69,7 @@ def test_a_cached_profile_is_used_for_that_hardware_alone(models):
     experiment, cluster = sft(models), rr.Cluster(1, 1, "h100")
     before = experiment.plan(cluster).step_seconds
     slow = replace(cluster.hardware, origin="measured", dispatch_seconds=1.0)
-    cache.store(cluster.hardware, slow, ["a model"])
+    profile_cache.store_profile(cluster.hardware, slow, ["a model"])
     plan = experiment.plan(cluster)
     assert plan.step_seconds > before + 0.9 and plan.cluster.hardware == slow
     smaller = experiment.plan(rr.Cluster(1, 1, {"like": "h100", "memory_gib": 40})).cluster.hardware
@@ -80,7 +81,7 @@ def test_a_cached_profile_is_used_for_that_hardware_alone(models):
 @pytest.mark.parametrize("text", ["", "[]", "{", json.dumps({"version": 2}), json.dumps({"version": 1})])
 def test_a_damaged_or_newer_profile_is_ignored_with_a_warning(text, caplog):
     cluster = rr.Cluster(1, 1, "h100")
-    cache.store(cluster.hardware, cluster.hardware, []).write_text(text)
+    profile_cache.store_profile(cluster.hardware, cluster.hardware, []).write_text(text)
     with caplog.at_level(logging.WARNING):
-        assert cache.profiled(cluster) == cluster
+        assert profile_cache.with_cached_profile(cluster) == cluster
     assert "Run `rlhf-ray profile`" in caplog.text

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from planner.cluster import Cluster
-from planner.layout import Placement
-from planner.plan import Plan, Span
+from planner.geometry.layout import Placement
+from planner.hardware.cluster import Cluster
+from planner.plan import Plan, TimelineSpan
 from rlhf_ray.errors import JobError
 from rlhf_ray.report import curves, timing, write_report
 
@@ -67,7 +67,7 @@ def run(tmp_path):
         ]
     ]
     write_metrics(tmp_path, [{"step": 0, "eval_reward": 0.125}, *lines[:3], lines[3] | {MARKUP: 1}])
-    timeline = (Span("actor_gen", (0, 1), 0.0, 2.0),)
+    timeline = (TimelineSpan("actor_gen", (0, 1), 0.0, 2.0),)
     calls = {"actor_gen": Placement(range(1))}
     Plan(calls, Cluster(1, 2), 2.0, call_seconds={"actor_gen": 2.0}, timeline=timeline).save(
         tmp_path / "plan.json"
@@ -143,11 +143,13 @@ def test_a_long_supervised_run_stays_small_and_keeps_its_spike(tmp_path):
 
 
 def test_many_devices_share_a_bar():
-    spans = [Span("actor_gen", (device,), 10 + device / 100, 12 + device / 10) for device in range(16)]
-    assert timing.timeline(spans) == [Span("actor_gen", tuple(range(16)), 0, 3.5)]
+    spans = [
+        TimelineSpan("actor_gen", (device,), 10 + device / 100, 12 + device / 10) for device in range(16)
+    ]
+    assert timing.timeline(spans) == [TimelineSpan("actor_gen", tuple(range(16)), 0, 3.5)]
 
 
 def test_the_commands_import_nothing_heavy():
-    code = "import sys, rlhf_ray.report.command, rlhf_ray.serve.command; print(*sys.modules)"
+    code = "import sys, rlhf_ray.cli.app; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "ray", "transformers", "pyarrow", "jinja2"} & set(loaded.split())

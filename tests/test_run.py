@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from planner.space import random_placements
-from rlhf_ray.checkpoint import DamagedCheckpointError
+from planner.search.space import random_placements
+from rlhf_ray.driver.checkpoint import DamagedCheckpointError
 
 from . import harness, plain, scores, tiny
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
@@ -93,7 +93,7 @@ def test_plans_drawn_from_the_whole_search_space_equal_one_device(kind, pool, tm
     experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
     wanted = harness.train(experiment, pool)
     for seed in range(4):
-        drawn = random_placements(experiment._dataflow, rr.Cluster(1, 4), seed + 10 * len(kind))
+        drawn = random_placements(experiment.setup.dataflow, rr.Cluster(1, 4), seed + 10 * len(kind))
         harness.assert_same(harness.train(experiment, pool, drawn), wanted)
 
 
@@ -144,7 +144,7 @@ def test_calls_on_disjoint_devices_run_at_once(models, pool):
         pins = {"actor_train": {"devices": [0]}, "twin_train": {"devices": [3]}}
         with harness.start(rr.Experiment(graph, [{"text": "on the table"}]), pool, pins) as run:
             (step,) = run.steps(1)
-    first, second = step._events
+    first, second = step.events
     assert max(first.start, second.start) < min(first.end, second.end)
     assert step.metrics["loss"] == step.metrics["twin_loss"]
 

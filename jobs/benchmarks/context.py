@@ -13,9 +13,9 @@ from contextlib import closing
 from typing import Any
 
 import rlhf_ray as rr
-from planner.hardware import GIB, named
-from rlhf_ray.runtime import connection
-from rlhf_ray.runtime.pool import Pool
+from planner.hardware.profiles import GIB, named_hardware
+from rlhf_ray.cluster import connection
+from rlhf_ray.driver.pool import WorkerPool
 
 from .estimator import run_plan
 
@@ -45,13 +45,13 @@ def save_model(folder: str, positions: int) -> None:
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def peaks(model: str, length: int, pin: dict[str, Any], pool: Pool) -> tuple[float, float]:
+def peaks(model: str, length: int, pin: dict[str, Any], pool: WorkerPool) -> tuple[float, float]:
     """Measured and predicted GiB on the fullest device."""
     words = random.Random(0).choices(range(VOCAB), k=length - 1)  # the tokenizer adds the last
     rows = [{"text": " ".join(f"w{word}" for word in words)}] * pin.get("dp", 1)
     experiment = rr.Experiment(rr.algorithms.sft(actor=model), rows, batch_size=len(rows))
     off = {"zero": 0, "recompute": False, "sequence_parallel": False}
-    plan = experiment.plan(rr.Cluster(1, 2, named("cpu")), {"actor_train": off | pin})
+    plan = experiment.plan(rr.Cluster(1, 2, named_hardware("cpu")), {"actor_train": off | pin})
     outcome = run_plan(experiment, plan, pool, steps=1)
     return max(outcome.peak_gib.values()), max(plan.peak_memory_gib)
 
@@ -67,7 +67,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as model, connection.connected():
         save_model(model, lengths[-1])
         for name in arguments.options:
-            with closing(Pool(30, 1800)) as pool:
+            with closing(WorkerPool(30, 1800)) as pool:
                 found = [peaks(model, length, OPTIONS[name], pool) for length in lengths]
             cells = [f"{measured:.2f} ({predicted / measured - 1:+.0%})" for measured, predicted in found]
             slopes = [

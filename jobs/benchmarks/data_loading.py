@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from rlhf_ray.data import DataOptions, load, load_tokenizer, rows_at
+from rlhf_ray.data import DataOptions, load_dataset, load_tokenizer, rows_at
 
 _ITEMS = ("apples", "pencils", "marbles", "tickets", "stamps", "cookies")
 
@@ -52,7 +52,7 @@ def peak_mib() -> float:
 def measure(path: Path, model: str, chat: bool) -> str:
     tokenizer = load_tokenizer(model)
     before, start = peak_mib(), time.process_time()
-    data = load(path, "prompts", tokenizer, DataOptions(chat=chat))
+    data = load_dataset(path, "prompts", tokenizer, DataOptions(chat=chat))
     seconds, start = time.process_time() - start, time.process_time()
     for step in range(100):
         data.take(rows_at(step * 256, 256, len(data), seed=0, shuffle=True))

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import rlhf_ray as rr
-from planner.hardware import GIB, named
+from planner.hardware.profiles import GIB, named_hardware
+from rlhf_ray.cluster.connection import connected
+from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.profile import resident
 from rlhf_ray.profile.fit import fit
 from rlhf_ray.profile.measure import SECONDS, measure, models_of
-from rlhf_ray.runtime.connection import connected
-from rlhf_ray.runtime.pool import Pool
 
 ACTOR, CRITIC = ("actor_gen", "ref_inf", "actor_train"), ("reward_inf", "critic_inf", "critic_train")
 TRAIN = ("actor_train", "critic_train")
@@ -65,7 +65,7 @@ class Outcome:
         return [self.plan.peak_memory_gib[device] / peak - 1 for device, peak in self.peak_gib.items()]
 
 
-def run_plan(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Outcome:
+def run_plan(experiment: rr.Experiment, plan: rr.Plan, pool: WorkerPool, steps: int) -> Outcome:
     """Medians over `steps`, after one to warm up. Peak memory includes loading."""
     pool.run("clearing", lambda _, worker: worker.clear.remote())
     pool.run("clearing", lambda _, worker: worker.__ray_call__.remote(lambda _: resident.forget_peak()))
@@ -76,8 +76,8 @@ def run_plan(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -
     )
     tasks = defaultdict(list)
     for step in timed:
-        for name in {event.task for event in step._events}:
-            own = [event for event in step._events if event.task == name]
+        for name in {event.task for event in step.events}:
+            own = [event for event in step.events if event.task == name]
             tasks[name].append(max(event.end for event in own) - max(event.start for event in own))
     return Outcome(
         plan,
@@ -103,10 +103,12 @@ def ppo(model: str, reward: str, data: str, batch_size: int, new_tokens: int) ->
     return rr.Experiment(graph, data, batch_size=batch_size)
 
 
-def profiled_cluster(experiment: rr.Experiment, pool: Pool, seconds: float = SECONDS) -> rr.Cluster:
+def profiled_cluster(experiment: rr.Experiment, pool: WorkerPool, seconds: float = SECONDS) -> rr.Cluster:
     """Two CPU devices, with constants measured now on the experiment's models."""
     start = time.monotonic()
-    hardware = fit(measure(models_of(experiment), rr.Cluster(1, 2, named("cpu")), pool, seconds=seconds))
+    hardware = fit(
+        measure(models_of(experiment.setup), rr.Cluster(1, 2, named_hardware("cpu")), pool, seconds=seconds)
+    )
     print(f"Profiled in {time.monotonic() - start:.0f} s.", flush=True)
     return rr.Cluster(1, 2, hardware)
 
@@ -148,7 +150,7 @@ def main() -> None:
     parser.add_argument("--plans", nargs="+", choices=PLANS, default=list(PLANS))
     parser.add_argument("--by-task", action="store_true", help="also show each task's time")
     given, outcomes = parser.parse_args(), {}
-    with tempfile.TemporaryDirectory() as folder, connected(), closing(Pool(30, 600)) as pool:
+    with tempfile.TemporaryDirectory() as folder, connected(), closing(WorkerPool(30, 600)) as pool:
         reward = reward_model(given.model, folder)
         experiment = ppo(given.model, reward, given.data, given.batch_size, given.new_tokens)
         cluster = profiled_cluster(experiment, pool)

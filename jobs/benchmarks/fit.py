@@ -3,7 +3,7 @@
     python -m jobs.benchmarks.fit FOLDER [--leave-out MODEL ...]
 
 The folder holds collectives.csv, training.csv, generation.csv and real_paper.csv. The fit starts
-from round guesses, never from the shipped values, and prints what belongs in planner/hardware.py and runs.py.
+from round guesses, never from the shipped values, and prints what belongs in planner/hardware/profiles.py and runs.py.
 With --leave-out it ignores those models' rows, and then reports its errors on them alone. Needs scipy.
 """
 
@@ -17,8 +17,8 @@ from pathlib import Path
 import numpy as np
 from scipy.optimize import least_squares
 
-from planner.hardware import Hardware
-from planner.machine import Machine
+from planner.estimator.machine import Machine
+from planner.hardware.profiles import Hardware
 
 from .published import print_errors, read
 from .runs import FACTORS, Row, Setting, gpu, measured_seconds, predict, setting, software, table

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from planner.catalog import known_config
-from planner.graph import Call, Dataflow, Model, Work
-from planner.model import ModelShape
+from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel
+from planner.shapes.catalog import known_config
+from planner.shapes.model import ModelShape
 
 
 def shape(name: str, labels: int = 0, lora_rank: int = 0) -> ModelShape:
@@ -16,15 +16,20 @@ def shape(name: str, labels: int = 0, lora_rank: int = 0) -> ModelShape:
 
 def fixed_work(
     prompts: int, prompt_tokens: int, new_tokens: int, samples: int = 1, minibatches: int = 1
-) -> Work:
+) -> CallWorkload:
     """Every prompt and every response has the same length."""
-    return Work(prompts, samples, prompt_tokens, new_tokens, prompt_tokens, new_tokens, minibatches)
+    return CallWorkload(prompts, samples, prompt_tokens, new_tokens, prompt_tokens, new_tokens, minibatches)
 
 
-def ppo(actor: ModelShape, critic: ModelShape, work: Work, staleness: int = 0) -> Dataflow:
+def ppo(actor: ModelShape, critic: ModelShape, work: CallWorkload, staleness: int = 0) -> Dataflow:
     """The reference is shaped like the actor, and the reward model like the critic."""
     critic = replace(critic, labels=1, tied=False)
-    models = {"actor": Model(actor), "critic": Model(critic), "ref": Model(actor), "reward": Model(critic)}
+    models = {
+        "actor": DataflowModel(actor),
+        "critic": DataflowModel(critic),
+        "ref": DataflowModel(actor),
+        "reward": DataflowModel(critic),
+    }
     calls = (
         Call("actor_gen", "generate", "actor", (), ("rollout",), work, staleness),
         Call("reward_inf", "infer", "reward", ("rollout",), ("score",), work),
@@ -37,13 +42,21 @@ def ppo(actor: ModelShape, critic: ModelShape, work: Work, staleness: int = 0) -
     return Dataflow(models, calls)
 
 
-def grpo(actor: ModelShape, work: Work, reward_seconds: float = 0.0, staleness: int = 0) -> Dataflow:
+def grpo(actor: ModelShape, work: CallWorkload, reward_seconds: float = 0.0, staleness: int = 0) -> Dataflow:
     """The reward is a function. With LoRA, the actor's frozen base is the reference."""
     lora = bool(actor.lora_rank)
-    models = {"actor": Model(actor)} | ({} if lora else {"ref": Model(actor)})
+    models = {"actor": DataflowModel(actor)} | ({} if lora else {"ref": DataflowModel(actor)})
     calls = (
         Call("actor_gen", "generate", "actor", (), ("rollout",), work, staleness),
-        Call("reward", "map", None, ("rollout",), ("score",), Work(seconds=reward_seconds), per_sample=True),
+        Call(
+            "reward",
+            "map",
+            None,
+            ("rollout",),
+            ("score",),
+            CallWorkload(seconds=reward_seconds),
+            per_sample=True,
+        ),
         Call("advantages", "map", None, ("score",), ("advantage",)),
         Call(
             "ref_inf",

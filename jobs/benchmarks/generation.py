@@ -11,9 +11,9 @@ import statistics
 from typing import Any
 
 import rlhf_ray as rr
-from planner.cluster import Cluster
-from rlhf_ray.hardware import local_cluster
-from rlhf_ray.runtime.connection import connected
+from planner.hardware.cluster import Cluster
+from rlhf_ray.cluster.connection import connected
+from rlhf_ray.cluster.discovery import local_cluster
 
 ENGINES = ("builtin", "vllm")
 PINS = {"actor_train": {"devices": [0]}, "actor_gen": {"devices": [1]}}
@@ -40,7 +40,7 @@ def measure(engine: str, cluster: Cluster, options: argparse.Namespace) -> tuple
         steps = list(run.steps(options.steps))
 
     def seconds(task: str) -> float:
-        spans = [[event for event in step._events if event.task == task] for step in steps[1:]]
+        spans = [[event for event in step.events if event.task == task] for step in steps[1:]]
         # A task on several devices is under way once the last has reached it.
         return statistics.median(max(e.end for e in span) - max(e.start for e in span) for span in spans)
 

@@ -17,11 +17,12 @@ import transformers
 from safetensors.torch import save_file
 
 import rlhf_ray as rr
+from planner.geometry.shards import parameter_count
+from rlhf_ray.cluster.connection import connected
+from rlhf_ray.driver.actor_group import ActorGroup
+from rlhf_ray.driver.deployed import DeployedModels
+from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.profile import resident
-from rlhf_ray.runtime.connection import connected
-from rlhf_ray.runtime.deployed import Deployed
-from rlhf_ray.runtime.group import ActorGroup
-from rlhf_ray.runtime.pool import Pool
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB = 2**30
@@ -51,12 +52,12 @@ def measure(folder: Path, devices: int) -> list[float]:
     """In GiB: the fullest worker's share, its peak in each phase over its idle size, and the driver's growth."""
     graph = rr.algorithms.grpo(folder, [lambda completions: [0] * len(completions)], {"engine": "builtin"})
     experiment = rr.Experiment(graph, [{"prompt": "a"}], batch_size=1)
-    experiment._check()
-    experiment._program.trained = []
+    experiment.setup.check()
+    experiment.setup.resolved.trained = []
     mesh = f"0-{devices - 1}"
     pins = {"actor_train": {"devices": mesh, "tp": devices}, "actor_gen": {"devices": mesh, "pp": devices}}
     plan = experiment.plan(rr.Cluster(1, devices, {"like": "cpu", "memory_gib": 64}), pins)  # type: ignore[arg-type]
-    with closing(Pool(60, 600)) as pool:
+    with closing(WorkerPool(60, 600)) as pool:
         pool.grow(plan.calls, plan.cluster)
 
         def peaks() -> list[int]:
@@ -74,7 +75,7 @@ def measure(folder: Path, devices: int) -> list[float]:
 
         peaks()
         idle = peaks()
-        deployed = Deployed(pool, experiment._program, experiment._dataflow, plan, "float32")
+        deployed = DeployedModels(pool, experiment.setup.resolved, experiment.setup.dataflow, plan, "float32")
         phases = [peaks()]
         task = deployed.tasks.nodes["actor_train>actor_gen"]["task"]
         ActorGroup(pool, task.target).fill(task, 1)()
@@ -82,7 +83,7 @@ def measure(folder: Path, devices: int) -> list[float]:
         deployed.export("actor", folder / "export")
         phases.append(peaks())
     grown = [[(peak - before) / GIB for peak, before in zip(phase, idle, strict=True)] for phase in phases]
-    share = 2 * 4 * experiment._program.specs["actor"].shape.parameters / devices / GIB
+    share = 2 * 4 * parameter_count(experiment.setup.resolved.specs["actor"].shape) / devices / GIB
     return [share, *(max(phase[1:]) for phase in grown), max(phase[0] for phase in grown)]
 
 

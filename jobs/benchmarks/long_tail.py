@@ -7,9 +7,9 @@ The baseline is in ReaL's manner: a searched plan of whole calls. Every column i
 
 from collections.abc import Callable
 
-from planner.cluster import Cluster
-from planner.graph import Dataflow, Work
-from planner.search import estimate, make_plan
+from planner.dataflow.graph import CallWorkload, Dataflow
+from planner.hardware.cluster import Cluster
+from planner.search.planning import estimate, make_plan
 
 from .flows import grpo, ppo, shape
 from .placements import MODELS
@@ -21,8 +21,8 @@ GRADER_SECONDS = 0.05  # a sample
 Job = Callable[[float, int], Dataflow]  # from the mean response length and the lag
 
 
-def _work(prompts: int, samples: int, mean: float) -> Work:
-    return Work(prompts, samples, PROMPT_TOKENS, mean, PROMPT_TOKENS, MAX_NEW_TOKENS)
+def _work(prompts: int, samples: int, mean: float) -> CallWorkload:
+    return CallWorkload(prompts, samples, PROMPT_TOKENS, mean, PROMPT_TOKENS, MAX_NEW_TOKENS)
 
 
 def ppo_job(actor: str, prompts: int) -> Job:

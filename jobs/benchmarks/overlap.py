@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import rlhf_ray as rr
-from rlhf_ray.job import load_job
-from rlhf_ray.replanning import Replanner
-from rlhf_ray.runtime.connection import connected
-from rlhf_ray.runtime.pool import Pool
+from rlhf_ray.cluster.connection import connected
+from rlhf_ray.driver.pool import WorkerPool
+from rlhf_ray.driver.replanning import Replanner
+from rlhf_ray.jobfile import load_job
 
 from .estimator import profiled_cluster, reward_model
 from .scaling import WORDS, save_model
@@ -54,15 +54,15 @@ def length(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(ids) + ids[-1] / WORDS for ids in completion_ids]
 
 
-def timed(experiment: rr.Experiment, plan: rr.Plan, pool: Pool, steps: int) -> Timing:
+def timed(experiment: rr.Experiment, plan: rr.Plan, pool: WorkerPool, steps: int) -> Timing:
     """The mean of steps in the steady state. The first warms up, and a lag takes steps to fill and to drain."""
-    lag = max(call.staleness for call in experiment._dataflow.calls)
+    lag = max(call.staleness for call in experiment.setup.dataflow.calls)
     with rr.Run(experiment, plan, 30, 600, pool) as run:
         seconds = [step.metrics["step_seconds"] for step in run.steps(1 + lag + steps + lag)]
     return Timing(statistics.mean(seconds[1 + lag :][:steps]), plan.step_seconds)
 
 
-def lag(pool: Pool, folder: Path) -> Iterator[Row]:
+def lag(pool: WorkerPool, folder: Path) -> Iterator[Row]:
     """The quickstart, with a second reward that waits as long as the rest of a step."""
 
     def quickstart(lag: int, seconds: float) -> rr.Experiment:
@@ -81,7 +81,7 @@ def lag(pool: Pool, folder: Path) -> Iterator[Row]:
     yield "Lag of 1: the quickstart, and a reward that waits as long as a step without it", without, lagged
 
 
-def streaming(pool: Pool, folder: Path) -> Iterator[Row]:
+def streaming(pool: WorkerPool, folder: Path) -> Iterator[Row]:
     """A random model, which stops at each token with the same chance. Both sides get their best plan."""
     model, samples, mean, limit, wait_seconds = str(folder / "model"), 64, 48, 384, 0.03
     save_model(model)
@@ -105,7 +105,7 @@ def streaming(pool: Pool, folder: Path) -> Iterator[Row]:
         yield f"Streaming: {title}", whole, streamed
 
 
-def replanning(pool: Pool, folder: Path) -> Iterator[Row]:
+def replanning(pool: WorkerPool, folder: Path) -> Iterator[Row]:
     """GRPO with a reference model and a lag of 1, on a random model that is rewarded for going on.
 
     The run ends well before a group's samples become alike, which would leave nothing to train on.
@@ -124,7 +124,7 @@ def replanning(pool: Pool, folder: Path) -> Iterator[Row]:
     cluster, late, whole = profiled_cluster(early, pool, PROFILE_SECONDS), [], []
     for again in (False, True):
         with rr.Run(early, early.plan(cluster), 30, 600, pool) as run:
-            replanner, lines, start = Replanner(run, "search", None, steps), [], time.monotonic()
+            replanner, lines, start = Replanner(run.driver, "search", None, steps), [], time.monotonic()
             for step in run.steps(steps):
                 lines.append(step.metrics)
                 if again and replanner.observe(step):
@@ -145,7 +145,7 @@ def prompts(count: int, words: int = 8) -> list[dict[str, str]]:
     return [{"prompt": " ".join(map(str, draw.choices(range(1, WORDS), k=words)))} for _ in range(count)]
 
 
-CASES: dict[str, Callable[[Pool, Path], Iterator[Row]]] = {
+CASES: dict[str, Callable[[WorkerPool, Path], Iterator[Row]]] = {
     case.__name__: case for case in (lag, streaming, replanning)
 }
 
@@ -169,7 +169,7 @@ def main() -> None:
     given, rounds = parser.parse_args(), defaultdict(list)
     if unknown := set(given.cases) - CASES.keys():
         parser.error(f"no case is called {unknown.pop()}")
-    with connected(), closing(Pool(30, 600)) as pool:
+    with connected(), closing(WorkerPool(30, 600)) as pool:
         for name in (given.cases or list(CASES)) * given.rounds:
             with tempfile.TemporaryDirectory() as folder:
                 for title, *sides in CASES[name](pool, Path(folder)):

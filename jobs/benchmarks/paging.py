@@ -2,8 +2,8 @@
 
     python -m jobs.benchmarks.paging [--baseline FOLDER] [--rounds 2]
 
-Every 40th token of the vocabulary ends a response, so lengths are about geometric. The worst case is every sample
-at the limit. All sides draw the same tokens, and take turns in new processes.
+Every 10th of the rarer tokens ends a response, so lengths are about geometric. The worst case is every sample at
+the limit. All sides draw the same tokens, and take turns in new processes.
 """
 
 import argparse
@@ -24,21 +24,20 @@ def measure(model: str, share: float) -> dict[str, Any]:
     import rlhf_ray as rr
     from rlhf_ray.data import load_tokenizer
 
-    texts = [
-        f"Shop {n} had {500 + n} apples, and sold {n + 7} a day. Tell what came of that."
-        for n in range(PROMPTS)
-    ]
+    texts = [f"Write a long story about a shop that had {500 + n} apples." for n in range(PROMPTS)]
+    chats = [[{"role": "user", "content": text}] for text in texts]
     tokenizer = load_tokenizer(model)
-    worst = PROMPTS * SAMPLES * (max(len(tokenizer.encode(text)) for text in texts) + NEW_TOKENS)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    worst = PROMPTS * SAMPLES * (max(map(len, prompts)) + NEW_TOKENS)
     generation = rr.Generation(
         samples_per_prompt=SAMPLES,
         max_new_tokens=NEW_TOKENS,
-        stop_token_ids=list(range(7, len(tokenizer), 40)),
+        stop_token_ids=list(range(2000, len(tokenizer), 10)),
         engine="builtin",
     )
     graph = rr.algorithms.generate(model, generation)
     experiment = rr.Experiment(
-        graph, [{"prompt": text} for text in texts], batch_size=PROMPTS, dtype="float32"
+        graph, [{"prompt": chat} for chat in chats], batch_size=PROMPTS, dtype="float32"
     )
     pins = {"actor_gen": {"devices": [0], "kv_cache_tokens": int(share * worst)}}
     with experiment.start(experiment.plan(rr.Cluster(1, 1, "cpu"), pins)) as run:

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from itertools import product
 from math import inf
 
-from planner.cluster import Cluster
-from planner.graph import Dataflow
-from planner.judge import Judge, State
-from planner.machine import Machine
-from planner.search import estimate, make_plan
+from planner.dataflow.graph import Dataflow
+from planner.estimator.machine import Machine
+from planner.hardware.cluster import Cluster
+from planner.search.planning import estimate, make_plan
+from planner.search.scorer import PlanScorer, SearchState
 
 from .flows import fixed_work, ppo, shape
 
@@ -29,26 +29,28 @@ TOKENS_PER_GPU = 2**16  # a step; half are prompt and half response
 PARTITIONS = 12  # the most promising, which are tuned in full
 
 
-def best_degrees(judge: Judge, cluster: Cluster, meshes: Mapping[str, range]) -> float:
+def best_degrees(scorer: PlanScorer, cluster: Cluster, meshes: Mapping[str, range]) -> float:
     """Each model on its mesh, in one layout for generation and one for the rest, by coordinate descent."""
     groups: dict[tuple[str, bool], list[int]] = {}
-    for index, call in sorted(enumerate(judge.calls), key=lambda item: item[1].kind != "train"):
+    for index, call in sorted(enumerate(scorer.calls), key=lambda item: item[1].kind != "train"):
         groups.setdefault((str(call.model), call.kind == "generate"), []).append(index)
     settings = []
     for (model, _), members in groups.items():
         mesh = meshes[model]
-        ways = product(judge.ranked(members[0], mesh), (False, True))
-        settings.append([{i: judge.choice(i, mesh, *way, offload) for i in members} for way, offload in ways])
+        ways = product(scorer.ranked(members[0], mesh), (False, True))
+        settings.append(
+            [{i: scorer.choice(i, mesh, *way, offload) for i in members} for way, offload in ways]
+        )
     if not all(settings):
         return inf
 
-    def state_of(chosen: list[dict]) -> State:
+    def state_of(chosen: list[dict]) -> SearchState:
         merged = {index: choice for setting in chosen for index, choice in setting.items()}
         return tuple(merged[index] for index in range(len(merged)))
 
     def merit(chosen: list[dict]) -> tuple[float, float]:
-        verdict = judge.full_verdict(state_of(chosen))
-        return verdict.overflow, verdict.score
+        plan_score = scorer.full_score(state_of(chosen))
+        return plan_score.overflow, plan_score.score
 
     best = inf
     for start in (0, 1):  # from each group's fastest layout, resident and offloaded
@@ -58,20 +60,20 @@ def best_degrees(judge: Judge, cluster: Cluster, meshes: Mapping[str, range]) ->
             for group, options in enumerate(settings):
                 changed = ([*chosen[:group], option, *chosen[group + 1 :]] for option in options)
                 chosen = min([chosen, *changed], key=merit)
-        plan = estimate(judge.flow, cluster, judge.placements(state_of(chosen)))
+        plan = estimate(scorer.flow, cluster, scorer.placements(state_of(chosen)))
         best = min(best, plan.step_seconds if plan.fits else inf)
     return best
 
 
-def partitions(judge: Judge, cluster: Cluster) -> Iterator[dict[str, range]]:
+def partitions(scorer: PlanScorer, cluster: Cluster) -> Iterator[dict[str, range]]:
     """Ways to give each model its own GPUs, best first by the time that each call would take alone."""
-    node, models = cluster.devices_per_node, list(judge.flow.models)
+    node, models = cluster.devices_per_node, list(scorer.flow.models)
     sizes = sorted({1, 2, *range(node // 2, cluster.size, node // 2)})
     alone = {
-        (call.name, size): judge.menu(index, range(size), *ways[0]).alone.seconds if ways else inf
-        for index, call in enumerate(judge.calls)
+        (call.name, size): scorer.call_options(index, range(size), *ways[0]).alone.seconds if ways else inf
+        for index, call in enumerate(scorer.calls)
         for size in sizes
-        for ways in [judge.ranked(index, range(size))]
+        for ways in [scorer.ranked(index, range(size))]
     }
     ranked = []
     for split in product(sizes, repeat=len(models)):
@@ -80,7 +82,7 @@ def partitions(judge: Judge, cluster: Cluster) -> Iterator[dict[str, range]]:
                 dict(zip(models, split, strict=True)),
                 {"generate": 0.0, "infer": 0.0, "train": 0.0},
             )
-            for call in judge.calls:
+            for call in scorer.calls:
                 phases[call.kind] = max(phases[call.kind], alone[call.name, given[str(call.model)]])
             ranked.append((sum(phases.values()), -sum(split), split))
     for *_, split in sorted(ranked)[:PARTITIONS]:
@@ -94,9 +96,9 @@ def partitions(judge: Judge, cluster: Cluster) -> Iterator[dict[str, range]]:
 def compare(flow: Dataflow, cluster: Cluster) -> tuple[float, float, list[float]]:
     """The searched step, its lower bound, and the symmetric, colocated and separate steps."""
     plan = make_plan(flow, cluster)
-    judge = Judge(flow, Machine.of(cluster))
-    colocated = best_degrees(judge, cluster, dict.fromkeys(flow.models, range(cluster.size)))
-    separate = min(best_degrees(judge, cluster, meshes) for meshes in partitions(judge, cluster))
+    scorer = PlanScorer(flow, Machine.of(cluster))
+    colocated = best_degrees(scorer, cluster, dict.fromkeys(flow.models, range(cluster.size)))
+    separate = min(best_degrees(scorer, cluster, meshes) for meshes in partitions(scorer, cluster))
     return (
         plan.step_seconds,
         plan.lower_bound_seconds,

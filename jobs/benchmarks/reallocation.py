@@ -16,17 +16,18 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from planner import shards, transfer
-from planner.layout import Layout
-from planner.model import ModelShape
+from planner.geometry import shards, transfer
+from planner.geometry.layout import Layout
+from planner.geometry.shards import Sharding
+from planner.shapes.model import ModelShape
 from rlhf_ray.engines.allocator import keep_freed_memory
-from rlhf_ray.runtime.reallocate import reallocate
-from rlhf_ray.runtime.world import World
+from rlhf_ray.worker.reallocate import reallocate
+from rlhf_ray.worker.world import ProcessWorld
 
 from .speed_workloads import peak_bytes
 
@@ -35,23 +36,17 @@ WORKERS = 4
 CPU = torch.device("cpu")
 
 
-class Side(NamedTuple):
-    devices: range
-    layout: Layout = Layout()
-    sharded: bool = False
-
-
 CASES = {
-    "One device to another": (Side(range(1)), Side(range(2, 3))),
-    "tp2 to one device": (Side(range(2), Layout(tp=2)), Side(range(2, 3))),
-    "zero 3 over dp2 to tp2": (Side(range(2), Layout(dp=2), True), Side(range(2, 4), Layout(tp=2))),
+    "One device to another": (Sharding(range(1)), Sharding(range(2, 3))),
+    "tp2 to one device": (Sharding(range(2), Layout(tp=2)), Sharding(range(2, 3))),
+    "zero 3 over dp2 to tp2": (Sharding(range(2), Layout(dp=2), True), Sharding(range(2, 4), Layout(tp=2))),
 }
 
 
-def tensors(side: Side, me: int) -> dict[str, torch.Tensor]:
+def tensors(side: Sharding, me: int) -> dict[str, torch.Tensor]:
     if me not in side.devices:
         return {}
-    pieces = shards.pieces(SHAPE, side.layout, side.devices.index(me), sharded=side.sharded)
+    pieces = shards.rank_pieces(SHAPE, side.layout, side.devices.index(me), sharded=side.sharded)
     return {name: torch.ones(dims) for name, dims in shards.local_dims(pieces).items()}
 
 
@@ -67,9 +62,9 @@ def work(me: int, meeting: Path, case: str, repeats: int) -> tuple[int, float, f
     """The bytes that move, the median seconds of a raw send and of a reallocation, and this worker's extra peak."""
     torch.set_num_threads(1)
     keep_freed_memory()
-    World("127.0.0.1", CPU).join(me, WORKERS, meeting, timedelta(minutes=2))
+    ProcessWorld("127.0.0.1", CPU).join(me, WORKERS, meeting, timedelta(minutes=2))
     source, target = CASES[case]
-    routes = transfer.routes(SHAPE, source, target, WORKERS)
+    routes = transfer.find_routes(SHAPE, source, target, WORKERS)
     elements = sum(route.elements for route in routes)
     ranks, flat = {n: n for n in range(WORKERS)}, torch.ones(elements if me in (0, 2) else 0)
     raw: Any = {0: partial(dist.send, flat, 2), 2: partial(dist.recv, flat, 0)}.get(me, lambda: None)

@@ -5,17 +5,17 @@ from dataclasses import replace
 from math import ceil
 from typing import Any, Literal, NamedTuple
 
-from planner.cluster import Cluster
-from planner.cost import call_seconds
-from planner.graph import Call, Dataflow, Kind, Model, Work
-from planner.hardware import GIB, Hardware, recognise
-from planner.layout import Layout, Placement
-from planner.machine import Engine, Machine
-from planner.memory import held_bytes, shares, working_bytes
-from planner.model import ModelShape
-from planner.options import Menu
+from planner.dataflow.graph import Call, CallKind, CallWorkload, Dataflow, DataflowModel
+from planner.estimator.call_time import call_seconds
+from planner.estimator.machine import EngineTraits, Machine
+from planner.estimator.memory import rank_sizes_for, resident_bytes, working_bytes
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import GIB, Hardware, recognise_gpu
 from planner.plan import Plan
-from planner.search import estimate, make_plan
+from planner.search.call_options import CallOptions
+from planner.search.planning import estimate, make_plan
+from planner.shapes.model import ModelShape
 
 from .flows import fixed_work, grpo, ppo
 
@@ -23,7 +23,7 @@ Row = Mapping[str, str]
 Table = Literal["training", "generation", "rlhf", "grpo"]
 
 # What each source says of its software. Any other gets the first.
-ENGINE = Engine(chunked_head=False, lean_layers=False)
+ENGINE = EngineTraits(chunked_head=False, lean_layers=False)
 ENGINES = {
     "ultrascale": replace(ENGINE, balanced_stages=True, scatters_gradients=False),
     "llm_foundry": replace(ENGINE, gradient_bytes=2),
@@ -52,7 +52,7 @@ class Prediction(NamedTuple):
 
 class Setting(NamedTuple):
     hardware: Hardware
-    engine: Engine
+    engine: EngineTraits
 
 
 def table(row: Row) -> Table:
@@ -71,7 +71,7 @@ def software(row: Row) -> str:
 
 
 def gpu(row: Row) -> Hardware:
-    hardware = recognise(f"{row['gpu']} {_whole(row, 'gpu_mem_gb', 80)}GB")
+    hardware = recognise_gpu(f"{row['gpu']} {_whole(row, 'gpu_mem_gb', 80)}GB")
     if hardware is None:
         raise ValueError(f"there is no profile for the GPU {row['gpu']!r}")
     return hardware
@@ -95,7 +95,7 @@ def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     tp, pp = _whole(row, "tp"), _whole(row, "pp")
     layout = Layout(_whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp))), tp, pp)
     at = Placement(range(layout.size), layout)
-    kind: Kind = "generate"
+    kind: CallKind = "generate"
     if table(row) == "generation":
         work = fixed_work(_whole(row, "batch_seqs"), _whole(row, "prompt_len"), _whole(row, "gen_len"))
     else:
@@ -117,8 +117,8 @@ def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     machine = Machine(hardware, _whole(row, "gpus_per_node", 8), dtype_bytes, engine=engine)
     shape = _shape(row)
     if kind == "generate":  # with the KV cache that memory allows, and so in waves where that is too small
-        at = Menu(
-            machine, Model(shape), Call("run", kind, work=work), at, {"micro_batch_tokens": 16384}
+        at = CallOptions(
+            machine, DataflowModel(shape), Call("run", kind, work=work), at, {"micro_batch_tokens": 16384}
         ).alone.placement
     return Prediction(
         call_seconds(machine, kind, shape, work, at), _tensor_gib(machine, kind, shape, work, at)
@@ -129,12 +129,14 @@ def _of_plan(plan: Plan) -> Prediction:
     return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
 
 
-def _tensor_gib(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at: Placement) -> float:
+def _tensor_gib(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
+) -> float:
     """Published memory is the allocator's, so it leaves out the process and its libraries."""
-    stages = shares(machine, shape, at).stages
+    stages = rank_sizes_for(machine, shape, at).stages
     return (
         max(
-            sum(held_bytes(machine, kind, stage, at))
+            sum(resident_bytes(machine, kind, stage, at))
             + sum(working_bytes(machine, kind, shape, work, at, index).values())
             for index, stage in enumerate(stages)
             if stages.index(stage) == index
@@ -143,7 +145,7 @@ def _tensor_gib(machine: Machine, kind: Kind, shape: ModelShape, work: Work, at:
     )
 
 
-def _rlhf_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
+def _rlhf_plan(row: Row, hardware: Hardware, engine: EngineTraits) -> Plan:
     """A row with degrees is ReaL's heuristic plan. One without is searched."""
     batch, prompt, new = (_whole(row, key) for key in ("batch_seqs", "prompt_len", "gen_len"))
     work = fixed_work(batch, prompt, new, minibatches=_whole(row, "ppo_minibatches"))
@@ -155,12 +157,12 @@ def _rlhf_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
     return estimate(flow, cluster, _heuristic(flow, layout, prompt + new), engine=engine)
 
 
-def _grpo_plan(row: Row, hardware: Hardware, engine: Engine) -> Plan:
+def _grpo_plan(row: Row, hardware: Hardware, engine: EngineTraits) -> Plan:
     """Whole calls on all devices, at the row's degrees. Lengths spread from their mean up to the cap."""
     batch, new = _whole(row, "batch_seqs"), _whole(row, "mean_gen_len")
     prompt, cluster = _whole(row, "implied_mean_total_len") - new, _cluster(row, hardware)
     updates = batch // _whole(row, "minibatch_seqs", batch)
-    work = Work(batch, 1, prompt, new, prompt, _whole(row, "max_seq_len") - prompt, updates)
+    work = CallWorkload(batch, 1, prompt, new, prompt, _whole(row, "max_seq_len") - prompt, updates)
 
     def pin(kind: str) -> dict[str, Any]:
         tp, pp = _whole(row, f"{kind}_tp"), _whole(row, f"{kind}_pp")

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import rlhf_ray as rr
-from rlhf_ray.runtime import connection
+from rlhf_ray.cluster import connection
 
 from . import speed_ours
 from .speed import seconds, table

@@ -15,13 +15,13 @@ from itertools import product
 from math import inf, prod
 from pathlib import Path
 
-from planner.cluster import Cluster
-from planner.graph import Dataflow
-from planner.hardware import GIB, cpu
-from planner.judge import Choice, Judge
-from planner.machine import Machine
-from planner.search import estimate, make_plan
-from planner.space import layouts, meshes, zero_stages
+from planner.dataflow.graph import Dataflow
+from planner.estimator.machine import Machine
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import GIB, cpu_hardware
+from planner.search.planning import estimate, make_plan
+from planner.search.scorer import CallChoice, PlanScorer
+from planner.search.space import candidate_layouts, candidate_meshes, zero_stages
 
 from .flows import fixed_work, grpo, ppo, shape
 
@@ -37,7 +37,7 @@ JOB = {
 
 def small_jobs() -> Iterator[tuple[str, Dataflow, Cluster]]:
     tiny, medium, large = (shape(f"Qwen/Qwen3-{size}") for size in ("0.6B", "4B", "8B"))
-    host = cpu(2, 64 * GIB)
+    host = cpu_hardware(2, 64 * GIB)
     groups, single = fixed_work(32, 256, 1024, samples=8), fixed_work(128, 256, 256, minibatches=4)
     yield "PPO 0.6B", ppo(tiny, tiny, fixed_work(16, 16, 16)), Cluster(1, 2, host)
     yield "PPO 0.6B", ppo(tiny, tiny, single), Cluster(1, 2, "h100")
@@ -48,12 +48,14 @@ def small_jobs() -> Iterator[tuple[str, Dataflow, Cluster]]:
     yield "GRPO 4B, lag 1", grpo(medium, groups, reward_seconds=5, staleness=1), Cluster(1, 4, "h100")
 
 
-def every_choice(judge: Judge, index: int, cluster: Cluster, offloads: tuple[bool, ...]) -> list[Choice]:
-    call = judge.calls[index]
+def every_choice(
+    scorer: PlanScorer, index: int, cluster: Cluster, offloads: tuple[bool, ...]
+) -> list[CallChoice]:
+    call = scorer.calls[index]
     return [
-        judge.choice(index, mesh, layout, zero, offload)
-        for mesh in meshes(cluster)
-        for layout in layouts(judge.flow.shape(call), len(mesh), cluster.devices_per_node)
+        scorer.choice(index, mesh, layout, zero, offload)
+        for mesh in candidate_meshes(cluster)
+        for layout in candidate_layouts(scorer.flow.shape(call), len(mesh), cluster.devices_per_node)
         for zero in zero_stages(call, layout)
         for offload in offloads
     ]
@@ -64,24 +66,24 @@ def optimum(flow: Dataflow, cluster: Cluster) -> tuple[float, int]:
     best, count = inf, 0
     gpu = cluster.hardware.kind == "gpu"
     for part in [cluster] if gpu else [cluster.resized(size + 1) for size in range(cluster.size)]:
-        judge = Judge(flow, Machine.of(cluster, workers=part.devices_per_node))
+        scorer = PlanScorer(flow, Machine.of(cluster, workers=part.devices_per_node))
         # Offload only ever costs time, so it is left out where everything fits on one device without it.
         crowded = tuple(
-            judge.choice(index, range(1), layouts(flow.shape(call), 1, 1)[0])
-            for index, call in enumerate(judge.calls)
+            scorer.choice(index, range(1), candidate_layouts(flow.shape(call), 1, 1)[0])
+            for index, call in enumerate(scorer.calls)
         )
-        roomy = judge.fit(crowded)[0] == [choice.menu.fastest for choice in crowded]
+        roomy = scorer.fit(crowded)[0] == [choice.call_options.fastest for choice in crowded]
         offloads = (False, True) if gpu and not roomy else (False,)
-        choices = [every_choice(judge, index, part, offloads) for index in range(len(judge.calls))]
+        choices = [every_choice(scorer, index, part, offloads) for index in range(len(scorer.calls))]
         count += prod(map(len, choices))
         limit, found = inf, []
         for state in product(*choices):
-            verdict = judge.verdict(state, limit)
-            if verdict and not verdict.overflow:
-                found.append((verdict.seconds, state))
-                limit = min(limit, 1.05 * verdict.score)
+            plan_score = scorer.score_of(state, limit)
+            if plan_score and not plan_score.overflow:
+                found.append((plan_score.seconds, state))
+                limit = min(limit, 1.05 * plan_score.score)
         for _, state in sorted(found, key=lambda item: item[0])[:200]:
-            best = min(best, estimate(flow, cluster, judge.placements(state)).step_seconds)
+            best = min(best, estimate(flow, cluster, scorer.placements(state)).step_seconds)
     return best, count
 
 

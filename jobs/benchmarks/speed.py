@@ -19,9 +19,9 @@ from typing import Any
 import torch
 
 import rlhf_ray as rr
+from rlhf_ray.cluster import connection
 from rlhf_ray.engines.allocator import keep_freed_memory
 from rlhf_ray.models.matmul import linear
-from rlhf_ray.runtime import connection
 
 from . import speed_ours, speed_trl
 from .speed_workloads import WORKLOADS, Row, Workload, batch

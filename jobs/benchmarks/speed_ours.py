@@ -9,8 +9,8 @@ import psutil
 import rlhf_ray as rr
 from planner.plan import Plan
 from rlhf_ray import data
-from rlhf_ray.models.spec import describe
-from rlhf_ray.runtime.record import Event
+from rlhf_ray.driver.events import TaskEvent
+from rlhf_ray.models.describe import describe_model
 
 from .speed_workloads import LEARNING_RATE, Row, Workload, checksum, peak_bytes
 
@@ -34,10 +34,10 @@ def experiment(workload: Workload, rows: list[Row], model: str) -> rr.Experiment
 
 def necessary_flops(workload: Workload, rows: list[Row], model: str) -> float:
     """Of a step's matrix products and causal attention: each prompt once, no padding, the head where it trains."""
-    shape = describe(model, head="lm").shape
+    shape = describe_model(model, head="lm").shape
     kind: Any = {"grpo": "prompts", "sft": "texts", "dpo": "pairs"}[workload.algorithm]
     tokens = pairs = trained = 0.0
-    for example in data.load(rows, kind, data.load_tokenizer(model)).take(range(len(rows))):
+    for example in data.load_dataset(rows, kind, data.load_tokenizer(model)).take(range(len(rows))):
         prompt = example.sequences[0].prompt_length
         responses = [int(sequence.mask.sum()) for sequence in example.sequences]
         responses = [workload.new_tokens] * workload.samples if kind == "prompts" else responses
@@ -74,7 +74,7 @@ def measure(job: rr.Experiment, plan: Plan, steps: int) -> dict[str, Any]:
         "plan": summary(plan),
         "step_seconds": [step.metrics["step_seconds"] for step in timed],
         "predicted_seconds": plan.step_seconds,
-        "outside_seconds": (seconds - _busy_seconds(e for step in timed for e in step._events)) / steps,
+        "outside_seconds": (seconds - _busy_seconds(e for step in timed for e in step.events)) / steps,
         "loaded_bytes": max(loaded.values()),
         "peak_bytes": max(peaks.values()),
         "other_bytes": other_bytes,
@@ -95,7 +95,7 @@ def summary(plan: Plan) -> str:
 
 def _peaks(run: rr.Run) -> dict[int, int]:
     """Each worker's peak bytes, by its process id."""
-    found = run._deployed.pool.run(
+    found = run.driver.deployed.pool.run(
         "measuring",
         lambda _, worker: worker.__ray_call__.remote(lambda _: (psutil.Process().pid, peak_bytes())),
     )
@@ -109,7 +109,7 @@ def _proportional_bytes(process: psutil.Process) -> int:
         return 0
 
 
-def _busy_seconds(events: Iterable[Event]) -> float:
+def _busy_seconds(events: Iterable[TaskEvent]) -> float:
     """The time during which at least one worker runs a task."""
     total = reached = 0.0
     for start, end in sorted((event.start, event.end) for event in events if event.device is not None):

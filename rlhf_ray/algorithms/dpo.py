@@ -4,11 +4,11 @@ from functools import partial
 
 from pydantic import PositiveFloat, PositiveInt
 
+from ..blocks import algorithm
 from ..engines.messages import Outputs
-from ..graph import Graph
-from ..lazy import Tensor, torch
+from ..graph.builder import Graph
 from ..settings import Model
-from .arguments import algorithm
+from ..util.lazy import Tensor, torch
 
 TIE = 1e-4  # a smaller margin is rounding between the two models' passes, as at the first step
 
@@ -17,6 +17,11 @@ TIE = 1e-4  # a smaller margin is rounding between the two models' passes, as at
 def dpo(
     actor: Model, ref: Model | None = None, *, beta: PositiveFloat = 0.1, minibatches: PositiveInt = 1
 ) -> Graph:
+    """DPO on pairs of a chosen and a rejected response.
+
+    Its arguments are a job file's `models`, and the options in docs/algorithms.md. It returns the graph
+    of one step, and raises JobError for a wrong argument.
+    """
     graph = Graph()
     policy = graph.model("actor", actor)
     ref_logprobs = graph.reference(policy, ref).infer(graph.pairs)

@@ -6,18 +6,23 @@ reduction: sample`.
 """
 
 from functools import partial
-from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ..blocks import (
+    Baseline,
+    PolicyLoss,
+    RatioLevel,
+    Reduction,
+    algorithm,
+    group_advantages,
+    importance_cap_for,
+    log_kl,
+    train_policy,
+)
 from ..errors import JobError
-from ..graph import Graph
-from ..lazy import Tensor, torch
+from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
-from .arguments import algorithm
-from .policy import Level, PolicyLoss, Reduction, importance_cap_for, log_kl, train_policy
-
-Baseline = Literal["mean", "leave_one_out"]
 
 
 @algorithm
@@ -31,7 +36,7 @@ def grpo(
     baseline: Baseline = "mean",
     normalize_std: bool = True,
     reduction: Reduction = "token",
-    ratio: Level = "token",
+    ratio: RatioLevel = "token",
     clip: PositiveFloat = 0.2,
     clip_high: PositiveFloat | None = None,
     importance_cap: PositiveFloat | None = None,
@@ -39,6 +44,11 @@ def grpo(
     update_epochs: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:
+    """GRPO, and by its options Dr. GRPO, DAPO's loss, RLOO and GSPO.
+
+    Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
+    It returns the graph of one step, and raises JobError for a wrong argument.
+    """
     if "samples_per_prompt" not in generation.model_fields_set:
         generation = generation.but(samples_per_prompt=8)
     if generation.samples_per_prompt < 2:
@@ -61,16 +71,3 @@ def grpo(
     loss = PolicyLoss(clip, clip_high, ratio, reduction, generation.max_new_tokens, kl_coef, cap)
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
     return graph
-
-
-def group_advantages(rewards: Tensor, baseline: Baseline, normalize_std: bool) -> tuple[Tensor, bool]:
-    """Also returns whether the group is tied. A missing reward is left out, and its advantage is 0."""
-    known = rewards[rewards.isfinite()]
-    if len(known) < 2 or known.min() == known.max():
-        return torch.zeros_like(rewards), True
-    advantages = rewards - known.mean()
-    if baseline == "leave_one_out":
-        advantages *= len(known) / (len(known) - 1)
-    if normalize_std:
-        advantages /= known.std() + 1e-4
-    return advantages.nan_to_num(), False

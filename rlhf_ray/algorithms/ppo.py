@@ -6,14 +6,19 @@ actor_gen ──┼─ ref_inf ────┼───┤
 """
 
 from functools import partial
+from typing import Annotated
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..graph import Graph
-from ..settings import Fraction, Generation, Model, Reward
-from .arguments import algorithm
-from .critic import Advantages, TokenRewards, value_loss
-from .policy import PolicyLoss, importance_cap_for, log_kl, train_policy
+from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
+from ..graph.builder import Graph
+from ..settings import Generation, Model, Reward
+from .ppo_critic import GaeAdvantages, KlShapedRewards, value_loss
+
+UnitInterval = Annotated[float, Field(ge=0, le=1)]
+
+# Checkpoints store the KL controller and the value normaliser under these keys, so they may never change.
+KL_STATE, NORMALISER_STATE = "TokenRewards", "Advantages"
 
 
 @algorithm
@@ -30,8 +35,8 @@ def ppo(
     reward_scale: float = 1.0,
     reward_bias: float = 0.0,
     reward_clip: PositiveFloat | None = 20.0,
-    gamma: Fraction = 1.0,
-    gae_lambda: Fraction = 1.0,
+    gamma: UnitInterval = 1.0,
+    gae_lambda: UnitInterval = 1.0,
     normalize_advantages: bool = True,
     normalize_values: bool = True,
     clip: PositiveFloat = 0.2,
@@ -43,6 +48,11 @@ def ppo(
     update_epochs: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:
+    """PPO with a critic, and a KL penalty in the rewards.
+
+    Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
+    It returns the graph of one step, and raises JobError for a wrong argument.
+    """
     graph = Graph()
     policy = graph.model("actor", actor)
     baseline = graph.model("critic", critic, head="value", like=policy)
@@ -55,12 +65,21 @@ def ppo(
         ref_logprobs = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, ref_logprobs)
 
-    shape = TokenRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon)
+    shape = KlShapedRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon)
     inputs = (reward, rollout.logprobs, ref_logprobs, rollout.mask)
-    token_rewards, valid = graph.map(shape, *inputs, outputs=2, scope="batch", state={"kl_coef": kl_coef})
-    estimate = Advantages(gamma, gae_lambda, normalize_advantages, normalize_values)
+    token_rewards, valid = graph.map(
+        shape, *inputs, outputs=2, scope="batch", state={"kl_coef": kl_coef}, name=KL_STATE
+    )
+    estimate = GaeAdvantages(gamma, gae_lambda, normalize_advantages, normalize_values)
     advantages, returns = graph.map(
-        estimate, token_rewards, values, valid, outputs=2, scope="batch", state=estimate.initial_state
+        estimate,
+        token_rewards,
+        values,
+        valid,
+        outputs=2,
+        scope="batch",
+        state=estimate.initial_state,
+        name=NORMALISER_STATE,
     )
 
     loss = PolicyLoss(clip, clip_high, importance_cap=importance_cap_for(importance_cap, max_staleness))

@@ -2,11 +2,10 @@
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..graph import Graph
-from ..lazy import Tensor
+from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
+from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
-from .arguments import algorithm
-from .policy import PolicyLoss, importance_cap_for, log_kl, train_policy
+from ..util.lazy import Tensor
 
 
 @algorithm
@@ -22,6 +21,11 @@ def remax(
     minibatches: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:
+    """REINFORCE with the greedy response as its baseline.
+
+    Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
+    It returns the graph of one step, and raises JobError for a wrong argument.
+    """
     graph = Graph()
     policy = graph.model("actor", actor)
 

@@ -2,15 +2,20 @@
 
 from pydantic import PositiveInt
 
+from ..blocks import algorithm
 from ..engines.messages import Outputs
-from ..graph import Graph
-from ..lazy import Tensor, torch
+from ..graph.builder import Graph
 from ..settings import Model
-from .arguments import algorithm
+from ..util.lazy import Tensor, torch
 
 
 @algorithm
 def reward_model(reward: Model, *, minibatches: PositiveInt = 1) -> Graph:
+    """Trains a reward model on pairs.
+
+    Its arguments are a job file's `models`, and the options in docs/algorithms.md. It returns the graph
+    of one step, and raises JobError for a wrong argument.
+    """
     graph = Graph()
     scorer = graph.model("reward", reward, head="value")
     margin = graph.column("margin", default=0.0)

@@ -12,14 +12,14 @@ from typing import Any
 
 from .example import BrokenRow, Messages
 
-Span = tuple[int, int]  # characters, from the first to one past the last
+CharSpan = tuple[int, int]  # characters, from the first to one past the last
 
 _STAND_IN = {"role": "assistant", "content": "\U0010fffd"}  # a private character, so no text has it
 # What a template may put between its generation prompt and the content: tags, with a word between them.
 _PREAMBLE = re.compile(r"\s*(<[^<>]*>\s*)*(\w+(<[^<>]*>)?)?")
 
 
-class Chat:
+class ChatTemplate:
     """A tokenizer's chat template with one row's arguments."""
 
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any]) -> None:
@@ -42,13 +42,13 @@ class Chat:
         except Exception as error:  # a template is a program, and may raise anything
             raise BrokenRow(f"the chat template refuses the row: {error}") from error
 
-    def replies(self, prompt: Messages, completion: Messages) -> tuple[str, list[Span]]:
+    def replies(self, prompt: Messages, completion: Messages) -> tuple[str, list[CharSpan]]:
         """The whole conversation, and what the assistant wrote in each of its turns in `completion`."""
         messages = prompt + completion
         text = self.render(messages)
         opened = self.render(prompt, add_generation_prompt=True)
         header = opened[common_length(opened, self.render(prompt)) :]
-        spans: list[Span] = []
+        spans: list[CharSpan] = []
         for index, message in enumerate(completion, len(prompt)):
             if message["role"] != "assistant" or message.get("weight") == 0:
                 continue
@@ -64,7 +64,7 @@ class Chat:
             raise BrokenRow("there is nothing to train: the completion has no message from the assistant")
         return text, spans
 
-    def _locate(self, text: str, messages: Messages, index: int) -> Span:
+    def _locate(self, text: str, messages: Messages, index: int) -> CharSpan:
         """The part of the text that changes when one message is replaced."""
         try:
             other = self.render([*messages[:index], _STAND_IN, *messages[index + 1 :]])
@@ -79,7 +79,7 @@ class Chat:
         start = common_length(text, other)
         return start, len(text) - common_length(text[start:][::-1], other[start:][::-1])
 
-    def _end_of_calls(self, text: str, messages: Messages, index: int, span: Span) -> int:
+    def _end_of_calls(self, text: str, messages: Messages, index: int, span: CharSpan) -> int:
         """Some templates drop tool calls, and Gemma 4's puts their results inside the assistant's turn."""
         start, end = span
         if text[start:end].strip() == messages[index]["content"].strip():

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import JobError
-from .encode import Encoder, Marked, align_pair
-from .example import BrokenRow, DataOptions, Example, Kind, Tokens
-from .formats import Draft, RowParser
+from .encode import ExampleEncoder, MarkedText, align_pair
+from .example import BrokenRow, DataKind, DataOptions, Example, MaskedTokens
+from .formats import RawExample, RowParser
 from .sources import Source, read_rows
 from .store import RecordStore
 from .text_files import MAX_ROW_SIZE, TOO_LARGE, Rows
@@ -22,7 +22,7 @@ _DEFAULTS = DataOptions()
 
 
 @dataclass(frozen=True)
-class Lengths:
+class DatasetLengths:
     """Tokens a sequence. The prompt is what precedes the first trained token; `trained` is the rest."""
 
     prompt_mean: float
@@ -41,7 +41,7 @@ class Dataset:
     dropped: int
     truncated: int
     fingerprint: str  # of the tokens and columns, whatever the files are called
-    lengths: Lengths
+    lengths: DatasetLengths
     _records: RecordStore = field(repr=False)
 
     def __len__(self) -> int:
@@ -53,21 +53,26 @@ class Dataset:
     def _example(self, index: int) -> Example:
         row, where, prompt, prompt_text, packed, columns = pickle.loads(self._records[index])
         sequences = tuple(
-            Tokens(np.frombuffer(ids, np.int32).copy(), np.frombuffer(mask, np.bool_).copy())
+            MaskedTokens(np.frombuffer(ids, np.int32).copy(), np.frombuffer(mask, np.bool_).copy())
             for ids, mask in packed
         )
         filled = {name: columns.get(name) for name in self.column_names}
         return Example(row, where, prompt, prompt_text, sequences, filled)
 
 
-def load(
-    source: Source, kind: Kind, tokenizer: Any, options: DataOptions = _DEFAULTS, *, held_out: bool = False
+def load_dataset(
+    source: Source,
+    kind: DataKind,
+    tokenizer: Any,
+    options: DataOptions = _DEFAULTS,
+    *,
+    held_out: bool = False,
 ) -> Dataset:
     """Read, check and tokenize every row. A JobError names the file and line of the first broken one.
 
     Where a source has several splits and names none, `held_out` picks validation or test over train.
     """
-    parser, encoder = RowParser(kind, options), Encoder(tokenizer, pairs=kind == "pairs")
+    parser, encoder = RowParser(kind, options), ExampleEncoder(tokenizer, pairs=kind == "pairs")
     builder = _Builder(kind, options, encoder)
     for batch in _batches(read_rows(source, parser.header_names, held_out), parser, encoder):
         encoded = iter(encoder.encode([marked for item in batch for marked in item.marked]))
@@ -83,12 +88,12 @@ def load(
 class _Item:
     row: int
     where: str
-    draft: Draft
+    draft: RawExample
     prompt_text: str
-    marked: list[Marked]
+    marked: list[MarkedText]
 
 
-def _batches(rows: Rows, parser: RowParser, encoder: Encoder) -> Iterator[list[_Item]]:
+def _batches(rows: Rows, parser: RowParser, encoder: ExampleEncoder) -> Iterator[list[_Item]]:
     batch: list[_Item] = []
     characters = 0
     for number, (where, row) in enumerate(rows):
@@ -108,7 +113,7 @@ def _batches(rows: Rows, parser: RowParser, encoder: Encoder) -> Iterator[list[_
 class _Builder:
     """Applies the length policy to each example, stores it, and keeps the totals."""
 
-    def __init__(self, kind: Kind, options: DataOptions, encoder: Encoder) -> None:
+    def __init__(self, kind: DataKind, options: DataOptions, encoder: ExampleEncoder) -> None:
         self._kind, self._options, self._encoder = kind, options, encoder
         self._records, self._hash = RecordStore(), hashlib.sha256()
         self._columns: dict[str, None] = {}
@@ -116,7 +121,7 @@ class _Builder:
         self._prompt_sum = self._trained_sum = self._prompt_max = self._trained_max = self._total_max = 0
         self._common: np.ndarray | None = None
 
-    def add(self, item: _Item, sequences: tuple[Tokens, ...]) -> None:
+    def add(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
         if not all(len(tokens.ids) for tokens in sequences):
             raise BrokenRow("the tokenizer makes no tokens of the text")
         if self._kind == "pairs" and not item.marked[0].chat:
@@ -142,7 +147,7 @@ class _Builder:
             )
         if self._common is None:
             raise JobError(f"{name} has no rows.")
-        lengths = Lengths(
+        lengths = DatasetLengths(
             prompt_mean=self._prompt_sum / self._sequences,
             prompt_max=self._prompt_max,
             trained_mean=self._trained_sum / self._sequences,
@@ -155,10 +160,10 @@ class _Builder:
             tuple(self._columns), self._dropped, self._truncated, fingerprint, lengths, self._records
         )
 
-    def _trainable(self, sequences: tuple[Tokens, ...]) -> bool:
+    def _trainable(self, sequences: tuple[MaskedTokens, ...]) -> bool:
         return self._kind == "prompts" or all(tokens.mask.any() for tokens in sequences)
 
-    def _excess(self, tokens: Tokens) -> str | None:
+    def _excess(self, tokens: MaskedTokens) -> str | None:
         prompt_limit, limit = self._options.max_prompt_tokens, self._options.max_tokens
         if prompt_limit and tokens.prompt_length > prompt_limit:
             return (
@@ -168,7 +173,7 @@ class _Builder:
             return f"the sequence has {len(tokens.ids)} tokens and data.max_tokens is {limit}"
         return None
 
-    def _store(self, item: _Item, sequences: tuple[Tokens, ...]) -> None:
+    def _store(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
         packed = [(tokens.ids.tobytes(), tokens.mask.tobytes()) for tokens in sequences]
         columns = item.draft.columns
         try:

@@ -11,7 +11,7 @@ from .example import Example
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def render(example: Example, tokenizer: Any) -> Text:
+def render_example(example: Example, tokenizer: Any) -> Text:
     """The example's tokens as text. Trained ones are green, and between ⟦ and ⟧ where there is no colour."""
     shown = Text()
     titles = ("chosen:\n", "\n\nrejected:\n") if len(example.sequences) == 2 else ("",)

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from .chat import Chat, Span, common_length
-from .example import BrokenRow, DataOptions, Tokens
-from .formats import Draft
+from .chat import CharSpan, ChatTemplate, common_length
+from .example import BrokenRow, DataOptions, MaskedTokens
+from .formats import RawExample
 
 MAX_TEXT_CHARACTERS = 2_000_000  # tokenizing takes about 150 bytes of memory a character
 
 
 @dataclass(frozen=True)
-class Marked:
+class MarkedText:
     """The text of one sequence, and the parts of it that are trained."""
 
     text: str
-    spans: Sequence[Span]
+    spans: Sequence[CharSpan]
     chat: bool
 
 
@@ -34,25 +34,25 @@ def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     return full[:start], full[start + len(bare) :]
 
 
-class Encoder:
+class ExampleEncoder:
     def __init__(self, tokenizer: Any, pairs: bool) -> None:
         self._tokenizer, self._pairs = tokenizer, pairs
         self._opening, _ = added_tokens(tokenizer)
         self._control = set(tokenizer.get_added_vocab().values()) | set(tokenizer.all_special_ids)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
-    def mark(self, draft: Draft) -> tuple[str, list[Marked]]:
+    def mark(self, draft: RawExample) -> tuple[str, list[MarkedText]]:
         """The prompt as rendered, and the text of each sequence."""
         prompt = draft.prompt
         if isinstance(prompt, str):
             texts = [f"{prompt}{completion}" for completion in draft.completions]
-            marked = [Marked(text, [(len(prompt), len(text))], False) for text in texts]
+            marked = [MarkedText(text, [(len(prompt), len(text))], False) for text in texts]
         else:
-            chat = Chat(self._tokenizer, draft.template_kwargs)
+            chat = ChatTemplate(self._tokenizer, draft.template_kwargs)
             replies = [reply for reply in draft.completions if isinstance(reply, list)]
-            marked = [Marked(*chat.replies(prompt, reply), True) for reply in replies]
+            marked = [MarkedText(*chat.replies(prompt, reply), True) for reply in replies]
             prompt = marked[0].text[: marked[0].spans[0][0]] if marked else chat.prompt(prompt)
-        marked = marked or [Marked(prompt, [], not isinstance(draft.prompt, str))]
+        marked = marked or [MarkedText(prompt, [], not isinstance(draft.prompt, str))]
         for sequence in marked:
             _check_text(sequence.text)
         # One side of a pair may be an empty reply, which then trains only the end of its turn.
@@ -60,7 +60,7 @@ class Encoder:
             raise BrokenRow("there is nothing to train: the assistant's messages are empty")
         return prompt, marked
 
-    def encode(self, batch: Sequence[Marked]) -> list[Tokens]:
+    def encode(self, batch: Sequence[MarkedText]) -> list[MaskedTokens]:
         """Tokenize each text whole: in parts, the tokens at the seams would differ from those in use."""
         with_offsets = self._tokenizer.is_fast and any(marked.spans for marked in batch)
         encoded = self._tokenizer(
@@ -74,7 +74,7 @@ class Encoder:
         offsets = encoded["offset_mapping"] if with_offsets else [None] * len(batch)
         return [self._tokens(*each) for each in zip(batch, encoded["input_ids"], offsets, strict=True)]
 
-    def shorten(self, tokens: Tokens, options: DataOptions) -> Tokens:
+    def shorten(self, tokens: MaskedTokens, options: DataOptions) -> MaskedTokens:
         """Keep the BOS and the end of the prompt, and then as much as fits. No EOS is written in."""
         is_prompt = not tokens.mask.any()
         limits = [options.max_prompt_tokens, options.max_tokens if is_prompt else None]
@@ -82,9 +82,9 @@ class Encoder:
         keep = np.arange(tokens.prompt_length - room, len(tokens.ids))[: options.max_tokens]
         if tokens.ids[0] == self._bos and room > 1:
             keep[0] = 0
-        return Tokens(tokens.ids[keep], tokens.mask[keep])
+        return MaskedTokens(tokens.ids[keep], tokens.mask[keep])
 
-    def _tokens(self, marked: Marked, ids: list[int], offsets: list[Span] | None) -> Tokens:
+    def _tokens(self, marked: MarkedText, ids: list[int], offsets: list[CharSpan] | None) -> MaskedTokens:
         trained, closed = [], False
         for span in marked.spans:
             first, stop, cut = self._token_range(marked.text, ids, offsets, span)
@@ -102,10 +102,10 @@ class Encoder:
         mask = np.zeros(len(opening) + len(ids), dtype=np.bool_)
         for first, stop in trained:
             mask[max(1, len(opening) + first) : len(opening) + stop] = True
-        return Tokens(np.array(opening + ids, dtype=np.int32), mask)
+        return MaskedTokens(np.array(opening + ids, dtype=np.int32), mask)
 
     def _token_range(
-        self, text: str, ids: list[int], offsets: list[Span] | None, span: Span
+        self, text: str, ids: list[int], offsets: list[CharSpan] | None, span: CharSpan
     ) -> tuple[int, int, bool]:
         """The tokens that overlap a span, and whether the span ends inside the last of them."""
         if offsets is None:  # a tokenizer written in Python: see how far the tokens of each prefix agree
@@ -132,11 +132,11 @@ class Encoder:
         return not ids or not self._tokenizer.decode(ids).strip()
 
 
-def align_pair(chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Tokens]:
+def align_pair(chosen: MaskedTokens, rejected: MaskedTokens) -> tuple[MaskedTokens, MaskedTokens]:
     """Train both plain texts from where they part: a token may join the prompt's end with only one."""
     shared = min(chosen.prompt_length, rejected.prompt_length)
     start = max(1, common_length(chosen.ids[:shared].tolist(), rejected.ids[:shared].tolist()))
-    first, second = (Tokens(side.ids, np.arange(len(side.ids)) >= start) for side in (chosen, rejected))
+    first, second = (MaskedTokens(side.ids, np.arange(len(side.ids)) >= start) for side in (chosen, rejected))
     return first, second
 
 

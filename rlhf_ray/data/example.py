@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import JobError
 
-Kind = Literal["prompts", "texts", "pairs"]
+DataKind = Literal["prompts", "texts", "pairs"]
 Messages = list[dict[str, Any]]
 Row = dict[str, Any]
 
@@ -39,7 +39,7 @@ class DataOptions:
 
 
 @dataclass(frozen=True, eq=False)
-class Tokens:
+class MaskedTokens:
     """One sequence. `mask` is True where the token is trained, and so never at position 0."""
 
     ids: NDArray[np.int32]  # [tokens]
@@ -60,5 +60,5 @@ class Example:
     where: str  # "file:line"
     prompt: str | Messages
     prompt_text: str  # the prompt as rendered
-    sequences: tuple[Tokens, ...]  # one; for a pair, chosen then rejected
+    sequences: tuple[MaskedTokens, ...]  # one; for a pair, chosen then rejected
     columns: dict[str, Any]  # the row's other columns, untouched

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import JobError
 from .chat import common_length
-from .example import BrokenRow, DataOptions, Kind, Messages, Row
+from .example import BrokenRow, DataKind, DataOptions, Messages, Row
 from .messages import as_messages, without_nulls
 from .text_files import plain_name
 
@@ -24,7 +24,7 @@ _NAMES = {
     "chosen": ("chosen", "pos_answers"),
     "rejected": ("rejected", "neg_answers"),
 }
-_FORMATS: dict[Kind, tuple[tuple[str, ...], ...]] = {
+_FORMATS: dict[DataKind, tuple[tuple[str, ...], ...]] = {
     "prompts": (("prompt",), ("messages",), ("chosen", "rejected"), ("text",)),
     "texts": (("prompt", "completion"), ("messages",), ("text",)),
     "pairs": (("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")),
@@ -32,7 +32,7 @@ _FORMATS: dict[Kind, tuple[tuple[str, ...], ...]] = {
 
 
 @dataclass(frozen=True)
-class Draft:
+class RawExample:
     """An example before it is tokenized. Prompt and completions are all text or all messages."""
 
     prompt: Content
@@ -44,7 +44,7 @@ class Draft:
 class RowParser:
     """Reads rows for one purpose. The format follows from a row's column names, so files may differ."""
 
-    def __init__(self, kind: Kind, options: DataOptions) -> None:
+    def __init__(self, kind: DataKind, options: DataOptions) -> None:
         if kind not in _FORMATS:
             raise JobError(f"The kind of data is {kind!r}; choose {', '.join(_FORMATS)}.")
         for ours in options.columns:
@@ -59,7 +59,7 @@ class RowParser:
         known = [name for names in _NAMES.values() for name in names]
         return {plain_name(name) for name in (*known, *self._options.columns.values())}
 
-    def parse(self, row: Row) -> list[Draft]:
+    def parse(self, row: Row) -> list[RawExample]:
         """One draft, or one for each of the pairs in a ReaLHF row."""
         named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._options.columns.items()}
         row = {**row, **named}
@@ -154,21 +154,21 @@ class RowParser:
             )
         return chosen[:shared], chosen[shared:], rejected[shared:]
 
-    def _draft(self, prompt: Content, completions: list[Content], columns: Row) -> Draft:
+    def _draft(self, prompt: Content, completions: list[Content], columns: Row) -> RawExample:
         """Make every part a list of messages if any is, or if the job asks for chat."""
         options = self._options
         if prompt == []:
             raise BrokenRow("the prompt is empty: no message comes before the assistant's")
         asked = (options.chat or options.system_prompt is not None) and prompt != ""
         if not asked and all(isinstance(part, str) for part in (prompt, *completions)):
-            return Draft(prompt, tuple(completions), columns, {})
+            return RawExample(prompt, tuple(completions), columns, {})
         messages = _wrap(prompt, "user")
         if not any(message["content"].strip() for message in messages):
             raise BrokenRow("the prompt is empty")
         if options.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_prompt}, *messages]
         replies = tuple(_wrap(completion, "assistant") for completion in completions)
-        return Draft(
+        return RawExample(
             messages, replies, columns, {**options.chat_template_kwargs, **_template_kwargs(columns)}
         )
 
@@ -176,7 +176,8 @@ class RowParser:
 def _look_up(row: Row, column: str, ours: str) -> Any:
     """A column by its name, by its name in another case, or by a path such as `extra_info.question`."""
     value: Any = row
-    for key in [column] if column in row else column.split("."):
+    path = [column] if column in row else column.split(".")
+    for key in path:
         keys = value if isinstance(value, dict) else {}
         matches = [key] if key in keys else [name for name in keys if plain_name(name) == plain_name(key)]
         if len(matches) != 1:

@@ -123,7 +123,7 @@ def _hub_rows(source: str, held_out: bool) -> Rows:
         import datasets
     except ImportError:
         raise JobError(
-            f"{source}: file not found. If it is a Hub data set, run: pip install 'rlhf-ray[hub]'"
+            f"{source}: file not found. If it is a Hub data set, run: pip install datasets"
         ) from None
     name, *rest = re.split(r":(?![^\[]*\])", source)  # not at the colon of train[:100]
     config, split = [None, None, *rest][-2:]

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.workload import WORTH_SHARING
+from planner.dataflow.workload import WORTH_SHARING
 
 _WORTH_SPLITTING = 0.95  # groups are cut between ranks only to take more than 5% off the slowest
 _PREFILL_COST = 0.1  # of a prompt token, in generated tokens
 
 
-class Bundle(NamedTuple):
+class PrefixGroup(NamedTuple):
     """Sequences that run together, their first `prefix` tokens once."""
 
     members: tuple[int, ...]
@@ -22,13 +22,13 @@ class Bundle(NamedTuple):
     def tokens(self, lengths: Sequence[int] | Mapping[int, int]) -> int:
         return self.prefix + sum(lengths[member] - self.prefix for member in self.members)
 
-    def part(self, members: Sequence[int]) -> "Bundle":
-        return Bundle(tuple(members), self.prefix if len(members) > 1 else 0)
+    def part(self, members: Sequence[int]) -> "PrefixGroup":
+        return PrefixGroup(tuple(members), self.prefix if len(members) > 1 else 0)
 
 
-def bundles(
+def prefix_groups(
     tokens: Sequence[np.ndarray], groups: np.ndarray, wanted: Sequence[int], share: bool
-) -> list[Bundle]:
+) -> list[PrefixGroup]:
     """The wanted sequences by group, each with its longest common prefix."""
     found = []
     for _, run in groupby(wanted, key=lambda index: groups[index]):
@@ -37,12 +37,12 @@ def bundles(
         if share and len(members) > 1:
             prefix = _common_length([tokens[member] for member in members])
             prefix = prefix if prefix * WORTH_SHARING >= max(len(tokens[member]) for member in members) else 0
-        found.append(Bundle(members, prefix))
+        found.append(PrefixGroup(members, prefix))
     return found
 
 
-def stem(tokens: Sequence[np.ndarray], items: Sequence[Bundle]) -> int:
-    """How many first tokens the bundles of one pass compute once for all of them."""
+def common_prefix_length(tokens: Sequence[np.ndarray], items: Sequence[PrefixGroup]) -> int:
+    """How many first tokens the groups of one pass compute once for all of them."""
     lengths = {member: len(tokens[member]) for item in items for member in item.members}
     common = _common_length([tokens[member] for member in lengths])
     copies = sum(1 if item.prefix else len(item.members) for item in items)
@@ -51,10 +51,10 @@ def stem(tokens: Sequence[np.ndarray], items: Sequence[Bundle]) -> int:
     )
 
 
-def shares(
-    items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int, divisible: bool
-) -> list[list[Bundle]]:
-    """Balance bundles over ranks, whole if that is about as good."""
+def deal_to_ranks(
+    items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int, divisible: bool
+) -> list[list[PrefixGroup]]:
+    """Balance groups over ranks, whole if that is about as good."""
     best = _spread(items, cost, parts)
     if divisible and parts > 1 and items:
         slowest = max(sum(map(cost, share)) for share in best) * _WORTH_SPLITTING
@@ -73,23 +73,28 @@ def generation_share(
     `room` gives a prompt's most new tokens. A group stays whole where it can, since it needs only one prefill.
     """
 
-    def prompt(bundle: Bundle) -> np.ndarray:
-        return prompts[bundle.members[0] // samples]
+    def prompt(prefix_group: PrefixGroup) -> np.ndarray:
+        return prompts[prefix_group.members[0] // samples]
 
-    def cost(bundle: Bundle) -> float:
-        return len(prompt(bundle)) * _PREFILL_COST + len(bundle.members) * max(0, room(prompt(bundle)))
+    def cost(prefix_group: PrefixGroup) -> float:
+        return len(prompt(prefix_group)) * _PREFILL_COST + len(prefix_group.members) * max(
+            0, room(prompt(prefix_group))
+        )
 
-    groups = [Bundle(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
-    return [(prompt(bundle), bundle.members) for bundle in shares(groups, cost, parts, divisible=True)[part]]
+    groups = [PrefixGroup(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
+    return [
+        (prompt(prefix_group), prefix_group.members)
+        for prefix_group in deal_to_ranks(groups, cost, parts, divisible=True)[part]
+    ]
 
 
-def packed(
-    items: Sequence[Bundle], lengths: Sequence[int], budget: int, divisible: bool
-) -> list[list[Bundle]]:
+def packed_batches(
+    items: Sequence[PrefixGroup], lengths: Sequence[int], budget: int, divisible: bool
+) -> list[list[PrefixGroup]]:
     """Few and even micro-batches of at most `budget` tokens. What cannot be divided further runs alone."""
 
-    def size(bundle: Bundle) -> int:
-        return bundle.tokens(lengths)
+    def size(prefix_group: PrefixGroup) -> int:
+        return prefix_group.tokens(lengths)
 
     if divisible:
         items = [part for item in items for part in _within(item, lengths, budget)]
@@ -101,17 +106,17 @@ def packed(
     return alone + [batch for batch in _spread(rest, size, count) if batch]
 
 
-def padded(
-    items: Sequence[Bundle], lengths: Sequence[int], budget: int, divisible: bool
-) -> list[list[Bundle]]:
+def padded_batches(
+    items: Sequence[PrefixGroup], lengths: Sequence[int], budget: int, divisible: bool
+) -> list[list[PrefixGroup]]:
     """As `packed`, for a model that pads each sequence to the longest of its micro-batch."""
 
-    def longest(bundle: Bundle) -> int:
-        return max(lengths[member] for member in bundle.members)
+    def longest(prefix_group: PrefixGroup) -> int:
+        return max(lengths[member] for member in prefix_group.members)
 
     if divisible:
-        items = [Bundle((member,)) for item in items for member in item.members]
-    batches: list[list[Bundle]] = []
+        items = [PrefixGroup((member,)) for item in items for member in item.members]
+    batches: list[list[PrefixGroup]] = []
     rows = 0
     for item in sorted(items, key=longest, reverse=True):
         rows += len(item.members)
@@ -128,9 +133,11 @@ def _common_length(tokens: Sequence[np.ndarray]) -> int:
     return int(np.append((starts != starts[0]).any(0), True).argmax())
 
 
-def _spread(items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int) -> list[list[Bundle]]:
+def _spread(
+    items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int
+) -> list[list[PrefixGroup]]:
     """The dearest first, each to the part with the least so far."""
-    found: list[list[Bundle]] = [[] for _ in range(parts)]
+    found: list[list[PrefixGroup]] = [[] for _ in range(parts)]
     loads = [(0.0, part) for part in range(parts)]
     for price, item in sorted(((cost(item), item) for item in items), key=lambda pair: -pair[0]):
         load, part = loads[0]
@@ -139,9 +146,11 @@ def _spread(items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int
     return [sorted(share) for share in found]
 
 
-def _cut(items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int) -> list[list[Bundle]]:
-    """Runs of equal cost in the given order, which divides at most `parts - 1` bundles."""
-    found: list[list[Bundle]] = [[] for _ in range(parts)]
+def _cut(
+    items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int
+) -> list[list[PrefixGroup]]:
+    """Runs of equal cost in the given order, which divides at most `parts - 1` groups."""
+    found: list[list[PrefixGroup]] = [[] for _ in range(parts)]
     total, before = sum(map(cost, items)), 0.0
     for item in items:
         weights = np.array([cost(item.part([member])) for member in item.members], float)
@@ -153,8 +162,8 @@ def _cut(items: Sequence[Bundle], cost: Callable[[Bundle], float], parts: int) -
     return found
 
 
-def _within(item: Bundle, lengths: Sequence[int], budget: int) -> list[Bundle]:
-    """Parts of a bundle that fit the budget, each with its own copy of the prefix."""
+def _within(item: PrefixGroup, lengths: Sequence[int], budget: int) -> list[PrefixGroup]:
+    """Parts of a prefix group that fit the budget, each with its own copy of the prefix."""
     runs: list[list[int]] = []
     size = 0
     for member in item.members:

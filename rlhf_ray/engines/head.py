@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.machine import CHUNK_LOGITS, KEPT_LOGITS
-from planner.shards import split
+from planner.engines.builtin import CHUNK_LOGITS, KEPT_LOGITS
+from planner.geometry.shards import even_split
 
-from ..models.collectives import Group
+from ..models.collectives import CommGroup
 from ..models.devices import upload
 from ..models.kernels.compiling import compiled, scratch
 from ..models.matmul import float32_linear, gradient_sum, input_gradient, weight_gradient
-from .messages import Sampling
-from .sampling import EXCLUDED, count_kept, restrict_, restricts, softcapped
+from .messages import SamplingParams
+from .sampling import EXCLUDED, count_kept, masks_any_token, restrict_, softcapped
 
 _CACHED_LOGITS = 2**19  # that a CPU takes through all the passes of a softmax at a time
 
@@ -33,15 +33,15 @@ class LogprobHead:
         targets: np.ndarray,
         steps: np.ndarray,
         kept: np.ndarray | None,
-        sampling: Sampling,
+        sampling: SamplingParams,
         *,
         vocab: int,
-        tp: Group,
+        tp: CommGroup,
         softcap: float | None,
         entropy: bool,
         device: torch.device,
     ) -> None:
-        self.total_vocab, self.vocab = vocab, split(vocab, tp.size, tp.rank)
+        self.total_vocab, self.vocab = vocab, even_split(vocab, tp.size, tp.rank)
         local = upload(targets, device, torch.long)[:, None] - self.vocab.start
         self.columns = local.clamp(0, len(self.vocab) - 1)
         self.here = self.columns == local  # [rows, 1]: the target's column is on this rank
@@ -69,7 +69,7 @@ class LogprobHead:
         """Apply temperature and masks, as the sampler does."""
         if self.scale != 1:
             logits.mul_(self.scale)
-        if not restricts(self.sampling, self.vocab):
+        if not masks_any_token(self.sampling, self.vocab):
             return logits
         columns = self.columns[rows]
         chosen = logits.gather(1, columns)

@@ -3,19 +3,24 @@
 import numpy as np
 import torch
 
-from planner.layout import Placement
+from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.decoder import Options
-from .messages import Output, Sequences
+from ..models.decoder import ForwardOptions
+from .messages import InferOutput, TokenBatch
 from .microbatch import MicroBatches
-from .pipeline import Pipe
+from .pipeline import PipelineChannel
 from .replica import Replica
 
 
 @torch.no_grad()
 def infer(
-    replica: Replica, sequences: Sequences, output: Output, placement: Placement, *, base_only: bool = False
+    replica: Replica,
+    sequences: TokenBatch,
+    output: InferOutput,
+    placement: Placement,
+    *,
+    base_only: bool = False,
 ) -> dict[int, np.ndarray]:
     """By sequence index: float32 [trained tokens], or raw logits [labels] for scores.
 
@@ -28,8 +33,8 @@ def infer(
     if output == "values" and not getattr(replica.model, "by_token", True):
         raise JobError(f"{spec.path} scores whole sequences only, so it cannot be a critic. Give a decoder.")
     replica.onload()
-    options = Options(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
-    batches, pipe, finished = MicroBatches(replica, sequences, placement), Pipe(mesh), []
+    options = ForwardOptions(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
+    batches, pipe, finished = MicroBatches(replica, sequences, placement), PipelineChannel(mesh), []
     for number in range(len(batches)):
         batch = batches[number]
         _, result, _ = batch.forward(pipe, options)

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from planner.layout import Layout
+from planner.geometry.layout import Layout
 
-from ..models.collectives import Group
+from ..models.collectives import CommGroup
 
 # What a group carries. Python objects go through gloo, which takes no GPU memory and keeps no GPU busy.
-Traffic = Literal["objects", "collectives", "onwards", "back"]
+GroupTraffic = Literal["objects", "collectives", "onwards", "back"]
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Mesh:
     device: torch.device
     layout: Layout
     rank: int  # in the layout
-    all: Group  # for Python objects and CPU tensors
-    dp: Group
-    tp: Group
-    pp: Group  # carries what flows towards the last stage
-    back: Group  # the same ranks, for what flows the other way: opposing sends never queue behind each other
-    stage: Group  # DP and TP together
-    ends: Group  # the first and last stage; a group of one elsewhere
+    all: CommGroup  # for Python objects and CPU tensors
+    dp: CommGroup
+    tp: CommGroup
+    pp: CommGroup  # carries what flows towards the last stage
+    back: CommGroup  # the same ranks, for what flows the other way: opposing sends never queue behind each other
+    stage: CommGroup  # DP and TP together
+    ends: CommGroup  # the first and last stage; a group of one elsewhere
 
     @property
     def first(self) -> bool:
@@ -46,13 +46,13 @@ class Mesh:
         return self.last and self.tp.rank == 0
 
 
-class Meshes:
+class MeshFactory:
     """Creates each group once. `timeout` bounds every wait in them; None is torch's default."""
 
     def __init__(self, device: torch.device | str, timeout: timedelta | None = None) -> None:
         self.device, self.timeout = torch.device(device), timeout
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self._handles: dict[tuple[tuple[int, ...], Traffic], Any] = {}
+        self._handles: dict[tuple[tuple[int, ...], GroupTraffic], Any] = {}
 
     def get(self, ranks: Sequence[int], layout: Layout) -> Mesh | None:
         """Every rank of the world calls this, in one order. Those outside `ranks` get None."""
@@ -78,7 +78,7 @@ class Meshes:
         _connect(mesh)
         return mesh
 
-    def group(self, ranks: Sequence[int], traffic: Traffic) -> Group:
+    def group(self, ranks: Sequence[int], traffic: GroupTraffic) -> CommGroup:
         """Every rank of the world calls this, in one order. Those outside `ranks` get a group of one."""
         members, gpu = tuple(ranks), self.device.type != "cpu"
         if len(members) > 1 and (members, traffic) not in self._handles:
@@ -91,10 +91,10 @@ class Meshes:
                 device_id=self.device if gpu and traffic in ("onwards", "back") else None,
             )
         if len(members) == 1 or self.rank not in members:
-            return Group()
-        return Group(len(members), members.index(self.rank), self._handles[members, traffic])
+            return CommGroup()
+        return CommGroup(len(members), members.index(self.rank), self._handles[members, traffic])
 
-    def _mine(self, table: torch.Tensor, traffic: Traffic = "collectives") -> Group:
+    def _mine(self, table: torch.Tensor, traffic: GroupTraffic = "collectives") -> CommGroup:
         """Makes a group of each row, and gives the one that holds this rank."""
         return max((self.group(row, traffic) for row in table.tolist()), key=lambda group: group.size)
 

@@ -11,12 +11,12 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-Output = Literal["logprobs", "values", "scores"]
-Unit = Literal["token", "sample", "group"]
+InferOutput = Literal["logprobs", "values", "scores"]
+LossUnit = Literal["token", "sample", "group"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The distribution that tokens are drawn from. Inference and training score them under the same one."""
 
     max_new_tokens: int = 256
@@ -42,13 +42,13 @@ class Response:
 
 
 @dataclass(frozen=True)
-class Sequences:
+class TokenBatch:
     """Ragged token sequences. Those of one group are adjacent, and usually start with the same prompt."""
 
     tokens: Sequence[np.ndarray]  # int32 [length]
     mask: Sequence[np.ndarray]  # bool [length], True where a token is scored or trained; never at 0
     groups: np.ndarray  # int [sequences]
-    sampling: Sampling | None = None  # None scores under the model's plain distribution
+    sampling: SamplingParams | None = None  # None scores under the model's plain distribution
     kept: Sequence[np.ndarray] | None = None  # as in Response: the support is the top `kept` plus the token
 
     def __len__(self) -> int:
@@ -76,13 +76,13 @@ class Objective:
     """
 
     terms: Callable[[np.ndarray, Outputs], tuple[Tensor, Mapping[str, Tensor]]]
-    unit: Unit = "token"
+    unit: LossUnit = "token"
     needed: np.ndarray | None = None  # bool [sequences]; the rest have no gradient, so count but do not run
     skip: Callable[[Mapping[str, float]], bool] | None = None  # vetoes the update, given the metrics
 
 
 @dataclass(frozen=True)
-class AdamW:
+class AdamWConfig:
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0  # on matrices alone, as in transformers

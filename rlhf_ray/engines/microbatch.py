@@ -8,33 +8,42 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.layout import Placement
+from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.decoder import Options
+from ..models.decoder import ForwardOptions
 from ..models.devices import upload
-from ..models.pack import Pack
+from ..models.pack import PackedBatch
 from . import batching
-from .batching import Bundle
+from .batching import PrefixGroup
 from .head import LogprobHead
-from .messages import Outputs, Sampling, Sequences
-from .pipeline import Pipe
+from .messages import Outputs, SamplingParams, TokenBatch
+from .pipeline import PipelineChannel
 from .replica import Replica
 
-_FILLER = Sequences([np.zeros(2, np.int32)], [np.array([False, True])], np.zeros(1, int))
+_FILLER = TokenBatch([np.zeros(2, np.int32)], [np.array([False, True])], np.zeros(1, int))
 
 
 class MicroBatch:
     """One forward pass. A filler only keeps this rank in step with FSDP's collectives, and is not used."""
 
     def __init__(
-        self, replica: Replica, sequences: Sequences, inputs: Sequence[np.ndarray], bundles: Sequence[Bundle]
+        self,
+        replica: Replica,
+        sequences: TokenBatch,
+        inputs: Sequence[np.ndarray],
+        prefix_groups: Sequence[PrefixGroup],
     ) -> None:
         self.replica, self.sequences, self.filler = replica, sequences, sequences is _FILLER
-        self.indices = np.array([member for bundle in bundles for member in bundle.members])
-        contents = [(bundle.prefix, [inputs[member] for member in bundle.members]) for bundle in bundles]
-        stem = batching.stem(inputs, bundles) if replica.spec.shape.splittable else 0
-        self.pack = Pack(contents, replica.mesh.device, replica.flash, stem)
+        self.indices = np.array([member for prefix_group in prefix_groups for member in prefix_group.members])
+        contents = [
+            (prefix_group.prefix, [inputs[member] for member in prefix_group.members])
+            for prefix_group in prefix_groups
+        ]
+        common_prefix = (
+            batching.common_prefix_length(inputs, prefix_groups) if replica.backend.packs_sequences else 0
+        )
+        self.pack = PackedBatch(contents, replica.mesh.device, replica.flash, common_prefix)
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
         read = [positions - 1 for positions in self.trained]
@@ -42,7 +51,9 @@ class MicroBatch:
             read = [np.append(positions, -1) for positions in read]
         self.pack.read_at(read)
 
-    def forward(self, pipe: Pipe, options: Options) -> tuple[Tensor | None, Any, Tensor | None]:
+    def forward(
+        self, pipe: PipelineChannel, options: ForwardOptions
+    ) -> tuple[Tensor | None, Any, Tensor | None]:
         """Receive, compute and send on. Gives the input, the output and the load-balancing loss.
 
         On the last stage the output is (log-probs, entropies), each [tokens], or (values [tokens] or None,
@@ -82,16 +93,19 @@ class MicroBatch:
     def _logprobs(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
         sequences, replica = self.sequences, self.replica
         targets = [sequences.tokens[index][at] for index, at in zip(self.indices, self.trained, strict=True)]
+        steps = np.concatenate([np.arange(count) for count in self.counts])
+        kept = None
+        if sequences.kept is not None:
+            kept = np.concatenate([sequences.kept[index] for index in self.indices])
+        has_logits = weight is None  # a stock model has applied its own head
         head = LogprobHead(
             np.concatenate(targets),
-            np.concatenate([np.arange(count) for count in self.counts]),
-            None
-            if sequences.kept is None
-            else np.concatenate([sequences.kept[index] for index in self.indices]),
-            sequences.sampling or Sampling(),
-            vocab=features.shape[1] if weight is None else replica.spec.shape.vocab,
+            steps,
+            kept,
+            sequences.sampling or SamplingParams(),
+            vocab=features.shape[1] if has_logits else replica.spec.shape.vocab,
             tp=replica.mesh.tp,
-            softcap=None if weight is None else replica.spec.numerics.logit_softcap,
+            softcap=None if has_logits else replica.spec.numerics.logit_softcap,
             entropy=torch.is_grad_enabled(),
             device=features.device,
         )
@@ -115,12 +129,12 @@ class MicroBatches:
     def __init__(
         self,
         replica: Replica,
-        sequences: Sequences,
+        sequences: TokenBatch,
         placement: Placement,
         needed: np.ndarray | None = None,
         whole_groups: bool = False,
     ) -> None:
-        shape, dp = replica.spec.shape, replica.mesh.dp
+        shape, dp, packs = replica.spec.shape, replica.mesh.dp, replica.backend.packs_sequences
         self.replica, self.sequences = replica, sequences
         self.inputs = [_input(replica, *pair) for pair in zip(sequences.tokens, sequences.mask, strict=True)]
         lengths = [len(tokens) for tokens in self.inputs]
@@ -128,18 +142,16 @@ class MicroBatches:
         if whole_groups:
             runs = group_numbers(sequences)
             wanted = np.isin(runs, runs[wanted])
-        groups = batching.bundles(
-            self.inputs, sequences.groups, np.flatnonzero(wanted).tolist(), shape.splittable
-        )
+        groups = batching.prefix_groups(self.inputs, sequences.groups, np.flatnonzero(wanted).tolist(), packs)
 
-        def cost(bundle: Bundle) -> float:
+        def cost(prefix_group: PrefixGroup) -> float:
             """In tokens. Attention matches a layer's matrices at a length of about 12 times the width."""
-            pairs = sum(lengths[member] ** 2 for member in bundle.members)
-            pairs -= (len(bundle.members) - 1) * bundle.prefix**2
-            return bundle.tokens(lengths) + pairs / (12 * shape.hidden)
+            pairs = sum(lengths[member] ** 2 for member in prefix_group.members)
+            pairs -= (len(prefix_group.members) - 1) * prefix_group.prefix**2
+            return prefix_group.tokens(lengths) + pairs / (12 * shape.hidden)
 
-        shares = batching.shares(groups, cost, dp.size, not whole_groups)
-        cut = batching.packed if shape.splittable else batching.padded
+        shares = batching.deal_to_ranks(groups, cost, dp.size, not whole_groups)
+        cut = batching.packed_batches if packs else batching.padded_batches
         batches = {
             rank: cut(shares[rank], lengths, placement.micro_batch_tokens, not whole_groups)
             for rank in (range(dp.size) if replica.sharded else [dp.rank])
@@ -152,10 +164,10 @@ class MicroBatches:
     def __getitem__(self, number: int) -> MicroBatch:
         if number < len(self.mine):
             return MicroBatch(self.replica, self.sequences, self.inputs, self.mine[number])
-        return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [Bundle((0,))])
+        return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [PrefixGroup((0,))])
 
 
-def group_numbers(sequences: Sequences) -> np.ndarray:
+def group_numbers(sequences: TokenBatch) -> np.ndarray:
     """Numbers the runs of equal group ids from 1."""
     groups = np.asarray(sequences.groups)
     return np.append(True, groups[1:] != groups[:-1])[: len(groups)].cumsum()

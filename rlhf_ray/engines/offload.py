@@ -1,4 +1,4 @@
-"""Parking tensors in host memory between calls."""
+"""Offloads tensors to host memory between calls."""
 
 import mmap
 import weakref
@@ -11,7 +11,7 @@ from torch import Tensor
 _ALIGNMENT = 512
 
 
-class Parking:
+class CpuOffloader:
     """Frees and restores the storage under some tensors, so views of it, such as FSDP's, stay valid.
 
     While they are away, they must be reached through `locate` alone. Without `keep` their values are lost.
@@ -31,7 +31,9 @@ class Parking:
                 continue
             if self._keep:
                 if storage.device.type != "cpu" and not self._host:
-                    self._host = pinned({key: size for key, (_, size) in self._storages.items()}, self)
+                    self._host = pinned_buffers(
+                        {key: size for key, (_, size) in self._storages.items()}, self
+                    )
                 elif storage.device.type == "cpu":
                     self._host[key] = torch.empty(size, dtype=torch.uint8)
                 self._host[key].copy_(_bytes(storage))
@@ -60,7 +62,7 @@ class Parking:
         )
 
 
-def pinned(sizes: Mapping[int, int], owner: object) -> dict[int, Tensor]:
+def pinned_buffers(sizes: Mapping[int, int], owner: object) -> dict[int, Tensor]:
     """Host buffers of that many bytes, pinned while `owner` lives. torch would round each up to a power of two."""
     starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes.values())]
     region = mmap.mmap(-1, starts[-1], mmap.MAP_PRIVATE)

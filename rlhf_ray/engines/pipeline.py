@@ -11,7 +11,7 @@ from torch import Tensor
 from .mesh import Mesh
 
 
-class Pipe:
+class PipelineChannel:
     """Sends do not block until `depth` of them wait in one direction. No shapes are sent: all ranks know them."""
 
     def __init__(self, mesh: Mesh, depth: int = 1) -> None:

@@ -6,16 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner import shards
+from planner.geometry import shards
 
 from ..errors import JobError
-from ..models.decoder import Stage
+from ..models.backends import LocalModel, backend_for
 from ..models.flash import FLASH_ATTENTION
 from ..models.loading import load_pieces
 from ..models.spec import ModelSpec
-from ..models.stock import Stock
 from .mesh import Mesh
-from .offload import Parking
+from .offload import CpuOffloader
 
 
 class Replica:
@@ -29,40 +28,31 @@ class Replica:
             raise ValueError(f"{spec.path} cannot run as {mesh.layout}: {problem}.")
         self.spec, self.mesh, self.dtype, self.loaded = spec, mesh, dtype, load
         self.sharded = sharded and mesh.dp.size > 1
-        self.model: Stage | Stock
-        if shape.splittable:
-            self.model = Stage(spec, mesh.layout, mesh.rank, mesh.tp, dtype, device)
-            self._shard()
-            self.model.to_empty(device=device)
-        else:
-            self.model = Stock.load(spec, dtype)
-            for parameter in self.model.parameters():  # they may be mapped from the file
-                parameter.data = parameter.data.to(dtype=dtype, copy=True).contiguous()
-            self._shard()
-            self.model.to(device)
+        self.backend = backend_for(spec)
+        self.model = self.backend.build(spec, mesh.layout, mesh.rank, mesh.tp, dtype, device, self.shard)
         self.parameters = self.model.tensors()
         local = {name: local_tensor(parameter) for name, parameter in self.parameters.items()}
         self._weights = {name: tensor for name, tensor in local.items() if tensor.numel()}
-        self._parking = Parking(local.values())
-        if shape.splittable:
+        self._offloader = CpuOffloader(local.values())
+        if not self.backend.loads_weights:
             self._load()
         self.flash = shape.takes_flash(dtype.itemsize) and FLASH_ATTENTION.usable(device)
         self.graphs: Any = None  # recorded decode steps, kept from one generate call to the next
 
     def weights(self) -> dict[str, Tensor]:
         """The local tensors, which may be overwritten in place. Ask again after `offload` or `onload`."""
-        return {name: self._parking.locate(tensor) for name, tensor in self._weights.items()}
+        return {name: self._offloader.locate(tensor) for name, tensor in self._weights.items()}
 
     @property
     def offloaded(self) -> bool:
-        return self._parking.away
+        return self._offloader.away
 
     def offload(self) -> None:
         self.graphs = None  # the weights will come back at other addresses
-        self._parking.leave()
+        self._offloader.leave()
 
     def onload(self) -> None:
-        self._parking.come_back()
+        self._offloader.come_back()
 
     def check_tokens(self, tokens: np.ndarray) -> None:
         """Under TP, an id beyond the vocabulary would silently embed as zeros."""
@@ -82,7 +72,7 @@ class Replica:
 
     def _load(self) -> None:
         shape, wanted = self.spec.shape, []
-        for piece in shards.pieces(shape, self.mesh.layout, self.mesh.rank, sharded=self.sharded):
+        for piece in shards.rank_pieces(shape, self.mesh.layout, self.mesh.rank, sharded=self.sharded):
             if self.loaded or not shards.is_trained(shape, piece.tensor):
                 wanted.append(piece)
             else:
@@ -90,7 +80,7 @@ class Replica:
         if wanted:
             load_pieces(self.spec, wanted, self._weights)
 
-    def _shard(self) -> None:
+    def shard(self, model: LocalModel) -> None:
         if not self.sharded:
             return
         from torch.distributed.device_mesh import DeviceMesh
@@ -98,7 +88,7 @@ class Replica:
 
         over = DeviceMesh.from_group(self.mesh.dp.handle, self.mesh.device.type)
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*self.model.blocks, self.model):
+        for module in (*model.blocks, model):
             unit: Any = fully_shard(module, mesh=over, mp_policy=policy)
             unit.set_gradient_divide_factor(1.0)  # losses are already divided by global counts
             unit.set_force_sum_reduction_for_comms(True)

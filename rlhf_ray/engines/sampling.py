@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from ..models.devices import upload
 from ..models.kernels.compiling import compiled
-from .messages import Sampling
+from .messages import SamplingParams
 
 EXCLUDED = -1e30  # a logit with probability 0; finite, so that 0 times it is still 0
-_BLOCK = 256  # tokens that race as one in the first round
+_BLOCK = 256  # tokens that count as one in the first of the two draws
 _GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 
 
@@ -19,7 +19,7 @@ def softcapped(logits: Tensor, cap: float | None) -> Tensor:
     return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
 
 
-def restrict_(logits: Tensor, vocab: range, sampling: Sampling, early: Tensor | None) -> Tensor:
+def restrict_(logits: Tensor, vocab: range, sampling: SamplingParams, early: Tensor | None) -> Tensor:
     """Mask what is never drawn from logits [rows, vocab]. `early` rows [rows] may not stop yet."""
     if sampling.vocab is not None and sampling.vocab < vocab.stop:
         logits[:, max(0, sampling.vocab - vocab.start) :] = EXCLUDED
@@ -30,13 +30,13 @@ def restrict_(logits: Tensor, vocab: range, sampling: Sampling, early: Tensor | 
     return logits
 
 
-def restricts(sampling: Sampling, vocab: range) -> bool:
+def masks_any_token(sampling: SamplingParams, vocab: range) -> bool:
     """Whether any of these tokens may be masked."""
     spare_rows = sampling.vocab is not None and sampling.vocab < vocab.stop
     return spare_rows or sampling.truncates or bool(sampling.min_new_tokens and sampling.stop_ids)
 
 
-def count_kept(ranked: Tensor, sampling: Sampling) -> Tensor:
+def count_kept(ranked: Tensor, sampling: SamplingParams) -> Tensor:
     """How many of the top-k logits [rows, k], largest first, top-p leaves."""
     if sampling.top_p >= 1:
         return torch.full(ranked.shape[:1], ranked.shape[1], device=ranked.device)
@@ -44,7 +44,7 @@ def count_kept(ranked: Tensor, sampling: Sampling) -> Tensor:
     return (probabilities.cumsum(-1) - probabilities < sampling.top_p).sum(-1).clamp(min=1)
 
 
-def sample(logits: Tensor, sampling: Sampling, keys: Tensor, steps: Tensor) -> Tensor:
+def sample_tokens(logits: Tensor, sampling: SamplingParams, keys: Tensor, steps: Tensor) -> Tensor:
     """Draw response token `steps[r]` of the sample `keys[r]` from float32 logits [rows, vocab], overwritten.
 
     Gives float64 [rows, 3]: the token, its log-prob, and the size of the support under top-k and top-p.
@@ -82,8 +82,8 @@ def _draw(
     )
 
 
-def _gumbel_max(probabilities: Tensor, clocks: Tensor) -> Tensor:
-    """Tokens [rows, 1], by a race of exponential clocks: between blocks of tokens, then inside the winner.
+def _gumbel_max(probabilities: Tensor, noise: Tensor) -> Tensor:
+    """Tokens [rows, 1], by the Gumbel-max trick with exponential noise: a block of tokens, then one inside it.
 
     Rounding changes the winner only in a near tie, where an inverse CDF would shift every later token.
     """
@@ -91,14 +91,14 @@ def _gumbel_max(probabilities: Tensor, clocks: Tensor) -> Tensor:
     if width % _BLOCK:
         probabilities = functional.pad(probabilities, (0, -width % _BLOCK))
     blocks = probabilities.unflatten(1, (-1, _BLOCK))
-    block = (blocks.sum(-1) / clocks[:, _BLOCK:]).argmax(-1, keepdim=True)
+    block = (blocks.sum(-1) / noise[:, _BLOCK:]).argmax(-1, keepdim=True)
     inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
-    return (block * _BLOCK + (inside / clocks[:, :_BLOCK]).argmax(-1, keepdim=True)).clamp(max=width - 1)
+    return (block * _BLOCK + (inside / noise[:, :_BLOCK]).argmax(-1, keepdim=True)).clamp(max=width - 1)
 
 
 @cache
 def _counters(width: int, device: torch.device) -> Tensor:
-    """One for each clock. They overflow on purpose, which the compiler must not see in an `arange`."""
+    """One for each element of the noise. They overflow on purpose, which the compiler must not see in an `arange`."""
     return upload(torch.arange(1, _BLOCK + -(-width // _BLOCK) + 1) * _GAMMA, device)
 
 

@@ -10,34 +10,36 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from .devices import upload
-from .families import Attention
+from .forward_constants import AttentionConfig
 
 QUERY_BLOCK = 512  # masks and explicit scores are built for this many queries at a time
 _TILE_SCORES = 1 << 21  # per head; longer segments run alone
 _FREE_SCORES = 1 << 13  # padding that costs less than one more call
 
 
-class Segment(NamedTuple):
-    """Rows of a pack: the queries, and the keys that come before them: the pack's first `stem`, then `prefix`."""
+class AttentionSegment(NamedTuple):
+    """Rows of a pack: its `own` queries, and the keys before them: the pack's `common_prefix`, then `prefix`."""
 
     own: range
     prefix: range = range(0)
-    stem: int = 0
+    common_prefix: int = 0
 
     @property
     def keys(self) -> np.ndarray:
-        return np.r_[: self.stem, self.prefix.start : self.prefix.stop, self.own.start : self.own.stop]
+        return np.r_[
+            : self.common_prefix, self.prefix.start : self.prefix.stop, self.own.start : self.own.stop
+        ]
 
     @property
     def before(self) -> int:
-        return self.stem + len(self.prefix)
+        return self.common_prefix + len(self.prefix)
 
     @property
     def key_count(self) -> int:
         return self.before + len(self.own)
 
 
-class Repeat(torch.autograd.Function):
+class RepeatRows(torch.autograd.Function):
     """`x[index]`, whose gradients are summed in float32: a shared row may have hundreds."""
 
     @staticmethod
@@ -52,7 +54,7 @@ class Repeat(torch.autograd.Function):
         return total.index_add_(0, index, grads[0].float()).to(grads[0].dtype), None
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attention) -> Tensor:
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: AttentionConfig) -> Tensor:
     """q is [batch, heads, queries, width], k and v [batch, KV heads, keys, width]; `bias` adds to the scores."""
     if how.softcap is None:
         return scaled_dot_product_attention(
@@ -75,7 +77,7 @@ def causal_bias(positions: Tensor, keys: range, window: int | None, dtype: torch
 class TiledAttention:
     """Runs segments of like size as one padded batch, so cost follows the segments and not the pack."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[AttentionSegment], device: torch.device) -> None:
         self.tiles = [_Tile(members, device) for members in _tiles(segments)]
         queries = np.concatenate([tile.queries.ravel() for tile in self.tiles])
         real = np.flatnonzero(np.concatenate([tile.real.ravel() for tile in self.tiles]))
@@ -85,7 +87,7 @@ class TiledAttention:
             _Rows(rows, len(real), device) for rows in (queries, keys, back)
         )
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         """[tokens, heads or KV heads, width] each; gives the shape of q."""
         qs = self.queries(q).split([tile.queries.size for tile in self.tiles])
         ks, vs = (self.keys(x).split([tile.keys.size for tile in self.tiles]) for x in (k, v))
@@ -101,13 +103,13 @@ class _Rows:
         self.in_order = np.array_equal(rows, np.arange(tokens))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x if self.in_order and len(x) == len(self.index) else Repeat.apply(x, self.index)
+        return x if self.in_order and len(x) == len(self.index) else RepeatRows.apply(x, self.index)
 
 
 class _Tile:
     """Segments padded on the right by repeating their last row, which causality hides from real queries."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[AttentionSegment], device: torch.device) -> None:
         self.offsets = np.array([[_first_query(segment)] for segment in segments])
         starts, stops = np.array([(segment.before, segment.key_count) for segment in segments]).T[:, :, None]
         positions = self.offsets + np.arange((stops - self.offsets).max())
@@ -118,7 +120,7 @@ class _Tile:
         self.queries = np.take_along_axis(self.keys, positions, 1)
         self._biases: dict[int | None, Tensor] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         q, k, v = (x.unflatten(0, (len(self.real), -1)).transpose(1, 2) for x in (q, k, v))
         keys = k.shape[2]
         if how.softcap is None and not self.offsets.any() and (how.window is None or how.window >= keys):
@@ -136,7 +138,7 @@ class _Tile:
                 output = torch.cat([self._block(*one) for one in blocks], 2)
         return output.transpose(1, 2).flatten(0, 1)
 
-    def _block(self, q: Tensor, k: Tensor, v: Tensor, start: int, how: Attention) -> Tensor:
+    def _block(self, q: Tensor, k: Tensor, v: Tensor, start: int, how: AttentionConfig) -> Tensor:
         stop = start + q.shape[2]
         low = 0 if how.window is None else max(0, int(self.first_positions[start]) - how.window + 1)
         high = min(k.shape[2], stop + int(self.offsets.max()))
@@ -144,13 +146,13 @@ class _Tile:
         return masked_attention(q, k[:, :, low:high], v[:, :, low:high], bias, how)
 
 
-def _first_query(segment: Segment) -> int:
+def _first_query(segment: AttentionSegment) -> int:
     """A long segment runs the queries of a short prefix again, and drops them, so as to need no mask."""
     return 0 if len(segment.own) > max(QUERY_BLOCK, 4 * segment.before) else segment.before
 
 
-def _tiles(segments: Sequence[Segment]) -> list[list[Segment]]:
-    tiles: list[list[Segment]] = []
+def _tiles(segments: Sequence[AttentionSegment]) -> list[list[AttentionSegment]]:
+    tiles: list[list[AttentionSegment]] = []
     queries = needed = 0
     for segment in sorted(segments, key=lambda segment: (bool(_first_query(segment)), -segment.key_count)):
         count = segment.key_count - _first_query(segment)

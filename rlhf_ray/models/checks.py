@@ -7,28 +7,31 @@ from functools import cache
 import numpy as np
 import torch
 
-from planner.layout import Layout
-from planner.shards import pieces, tensors
+from planner.geometry.layout import Layout
+from planner.geometry.shards import logical_tensors, rank_pieces
 
 from ..errors import JobError
-from .collectives import Group
-from .decoder import Options, Stage
-from .families import config_object
+from .collectives import CommGroup
+from .decoder import ForwardOptions, PipelineStage
+from .describe import describe_model
 from .files import weight_files
-from .loading import Checkpoint, is_fresh, list_stored, load_pieces
-from .naming import module_name, parts
-from .pack import Pack
-from .spec import ModelSpec, describe
-from .stock import Stock, quiet
+from .forward_constants import config_object
+from .fresh import is_fresh
+from .loading import StoredWeights, list_stored, load_pieces
+from .naming import module_name, stored_parts
+from .pack import PackedBatch
+from .spec import ModelSpec
+from .stock import StockModel, quiet_transformers
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
 
 
-def check(spec: ModelSpec) -> None:
+def check_weights(spec: ModelSpec) -> None:
+    """Fetches the weights, and raises JobError unless they are whole and we compute what transformers does."""
     if not spec.shape.splittable:
         for file in weight_files(spec.path):
             list_stored(file)
-        Stock.load(spec, "auto")
+        StockModel.load(spec, "auto")
         return
     _check_tensors(spec)
     try:
@@ -45,10 +48,12 @@ def check(spec: ModelSpec) -> None:
 
 
 def _check_tensors(spec: ModelSpec) -> None:
-    checkpoint = Checkpoint(spec)
-    for tensor, dims in tensors(spec.shape).items():
+    checkpoint = StoredWeights(spec)
+    for tensor, dims in logical_tensors(spec.shape).items():
         wanted: dict[str, tuple[int, ...]] = {}
-        for part in [] if is_fresh(spec, tensor) else parts(spec, tensor, dims):
+        if is_fresh(spec, tensor):
+            continue
+        for part in stored_parts(spec, tensor, dims):
             size = (part.start + len(part.rows), *dims[1 if part.expert is None else 2 :])
             wanted[part.name] = max(wanted.get(part.name, ()), size[::-1] if part.transposed else size)
         for name, size in wanted.items():
@@ -78,7 +83,12 @@ def _gap(config_json: str) -> float:
     from transformers import AutoModelForCausalLM
 
     tokens, cpu = np.arange(12) * 5, torch.device("cpu")
-    with quiet(), torch.random.fork_rng(devices=[]), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+    with (
+        quiet_transformers(),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         torch.default_generator.manual_seed(0)
         config = config_object(_shrunk(json.loads(config_json)))
         stock = AutoModelForCausalLM.from_config(
@@ -88,10 +98,12 @@ def _gap(config_json: str) -> float:
             parameter.normal_(std=parameter.shape[-1] ** -0.5 if parameter.ndim > 1 else 1.0)
         expected = stock(torch.as_tensor(tokens)[None], use_cache=False).logits[0]
         stock.save_pretrained(folder)
-        small = describe(folder, head="lm")
-        stage = Stage(small, Layout(), 0, Group(), torch.float32, cpu).to_empty(device=cpu)
-        load_pieces(small, pieces(small.shape, Layout(), 0), stage.tensors())
-        logits, _ = stage(Pack([(0, [tokens])], cpu), None, torch.nn.functional.linear, Options())
+        small = describe_model(folder, head="lm")
+        stage = PipelineStage(small, Layout(), 0, CommGroup(), torch.float32, cpu).to_empty(device=cpu)
+        load_pieces(small, rank_pieces(small.shape, Layout(), 0), stage.tensors())
+        logits, _ = stage(
+            PackedBatch([(0, [tokens])], cpu), None, torch.nn.functional.linear, ForwardOptions()
+        )
     if cap := small.numerics.logit_softcap:
         logits = torch.tanh(logits / cap) * cap
     return float((logits - expected).abs().max() / expected.abs().max())

@@ -19,7 +19,7 @@ reduce_scatter_into = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 @dataclass(frozen=True)
-class Group:
+class CommGroup:
     """Ranks that communicate. A group of one has no handle, and its collectives do nothing."""
 
     size: int = 1
@@ -52,31 +52,31 @@ class Group:
         return values
 
 
-def combine(partial: Tensor, group: Group, sequence_parallel: bool) -> Tensor:
+def reduce_over_tp(partial: Tensor, group: CommGroup, sequence_parallel: bool) -> Tensor:
     """Add up the ranks' [tokens, hidden]. Under sequence parallelism a rank keeps only its share of tokens."""
     if group.size == 1:
         return partial
     if sequence_parallel:
         if padding := -len(partial) % group.size:
             partial = torch.nn.functional.pad(partial, (0, 0, 0, padding))
-        return _Linear.apply(partial, group.sum_scatter, group.gather)
+        return _Collective.apply(partial, group.sum_scatter, group.gather)
     if not partial.requires_grad:
         return group.sum_(partial.contiguous())
 
     def total(tensor: Tensor) -> Tensor:
         return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
 
-    return _Linear.apply(partial, total, total)
+    return _Collective.apply(partial, total, total)
 
 
-def spread(hidden: Tensor, group: Group, sequence_parallel: bool, tokens: int) -> Tensor:
+def gather_over_tp(hidden: Tensor, group: CommGroup, sequence_parallel: bool, tokens: int) -> Tensor:
     """Every token's [tokens, hidden], from what `combine` left on this rank."""
     if group.size == 1 or not sequence_parallel:
         return hidden
-    return _Linear.apply(hidden, group.gather, group.sum_scatter)[:tokens]
+    return _Collective.apply(hidden, group.gather, group.sum_scatter)[:tokens]
 
 
-class _Linear(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     """A linear map, given with its adjoint."""
 
     @staticmethod

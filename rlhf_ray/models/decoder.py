@@ -10,20 +10,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from planner import shards
-from planner.layout import Layout
-from planner.model import Dims
+from planner.geometry import shards
+from planner.geometry.layout import Layout
+from planner.shapes.model import Dims
 
 from . import experts
-from .collectives import Group, combine, spread
+from .collectives import CommGroup, gather_over_tp, reduce_over_tp
 from .devices import upload
-from .elementwise import Norm, add_rms_norm, rms_norm, split_heads, swiglu
-from .families import Attention
+from .elementwise import RmsNormConfig, add_rms_norm, rms_norm, split_heads, swiglu
+from .forward_constants import AttentionConfig
 from .matmul import embedding, linear
-from .naming import fused
+from .naming import fused_parts
 from .spec import ModelSpec
 
-Read = Callable[[Tensor, Tensor | None], Any]  # a head: takes features [rows, hidden] and its weight
+HeadFunction = Callable[[Tensor, Tensor | None], Any]  # a head: takes features [rows, hidden] and its weight
 
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Batch(Protocol):
+class ForwardBatch(Protocol):
     """Tokens, and what they attend to: each other in a pack, or a KV cache."""
 
     tokens: Tensor
@@ -41,29 +41,29 @@ class Batch(Protocol):
     rows: Tensor | None  # those that the head reads; None is all
     static: bool  # shapes may not depend on values, as under a CUDA graph
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor: ...
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Options:
+class ForwardOptions:
     adapters: bool = True
     recompute: bool = False
     sequence_parallel: bool = False
     balance: bool = False  # also give the experts' load-balancing loss
 
 
-class _Pass:
+class _ForwardState:
     """What the layers of one forward pass share."""
 
-    def __init__(self, batch: Any, options: Options, tp: Group) -> None:
+    def __init__(self, batch: Any, options: ForwardOptions, tp: CommGroup) -> None:
         self.batch, self.options, self.tp = batch, options, tp
         self.rotations: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     def combine(self, partial: Tensor) -> Tensor:
-        return combine(partial, self.tp, self.options.sequence_parallel)
+        return reduce_over_tp(partial, self.tp, self.options.sequence_parallel)
 
     def spread(self, hidden: Tensor) -> Tensor:
-        return spread(hidden, self.tp, self.options.sequence_parallel, len(self.batch.tokens))
+        return gather_over_tp(hidden, self.tp, self.options.sequence_parallel, len(self.batch.tokens))
 
 
 class _Block(nn.Module):
@@ -72,7 +72,7 @@ class _Block(nn.Module):
     def __init__(self, spec: ModelSpec, dims: dict[str, Dims], dtype: torch.dtype) -> None:
         super().__init__()
         self.shape, self.numerics, self.gemma = spec.shape, spec.numerics, spec.family.gemma
-        self.rms = Norm(spec.numerics.norm_eps, float(self.gemma))
+        self.rms = RmsNormConfig(spec.numerics.norm_eps, float(self.gemma))
         for name, size in dims.items():
             empty = torch.empty(size, dtype=dtype, device="meta")
             self.register_parameter(name, nn.Parameter(empty, shards.is_trained(spec.shape, name)))
@@ -89,9 +89,9 @@ class _Block(nn.Module):
         return rms_norm(x, weight, self.rms)
 
 
-class Layer(_Block):
+class DecoderLayer(_Block):
     def __init__(
-        self, spec: ModelSpec, dims: dict[str, Dims], dtype: torch.dtype, index: int, tp: Group
+        self, spec: ModelSpec, dims: dict[str, Dims], dtype: torch.dtype, index: int, tp: CommGroup
     ) -> None:
         super().__init__(spec, dims, dtype)
         shape = spec.shape
@@ -102,20 +102,22 @@ class Layer(_Block):
         group = shape.heads // shape.kv_heads
         missing = (queries.start - keys.start * group, keys.stop * group - queries.stop)
         self.padding = missing if len(keys) > 1 and any(missing) else None
-        self.first_expert = shards.split(shape.experts, tp.size, tp.rank).start
+        self.first_expert = shards.even_split(shape.experts, tp.size, tp.rank).start
         self.activation = _activation(spec.numerics.activation)
         self.lora_scale = spec.lora.scale if spec.lora else 0.0
         q, kv, ffn = self.heads * shape.head_dim, self.kv_heads * shape.head_dim, dims["down"][-1]
         widths = {"q": q, "k": kv, "v": kv, "gate": ffn, "up": ffn}
-        self.stacked = {name: {part: widths[part] for part in fused(shape, name)} for name in ("qkv", "up")}
+        self.stacked = {
+            name: {part: widths[part] for part in fused_parts(shape, name)} for name in ("qkv", "up")
+        }
 
-    def forward(self, x: Tensor, run: _Pass) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, run: _ForwardState) -> tuple[Tensor, Tensor | None]:
         """[tokens, hidden] in and out, with the load-balancing loss if that is wanted."""
         if run.options.recompute and torch.is_grad_enabled():
             return checkpoint(self._forward, x, run, use_reentrant=False, preserve_rng_state=False)
         return self._forward(x, run)
 
-    def _forward(self, x: Tensor, run: _Pass) -> tuple[Tensor, Tensor | None]:
+    def _forward(self, x: Tensor, run: _ForwardState) -> tuple[Tensor, Tensor | None]:
         attended = self._attention(run.spread(self.normed(x, "attention_norm")), run)
         if self.numerics.parallel_residual:
             fed, balance = self._ffn(run.spread(self.normed(x, "ffn_norm")), run)
@@ -134,7 +136,7 @@ class Layer(_Block):
         fed = self._biased(run.combine(fed), "down_bias")
         return x + (self.normed(fed, "post_ffn_norm") if self.shape.post_norms else fed), balance
 
-    def _attention(self, x: Tensor, run: _Pass) -> Tensor:
+    def _attention(self, x: Tensor, run: _ForwardState) -> Tensor:
         qkv = self._project(x, "qkv", run, self.w.get("qkv_bias"))
         qkv = qkv.contiguous().view(len(x), -1, self.shape.head_dim)
         if self.how.rotary:
@@ -149,18 +151,18 @@ class Layer(_Block):
             output = run.batch.attend(self.index, q, k, v, self.how)
         return self._project(output.flatten(1), "out", run)
 
-    def _ffn(self, x: Tensor, run: _Pass) -> tuple[Tensor, Tensor | None]:
+    def _ffn(self, x: Tensor, run: _ForwardState) -> tuple[Tensor, Tensor | None]:
         w = self.w
         if not self.shape.experts:
             return self._project(
                 self._activate(self._project(x, "up", run, w.get("up_bias"))), "down", run
             ), None
         active, normalize = self.shape.active_experts, self.numerics.normalize_gates
-        probabilities, gates, chosen = experts.route(x, w["router"], active, normalize)
+        probabilities, gates, chosen = experts.route_tokens(x, w["router"], active, normalize)
         balance = (
-            experts.imbalance(probabilities, chosen, run.batch.averages) if run.options.balance else None
+            experts.balance_loss(probabilities, chosen, run.batch.averages) if run.options.balance else None
         )
-        mix = experts.mixer(w["down"], run.batch.static)
+        mix = experts.choose_mixer(w["down"], run.batch.static)
         return mix(x, gates, chosen - self.first_expert, w["up"], w["down"], self._activate), balance
 
     def _activate(self, x: Tensor) -> Tensor:
@@ -171,7 +173,7 @@ class Layer(_Block):
         gate, up = x.chunk(2, -1)
         return self.activation(gate) * up
 
-    def _project(self, x: Tensor, name: str, run: _Pass, bias: Tensor | None = None) -> Tensor:
+    def _project(self, x: Tensor, name: str, run: _ForwardState, bias: Tensor | None = None) -> Tensor:
         y = linear(x, self.w[name], bias)
         if not (self.lora_scale and run.options.adapters):
             return y
@@ -188,18 +190,26 @@ class Layer(_Block):
         return x + self.w[name] if name in self.w else x
 
 
-class Stage(_Block):
+class PipelineStage(_Block):
     """Its parameters have the names and sizes of the rank's local tensors."""
 
     def __init__(
-        self, spec: ModelSpec, layout: Layout, rank: int, tp: Group, dtype: torch.dtype, device: torch.device
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         shape, stage = spec.shape, layout.coordinates(rank).pp
         super().__init__(spec, shards.local_dims(shards.end_pieces(shape, layout, rank)), dtype)
         self.tp, self.last = tp, stage == layout.pp - 1
-        self.vocab = shards.split(shape.vocab, tp.size, tp.rank)
+        self.vocab = shards.even_split(shape.vocab, tp.size, tp.rank)
         dims = shards.local_dims(shards.layer_pieces(shape, layout, rank))
-        self.blocks = [Layer(spec, dims, dtype, n, tp) for n in shards.stage_layers(shape, layout.pp, stage)]
+        self.blocks = [
+            DecoderLayer(spec, dims, dtype, n, tp) for n in shards.stage_layers(shape, layout.pp, stage)
+        ]
         self.layers = nn.ModuleDict({str(layer.index): layer for layer in self.blocks})
         self.embedding_scale = torch.tensor(shape.hidden**0.5).to(dtype).item()
         self.rotaries = {
@@ -215,13 +225,13 @@ class Stage(_Block):
         return self.w["head" if "head" in self.w else "embedding"]
 
     def forward(
-        self, batch: Batch, x: Tensor | None, read: Read, options: Options
+        self, batch: ForwardBatch, x: Tensor | None, read: HeadFunction, options: ForwardOptions
     ) -> tuple[Any, Tensor | None]:
         """Takes the stage before's output, if any. Gives the next one's input, or what `read` gives.
 
         The second result is the sum of these layers' load-balancing losses.
         """
-        run = _Pass(batch, options, self.tp)
+        run = _ForwardState(batch, options, self.tp)
         hidden = run.combine(self._embed(batch)) if x is None else x
         for key, (frequencies, factor) in self.rotaries.items():
             angles = batch.positions[:, None, None] * frequencies
@@ -237,7 +247,7 @@ class Stage(_Block):
         features = self.normed(hidden if batch.rows is None else hidden.index_select(0, batch.rows), "norm")
         return read(features, self.head_weight), total
 
-    def _embed(self, batch: Batch) -> Tensor:
+    def _embed(self, batch: ForwardBatch) -> Tensor:
         """This rank's term of the sum: zeros for the tokens whose rows are elsewhere."""
         token = self.numerics.frozen_token
         frozen = token - self.vocab.start if token is not None and token in self.vocab else None

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .kernels.compiling import COMPILE, compiled
 
 
-class Norm(NamedTuple):
+class RmsNormConfig(NamedTuple):
     """An RMS norm's constants. It multiplies by its weight plus `offset`, which is 1 in Gemma."""
 
     eps: float
@@ -21,12 +21,12 @@ def swiglu(x: Tensor) -> Tensor:
     return _SwiGLU.apply(x) if x.requires_grad else _swiglu(x)
 
 
-def rms_norm(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, norm: RmsNormConfig) -> Tensor:
     """Over the last dimension, in float32."""
     return _RmsNorm.apply(x, weight, norm) if torch.is_grad_enabled() else _rms_norm(x, weight, *norm)
 
 
-def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, norm: RmsNormConfig) -> tuple[Tensor, Tensor]:
     """The residual stream `x + update`, and its norm."""
     if torch.is_grad_enabled():
         return _AddRmsNorm.apply(x, update, weight, norm)
@@ -38,7 +38,7 @@ def split_heads(
     kv_heads: int,
     rotation: tuple[Tensor, Tensor],
     weights: tuple[Tensor | None, Tensor | None],
-    norm: Norm,
+    norm: RmsNormConfig,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [tokens, its heads, width], ready for attention.
 
@@ -66,7 +66,7 @@ class _SwiGLU(torch.autograd.Function):
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, norm: RmsNormConfig) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.norm = norm
         return _rms_norm(x, weight, *norm)
@@ -79,7 +79,9 @@ class _RmsNorm(torch.autograd.Function):
 
 class _AddRmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, update: Tensor, weight: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, update: Tensor, weight: Tensor, norm: RmsNormConfig
+    ) -> tuple[Tensor, Tensor]:
         total, normed = _add_rms_norm(x, update, weight, *norm)
         ctx.save_for_backward(total, weight)
         ctx.norm = norm

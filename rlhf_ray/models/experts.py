@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from .kernels.compiling import compiled
-from .kernels.fast_paths import FastPath
+from .kernels.fast_path import FastPath
 
 Activation = Callable[[Tensor], Tensor]
 
 
-def route(x: Tensor, router: Tensor, active: int, normalize: bool) -> tuple[Tensor, Tensor, Tensor]:
+def route_tokens(x: Tensor, router: Tensor, active: int, normalize: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Probabilities [tokens, experts], and the gates and ids [tokens, active] of the chosen experts."""
     probabilities = functional.linear(x, router).float().softmax(-1)
     gates, chosen = probabilities.topk(active)
@@ -26,7 +26,7 @@ def route(x: Tensor, router: Tensor, active: int, normalize: bool) -> tuple[Tens
     return probabilities, gates.to(x.dtype), chosen
 
 
-def imbalance(probabilities: Tensor, chosen: Tensor, averages: Tensor) -> Tensor:
+def balance_loss(probabilities: Tensor, chosen: Tensor, averages: Tensor) -> Tensor:
     """The Switch Transformer's loss, 1 at perfect balance, for each sequence alone and then summed.
 
     Statistics over a micro-batch, as is usual, would make the loss depend on the plan.
@@ -35,7 +35,7 @@ def imbalance(probabilities: Tensor, chosen: Tensor, averages: Tensor) -> Tensor
     return ((averages @ load) * (averages @ probabilities)).sum() * probabilities.shape[1]
 
 
-def mixer(down: Tensor, static: bool) -> Callable[..., Tensor]:
+def choose_mixer(down: Tensor, static: bool) -> Callable[..., Tensor]:
     """The fastest way that works for these weights. `static` shapes may not depend on values."""
     aligned = down.dtype == torch.bfloat16 and down.shape[1] % 8 == down.shape[2] % 8 == 0
     if aligned and GROUPED_EXPERTS.usable(down.device):

@@ -11,10 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from planner.shards import is_trained
+from planner.geometry.shards import is_trained
 
-from .files import find
-from .naming import fused, parts, split_name
+from .files import find_model_file
+from .naming import fused_parts, split_name, stored_parts
 from .spec import ModelSpec
 
 _ADAPTER = ("lora_a", "lora_b")
@@ -28,7 +28,7 @@ def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[t
         yield name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"), tensor
         return
     found: dict[str, list[Tensor]] = {}
-    stored = sorted(parts(spec, name, tuple(tensor.shape)), key=lambda part: part.start)
+    stored = sorted(stored_parts(spec, name, tuple(tensor.shape)), key=lambda part: part.start)
     for part in stored:
         matrix = tensor if part.expert is None else tensor[part.expert]
         found.setdefault(part.name, []).append(matrix[part.rows.start : part.rows.stop])
@@ -37,7 +37,7 @@ def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[t
         yield key, whole.T if stored[0].transposed else whole
 
 
-def merged(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+def merge_adapters(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Whole logical tensors with their adapters, which must be among them, added in and left out."""
     for name, tensor in tensors.items():
         if name.endswith(_ADAPTER):
@@ -60,7 +60,7 @@ def write_shard(
     With LoRA, `tensors` holds each adapter together with the weight that it adapts.
     """
     file = "model.safetensors" if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
-    stored = dict(pair for item in merged(spec, tensors) for pair in checkpoint_tensors(spec, *item))
+    stored = dict(pair for item in merge_adapters(spec, tensors) for pair in checkpoint_tensors(spec, *item))
     _save(stored, Path(folder, file))
     if spec.lora:
         trained = [item for item in tensors.items() if is_trained(spec.shape, item[0])]
@@ -106,7 +106,7 @@ def finish_export(
         config["label2id"] = {name: number for number, name in enumerate(spec.label_names)}
         config["pad_token_id"] = _pad_id(tokenizer, config)
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config["pad_token_id"])
-    elif generation := find(spec.path, "generation_config.json"):
+    elif generation := find_model_file(spec.path, "generation_config.json"):
         shutil.copyfile(generation, folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     tokenizer.pad_token = own_pad
@@ -121,7 +121,8 @@ def _adapters(spec: ModelSpec, tensor: str) -> dict[str, slice]:
         return {tensor.removesuffix("weight"): slice(None)}
     layer, name = split_name(tensor)
     stacked = {
-        f"{layer}{part}_": slice(rows.start, rows.stop) for part, rows in fused(spec.shape, name).items()
+        f"{layer}{part}_": slice(rows.start, rows.stop)
+        for part, rows in fused_parts(spec.shape, name).items()
     }
     return stacked or {f"{tensor}_": slice(None)}
 
@@ -141,16 +142,16 @@ def _pad_id(tokenizer: Any, config: Mapping[str, Any]) -> int:
 
 def _finish_stock(spec: ModelSpec, folder: Path, weight_map: dict[str, str]) -> dict[str, Any]:
     """Add what is not a parameter: stored buffers and the model's own code. Gives changes to the config."""
-    from .stock import Stock, skeleton
+    from .stock import StockModel, meta_model
 
-    model = skeleton(spec).model
+    model = meta_model(spec).model
     names = set(model.state_dict()) & {name for name, _ in model.named_buffers()}
     if names:
-        file, state = min(weight_map.values()), Stock.load(spec, "auto").model.state_dict()
+        file, state = min(weight_map.values()), StockModel.load(spec, "auto").model.state_dict()
         _save(load_file(folder / file) | {name: state[name] for name in names}, folder / "buffers.tmp")
         (folder / "buffers.tmp").replace(folder / file)
         weight_map |= dict.fromkeys(names, file)
-    if spec.trust_remote_code and (config := find(spec.path, "config.json")):
+    if spec.trust_remote_code and (config := find_model_file(spec.path, "config.json")):
         for code in config.parent.glob("*.py"):
             shutil.copyfile(code, folder / code.name)
     return {"architectures": [type(model).__name__]}

@@ -14,7 +14,7 @@ _WEIGHTS = (
 )
 
 
-def find(path: str, name: str, *, download: bool = True) -> Path | None:
+def find_model_file(path: str, name: str, *, download: bool = True) -> Path | None:
     """One file of a model; None if it has no such file, or the Hub cannot be reached."""
     if Path(path).is_dir():
         return Path(path, name) if Path(path, name).is_file() else None
@@ -44,7 +44,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def read_config(path: str) -> dict[str, Any]:
-    file = find(path, "config.json")
+    file = find_model_file(path, "config.json")
     if file is not None:
         return read_json(file)
     if Path(path).is_dir():
@@ -57,7 +57,9 @@ def read_config(path: str) -> dict[str, Any]:
 
 def weight_files(path: str) -> list[Path]:
     """Every file of weights, downloaded if need be."""
-    candidates = (find(path, name, download=download) for download in (False, True) for name in _WEIGHTS)
+    candidates = (
+        find_model_file(path, name, download=download) for download in (False, True) for name in _WEIGHTS
+    )
     first = next(filter(None, candidates), None)
     if first is None:
         hint = "" if Path(path).is_dir() else " If the Hub has them, check the network."
@@ -66,7 +68,7 @@ def weight_files(path: str) -> list[Path]:
         return [first]
     files = []
     for name in sorted(set(read_json(first).get("weight_map", {}).values())):
-        file = find(path, name)
+        file = find_model_file(path, name)
         if file is None:
             raise JobError(f"Model {path} lacks {name}, which {first.name} lists. Download or copy it again.")
         files.append(file)

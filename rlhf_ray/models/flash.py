@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Repeat, Segment, TiledAttention
+from .attention import AttentionSegment, RepeatRows, TiledAttention
 from .devices import upload
-from .families import Attention
-from .kernels.fast_paths import FastPath
+from .forward_constants import AttentionConfig
+from .kernels.fast_path import FastPath
 
 
-def kernel(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: Attention) -> Tensor:
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, *bounds: Any, how: AttentionConfig) -> Tensor:
     """Causal, with the last query of a sequence at its last key."""
     from torch.nn.attention import varlen
 
@@ -33,7 +33,7 @@ def _with_grouped_heads(varlen_attn: Callable) -> Callable:
 class FlashAttention:
     """As TiledAttention, in one launch. A shared prefix's keys and values are repeated for each segment."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, segments: Sequence[AttentionSegment], device: torch.device) -> None:
         counts = [[len(segment.own) for segment in segments], [segment.key_count for segment in segments]]
         starts = [upload(np.cumsum([0, *one]), device, torch.int32) for one in counts]
         self.bounds = (*starts, *map(max, counts))
@@ -41,10 +41,10 @@ class FlashAttention:
         if any(segment.before for segment in segments):
             self.keys = upload(np.concatenate([segment.keys for segment in segments]), device)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         if self.keys is not None:
-            k, v = Repeat.apply(k, self.keys), Repeat.apply(v, self.keys)
-        return kernel(q.contiguous(), k.contiguous(), v.contiguous(), *self.bounds, how=how)
+            k, v = RepeatRows.apply(k, self.keys), RepeatRows.apply(v, self.keys)
+        return varlen_attention(q.contiguous(), k.contiguous(), v.contiguous(), *self.bounds, how=how)
 
 
 def check(device: torch.device, dtype: torch.dtype = torch.bfloat16, head_dim: int = 128) -> None:
@@ -52,9 +52,13 @@ def check(device: torch.device, dtype: torch.dtype = torch.bfloat16, head_dim: i
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(24, heads, head_dim, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
     q, k, v = (x.requires_grad_() for x in inputs)
-    segments = [Segment(range(9)), Segment(range(9, 12), range(9)), Segment(range(12, 24), range(9))]
+    segments = [
+        AttentionSegment(range(9)),
+        AttentionSegment(range(9, 12), range(9)),
+        AttentionSegment(range(12, 24), range(9)),
+    ]
     for window in (None, 5):
-        how = Attention(head_dim**-0.5, window)
+        how = AttentionConfig(head_dim**-0.5, window)
         results = []
         for attention in (FlashAttention(segments, device), TiledAttention(segments, device)):
             output = attention(q, k, v, how)

@@ -1,7 +1,6 @@
 """Reading pieces from a checkpoint, and nothing but those pieces."""
 
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -11,16 +10,18 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from planner.model import Dims
-from planner.shards import Box, Piece, tensors
+from planner.geometry.shards import Box, ShardPiece, logical_tensors
+from planner.shapes.model import Dims
 
 from ..errors import JobError
 from .files import weight_files
-from .naming import Part, module_name, parts
+from .fresh import fresh_tensor, is_fresh
+from .naming import StoredPart, module_name, stored_parts
 from .spec import ModelSpec
+from .stock import StockModel
 
 
-class Checkpoint:
+class StoredWeights:
     """The stored tensors of a model of a known family, under the names that `naming` gives."""
 
     def __init__(self, spec: ModelSpec) -> None:
@@ -57,52 +58,36 @@ def list_stored(file: Path) -> dict[str, Dims]:
         raise JobError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from None
 
 
-def is_fresh(spec: ModelSpec, tensor: str) -> bool:
-    return tensor.endswith(("lora_a", "lora_b")) or (spec.fresh_head and tensor in ("head", "score.weight"))
-
-
-def fresh(spec: ModelSpec, tensor: str, dims: Dims) -> Tensor:
-    """A whole new tensor that depends on the seed and its name alone."""
-    generator = torch.Generator().manual_seed(zlib.crc32(f"{spec.seed} {tensor}".encode()))
-    if tensor.endswith("lora_b"):
-        return torch.zeros(dims)
-    if tensor.endswith("lora_a"):  # Kaiming uniform, as in PEFT
-        return torch.empty(dims).uniform_(-(dims[1] ** -0.5), dims[1] ** -0.5, generator=generator)
-    return torch.randn(dims, generator=generator) / (dims[1] + 1)  # a head whose first values are near 0
-
-
 @torch.no_grad()
-def load_pieces(spec: ModelSpec, pieces: Iterable[Piece], into: Mapping[str, Tensor]) -> None:
+def load_pieces(spec: ModelSpec, pieces: Iterable[ShardPiece], into: Mapping[str, Tensor]) -> None:
     """Fill local tensors with the model's initial weights. Meta tensors hold none, and need no files."""
     if any(tensor.is_meta for tensor in into.values()):
         return
     if not spec.shape.splittable:
-        from .stock import Stock
-
-        whole = Stock.load(spec, torch.float32).tensors()
+        whole = StockModel.load(spec, torch.float32).tensors()
         for piece in pieces:
-            view(into, piece).copy_(torch.atleast_1d(whole[piece.tensor])[_slices(piece.box)])
+            piece_view(into, piece).copy_(torch.atleast_1d(whole[piece.tensor])[_slices(piece.box)])
         return
-    checkpoint, logical = Checkpoint(spec), tensors(spec.shape)
+    checkpoint, logical = StoredWeights(spec), logical_tensors(spec.shape)
     for piece in pieces:
-        target, dims = view(into, piece), logical[piece.tensor]
+        target, dims = piece_view(into, piece), logical[piece.tensor]
         if is_fresh(spec, piece.tensor):
-            target.copy_(fresh(spec, piece.tensor, dims)[_slices(piece.box)])
+            target.copy_(fresh_tensor(spec, piece.tensor, dims)[_slices(piece.box)])
             continue
-        for part in parts(spec, piece.tensor, dims):
+        for part in stored_parts(spec, piece.tensor, dims):
             if part.expert is None:
                 _copy(checkpoint, part, piece.box, target)
             elif part.expert in range(*piece.box[0]):
                 _copy(checkpoint, part, piece.box[1:], target[part.expert - piece.box[0][0]])
 
 
-def view(local: Mapping[str, Tensor], piece: Piece) -> Tensor:
+def piece_view(local: Mapping[str, Tensor], piece: ShardPiece) -> Tensor:
     """Where a piece lies in its local tensor."""
     spans = zip(piece.at, piece.box, strict=True)
     return local[piece.tensor][tuple(slice(at, at + stop - start) for at, (start, stop) in spans)]
 
 
-def _copy(checkpoint: Checkpoint, part: Part, box: Box, target: Tensor) -> None:
+def _copy(checkpoint: StoredWeights, part: StoredPart, box: Box, target: Tensor) -> None:
     low, high = max(box[0][0], part.rows.start), min(box[0][1], part.rows.stop)
     if low < high:
         shift = part.start - part.rows.start

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.layers import SMALL_WEIGHT
+from planner.engines.builtin import SMALL_WEIGHT
 
-from .kernels.fast_paths import FastPath
+from .kernels.fast_path import FastPath
 
 _FEW_ROWS = 128  # as in a decode step
 _STREAMED_ROWS = 3  # up to here, MKL reads the weight once, where it lies

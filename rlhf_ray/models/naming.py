@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from planner.model import Dims, ModelShape
+from planner.shapes.model import Dims, ModelShape
 
 from .spec import ModelSpec
 
 
-class Part(NamedTuple):
+class StoredPart(NamedTuple):
     """Rows `rows` of a logical tensor (of one expert, if any) are the stored rows from `start` on."""
 
     name: str
@@ -23,7 +23,7 @@ def split_name(tensor: str) -> tuple[str, str]:
     return layer + dot, name
 
 
-def fused(shape: ModelShape, name: str) -> dict[str, range]:
+def fused_parts(shape: ModelShape, name: str) -> dict[str, range]:
     """The original projections that one of ours stacks, with their rows. Empty for any other tensor."""
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     if name == "qkv" and not shape.joint_qkv:
@@ -45,7 +45,7 @@ def module_name(spec: ModelSpec, layer: str, name: str) -> str:
     return f"{family.base}.{layer.replace('layers', family.layers)}{family.modules[name]}"
 
 
-def parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[Part]:
+def stored_parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[StoredPart]:
     """For an adapter, the names are PEFT's, without its prefix."""
     layer, name = split_name(tensor)
     suffix = "weight"
@@ -56,13 +56,17 @@ def parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[Part]:
     if name == "qkv" and spec.family.qkv_by_head and suffix != "lora_A.weight":
         stored, width = f"{module_name(spec, layer, name)}.{suffix}", shape.head_dim
         return [
-            Part(stored, range(n * width, (n + 1) * width), (n % shape.heads * 3 + n // shape.heads) * width)
+            StoredPart(
+                stored, range(n * width, (n + 1) * width), (n % shape.heads * 3 + n // shape.heads) * width
+            )
             for n in range(3 * shape.heads)
         ]
-    originals = ({} if "lora" in suffix else fused(shape, name)) or {name: range(dims[len(dims) == 3])}
+    originals = ({} if "lora" in suffix else fused_parts(shape, name)) or {name: range(dims[len(dims) == 3])}
     transposed = spec.family.transposed and bool(layer) and len(dims) == 2 and suffix == "weight"
     return [
-        Part(f"{module_name(spec, layer, original).format(expert)}.{suffix}", rows, 0, expert, transposed)
+        StoredPart(
+            f"{module_name(spec, layer, original).format(expert)}.{suffix}", rows, 0, expert, transposed
+        )
         for expert in (range(dims[0]) if len(dims) == 3 else [None])
         for original, rows in originals.items()
     ]

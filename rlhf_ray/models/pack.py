@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import Segment, TiledAttention
+from .attention import AttentionSegment, TiledAttention
 from .devices import upload
-from .families import Attention
 from .flash import FlashAttention
+from .forward_constants import AttentionConfig
 
 
-class Pack:
-    """`bundles` are (length of the common prefix, the sequences that start with it).
+class PackedBatch:
+    """`prefix_groups` are (length of the common prefix, the sequences that start with it).
 
-    All sequences start with the same `stem` tokens, such as a system prompt.
+    All sequences start with the same `common_prefix` tokens, such as a system prompt.
 
     `places[s][p]` is the row of position p of sequence s. `rows` are those that the head reads.
     """
@@ -25,20 +25,20 @@ class Pack:
 
     def __init__(
         self,
-        bundles: Sequence[tuple[int, Sequence[np.ndarray]]],
+        prefix_groups: Sequence[tuple[int, Sequence[np.ndarray]]],
         device: torch.device,
         flash: bool = False,
-        stem: int = 0,
+        common_prefix: int = 0,
     ) -> None:
-        self.sequences = [sequence for _, sequences in bundles for sequence in sequences]
+        self.sequences = [sequence for _, sequences in prefix_groups for sequence in sequences]
         self.places: list[np.ndarray] = []
-        self.segments, size = [Segment(range(stem))], stem
-        for shared, sequences in bundles:
-            prefix = range(size, size := size + max(0, shared - stem))
-            self.segments.append(Segment(prefix, stem=stem))
+        self.segments, size = [AttentionSegment(range(common_prefix))], common_prefix
+        for shared, sequences in prefix_groups:
+            prefix = range(size, size := size + max(0, shared - common_prefix))
+            self.segments.append(AttentionSegment(prefix, common_prefix=common_prefix))
             for sequence in sequences:
-                own = range(size, size := size + len(sequence) - stem - len(prefix))
-                self.segments.append(Segment(own, prefix, stem))
+                own = range(size, size := size + len(sequence) - common_prefix - len(prefix))
+                self.segments.append(AttentionSegment(own, prefix, common_prefix))
                 self.places.append(self.segments[-1].keys)
         self.segments = [segment for segment in self.segments if segment.own]
         table = np.empty((2, size), np.int64)
@@ -53,7 +53,7 @@ class Pack:
         rows = np.concatenate([places[wanted] for places, wanted in zip(self.places, positions, strict=True)])
         self.rows = upload(rows, self.tokens.device)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         return self._attention(q, k, v, how)
 
     @cached_property

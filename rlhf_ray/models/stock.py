@@ -9,25 +9,25 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from planner.model import Dims
-from planner.shards import is_trained
+from planner.geometry.shards import is_trained
+from planner.shapes.model import Dims
 
 from ..errors import JobError
-from .decoder import Options, Read
+from .decoder import ForwardOptions, HeadFunction
 from .files import weight_files
-from .loading import fresh, is_fresh
-from .pack import Pack
+from .fresh import fresh_tensor, is_fresh
+from .pack import PackedBatch
 from .spec import ModelSpec
 
 _HEADS = ("score", "classifier", "pre_classifier", "pooler")
 
 
-class Stock(nn.Module):
+class StockModel(nn.Module):
     """Its tensors have the stock model's own names. An adapter is `lora_a` and `lora_b` of its projection."""
 
     def __init__(self, spec: ModelSpec, model: Any) -> None:
         super().__init__()
-        self.model, self.spec, self.options = model.eval(), spec, Options()
+        self.model, self.spec, self.options = model.eval(), spec, ForwardOptions()
         self.blocks = _blocks(model)
         # A decoder's classifier has a score at every token. An encoder's has one for the whole sequence.
         self.by_token = not spec.shape.labels or (
@@ -43,12 +43,12 @@ class Stock(nn.Module):
             block.forward = partial(self._run_block, block.forward)
 
     @classmethod
-    def load(cls, spec: ModelSpec, dtype: torch.dtype | str) -> "Stock":
+    def load(cls, spec: ModelSpec, dtype: torch.dtype | str) -> "StockModel":
         weight_files(spec.path)
         config = _config(spec)
         # The default kernel would leave out a softcap without a word.
         eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
-        with quiet(), torch.random.fork_rng(devices=[]):
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(spec.seed)
             model, report = _auto_class(spec).from_pretrained(
                 spec.path,
@@ -69,13 +69,15 @@ class Stock(nn.Module):
         stock = cls(spec, model)
         for name, parameter in stock.tensors().items():
             if is_fresh(spec, name):
-                parameter.data = fresh(spec, name, tuple(parameter.shape)).to(parameter.dtype)
+                parameter.data = fresh_tensor(spec, name, tuple(parameter.shape)).to(parameter.dtype)
         return stock
 
     def tensors(self) -> dict[str, nn.Parameter]:
         return dict(self.model.named_parameters())
 
-    def forward(self, pack: Pack, x: None, read: Read, options: Options) -> tuple[Any, None]:
+    def forward(
+        self, pack: PackedBatch, x: None, read: HeadFunction, options: ForwardOptions
+    ) -> tuple[Any, None]:
         """`read` gets no weight where the model has applied its own head."""
         self.options, device = options, pack.tokens.device
         lengths = torch.tensor([len(sequence) for sequence in pack.sequences], device=device)
@@ -121,24 +123,24 @@ class Stock(nn.Module):
                 linear.register_forward_hook(adapt)
 
 
-def skeleton(spec: ModelSpec) -> Stock:
+def meta_model(spec: ModelSpec) -> StockModel:
     """The model without storage."""
     config = _config(spec)
     try:
-        with quiet(), torch.device("meta"):
+        with quiet_transformers(), torch.device("meta"):
             model = _auto_class(spec).from_config(config, trust_remote_code=spec.trust_remote_code)
     except (ValueError, ImportError) as error:
         kind = "a sequence classifier" if spec.shape.labels else "a causal language model"
         raise JobError(f"transformers cannot build {spec.path} as {kind}: {_first_line(error)}") from None
-    return Stock(spec, model)
+    return StockModel(spec, model)
 
 
 def list_tensors(spec: ModelSpec) -> tuple[tuple[str, Dims], ...]:
-    return tuple((name, tuple(tensor.shape) or (1,)) for name, tensor in skeleton(spec).tensors().items())
+    return tuple((name, tuple(tensor.shape) or (1,)) for name, tensor in meta_model(spec).tensors().items())
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Without transformers' progress bars and loading reports, whose findings we raise ourselves."""
     from transformers.utils import logging
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from planner.cluster import Cluster
-from planner.hardware import Hardware
-from planner.machine import Machine
+from planner.estimator.machine import Machine
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import Hardware
 
 from .probes import Probe
 

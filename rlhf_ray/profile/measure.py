@@ -13,20 +13,21 @@ from typing import Any
 import numpy as np
 import ray
 
-from planner.cluster import Cluster
-from planner.hardware import GIB
-from planner.layout import Placement
-from planner.model import ModelShape
+from planner.geometry.layout import Placement
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import GIB
+from planner.shapes.model import ModelShape
 
-from ..columns import from_tables, to_table
+from ..cluster.discovery import MAX_CPU_DEVICES
+from ..cluster.ray_internals import call_in_actor
+from ..driver.pool import WorkerPool
 from ..errors import JobError
-from ..experiment import Experiment
-from ..hardware import MAX_CPU_DEVICES
+from ..experiment.setup import ExperimentSetup
+from ..graph.columns import from_tables, to_table
 from ..models.spec import ModelSpec
-from ..runtime.pool import Pool
 from . import timing
 from .fit import Measurements
-from .probes import CallProbe, Probe, call_probes, limits_for, message_probes, plain
+from .probes import CallProbe, Probe, call_probes, limits_for, message_probes, plain_shape
 
 log = logging.getLogger(__name__)
 
@@ -43,24 +44,28 @@ def sample_of(cluster: Cluster) -> Cluster:
     return replace(cluster, nodes=min(cluster.nodes, 2), devices_per_node=width)
 
 
-def models_of(experiment: Experiment) -> list[ModelSpec]:
+def models_of(setup: ExperimentSetup) -> list[ModelSpec]:
     """One for each kind of layer, the lead's first. It reads no weights, and for a well-known model no file.
 
     The estimator prices a stock model as a Llama of its size, so that is measured if there is no other.
     """
-    program, found = experiment._program, dict[ModelShape, ModelSpec]()
-    for role in sorted(program.models, key=lambda role: role != program.lead):
-        spec = program.outline(role)
+    resolved, found = setup.resolved, dict[ModelShape, ModelSpec]()
+    for role in sorted(resolved.models, key=lambda role: role != resolved.lead):
+        spec = resolved.outline(role)
         shape = spec.shape
-        layer = replace(plain(shape), layers=1, vocab=0, tied=False)
+        layer = replace(plain_shape(shape), layers=1, vocab=0, tied=False)
         if layer not in found and (shape.splittable or not found):
             config = spec.config if shape.splittable else _llama(shape)
-            found[layer] = ModelSpec(spec.path, plain(shape), json.dumps(config))
+            found[layer] = ModelSpec(spec.path, plain_shape(shape), json.dumps(config))
     return list(found.values())
 
 
 def measure(
-    models: Sequence[ModelSpec], cluster: Cluster, pool: Pool, dtype: str = "auto", seconds: float = SECONDS
+    models: Sequence[ModelSpec],
+    cluster: Cluster,
+    pool: WorkerPool,
+    dtype: str = "auto",
+    seconds: float = SECONDS,
 ) -> Measurements:
     """Sweeps over all probes for about `seconds`, so that a passing disturbance spoils few runs of each.
 
@@ -89,7 +94,7 @@ def measure(
 
 
 def _sweep(
-    models: Sequence[ModelSpec], cluster: Cluster, pool: Pool, dtype: str, seed: int, deadline: float
+    models: Sequence[ModelSpec], cluster: Cluster, pool: WorkerPool, dtype: str, seed: int, deadline: float
 ) -> Iterator[tuple[Probe, float]]:
     def threads(probe: Probe) -> int:
         return pool.threads({"profile": Placement(probe.devices)})[0]
@@ -118,14 +123,14 @@ def _replica(probe: CallProbe) -> tuple[ModelShape, object, int]:
     return probe.shape, probe.at.layout, probe.copies
 
 
-def _everywhere(pool: Pool, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+def _everywhere(pool: WorkerPool, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
     def call(worker: Any) -> Any:
-        return function(worker._meshes, *arguments)
+        return function(worker.meshes, *arguments)
 
-    return pool.run("profiling", lambda _, worker: worker.__ray_call__.remote(call))
+    return pool.run("profiling", lambda _, worker: call_in_actor(worker, call))
 
 
-def _dispatch_seconds(pool: Pool) -> float:
+def _dispatch_seconds(pool: WorkerPool) -> float:
     """A task that only reads a small batch from the object store, and puts it back."""
     columns = {f"column {n}": {(row, 0): np.zeros(64, np.int32) for row in range(16)} for n in range(4)}
 
@@ -136,6 +141,6 @@ def _dispatch_seconds(pool: Pool) -> float:
     for _ in range(timing.MOST_RUNS):
         start = time.perf_counter()
         table = ray.put(to_table(columns))
-        pool.run("profiling", lambda _, worker: worker.__ray_call__.remote(echo, table), [0])  # noqa: B023
+        pool.run("profiling", lambda _, worker: call_in_actor(worker, echo, table), [0])  # noqa: B023
         times.append(time.perf_counter() - start)
     return statistics.median(times)

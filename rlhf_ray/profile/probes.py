@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from planner.cluster import Cluster
-from planner.cost import call_seconds
-from planner.graph import Kind, Work
-from planner.layout import Layout, Placement
-from planner.machine import Machine
-from planner.model import ModelShape
-from planner.shards import layout_problem
-from planner.share import share
+from planner.dataflow.graph import CallKind, CallWorkload
+from planner.estimator.call_time import call_seconds
+from planner.estimator.machine import Machine
+from planner.geometry.layout import Layout, Placement
+from planner.geometry.rank_sizes import rank_sizes
+from planner.geometry.shards import layout_problem
+from planner.hardware.cluster import Cluster
+from planner.shapes.model import ModelShape
 
 SMALL_VOCAB = 512
 NEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Limits:
+class ProbeLimits:
     """Bounds on a probe, which hold its time and memory whatever the model's size."""
 
     layer_weights: int  # a wider layer is narrowed
@@ -32,14 +32,14 @@ class Limits:
     message_bytes: int
 
 
-CPU_LIMITS = Limits(2**24, 2**25, 2**25, 512, 32, 2**25)
+CPU_LIMITS = ProbeLimits(2**24, 2**25, 2**25, 512, 32, 2**25)
 
 
-def limits_for(cluster: Cluster) -> Limits:
+def limits_for(cluster: Cluster) -> ProbeLimits:
     if cluster.hardware.kind == "cpu":
         return CPU_LIMITS
     weights = int(cluster.hardware.memory_gib * 2**30) // 96  # training takes 18 bytes for each
-    return Limits(weights, weights // 2, weights, 8192, 256, 2**28)
+    return ProbeLimits(weights, weights // 2, weights, 8192, 256, 2**28)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class CallProbe:
     """A call that `copies` neighbouring meshes run at the same moment, so that they contend as in a plan."""
 
     shape: ModelShape
-    kind: Kind
-    work: Work
+    kind: CallKind
+    work: CallWorkload
     at: Placement
     copies: int = 1
 
@@ -80,7 +80,7 @@ class MessageProbe:
 Probe = CallProbe | MessageProbe
 
 
-def message_probes(cluster: Cluster, limits: Limits) -> list[MessageProbe]:
+def message_probes(cluster: Cluster, limits: ProbeLimits) -> list[MessageProbe]:
     node, found = cluster.devices_per_node, []
     large = limits.message_bytes
     for count in sorted({min(2, node), node, cluster.size} - {1}):
@@ -89,7 +89,7 @@ def message_probes(cluster: Cluster, limits: Limits) -> list[MessageProbe]:
     return [*found, MessageProbe("offload", large, range(node))]
 
 
-def call_probes(shape: ModelShape, cluster: Cluster, limits: Limits) -> Iterator[CallProbe]:
+def call_probes(shape: ModelShape, cluster: Cluster, limits: ProbeLimits) -> Iterator[CallProbe]:
     """Those on one replica are adjacent, and the most telling come first."""
     body, head = cut_down(shape, limits)
     node, tokens, rows = cluster.devices_per_node, limits.tokens, limits.rows
@@ -98,8 +98,12 @@ def call_probes(shape: ModelShape, cluster: Cluster, limits: Limits) -> Iterator
     narrow, wide = _work(4, 8, NEW_TOKENS), _work(rows, 2, NEW_TOKENS)
     deep = _work(1, long // 4, 2 * NEW_TOKENS, samples=rows)
 
-    def on(model: ModelShape, layout: Layout, copies: int, **calls: Sequence[Work]) -> Iterator[CallProbe]:
-        for kind, works in calls.items() if layout_problem(model, layout) is None else ():
+    def on(
+        model: ModelShape, layout: Layout, copies: int, **calls: Sequence[CallWorkload]
+    ) -> Iterator[CallProbe]:
+        if layout_problem(model, layout):
+            return
+        for kind, works in calls.items():
             for work in works:
                 # Several passes an update tell the cost of a pass from that of the optimizer.
                 budget = tokens // 8 if work is several else 4 * tokens
@@ -119,13 +123,14 @@ def call_probes(shape: ModelShape, cluster: Cluster, limits: Limits) -> Iterator
     if cluster.hardware.kind == "cpu" and cluster.hardware.cores > 1:  # one worker with all the cores
         yield from on(body, Layout(), 1, generate=[narrow, wide], infer=[many], train=[few, many])
         yield from on(head, Layout(), 1, generate=[narrow, wide], train=[few, half])
-    for tp in (tp for tp in (2, 4, 8) if node % tp == 0):
-        yield from on(body, Layout(tp=tp), node // tp, generate=[narrow, wide], train=[few, many])
+    for tp in (2, 4, 8):
+        if node % tp == 0:
+            yield from on(body, Layout(tp=tp), node // tp, generate=[narrow, wide], train=[few, many])
     if node > 1:
         yield from on(body, Layout(dp=node), 1, train=[half])
 
 
-def plain(shape: ModelShape) -> ModelShape:
+def plain_shape(shape: ModelShape) -> ModelShape:
     """As a language model on our own decoder, without adapters."""
     vocab = shape.vocab or SMALL_VOCAB
     return replace(
@@ -133,10 +138,10 @@ def plain(shape: ModelShape) -> ModelShape:
     )
 
 
-def cut_down(shape: ModelShape, limits: Limits) -> tuple[ModelShape, ModelShape]:
+def cut_down(shape: ModelShape, limits: ProbeLimits) -> tuple[ModelShape, ModelShape]:
     """A few layers with next to no vocabulary, and one layer with the embedding and the head."""
     vocab, shape = shape.vocab, replace(shape, vocab=SMALL_VOCAB)
-    while (weights := share(shape, 1, 1).layer_weights) > limits.layer_weights:
+    while (weights := rank_sizes(shape, 1, 1).layer_weights) > limits.layer_weights:
         shape = _narrower(shape)
     layers = min(shape.layers, 8, max(1, limits.body_weights // weights))
     vocab = min(vocab, limits.head_weights // shape.hidden)
@@ -154,11 +159,11 @@ def _narrower(shape: ModelShape) -> ModelShape:
     return replace(shape, hidden=hidden, ffn=ffn, heads=kv_heads * group, kv_heads=kv_heads)
 
 
-def _passes(sequences: int, length: int) -> Work:
+def _passes(sequences: int, length: int) -> CallWorkload:
     """Half of each sequence is a prompt, and those differ in length as real ones do."""
     half = length // 2
-    return Work(sequences, 1, half, half, half + half // 4, half)
+    return CallWorkload(sequences, 1, half, half, half + half // 4, half)
 
 
-def _work(prompts: int, prompt_tokens: int, response_tokens: int, samples: int = 1) -> Work:
-    return Work(prompts, samples, prompt_tokens, response_tokens, prompt_tokens, response_tokens)
+def _work(prompts: int, prompt_tokens: int, response_tokens: int, samples: int = 1) -> CallWorkload:
+    return CallWorkload(prompts, samples, prompt_tokens, response_tokens, prompt_tokens, response_tokens)

@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from planner.graph import Work
-from planner.layout import Layout
+from planner.dataflow.graph import CallWorkload
+from planner.geometry.layout import Layout
 
 from ..engines.generation.builtin import generate
 from ..engines.infer import infer
-from ..engines.mesh import Mesh, Meshes
-from ..engines.messages import AdamW, Objective, Sampling, Sequences
-from ..engines.offload import Parking
+from ..engines.mesh import Mesh, MeshFactory
+from ..engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatch
+from ..engines.offload import CpuOffloader
 from ..engines.replica import Replica
-from ..engines.train import Trainer
+from ..engines.training.trainer import Trainer
 from ..models.matmul import linear
 from ..models.spec import ModelSpec
 from .probes import CallProbe, MessageProbe
@@ -33,7 +33,7 @@ _LIKELIHOOD = Objective(lambda _, outputs: (-outputs.logprobs, {}))  # type: ign
 
 
 def time_calls(
-    meshes: Meshes, spec: ModelSpec, dtype: str, probes: Sequence[CallProbe], threads: int, seed: int
+    meshes: MeshFactory, spec: ModelSpec, dtype: str, probes: Sequence[CallProbe], threads: int, seed: int
 ) -> list[float]:
     """Every rank of the world calls this, with the probes of one replica."""
     at, devices = probes[0].at, probes[0].devices
@@ -45,21 +45,21 @@ def time_calls(
     torch.set_num_threads(threads)
     replica = Replica(spec, next(filter(None, copies)), dtype=getattr(torch, dtype), load=False)
     _randomise(replica)
-    trainer, random = Trainer(replica, AdamW(), at), np.random.default_rng(seed)
+    trainer, random = Trainer(replica, AdamWConfig(), at), np.random.default_rng(seed)
     if replica.dtype != torch.float32:
         for name, master in trainer.state()["weights"].items():
             master.copy_(replica.weights()[name])
     return [_seconds(_call(probe, replica, trainer, random), busy) for probe in probes]
 
 
-def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | None:
+def time_message(meshes: MeshFactory, probe: MessageProbe, threads: int) -> float | None:
     """Every rank of the world calls this."""
     mesh = meshes.get(probe.devices, Layout(dp=len(probe.devices)))
     if mesh is None:
         return None
     torch.set_num_threads(threads)
     buffer = torch.zeros(probe.size_bytes // 4, device=mesh.device)
-    group, last, parking = mesh.dp, mesh.dp.size - 1, Parking([buffer])
+    group, last, offloader = mesh.dp, mesh.dp.size - 1, CpuOffloader([buffer])
     count = 1 if probe.size_bytes > 2**20 else 10  # in a row, since a GPU takes longer to synchronise
 
     def there_and_back() -> None:
@@ -70,8 +70,8 @@ def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | N
                 dist.recv(buffer, group=group.handle, group_src=source)
 
     def park() -> None:
-        parking.leave()
-        parking.come_back()
+        offloader.leave()
+        offloader.come_back()
 
     def all_reduce() -> None:
         group.sum_(buffer)
@@ -81,7 +81,7 @@ def time_message(meshes: Meshes, probe: MessageProbe, threads: int) -> float | N
     return total / count / (2 if probe.kind == "send" else 1)
 
 
-def stock_share(meshes: Meshes) -> float:
+def stock_share(meshes: MeshFactory) -> float:
     """The speed of torch's own matrix product, against that of the one which the engines choose."""
     if meshes.device.type != "cpu":
         return 1.0
@@ -93,7 +93,7 @@ def stock_share(meshes: Meshes) -> float:
     return min(1.0, ours / stock)
 
 
-def base_bytes(meshes: Meshes) -> int:
+def base_bytes(meshes: MeshFactory) -> int:
     """What the worker holds of its device with no model: the process, its libraries and their buffers."""
     gc.collect()
     if meshes.device.type == "cuda":
@@ -127,17 +127,17 @@ def _call(
         return lambda: trainer.update(draw(), _LIKELIHOOD, 1e-6)
     new, keys = work.max_response_tokens, np.arange(work.sequences, dtype=np.uint64)
     prompts = [tokens[:-new] for tokens in draw().tokens]
-    return lambda: list(generate(replica, prompts, work.group_size, keys, Sampling(new), at))
+    return lambda: list(generate(replica, prompts, work.group_size, keys, SamplingParams(new), at))
 
 
-def _sequences(work: Work, vocab: int, random: np.random.Generator) -> Sequences:
+def _sequences(work: CallWorkload, vocab: int, random: np.random.Generator) -> TokenBatch:
     """Their total differs a little from run to run, as a real batch's does: a new size costs new kernels."""
     mean, spread = int(work.prompt_tokens), work.max_prompt_tokens - int(work.prompt_tokens)
     prompts = np.linspace(mean - spread, mean + spread, work.groups).round().astype(int)
     prompts[0] += random.integers(-spread, spread + 1)
     tokens = [random.integers(vocab, size=p + work.max_response_tokens, dtype=np.int32) for p in prompts]
     masks = [np.arange(len(each)) >= prompt for each, prompt in zip(tokens, prompts, strict=True)]
-    return Sequences(tokens, masks, np.arange(work.groups))
+    return TokenBatch(tokens, masks, np.arange(work.groups))
 
 
 def _seconds(run: Callable[[], object], mesh: Mesh) -> float:

@@ -6,22 +6,22 @@ from itertools import groupby
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from planner import report
-from planner.cluster import span
+from planner.explain import terminal
+from planner.hardware.cluster import format_devices
 from planner.plan import Plan
 
-from .. import engine_choice
 from ..errors import JobError, RunError
-from ..experiment import Experiment
+from ..experiment import engine_choice
+from ..experiment.setup import ExperimentSetup
 from .ranks import Rehearsal, rehearse
-from .script import Script
+from .script import RehearsalScript
 
 
-def run(experiment: Experiment, plan: Plan, as_json: bool) -> None:
+def rehearse_and_print(setup: ExperimentSetup, plan: Plan, as_json: bool) -> None:
     """Prints the plan and its rehearsal, and then raises if the plan should not be run."""
-    script = script_for(experiment, plan)
+    script = script_for(setup, plan)
     if not as_json:
-        Console().print(report.explain(plan, script.flow), "")
+        Console().print(terminal.explain(plan, script.flow), "")
     rehearsal = rehearse(script)
     if as_json:
         print(json.dumps(plan.to_dict() | {"rehearsal": rehearsal.to_dict()}, indent=1))
@@ -37,18 +37,21 @@ def run(experiment: Experiment, plan: Plan, as_json: bool) -> None:
         )
 
 
-def script_for(experiment: Experiment, plan: Plan) -> Script:
+def script_for(setup: ExperimentSetup, plan: Plan) -> RehearsalScript:
     if plan.cluster.hardware.kind != "gpu":
         raise JobError(
             f"--rehearse is for a plan on GPUs, and this one is for {plan.cluster}. Name your GPUs, as in "
             "cluster.device=h100 cluster.devices_per_node=8."
         )
-    program, flow = experiment._program, experiment._dataflow
-    flow = engine_choice.with_engines(flow, engine_choice.choose(program, flow, plan.cluster, plan.calls))
-    specs = {role: program.outline(role) for role in program.models}
-    for spec in (spec for spec in specs.values() if spec.shape.splittable):
-        _ = spec.numerics  # cached, so that the ranks need not import transformers
-    return Script(flow, plan, specs, "float32" if experiment._dtype == "float32" else "bfloat16")
+    resolved, flow = setup.resolved, setup.dataflow
+    flow = engine_choice.with_engines(
+        flow, engine_choice.choose_engines(resolved, flow, plan.cluster, plan.calls)
+    )
+    specs = {role: resolved.outline(role) for role in resolved.models}
+    for spec in specs.values():
+        if spec.shape.splittable:
+            _ = spec.numerics  # cached, so that the ranks need not import transformers
+    return RehearsalScript(flow, plan, specs, "float32" if setup.dtype == "float32" else "bfloat16")
 
 
 def _explain(rehearsal: Rehearsal, plan: Plan) -> RenderableType:
@@ -65,12 +68,12 @@ def _explain(rehearsal: Rehearsal, plan: Plan) -> RenderableType:
     memory, pairs = [], zip(rehearsal.peak_memory_gib, plan.peak_memory_gib, strict=True)
     for texts, run in groupby(enumerate(pairs), lambda item: tuple(f"{gib:.1f} GiB" for gib in item[1])):
         numbers = [number for number, _ in run]
-        memory.append((span(range(numbers[0], numbers[-1] + 1)), *texts))
+        memory.append((format_devices(range(numbers[0], numbers[-1] + 1)), *texts))
     calls = [(name, f"{one.launches:,}", str(one.host_syncs)) for name, one in rehearsal.counts.items()]
     return Group(
         *(Text(line, style="" if number else "bold") for number, line in enumerate(lines)),
         "",
-        report.table(("Devices", ">Traced peak", ">Estimate"), memory),
+        terminal.text_table(("Devices", ">Traced peak", ">Estimate"), memory),
         "",
-        report.table(("For a micro-batch or token of", ">Launches", ">Host syncs"), calls),
+        terminal.text_table(("For a micro-batch or token of", ">Launches", ">Host syncs"), calls),
     )

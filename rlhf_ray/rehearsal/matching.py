@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Part(NamedTuple):
+class OperationPart(NamedTuple):
     """A collective, or one message to or from `peer`."""
 
     kind: str
@@ -26,16 +26,16 @@ class Operation(NamedTuple):
     task: str
     group: str  # torch's name for it
     members: tuple[int, ...]
-    parts: tuple[Part, ...]  # one collective, or a batch of messages
+    parts: tuple[OperationPart, ...]  # one collective, or a batch of messages
 
 
 @dataclass
-class Log:
+class CollectiveLog:
     groups: list[tuple[tuple[int, ...], str]] = field(default_factory=list)  # members and backend, as created
     events: list[Operation | int] = field(default_factory=list)  # a number waits for the event at that index
 
 
-def mismatch(logs: Mapping[int, Log]) -> str | None:
+def find_mismatch(logs: Mapping[int, CollectiveLog]) -> str | None:
     """What would hang or go wrong first, if anything. A rank without a log is taken to do its part."""
     first = min(logs)
     for number, log in logs.items():
@@ -62,11 +62,11 @@ class _MismatchError(Exception):
 class _Pending:
     index: int
     operation: Operation
-    parts: list[Part]  # that have yet to end
+    parts: list[OperationPart]  # that have yet to end
 
 
 class _Rank:
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: CollectiveLog) -> None:
         self.events, self.issued = log.events, 0
         self.queues: dict[str, deque[_Pending]] = defaultdict(deque)
         self.ended: set[int] = set()
@@ -86,7 +86,7 @@ class _Rank:
     def head(self, group: str) -> _Pending | None:
         return self.queues[group][0] if group in self.queues else None
 
-    def end(self, group: str, part: Part) -> None:
+    def end(self, group: str, part: OperationPart) -> None:
         queue = self.queues[group]
         queue[0].parts.remove(part)
         if not queue[0].parts:
@@ -103,7 +103,8 @@ def _complete(ranks: Mapping[int, _Rank], number: int, group: str) -> bool:
     for part in list(head.parts):
         others = head.operation.members if part.peer is None else (part.peer,)
         theirs = {}
-        for other in (other for other in others if other != number and other in ranks):
+        traced_others = [other for other in others if other != number and other in ranks]
+        for other in traced_others:
             if (found := _counterpart(ranks[other].head(group), part, number)) is None:
                 break
             if found.what != part.what or (part.peer is None and found != part):
@@ -118,7 +119,7 @@ def _complete(ranks: Mapping[int, _Rank], number: int, group: str) -> bool:
     return moved
 
 
-def _counterpart(head: _Pending | None, part: Part, rank: int) -> Part | None:
+def _counterpart(head: _Pending | None, part: OperationPart, rank: int) -> OperationPart | None:
     """Messages between two ranks meet in their order."""
     if head is None or part.peer is None:
         return head.parts[0] if head else None
@@ -128,11 +129,11 @@ def _counterpart(head: _Pending | None, part: Part, rank: int) -> Part | None:
 def _stuck(ranks: Mapping[int, _Rank]) -> str | None:
     waits: dict[str, list[int]] = defaultdict(list)
     for number, rank in ranks.items():
-        for head in (queue[0] for queue in rank.queues.values()):
+        for head, *_ in rank.queues.values():
             size = len(head.operation.members)
             waits[f"in {head.operation.task} for the {head.parts[0]}, in a group of {size}"].append(number)
-    lines = [
-        f"rank {numbers[0]}{f' and {len(numbers) - 1} more' * (len(numbers) > 1)} {what}"
-        for what, numbers in list(waits.items())[:4]
-    ]
+    lines = []
+    for what, (first, *others) in list(waits.items())[:4]:
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"rank {first}{more} {what}")
     return f"These would wait forever: {'; '.join(lines)}." if lines else None

@@ -8,14 +8,14 @@ from unittest.mock import patch
 import torch.distributed as dist
 from torch import Tensor
 
-from .matching import Log, Operation, Part
+from .matching import CollectiveLog, Operation, OperationPart
 
 
-class Network:
+class RecordingNetwork:
     """On a real device, a rank gets copies of its own values, and zeros as messages."""
 
     def __init__(self, on_launch: Callable[[], None] = lambda: None) -> None:
-        self.log, self.task = Log(), "start-up"
+        self.log, self.task = CollectiveLog(), "start-up"
         self.communicators: set[str] = set()  # NCCL groups that have been used
         self._on_launch, self._splits = on_launch, False
         self._gloo: set[str] = set()
@@ -54,44 +54,44 @@ class Network:
         group, member = self._new_group(ranks, timeout), dist.get_rank() in ranks
         self.log.groups.append((tuple(ranks), backend or "nccl"))
         if self._splits and not (member and backend == "gloo"):
-            self._issue(dist.group.WORLD, Part("communicator split", "")).wait()
+            self._issue(dist.group.WORLD, OperationPart("communicator split", "")).wait()
         if member and backend == "gloo":
             self._gloo.add(group.group_name)
         if member and (backend == "gloo" or device_id is not None):
-            self._issue(group, Part("connection", "")).wait()
+            self._issue(group, OperationPart("connection", "")).wait()
         return group
 
     def all_gather_object(self, values: list, value: Any, group: Any) -> None:
         values[:] = [value] * len(values)
-        self._issue(group, Part("gather of objects", "")).wait()
+        self._issue(group, OperationPart("gather of objects", "")).wait()
 
-    def all_reduce(self, group: Any, tensors: list[Tensor], *_: Any) -> "_Work":
-        return self._issue(group, Part("all-reduce", _describe(tensors[0])))
+    def all_reduce(self, group: Any, tensors: list[Tensor], *_: Any) -> "_PendingWork":
+        return self._issue(group, OperationPart("all-reduce", _describe(tensors[0])))
 
-    def all_gather(self, group: Any, whole: Tensor, mine: Tensor, *_: Any) -> "_Work":
+    def all_gather(self, group: Any, whole: Tensor, mine: Tensor, *_: Any) -> "_PendingWork":
         if not whole.is_meta:
             whole.detach().view(group.size(), -1).copy_(mine.detach().flatten().clone())
-        return self._issue(group, Part("all-gather", _describe(mine)))
+        return self._issue(group, OperationPart("all-gather", _describe(mine)))
 
-    def reduce_scatter(self, group: Any, mine: Tensor, whole: Tensor, *_: Any) -> "_Work":
+    def reduce_scatter(self, group: Any, mine: Tensor, whole: Tensor, *_: Any) -> "_PendingWork":
         if not mine.is_meta:
             mine.detach().view(-1).copy_(whole.detach().view(group.size(), -1)[group.rank()])
-        return self._issue(group, Part("reduce-scatter", _describe(whole)))
+        return self._issue(group, OperationPart("reduce-scatter", _describe(whole)))
 
-    def send(self, group: Any, tensors: list[Tensor], peer: int, *_: Any) -> "_Work":
+    def send(self, group: Any, tensors: list[Tensor], peer: int, *_: Any) -> "_PendingWork":
         return self._issue(group, _message("send", tensors[0], dist.get_global_rank(group, peer)))
 
-    def recv(self, group: Any, tensors: list[Tensor], peer: int, *_: Any) -> "_Work":
+    def recv(self, group: Any, tensors: list[Tensor], peer: int, *_: Any) -> "_PendingWork":
         return self._issue(group, _message("receive", tensors[0], dist.get_global_rank(group, peer)))
 
-    def batch_isend_irecv(self, batch: Sequence[Any]) -> list["_Work"]:
+    def batch_isend_irecv(self, batch: Sequence[Any]) -> list["_PendingWork"]:
         parts = [_message("send" if op.op is dist.isend else "receive", op.tensor, op.peer) for op in batch]
         return [self._issue(batch[0].group, *parts)]
 
-    def _issue(self, group: Any, *parts: Part) -> "_Work":
+    def _issue(self, group: Any, *parts: OperationPart) -> "_PendingWork":
         events, name = self.log.events, group.group_name
         events.append(Operation(self.task, name, tuple(dist.get_process_group_ranks(group)), parts))
-        work = _Work(events, len(events) - 1)
+        work = _PendingWork(events, len(events) - 1)
         if name not in self._gloo:
             self._on_launch()
             self.communicators.add(name)
@@ -103,7 +103,7 @@ class Network:
         return work
 
 
-class _Work:
+class _PendingWork:
     def __init__(self, events: list, index: int) -> None:
         self._events, self._index = events, index
 
@@ -116,10 +116,10 @@ def _unbound(method: Callable) -> Callable:
     return lambda group, *arguments: method(group, *arguments)
 
 
-def _message(kind: str, tensor: Tensor, peer: int) -> Part:
+def _message(kind: str, tensor: Tensor, peer: int) -> OperationPart:
     if kind == "receive" and not tensor.is_meta:
         tensor.detach().zero_()
-    return Part(kind, _describe(tensor), peer)
+    return OperationPart(kind, _describe(tensor), peer)
 
 
 def _describe(tensor: Tensor) -> str:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from planner.hardware import GIB, named
+from planner.hardware.profiles import GIB, named_hardware
 
 from ..errors import RunError
 from . import rank
-from .matching import mismatch
-from .rank import Counts
-from .script import Script
+from .matching import find_mismatch
+from .rank import PassCounts
+from .script import RehearsalScript
 
 SECONDS = 1800  # for all of it
 MOST_PROCESSES = 8
@@ -24,7 +24,7 @@ class Rehearsal:
     peak_memory_gib: list[float]  # by device
     traced_devices: list[int]  # each of the others is like one of these
     groups: int
-    counts: dict[str, Counts]  # by call, on its busiest rank
+    counts: dict[str, PassCounts]  # by call, on its busiest rank
     left_out: list[str]  # calls
 
     def to_dict(self) -> dict[str, Any]:
@@ -33,11 +33,11 @@ class Rehearsal:
         return {"collectives_match": self.mismatch is None, **found, "calls": calls}
 
 
-def rehearse(script: Script) -> Rehearsal:
+def rehearse(script: RehearsalScript) -> Rehearsal:
     devices = script.plan.devices
     like = {device: _first_alike(script, device) for device in devices}
     traced = sorted({*like.values(), *_neighbours(script)})
-    processes = min(named("cpu").cores, len(traced), MOST_PROCESSES)
+    processes = min(named_hardware("cpu").cores, len(traced), MOST_PROCESSES)
     with multiprocessing.get_context("spawn").Pool(processes, _load, (script,)) as pool:
         jobs = [pool.map_async(_play, traced, 1), pool.map_async(_start_up, devices)]
         try:
@@ -50,16 +50,18 @@ def rehearse(script: Script) -> Rehearsal:
     for device in devices:
         trace = traces.get(device) or traces[like[device]]
         peaks[device] = (trace.tensor_bytes + trace.other_bytes) / GIB
-    counts = {
-        name: Counts(*map(max, zip(*found, strict=True)))
-        for name in script.plan.calls
-        if (found := [trace.counts[name] for trace in played if name in trace.counts])
-    }
-    problem = mismatch(dict(enumerate(started))) or mismatch(logs)
+    counts = {}
+    for name in script.plan.calls:
+        found = [trace.counts[name] for trace in played if name in trace.counts]
+        if found:
+            counts[name] = PassCounts(
+                max(one.launches for one in found), max(one.host_syncs for one in found)
+            )
+    problem = find_mismatch(dict(enumerate(started))) or find_mismatch(logs)
     return Rehearsal(problem, peaks, traced, len(started[0].groups), counts, script.left_out)
 
 
-def _first_alike(script: Script, device: int) -> int:
+def _first_alike(script: RehearsalScript, device: int) -> int:
     """Devices are alike if they hold the same stage of the same calls."""
 
     def stages(one: int) -> list[int | None]:
@@ -72,7 +74,7 @@ def _first_alike(script: Script, device: int) -> int:
     return next(other for other in script.plan.devices if stages(other) == own)
 
 
-def _neighbours(script: Script) -> Iterator[int]:
+def _neighbours(script: RehearsalScript) -> Iterator[int]:
     """So that each kind of group of each call has two traced members, and one pipeline is whole."""
     for at in script.plan.calls.values():
         layout = at.layout
@@ -81,17 +83,17 @@ def _neighbours(script: Script) -> Iterator[int]:
         yield at.devices[layout.rank(layout.dp - 1, 0, layout.pp - 1)]
 
 
-_script: Script  # of a process of the pool
+_script: RehearsalScript  # of a process of the pool
 
 
-def _load(script: Script) -> None:
+def _load(script: RehearsalScript) -> None:
     global _script
     _script = script
 
 
-def _play(device: int) -> rank.Trace:
+def _play(device: int) -> rank.RankTrace:
     try:
-        return rank.play(_script, device)
+        return rank.play_rank(_script, device)
     except Exception:
         raise RunError(f"The rehearsal of device {device} failed:\n{traceback.format_exc()}") from None
 

@@ -10,25 +10,25 @@ from typing import Any
 import networkx as nx
 import numpy as np
 
-from planner import tasks
-from planner.cost import rank_sequences, updates
-from planner.graph import Call, Dataflow
+from planner.dataflow import tasks
+from planner.dataflow.graph import Call, Dataflow
+from planner.dataflow.workload import longest_lengths
+from planner.estimator.call_time import rank_sequences, update_count
 from planner.plan import Plan
-from planner.workload import longest
 
-from ..columns import Columns
-from ..engines.messages import AdamW, Outputs, Sampling
-from ..engines.vllm import Settings
+from ..engines.messages import AdamWConfig, Outputs, SamplingParams
+from ..engines.vllm.engine import VllmSettings
+from ..graph.columns import Columns
+from ..graph.nodes import BATCH, GenerateNode, InferNode, Sequences, TrainNode, Value
 from ..models.spec import ModelSpec
-from ..nodes import BATCH, Generate, Infer, Sequences, Train, Value
-from ..runtime.calls import Request
-from ..runtime.deployment import Deployment
+from ..worker.calls import CallRequest
+from ..worker.deployment import Deployment
 
 STOP = 0  # the token that ends a response
 
 
 @dataclass(frozen=True)
-class Script:
+class RehearsalScript:
     """Calls on a stock forward pass are left out: transformers reads values, which meta tensors lack."""
 
     flow: Dataflow  # with its engines chosen
@@ -43,12 +43,12 @@ class Script:
     @cached_property
     def deployment(self) -> Deployment:
         flow, plan = self.flow, self.plan
-        found = tasks.replicas(flow, plan.calls)
+        found = tasks.replicas_by_call(flow, plan.calls)
         replicas = {name: replica for name, replica in found.items() if name not in self.left_out}
         roles = {replica.model for replica in replicas.values()}
         return Deployment(
             self.specs,
-            {role: AdamW() for role in roles if flow.trainer(role)},
+            {role: AdamWConfig() for role in roles if flow.trainer(role)},
             {role: 0.99 for role in roles if flow.models[role].follows},
             self.dtype,
             plan.calls,
@@ -60,7 +60,7 @@ class Script:
     @cached_property
     def order(self) -> list[tasks.Task]:
         """The tasks that take devices, in one of the orders in which the driver may send them."""
-        graph = tasks.lower(replace(self.flow, chunks=1), self.plan.calls)
+        graph = tasks.lower_to_tasks(replace(self.flow, chunks=1), self.plan.calls)
         later: dict[str, list[str]] = {}
         same_step = nx.DiGraph((source, target) for source, target, lag in graph.edges(data="lag") if not lag)
         for name, task in graph.nodes(data="task"):
@@ -74,25 +74,25 @@ class Script:
             task for task in steps if task.devices and (task.call or task.target).name not in self.left_out
         ]
 
-    def inputs(self, call: Call) -> tuple[Request, Columns]:
+    def inputs(self, call: Call) -> tuple[CallRequest, Columns]:
         """One mini-batch, with a loss that stands for the algorithm's."""
         role, size = str(call.model), call.work.group_size
         if call.kind == "generate":
             generation: Any = SimpleNamespace(samples_per_prompt=size)
-            node = Generate(call.name, role, Value(BATCH, "tokens"), generation, staleness=0)
-            sampling = Sampling(sum(longest(call.work)), stop_ids=(STOP,))
-            return Request(node, sampling), {node.prompts.key: self._prompts(call)}
+            node = GenerateNode(call.name, role, Value(BATCH, "tokens"), generation, staleness=0)
+            sampling = SamplingParams(sum(longest_lengths(call.work)), stop_ids=(STOP,))
+            return CallRequest(node, sampling), {node.prompts.key: self._prompts(call)}
         sequences = Sequences(Value(BATCH, "tokens", size), Value(BATCH, "trained", size))
         columns = dict(zip((sequences.tokens.key, sequences.trained.key), self._samples(call), strict=True))
         if call.kind == "train":
-            train = Train(call.name, role, sequences, _loss, {}, "token", 1, 1, None, None, None)
-            return Request(train, None), columns
+            train = TrainNode(call.name, role, sequences, _loss, {}, "token", 1, 1, None, None, None)
+            return CallRequest(train, None), columns
         output = "values" if self.flow.shape(call).labels else "logprobs"
-        return Request(Infer(call.name, role, sequences, output, call.base_only), None), columns  # type: ignore[arg-type]
+        return CallRequest(InferNode(call.name, role, sequences, output, call.base_only), None), columns  # type: ignore[arg-type]
 
     def _prompts(self, call: Call) -> dict:
         """Long ones that fill a prefill on every stage, and short ones that fill the rest of the decode step."""
-        at, length = self.plan.calls[call.name], longest(call.work)[0]
+        at, length = self.plan.calls[call.name], longest_lengths(call.work)[0]
         long = at.layout.dp * at.layout.pp * max(1, at.micro_batch_tokens // length)
         return {
             (row, 0): self._tokens(call, row, length if row < long else 1) for row in range(call.work.groups)
@@ -101,7 +101,7 @@ class Script:
     def _samples(self, call: Call) -> tuple[dict, dict]:
         """Enough to fill a pipeline with full micro-batches, if a mini-batch has that many."""
         at, work = self.plan.calls[call.name], call.work
-        budget, (prompt, response), fit = at.micro_batch_tokens, longest(work), 1
+        budget, (prompt, response), fit = at.micro_batch_tokens, longest_lengths(work), 1
         if prompt + response < budget:  # mean lengths, shortened so that whole groups or samples fill it
             prompt, response = max(1, round(work.prompt_tokens)), max(1, round(work.response_tokens))
             fit = ceil(budget / (prompt + work.group_size * response))
@@ -110,7 +110,7 @@ class Script:
             samples = work.group_size if fit > 1 else min(work.group_size, ceil(room / response))
             response = max(1, room // samples)
         # Any rank may be the one that gets the most.
-        given = ceil(work.groups / (updates(work) if call.kind == "train" else 1) / at.layout.dp)
+        given = ceil(work.groups / (update_count(work) if call.kind == "train" else 1) / at.layout.dp)
         passes = min(ceil(given / fit), at.layout.pp + 1 if call.kind == "train" else 2)
         tokens, trained = {}, {}
         for row in range(at.layout.dp * passes * min(given, fit)):
@@ -123,15 +123,12 @@ class Script:
     def _tokens(self, call: Call, seed: int, length: int) -> np.ndarray:
         return np.random.default_rng(seed).integers(1, self.flow.shape(call).vocab, length, np.int32)
 
-    def _settings(self, replica: tasks.Replica) -> Settings:
-        spec, at, work = (
-            self.specs[replica.model],
-            self.plan.calls[replica.name],
-            self.flow.call(replica.name).work,
-        )
-        sizes = sum(longest(work)), rank_sequences(work.sequences, at.layout), at.kv_cache_tokens or 0
+    def _settings(self, replica: tasks.ReplicaSpec) -> VllmSettings:
+        spec, at = self.specs[replica.model], self.plan.calls[replica.name]
+        work = self.flow.call(replica.name).work
+        sizes = sum(longest_lengths(work)), rank_sequences(work.sequences, at.layout), at.kv_cache_tokens or 0
         trained = self.flow.trainer(replica.model) is not None
-        return Settings(
+        return VllmSettings(
             spec, self.dtype, at.layout.tp, spec.shape.vocab, *sizes, at.micro_batch_tokens, trained
         )
 

@@ -8,19 +8,21 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from planner import shards, vllm
-from planner.machine import Machine
-from planner.memory import held_bytes, peak_working_bytes, shares
+from planner.engines import vllm
+from planner.estimator.engine_costs import ENGINE_COSTS
+from planner.estimator.machine import Machine
+from planner.estimator.memory import peak_working_bytes, rank_sizes_for, resident_bytes
+from planner.geometry import shards
 
 from ..engines import offload
-from ..engines.generation import graphs
+from ..engines.generation import cuda_graphs
 from ..engines.messages import Response
 from ..engines.replica import Replica
-from ..engines.vllm import Settings
-from ..engines.vllm_weights import views
-from ..models.collectives import Group
-from ..models.decoder import Stage
-from .script import Script
+from ..engines.vllm.engine import VllmSettings
+from ..engines.vllm.weights import bucket_views
+from ..models.collectives import CommGroup
+from ..models.decoder import PipelineStage
+from .script import RehearsalScript
 from .tracer import Tracer
 
 
@@ -30,21 +32,31 @@ class VllmStandIn:
     failed = False
 
     def __init__(
-        self, script: Script, device: torch.device, settings: Settings, devices: range, peers: Group, *_: Any
+        self,
+        script: RehearsalScript,
+        device: torch.device,
+        settings: VllmSettings,
+        devices: range,
+        peers: CommGroup,
+        *_: Any,
     ) -> None:
         self.settings, self.devices, self.peers, self._device = settings, devices, peers, device
         engines = script.deployment.engines
         name = next(each.name for each in engines if engines[each] == settings and devices[0] in each.devices)
         call, at, shape = script.flow.call(name), script.plan.calls[name], settings.spec.shape
-        machine = vllm.machine_for(
+        costs = ENGINE_COSTS["vllm"]
+        machine = costs.machine_for(
             Machine.of(script.plan.cluster, getattr(torch, script.dtype).itemsize), call
         )
         self._sizes = {
-            "weights": held_bytes(machine, "generate", shares(machine, shape, at).stages[0], at).weights,
+            "weights": resident_bytes(
+                machine, "generate", rank_sizes_for(machine, shape, at).stages[0], at
+            ).weights,
             "cache": peak_working_bytes(machine, "generate", shape, call.work, at),
-            "staging": vllm.staging_bytes(machine, call, shape),
+            "staging": costs.staging_bytes(machine, shape),
         }
-        self._process, self._held = self._bytes(vllm.process_bytes(machine, call)), dict[str, Tensor]()
+        self._process = self._bytes(costs.kept_bytes(machine, call, shape, at))
+        self._held: dict[str, Tensor] = {}
 
     def generate(self, *_: Any, **__: Any) -> Iterator[Response]:
         self._wake("weights", "cache")
@@ -53,9 +65,9 @@ class VllmStandIn:
     def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:
         self._wake("weights")
         shape, staging = self.settings.spec.shape, self._bytes(self._sizes["staging"]).view(dtype)
-        dims = shards.tensors(shape)
-        for names in vllm.buckets(shape, dtype.itemsize):
-            gather(views(staging, {name: dims[name] for name in names}))
+        dims = shards.logical_tensors(shape)
+        for names in vllm.weight_buckets(shape, dtype.itemsize):
+            gather(bucket_views(staging, {name: dims[name] for name in names}))
 
     def sleep(self) -> None:
         self._held = {}
@@ -79,28 +91,30 @@ def on_meta(tracer: Tracer) -> Iterator[None]:
 
     meta = torch.device("meta")
     replacements = [
-        (offload, "pinned", pinned),
-        (torch, "meta", torch.cpu),  # FSDP asks the device's module for streams
+        (offload, "pinned_buffers", pinned),
         # On a GPU too, a model is built and sharded on the meta device, and only then gets memory.
-        (Stage, "__init__", tracer.elsewhere()(Stage.__init__)),
-        (Replica, "_shard", tracer.elsewhere()(Replica._shard)),
+        (PipelineStage, "__init__", tracer.elsewhere()(PipelineStage.__init__)),
+        (Replica, "shard", tracer.elsewhere()(Replica.shard)),
         (_fully_shard, "_get_device_from_mesh", lambda _: meta),
         (_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),
     ]
     with ExitStack() as stack:
         for owner, name, value in replacements:
-            stack.enter_context(patch.object(owner, name, value, create=True))
-        stack.enter_context(patch.dict(graphs.RECORDERS, meta=lambda _: _recorder(tracer)))
+            stack.enter_context(patch.object(owner, name, value))
+        stack.enter_context(
+            patch.object(torch, "meta", torch.cpu, create=True)
+        )  # where FSDP asks for streams
+        stack.enter_context(patch.dict(cuda_graphs.RECORDERS, meta=lambda _: _recorder(tracer)))
         yield
 
 
-def _recorder(tracer: Tracer) -> graphs.Recorder | None:
+def _recorder(tracer: Tracer) -> cuda_graphs.GraphRecorder | None:
     """A replay runs its step again, in a pool of memory that stays as large as the largest step needs."""
-    if not graphs.PAGED_ATTENTION.usable(torch.device("meta")):
+    if not cuda_graphs.PAGED_ATTENTION.usable(torch.device("meta")):
         return None
     pool = torch.empty(0, dtype=torch.uint8, device="meta").untyped_storage()
 
-    def record(step: graphs.Step) -> graphs.Step:
+    def record(step: cuda_graphs.DecodeStep) -> cuda_graphs.DecodeStep:
         peak, tracer.peak = tracer.peak, tracer.live
         step()
         needed, tracer.peak = tracer.peak - tracer.live, max(peak, tracer.peak)

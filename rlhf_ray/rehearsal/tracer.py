@@ -90,11 +90,8 @@ class Tracer(TorchDispatchMode):
         if func is aten.copy_.default:
             source, target, waits = args[1], args[0].device, not (args[2:] and args[2])
         elif func is aten._to_copy.default:
-            source, target, waits = (
-                args[0],
-                kwargs.get("device") or args[0].device,
-                not kwargs.get("non_blocking"),
-            )
+            source, waits = args[0], not kwargs.get("non_blocking")
+            target = kwargs.get("device") or source.device
         else:
             return None
         self.syncs += waits and source.device != target
@@ -111,8 +108,9 @@ class Tracer(TorchDispatchMode):
             result = _run(function, args, {})
         finally:
             self._fused = before
-        for tensor in () if before else _leaves(result):
-            self._hold(tensor)
+        if not before:
+            for tensor in _leaves(result):
+                self._hold(tensor)
         return result
 
     def _hold(self, tensor: Tensor) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..errors import JobError
-from ..files import atomic_file
+from ..util.files import atomic_file
 
 __all__ = ["write_report"]
 
@@ -14,9 +14,9 @@ def write_report(run: Path) -> Path:
         raise JobError(
             f"{run} is not a run: it has no run.json. Give the `output` folder of `rlhf-ray train`."
         )
-    from .page import page
+    from .page import report_page
 
-    text = page(run)
+    text = report_page(run)
     with atomic_file(run / "report.html") as partial:
         partial.write_text(text, encoding="utf-8", errors="replace")
     return run / "report.html"

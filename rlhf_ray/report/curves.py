@@ -40,7 +40,8 @@ class Chart:
 def read_series(path: Path) -> dict[str, Series]:
     """By metric. A line that a crash cut short is left out, and so is a null."""
     steps: dict[int, dict] = {}
-    for text in path.read_bytes().splitlines() if path.exists() else []:
+    stored = path.read_bytes() if path.exists() else b""
+    for text in stored.splitlines():
         try:
             line = json.loads(text)
             steps[int(line.pop("step"))] = line

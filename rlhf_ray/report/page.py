@@ -7,23 +7,23 @@ from typing import Any, TypeVar
 import numpy as np
 import yaml
 
-from planner.page import PALETTE, templates, timeline_svg
-from planner.plan import Plan, Span
-from planner.report import duration
+from planner.explain.page import PALETTE, template_environment, timeline_svg
+from planner.explain.terminal import format_seconds
+from planner.plan import Plan, TimelineSpan
 
 from . import curves, timing
 from .curves import Series, number
 from .samples import read_samples
 
-Read = TypeVar("Read")
+Loaded = TypeVar("Loaded")
 
-_templates = templates("rlhf_ray.report", number=number, curves=curves)
+_templates = template_environment("rlhf_ray.report", number=number, curves=curves)
 
 
-def page(run: Path) -> str:
+def report_page(run: Path) -> str:
     problems: list[str] = []
 
-    def read(name: str, reader: Callable[[Path], Read]) -> Read | None:
+    def read(name: str, reader: Callable[[Path], Loaded]) -> Loaded | None:
         try:
             return reader(run / name) if (run / name).exists() else None
         except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
@@ -81,22 +81,22 @@ def _tiles(
             (step, first), (_, latest) = series[name][[0, -1]]
             tiles.append((name, number(latest), f"from {number(first)} at step {step:.0f}"))
     if len(seconds):
-        predicted = f"predicted {duration(plan.step_seconds)}" if plan else ""
+        predicted = f"predicted {format_seconds(plan.step_seconds)}" if plan else ""
         # Not the median: with a lag on shared devices, long and short steps alternate. The first step warms up.
         steady = seconds[1:] if len(seconds) > 1 else seconds
-        tiles.append(("mean step", duration(float(steady[:, 1].mean())), predicted))
+        tiles.append(("mean step", format_seconds(float(steady[:, 1].mean())), predicted))
     return tiles
 
 
 def _long_duration(seconds: float) -> str:
     if seconds >= 5400:
         return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 90 else duration(seconds)
+    return f"{seconds / 60:.1f} min" if seconds >= 90 else format_seconds(seconds)
 
 
-def _timelines(plan: Plan | None, trace: Mapping[int, list[Span]]) -> dict[str, Any]:
+def _timelines(plan: Plan | None, trace: Mapping[int, list[TimelineSpan]]) -> dict[str, Any]:
     """Both drawings have one scale, and the same colours."""
-    step, seconds = timing.typical_step(trace) if trace else None, timing.task_seconds(trace)
+    step, seconds = timing.typical_step(trace) if trace else None, timing.median_task_seconds(trace)
     predicted, measured = plan.timeline if plan else (), [] if step is None else timing.timeline(trace[step])
     calls = list(plan.calls if plan else seconds)
     end = max((task.end for task in (*predicted, *measured)), default=0.0)

@@ -14,7 +14,7 @@ MAX_PROMPT_CHARACTERS, MAX_RESPONSE_CHARACTERS = 500, 1500
 
 
 @dataclass(frozen=True)
-class Shown:
+class ShownSample:
     rank: str  # "best", "worst", or nothing where there are no rewards
     row: int
     reward: float | None
@@ -22,7 +22,7 @@ class Shown:
     response: str
 
 
-def read_samples(folder: Path) -> dict[int, list[Shown]]:
+def read_samples(folder: Path) -> dict[int, list[ShownSample]]:
     """By step. Only two files are opened, however long the run."""
     files = sorted(folder.glob("step-*.parquet"), key=lambda file: (len(file.name), file.name))
     return {rows[0]["step"]: _choose(rows) for rows in map(_first_rows, (files, reversed(files))) if rows}
@@ -39,13 +39,13 @@ def _first_rows(files: Iterable[Path]) -> list[dict[str, Any]]:
     return []
 
 
-def _choose(rows: list[dict[str, Any]]) -> list[Shown]:
+def _choose(rows: list[dict[str, Any]]) -> list[ShownSample]:
     scored = [row for row in rows if row["reward"] is not None and math.isfinite(row["reward"])]
     scored.sort(key=lambda row: -row["reward"])
     best = min(EACH, (len(scored) + 1) // 2)
     ranked = [("best", row) for row in scored[:best]] + [("worst", row) for row in scored[best:][-EACH:]]
     return [
-        Shown(
+        ShownSample(
             rank,
             row["row"],
             row["reward"] if rank else None,

@@ -6,37 +6,41 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from planner.plan import Span
+from planner.plan import TimelineSpan
+
+from ..driver.events import TaskEvent, task_seconds
 
 RECENT_STEPS = 20
 MAX_LANES = 8  # with more devices than this, a task is one bar from its first rank's start to its last's end
 
 
-def read_trace(path: Path) -> dict[int, list[Span]]:
+def read_trace(path: Path) -> dict[int, list[TimelineSpan]]:
     """By step, a span for each task on each device. A map on the driver has no device."""
     steps = defaultdict(list)
     for event in json.loads(path.read_bytes())["traceEvents"]:
         if event["ph"] == "X" and "step" in event.get("args", ()):
             devices, start = () if event["pid"] else (event["tid"],), event["ts"] / 1e6
             steps[event["args"]["step"]].append(
-                Span(event["name"], devices, start, start + event["dur"] / 1e6)
+                TimelineSpan(event["name"], devices, start, start + event["dur"] / 1e6)
             )
     return steps
 
 
-def recent(trace: Mapping[int, list[Span]], planned: Collection[int]) -> dict[int, list[Span]]:
+def recent(
+    trace: Mapping[int, list[TimelineSpan]], planned: Collection[int]
+) -> dict[int, list[TimelineSpan]]:
     """The latest steps, of those that ran under the plan in force if there are any."""
     steps = [step for step in sorted(trace) if step in planned] or sorted(trace)
     return {step: trace[step] for step in steps[-RECENT_STEPS:]}
 
 
-def typical_step(trace: Mapping[int, list[Span]]) -> int:
+def typical_step(trace: Mapping[int, list[TimelineSpan]]) -> int:
     """The one of median length."""
     lengths = {step: max(s.end for s in spans) - min(s.start for s in spans) for step, spans in trace.items()}
     return sorted(lengths, key=lengths.__getitem__)[(len(lengths) - 1) // 2]
 
 
-def timeline(spans: Sequence[Span]) -> list[Span]:
+def timeline(spans: Sequence[TimelineSpan]) -> list[TimelineSpan]:
     """One step's spans, from its own start."""
     origin = min(span.start for span in spans)
     apart = len({span.devices for span in spans if span.devices}) <= MAX_LANES
@@ -44,7 +48,7 @@ def timeline(spans: Sequence[Span]) -> list[Span]:
     for number, span in enumerate(sorted(spans, key=lambda span: span.start)):
         bars[span.name, number if apart and span.devices else None].append(span)
     return [
-        Span(
+        TimelineSpan(
             name,
             tuple(sorted({device for span in own for device in span.devices})),
             own[0].start - origin,
@@ -54,14 +58,15 @@ def timeline(spans: Sequence[Span]) -> list[Span]:
     ]
 
 
-def task_seconds(trace: Mapping[int, list[Span]]) -> dict[str, float]:
+def median_task_seconds(trace: Mapping[int, list[TimelineSpan]]) -> dict[str, float]:
     """For each task on devices, the median over steps of the time that its slowest device took."""
     slowest: dict[str, list[float]] = defaultdict(list)
-    for spans in trace.values():
-        busy: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        for span in spans:
-            for device in span.devices:
-                busy[span.name][device] += span.end - span.start
-        for name, devices in busy.items():
-            slowest[name].append(max(devices.values()))
+    for step, spans in trace.items():
+        events = [
+            TaskEvent(span.name, step, device, span.start, span.end)
+            for span in spans
+            for device in span.devices
+        ]
+        for name, seconds in task_seconds(events).items():
+            slowest[name].append(seconds)
     return {name: median(seconds) for name, seconds in slowest.items()}

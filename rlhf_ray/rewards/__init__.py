@@ -3,15 +3,15 @@
 from .functions import FunctionReward
 from .http import HttpReward
 from .models import classifier_ids, classifier_scores
-from .scores import Reward, Sample, Scores, combine
+from .scores import RewardSample, RewardScorer, Scores, combine_scores
 
 __all__ = [
     "FunctionReward",
     "HttpReward",
-    "Reward",
-    "Sample",
+    "RewardSample",
+    "RewardScorer",
     "Scores",
     "classifier_ids",
     "classifier_scores",
-    "combine",
+    "combine_scores",
 ]

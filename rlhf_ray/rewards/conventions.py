@@ -10,9 +10,9 @@ from typing import Any
 
 from ..data.text_files import plain_name
 from ..errors import JobError
-from ..user_code import user_traceback
-from .replies import Failure, Reply, mean_metric, read_reply
-from .scores import Sample
+from ..util.user_code import user_traceback
+from .replies import ScoreFailure, ScoreReply, mean_metric, read_reply
+from .scores import RewardSample
 
 _LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -21,7 +21,7 @@ _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
 
 
 @dataclass(frozen=True)
-class Call:
+class RewardInput:
     """What a reward may see of one sample."""
 
     prompt: Any
@@ -32,7 +32,7 @@ class Call:
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, sample: Sample) -> "Call":
+    def of(cls, sample: RewardSample) -> "RewardInput":
         example = sample.example
         query = example.prompt_text + sample.response_with_specials
         ids = [int(token) for token in sample.response_ids]
@@ -44,7 +44,7 @@ def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str
     return [column for name in (*first, *_LABEL_COLUMNS) for column in columns if plain_name(column) == name]
 
 
-def label(call: Call, columns: Sequence[str], default: Any = None) -> Any:
+def label(call: RewardInput, columns: Sequence[str], default: Any = None) -> Any:
     for column in columns:
         value = call.columns.get(column)
         if plain_name(column) == "reward_model":
@@ -54,7 +54,7 @@ def label(call: Call, columns: Sequence[str], default: Any = None) -> Any:
     return default
 
 
-def openrlhf_arguments(calls: Sequence[Call], columns: Sequence[str]) -> tuple[list[Any], ...]:
+def openrlhf_arguments(calls: Sequence[RewardInput], columns: Sequence[str]) -> tuple[list[Any], ...]:
     """Queries, prompts and labels. As in OpenRLHF, data without labels gives empty strings."""
     sources = label_columns(columns, first=("label", "labels"))
     labels = [label(call, sources, default="") for call in calls]
@@ -92,7 +92,7 @@ class UserFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._check()
 
-    def __call__(self, calls: Sequence[Call], step: int) -> Reply:
+    def __call__(self, calls: Sequence[RewardInput], step: int) -> ScoreReply:
         logged: list[tuple[str, float]] = []
         returned: Any
         if self.per_sample and self.is_async:
@@ -111,7 +111,7 @@ class UserFunction:
         else:
             returned = self._invoke({**self._lists(calls), **self._trl_arguments(calls, step, logged)}, {})
         reply = read_reply(self._wait(returned), len(calls))
-        return Reply(reply.scores, reply.metrics + logged)
+        return ScoreReply(reply.scores, reply.metrics + logged)
 
     def _check(self) -> None:
         names = list(self._named)
@@ -162,11 +162,11 @@ class UserFunction:
     def _wait(self, returned: Any) -> Any:
         return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
 
-    def _lists(self, calls: Sequence[Call]) -> dict[str, list[Any]]:
+    def _lists(self, calls: Sequence[RewardInput]) -> dict[str, list[Any]]:
         return {name: [call.columns.get(column) for call in calls] for name, column in self._sources.items()}
 
     def _trl_arguments(
-        self, calls: Sequence[Call], step: int, logged: list[tuple[str, float]]
+        self, calls: Sequence[RewardInput], step: int, logged: list[tuple[str, float]]
     ) -> dict[str, Any]:
         def log(name: str, value: Any) -> None:
             logged.extend(mean_metric(name, value))
@@ -186,7 +186,7 @@ class UserFunction:
             "log_extra": lambda column, values: log(column, values),
         }
 
-    def _verl_arguments(self, call: Call) -> dict[str, Any]:
+    def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
         return {
             "data_source": call.columns.get(self._sources.get("data_source", "")),
             "solution_str": call.response,
@@ -194,24 +194,24 @@ class UserFunction:
             "extra_info": call.columns.get(self._sources.get("extra_info", "")) or {},
         }
 
-    def _one(self, call: Call) -> Any:
+    def _one(self, call: RewardInput) -> Any:
         columns = {name: call.columns.get(column) for name, column in self._sources.items()}
         return self._invoke(self._verl_arguments(call), columns)
 
-    def _guarded(self, call: Call) -> Any:
+    def _guarded(self, call: RewardInput) -> Any:
         try:
             return self._wait(self._one(call))
         except Exception as error:
-            return Failure(user_traceback(error))
+            return ScoreFailure(user_traceback(error))
 
-    async def _gather(self, calls: Sequence[Call]) -> list[Any]:
-        async def guarded(call: Call) -> Any:
+    async def _gather(self, calls: Sequence[RewardInput]) -> list[Any]:
+        async def guarded(call: RewardInput) -> Any:
             limit = asyncio.timeout(self._timeout)
             try:
                 async with limit:
                     return await self._one(call)
             except Exception as error:
-                return Failure(timed_out(self._timeout) if limit.expired() else user_traceback(error))
+                return ScoreFailure(timed_out(self._timeout) if limit.expired() else user_traceback(error))
 
         return await asyncio.gather(*map(guarded, calls))
 

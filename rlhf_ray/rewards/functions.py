@@ -10,11 +10,11 @@ from typing import Any
 import cloudpickle
 
 from ..errors import JobError
-from .conventions import Call
+from .conventions import RewardInput
 from .process import RewardProcess
-from .replies import Failure, Reply
-from .scores import Sample, Scores
-from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, Scorer
+from .replies import ScoreFailure, ScoreReply
+from .scores import RewardSample, Scores
+from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
 
 _MAX_DEFAULT_PROCESSES = 8
 _ASYNC_CHUNK = 32  # samples that one process awaits together
@@ -45,7 +45,7 @@ class FunctionReward:
         self.chunked = chunk_size is not None
         if processes is not None and processes < 1:
             raise JobError(f"Reward {self.name}: processes is {processes}; it must be at least 1.")
-        self._scorer = Scorer(self.name, timeout, chunk_size, max_failure_rate)
+        self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
         self._target, self._settings = target, (tuple(columns), dict(kwargs or {}), timeout, max_steps)
         self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, processes
         self._processes: list[RewardProcess] = []
@@ -70,13 +70,13 @@ class FunctionReward:
                 raise JobError(f"Reward {self.name}: {error}") from None
             raise
 
-    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
         self.start()
         idle: LifoQueue[RewardProcess] = LifoQueue()
         for process in self._processes:
             idle.put(process)
 
-        def attempt(calls: list[Call], _first: bool) -> Reply | Failure:
+        def attempt(calls: list[RewardInput], _first: bool) -> ScoreReply | ScoreFailure:
             process = idle.get()  # never waits: there are as many threads as processes
             try:
                 return process.call(calls, step, self._timeout + self._grace_seconds)

@@ -10,10 +10,10 @@ from http.client import HTTPException
 from urllib.parse import urlsplit
 
 from ..errors import JobError, RunError
-from .conventions import Call, openrlhf_arguments, timed_out
-from .replies import Failure, Reply, read_reply
-from .scores import Sample, Scores
-from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, Scorer
+from .conventions import RewardInput, openrlhf_arguments, timed_out
+from .replies import ScoreFailure, ScoreReply, read_reply
+from .scores import RewardSample, Scores
+from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
 
 _CONNECTIONS = 8
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
@@ -56,20 +56,20 @@ class HttpReward:
         self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
         self._columns, self._timeout, self._retries = tuple(columns), timeout, retries
         self._chunk_size = chunk_size
-        self._scorer = Scorer(self.name, timeout, chunk_size, max_failure_rate)
+        self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
         self._closed = False
 
     def start(self) -> None:
         """The server is not asked yet: it may still be starting, and requests are retried."""
         self._closed = False
 
-    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
         return self._scorer.score(samples, self._attempt, self._chunk_size, _CONNECTIONS)
 
     def close(self) -> None:
         self._closed = True
 
-    def _attempt(self, calls: list[Call], first: bool) -> Reply | Failure:
+    def _attempt(self, calls: list[RewardInput], first: bool) -> ScoreReply | ScoreFailure:
         """The parts of a failed request get one try each, which keeps an outage short."""
         queries, prompts, labels = openrlhf_arguments(calls, self._columns)
         body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
@@ -81,7 +81,7 @@ class HttpReward:
             result, retry = self._request(body, len(calls))
         return result
 
-    def _request(self, body: bytes, count: int) -> tuple[Reply | Failure, bool]:
+    def _request(self, body: bytes, count: int) -> tuple[ScoreReply | ScoreFailure, bool]:
         """The result, and whether trying again could change it."""
         if self._closed:
             raise RunError("was closed.")
@@ -90,11 +90,13 @@ class HttpReward:
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
             if isinstance(error, TimeoutError):
-                return Failure(f"{self._shown}: {timed_out(self._timeout)}"), True
-            return Failure(f"{self._shown} cannot be reached: {cause}", divisible=False), True
+                return ScoreFailure(f"{self._shown}: {timed_out(self._timeout)}"), True
+            return ScoreFailure(f"{self._shown} cannot be reached: {cause}", divisible=False), True
         shown = content[:1000].decode(errors="replace")
         if status >= 300:
-            failure = Failure(f"{self._shown} answered HTTP {status}: {shown}", status in _ABOUT_THE_SAMPLES)
+            failure = ScoreFailure(
+                f"{self._shown} answered HTTP {status}: {shown}", status in _ABOUT_THE_SAMPLES
+            )
             return failure, status >= 500 or status in _WORTH_RETRYING
         try:
             returned = json.loads(content)
@@ -102,7 +104,7 @@ class HttpReward:
             returned = None
         if not isinstance(returned, dict) or "rewards" not in returned:
             reason = f'{self._shown} answered {shown!r}, which is not JSON with "rewards".'
-            return Failure(reason, divisible=False), True
+            return ScoreFailure(reason, divisible=False), True
         return read_reply(returned, count), False
 
     def _post(self, body: bytes) -> tuple[int, bytes]:

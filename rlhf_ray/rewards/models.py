@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.chat import Chat
+from ..data.chat import ChatTemplate
 from ..data.encode import added_tokens
 from ..data.example import BrokenRow
 from ..errors import RunError
-from .scores import Sample
+from .scores import RewardSample
 
 
 def classifier_ids(
-    samples: Sequence[Sample], tokenizer: Any, max_tokens: int | None
+    samples: Sequence[RewardSample], tokenizer: Any, max_tokens: int | None
 ) -> list[NDArray[np.int32]]:
     """Prompt and response as the reward model saw its training data, with special tokens exactly once.
 
@@ -47,7 +47,7 @@ def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np
     return np.exp(logits[:, label] - np.logaddexp.reduce(logits, axis=1))
 
 
-def _text(sample: Sample, tokenizer: Any) -> tuple[str, bool]:
+def _text(sample: RewardSample, tokenizer: Any) -> tuple[str, bool]:
     """The text, and whether the reward model's chat template made it. Never the policy's own markup."""
     prompt = sample.example.prompt
     if isinstance(prompt, str):
@@ -59,6 +59,6 @@ def _text(sample: Sample, tokenizer: Any) -> tuple[str, bool]:
     if not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages), False
     try:
-        return Chat(tokenizer, {}).render(messages), True
+        return ChatTemplate(tokenizer, {}).render(messages), True
     except BrokenRow as error:
         raise RunError(f"{sample.example.where}: for the reward model, {error}.") from None

@@ -11,8 +11,8 @@ from multiprocessing import Pipe
 from typing import Any
 
 from ..errors import JobError, RunError
-from .conventions import Call, timed_out
-from .replies import Failure, Reply
+from .conventions import RewardInput, timed_out
+from .replies import ScoreFailure, ScoreReply
 from .worker import kill_tree
 
 LOAD_SECONDS = 300.0
@@ -55,11 +55,11 @@ class RewardProcess:
         if isinstance(reply, JobError):
             self._kill()
             raise reply
-        if isinstance(reply, Failure):
+        if isinstance(reply, ScoreFailure):
             raise JobError(f"it did not load. {reply.reason}")
         return reply
 
-    def call(self, calls: list[Call], step: int, timeout: float) -> Reply | Failure:
+    def call(self, calls: list[RewardInput], step: int, timeout: float) -> ScoreReply | ScoreFailure:
         child = self._child
         if child is None or child.poll() is not None:
             self._kill()
@@ -89,9 +89,9 @@ class RewardProcess:
         except (EOFError, OSError):
             status = self._kill(grace_seconds=1)
             how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-            return Failure(f"Its process died with {how}.")
+            return ScoreFailure(f"Its process died with {how}.")
         self._kill()
-        return Failure(if_late)
+        return ScoreFailure(if_late)
 
     def _kill(self, grace_seconds: float = 0) -> int:
         with self._lock:

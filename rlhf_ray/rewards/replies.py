@@ -11,7 +11,7 @@ from ..errors import RunError
 
 
 @dataclass(frozen=True)
-class Failure:
+class ScoreFailure:
     """Why a sample, or a whole call, has no score."""
 
     reason: str
@@ -19,12 +19,12 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Reply:
-    scores: list[float | Failure | None]
+class ScoreReply:
+    scores: list[float | ScoreFailure | None]
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
 
-def read_reply(returned: Any, count: int) -> Reply:
+def read_reply(returned: Any, count: int) -> ScoreReply:
     """A list with a number, None, or dict with `score` for each sample; or a dict with `rewards`."""
     metrics: list[tuple[str, float]] = []
     if isinstance(returned, Mapping) and "rewards" in returned:
@@ -47,7 +47,7 @@ def read_reply(returned: Any, count: int) -> Reply:
             metrics += [
                 m for name, value in item.items() if name != "score" for m in mean_metric(name, value)
             ]
-    return Reply([_score(item) for item in items], metrics)
+    return ScoreReply([_score(item) for item in items], metrics)
 
 
 def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:
@@ -58,14 +58,14 @@ def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:
     return [(str(name), sum(finite) / len(finite))] if finite else []
 
 
-def _score(item: Any) -> float | Failure | None:
+def _score(item: Any) -> float | ScoreFailure | None:
     value = item.get("score", item) if isinstance(item, Mapping) else item
-    if value is None or isinstance(value, Failure):
+    if value is None or isinstance(value, ScoreFailure):
         return value
     number = _number(value)
     if number is None:
         wanted = "a dict with 'score'" if isinstance(value, Mapping) else "a finite number or None"
-        return Failure(f"It returned {value!r:.200}, which is not {wanted}.")
+        return ScoreFailure(f"It returned {value!r:.200}, which is not {wanted}.")
     return number
 
 

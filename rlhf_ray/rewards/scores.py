@@ -11,7 +11,7 @@ from ..data import Example
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class RewardSample:
     """One response to one example."""
 
     example: Example
@@ -27,21 +27,21 @@ class Scores:
     metrics: dict[str, float]  # means of whatever else the reward reported
 
 
-class Reward(Protocol):
+class RewardScorer(Protocol):
     name: str
     chunked: bool  # whether it may be called on part of a step; final once started
 
     def start(self) -> None:
         """Load and check the reward. Raises JobError if it cannot work on this data."""
 
-    def score(self, samples: Sequence[Sample], step: int) -> Scores:
+    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
         """Score samples, one call at a time from any thread. Raises RunError if too many fail."""
 
     def close(self) -> None:
         """Release everything. Safe at any time, also twice and during `score`."""
 
 
-def combine(
+def combine_scores(
     scores: Sequence[NDArray[Any]], failed: Sequence[NDArray[np.bool_]], weights: Sequence[float]
 ) -> NDArray[np.float64]:
     """The weighted sum of several rewards, each [samples].

@@ -9,14 +9,16 @@ from statistics import fmean
 import numpy as np
 
 from ..errors import JobError, RunError
-from .conventions import Call
-from .replies import Failure, Reply
-from .scores import Sample, Scores
+from .conventions import RewardInput
+from .replies import ScoreFailure, ScoreReply
+from .scores import RewardSample, Scores
 
 TIMEOUT_SECONDS = 120.0
 MAX_FAILURE_RATE = 0.25
 
-Attempt = Callable[[list[Call], bool], Reply | Failure]  # (samples, whether this is their first try)
+ScoreAttempt = Callable[
+    [list[RewardInput], bool], ScoreReply | ScoreFailure
+]  # (samples, whether this is their first try)
 
 _PARTS = 8  # a failed call is tried again in this many; each round may cost a timeout
 _HOPELESS = 16  # calls that fail for good, before any succeeds, to conclude that all will
@@ -24,7 +26,7 @@ _ENOUGH_ROWS = 4  # fewer say little, since one bad row fails its whole group
 _HISTORY = 256
 
 
-class Scorer:
+class RetryingScorer:
     """The failure policy of one reward."""
 
     def __init__(self, name: str, timeout: float, chunk_size: int | None, max_failure_rate: float) -> None:
@@ -40,10 +42,10 @@ class Scorer:
         self._history: deque[bool] = deque(maxlen=_HISTORY)  # whether each recent sample failed
 
     def score(
-        self, samples: Sequence[Sample], attempt: Attempt, chunk_size: int | None, threads: int
+        self, samples: Sequence[RewardSample], attempt: ScoreAttempt, chunk_size: int | None, threads: int
     ) -> Scores:
         tally = _Tally(samples)
-        calls = [Call.of(sample) for sample in samples]
+        calls = [RewardInput.of(sample) for sample in samples]
         pending, first = _cut(range(len(samples)), chunk_size or len(samples) or 1), True
         pool = ThreadPoolExecutor(threads, thread_name_prefix="reward")
         try:
@@ -53,16 +55,17 @@ class Scorer:
                 suspects = []
                 for future in as_completed(futures):
                     part, result = futures[future], future.result()
-                    if isinstance(result, Failure) and result.divisible and len(part) > 1:
+                    if isinstance(result, ScoreFailure) and result.divisible and len(part) > 1:
                         suspects.append(part)
                     else:
                         tally.record(part, result)
                         self._check(tally)
                 # When no part works either, single samples tell soonest whether any can.
                 narrow = first or tally.succeeded > 0
-                pending = [
-                    p for part in suspects for p in _cut(part, -(-len(part) // _PARTS) if narrow else 1)
-                ]
+                pending = []
+                for part in suspects:
+                    size = -(-len(part) // _PARTS) if narrow else 1
+                    pending += _cut(part, size)
                 first = False
         except RunError as error:
             raise RunError(f"Reward {self._name} {error}") from None
@@ -70,7 +73,9 @@ class Scorer:
             pool.shutdown(wait=False, cancel_futures=True)
         self._history.extend(tally.failed.tolist())
         metrics = sorted(tally.metrics.items())
-        return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics})
+        return Scores(
+            tally.values, tally.failed, {name: fmean(each) for name, each in metrics}
+        )
 
     def _check(self, tally: "_Tally") -> None:
         failures, count = len(tally.reasons), len(tally.samples)
@@ -96,7 +101,7 @@ class Scorer:
 class _Tally:
     """The results so far of one call to `score`."""
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[RewardSample]) -> None:
         self.samples = samples
         self.rows = len({sample.example.row for sample in samples})
         self.values = np.full(len(samples), np.nan)
@@ -105,11 +110,11 @@ class _Tally:
         self.reasons: dict[int, str] = {}
         self.metrics: defaultdict[str, list[float]] = defaultdict(list)
 
-    def record(self, part: range, result: Reply | Failure) -> None:
+    def record(self, part: range, result: ScoreReply | ScoreFailure) -> None:
         self.calls += 1
-        reply = result if isinstance(result, Reply) else Reply([result] * len(part))
+        reply = result if isinstance(result, ScoreReply) else ScoreReply([result] * len(part))
         for index, score in zip(part, reply.scores, strict=True):
-            if isinstance(score, Failure):
+            if isinstance(score, ScoreFailure):
                 self.failed[index], self.reasons[index] = True, score.reason
             else:
                 self.values[index] = np.nan if score is None else score

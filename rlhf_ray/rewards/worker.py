@@ -10,9 +10,9 @@ from multiprocessing.connection import Connection
 import psutil
 
 from ..errors import JobError, RunError
-from ..user_code import load_object, user_traceback
+from ..util.user_code import load_object, user_traceback
 from .conventions import UserFunction
-from .replies import Failure
+from .replies import ScoreFailure
 
 _WATCH_SECONDS = 0.25
 
@@ -57,7 +57,7 @@ def _serve(connection: Connection) -> None:
         except RunError as error:
             reply = error
         except BaseException as error:  # timeouts in user code often derive from BaseException
-            reply = Failure(user_traceback(error))
+            reply = ScoreFailure(user_traceback(error))
         connection.send(reply)
 
 

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
-from .options import Options
+from .options import ServeOptions
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,8 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None):
         super().__init__(message)
         kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.status, self.body = (
-            status,
-            {"error": {"message": message, "type": kind, "param": param, "code": code}},
-        )
+        self.status = status
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 class Service(Protocol):
@@ -45,10 +43,10 @@ class Service(Protocol):
     def healthy(self) -> bool: ...
 
 
-class App:
+class ApiApp:
     """When a client goes away, Ray Serve cancels its call of this, and so the work behind it."""
 
-    def __init__(self, service: Service, options: Options) -> None:
+    def __init__(self, service: Service, options: ServeOptions) -> None:
         self.service, self._options, self._running = service, options, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,7 +110,7 @@ class App:
         return bytes(body)
 
 
-def parse(kind: type[Body], body: bytes) -> Body:
+def parse_body(kind: type[Body], body: bytes) -> Body:
     try:
         return kind.model_validate_json(body)
     except pydantic.ValidationError as error:

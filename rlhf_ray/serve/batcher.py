@@ -10,19 +10,21 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from ..engines.generation.protocol import GenerationEngine, Request, Token
-from ..engines.messages import Sampling
+from ..engines.generation.protocol import GenerationEngine, GenerationRequest, SampledToken
+from ..engines.messages import SamplingParams
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[Token | Exception], None]
+Deliver = Callable[[SampledToken | Exception], None]
 
 
-class Batcher:
+class RequestBatcher:
     def __init__(self, new_engine: Callable[[], GenerationEngine]) -> None:
         self._new_engine, self._engine = new_engine, new_engine()
         self._ids = count()
-        self._orders: SimpleQueue[tuple[Request, Deliver] | int] = SimpleQueue()  # an int is an id to cancel
+        self._orders: SimpleQueue[tuple[GenerationRequest, Deliver] | int] = (
+            SimpleQueue()
+        )  # an int is an id to cancel
         self._listeners: dict[int, Deliver] = {}  # by sample; the thread's own, as the engine is
         self._thread = threading.Thread(target=self._run, name="decoder", daemon=True)
         self._thread.start()
@@ -33,14 +35,14 @@ class Batcher:
 
     @contextmanager
     def generating(
-        self, prompts: Sequence[np.ndarray], keys: Sequence[int], sampling: Sampling
-    ) -> Iterator["Samples"]:
+        self, prompts: Sequence[np.ndarray], keys: Sequence[int], sampling: SamplingParams
+    ) -> Iterator["RequestSamples"]:
         """One sample for each key, of every prompt. Those unfinished when the block ends are cancelled."""
         ids = [[next(self._ids) for _ in keys] for _ in prompts]
-        samples = Samples([id for own in ids for id in own], self._orders.put)
+        samples = RequestSamples([id for own in ids for id in own], self._orders.put)
         try:
             for prompt, own in zip(prompts, ids, strict=True):
-                self._orders.put((Request(prompt, own, keys, sampling), samples.deliver))
+                self._orders.put((GenerationRequest(prompt, own, keys, sampling), samples.deliver))
             yield samples
         finally:
             for index in list(samples.running):
@@ -76,21 +78,21 @@ class Batcher:
                 self._listeners.pop(token.id, None)
 
 
-class Samples:
+class RequestSamples:
     """One request's samples, as the event loop sees them. They are numbered from 0, prompt by prompt."""
 
     def __init__(self, ids: list[int], cancel: Callable[[int], None]) -> None:
         self._ids, self._cancel = ids, cancel
         self._indices = {id: index for index, id in enumerate(ids)}
         self._loop = asyncio.get_running_loop()
-        self._arrived: asyncio.Queue[Token | Exception] = asyncio.Queue()
+        self._arrived: asyncio.Queue[SampledToken | Exception] = asyncio.Queue()
         self.running = set(range(len(ids)))
 
-    def deliver(self, item: Token | Exception) -> None:
+    def deliver(self, item: SampledToken | Exception) -> None:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._arrived.put_nowait, item)
 
-    async def next(self) -> tuple[int, Token]:
+    async def next(self) -> tuple[int, SampledToken]:
         """The next token of any running sample."""
         while True:
             item = await self._arrived.get()

@@ -7,16 +7,15 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
+from ..cluster import ray_internals
 from ..errors import JobError, RunError
-from .options import Options
+from .options import ServeOptions
 from .ports import check_port
-from .target import Target
+from .target import ServedModel
 
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _DRAIN_SECONDS = 10  # that requests in flight get, when the server is stopped
@@ -26,13 +25,12 @@ _CONTROLLER_VARIABLES = {
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve warns of its own calls
 }
 _CONTROLLER = {"runtime_env": {"env_vars": _CONTROLLER_VARIABLES}}
-_HEAD = {"node:__internal_head__": 0.001}
 
 
-class _Host:
+class _Host(ray_internals.ServesOwnApp):
     """The replica: one copy of the model, on one device."""
 
-    def __init__(self, target: Target, options: Options, device: str) -> None:
+    def __init__(self, target: ServedModel, options: ServeOptions, device: str) -> None:
         import torch
 
         from .loading import load_app
@@ -40,27 +38,16 @@ class _Host:
         node = next(n for n in ray.nodes() if n["NodeID"] == ray.get_runtime_context().get_node_id())
         torch.set_num_threads(max(1, int(node["Resources"].get("CPU", 1))))  # Ray's default is one
         if node["NodeManagerAddress"] == "127.0.0.1":
-            _keep_replica_on_loopback()
-        self._api = load_app(target, options, device)
-
-    def __serve_build_asgi_app__(self) -> Any:
-        return self._api
+            ray_internals.keep_serve_replica_on_loopback()
+        self.app = load_app(target, options, device)
 
     def check_health(self) -> None:
-        if not self._api.service.healthy:
+        if not self.app.service.healthy:
             raise RunError("The engine has stopped.")
 
 
-def _keep_replica_on_loopback() -> None:
-    """Once a replica has started, Serve opens a gRPC port for it on every interface, and has no setting for that."""
-    from ray.serve._private import replica
-
-    if add_port := getattr(replica, "add_port_to_grpc_server", None):
-        replica.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
-
-
 @contextmanager
-def deployed(target: Target, options: Options) -> Iterator[str]:
+def deployed(target: ServedModel, options: ServeOptions) -> Iterator[str]:
     """Yields the URL once it answers. Other applications on the cluster are left as they are."""
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     gpu = _takes_gpu(options.device)
@@ -76,7 +63,7 @@ def deployed(target: Target, options: Options) -> Iterator[str]:
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=_QUIET,
     )
-    ours = _get_global_client(raise_if_no_controller_running=False) is None
+    ours = ray_internals.running_serve_client() is None
     try:
         try:
             address = {"host": options.host, "port": options.port}
@@ -94,7 +81,7 @@ def deployed(target: Target, options: Options) -> Iterator[str]:
             serve.delete(_app_name(target))
 
 
-def watch(target: Target) -> None:
+def watch(target: ServedModel) -> None:
     """Waits for as long as the application stands. Serve itself replaces a replica that dies."""
     while _app_name(target) in serve.status().applications:
         time.sleep(2)
@@ -111,11 +98,13 @@ def _takes_gpu(device: str) -> bool:
     return wanted
 
 
-def _check_address(target: Target, options: Options) -> None:
+def _check_address(target: ServedModel, options: ServeOptions) -> None:
     """A running Serve ignores the address that it is given, and may listen more widely than the user wants."""
-    running = _get_global_client(raise_if_no_controller_running=False)
+    running = ray_internals.running_serve_client()
     if running is None:
-        probe = ray.remote(num_cpus=0, resources=_HEAD)(check_port).remote(options.host, options.port)
+        probe = ray.remote(num_cpus=0, resources=ray_internals.HEAD_NODE)(check_port).remote(
+            options.host, options.port
+        )
         try:
             ray.get(probe, timeout=120)
         except ray.exceptions.RayTaskError as error:
@@ -137,11 +126,11 @@ def _check_address(target: Target, options: Options) -> None:
             )
 
 
-def _role(target: Target) -> str:
+def _role(target: ServedModel) -> str:
     return "policy" if target.label is None else "reward"
 
 
-def _app_name(target: Target) -> str:
+def _app_name(target: ServedModel) -> str:
     return f"rlhf-ray-{_role(target)}"
 
 

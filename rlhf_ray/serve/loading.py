@@ -6,38 +6,38 @@ from functools import partial
 import psutil
 import torch
 
-from planner.layout import Layout
-from planner.paging import BLOCK_TOKENS
+from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
+from planner.geometry.layout import Layout
 
 from ..data import load_tokenizer
 from ..engines.generation.builtin import BuiltinEngine
 from ..engines.generation.protocol import GenerationEngine
 from ..engines.generation.stock import StockEngine
-from ..engines.mesh import Meshes
+from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
-from .app import App
-from .batcher import Batcher
-from .options import MAX_BATCH, Options
-from .policy import Policy
-from .reward import RewardModel
-from .target import Target
+from .app import ApiApp
+from .batcher import RequestBatcher
+from .options import MAX_BATCH, ServeOptions
+from .policy import PolicyService
+from .reward import RewardService
+from .target import ServedModel
 
 _GPU_CACHE_SHARE = 0.7  # of what the weights leave free; the rest is for activations and logits
 _CPU_CACHE_BYTES = 2**31
 
 
-def load_app(target: Target, options: Options, device: str) -> App:
+def load_app(target: ServedModel, options: ServeOptions, device: str) -> ApiApp:
     auto = "bfloat16" if device == "cuda" else "float32"
-    mesh = Meshes(device).get([0], Layout())
+    mesh = MeshFactory(device).get([0], Layout())
     assert mesh
     replica = Replica(
         target.spec, mesh, dtype=getattr(torch, auto if options.dtype == "auto" else options.dtype)
     )
     tokenizer = load_tokenizer(target.spec.path, trust_remote_code=target.spec.trust_remote_code)
     if target.label is not None:
-        return App(RewardModel(target, tokenizer, replica), options)
-    batcher = Batcher(_engine_maker(replica, options.max_batch, target.context))
-    return App(Policy(target, tokenizer, batcher), options)
+        return ApiApp(RewardService(target, tokenizer, replica), options)
+    batcher = RequestBatcher(_engine_maker(replica, options.max_batch, target.context))
+    return ApiApp(PolicyService(target, tokenizer, batcher), options)
 
 
 def _engine_maker(replica: Replica, max_batch: int | None, context: int) -> Callable[[], GenerationEngine]:
@@ -51,7 +51,7 @@ def _engine_maker(replica: Replica, max_batch: int | None, context: int) -> Call
 def _cache_tokens(replica: Replica) -> int:
     """How many the device has room for."""
     shape, device = replica.spec.shape, replica.mesh.device
-    token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * replica.dtype.itemsize
+    token_bytes = kv_bytes_per_token(shape.layers, shape.kv_heads * shape.head_dim, replica.dtype.itemsize)
     if device.type == "cuda":
         room = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
     else:

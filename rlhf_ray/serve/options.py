@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 MAX_BATCH = 64  # sequences decoded at once, unless the user asks for more
-MAX_CONTEXT = 4096  # tokens, unless the user asks for more: every slot of the KV cache is this long
+MAX_CONTEXT = 4096  # tokens, unless the user asks for more
 
 
 @dataclass(frozen=True)
-class Options:
+class ServeOptions:
     """The options of `rlhf-ray serve`, which docs/serving.md describes."""
 
     host: str = "127.0.0.1"

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.encode import Encoder
+from ..data.encode import ExampleEncoder
 from ..data.example import BrokenRow, Messages
-from ..data.formats import Draft
+from ..data.formats import RawExample
 from ..data.messages import as_messages
-from ..engines.messages import Sampling
-from .app import ApiError, Events, Handler, Json, parse
-from .batcher import Batcher
-from .protocol import MAX_CHOICES, ChatCompletion, Completion, Generation
-from .target import Target
-from .text import Answer
+from ..engines.messages import SamplingParams
+from .app import ApiError, Events, Handler, Json, parse_body
+from .batcher import RequestBatcher
+from .protocol import MAX_CHOICES, ChatCompletionRequest, CompletionRequest, SamplingFields
+from .target import ServedModel
+from .text import StreamedText
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's answer may fill the context
 _LOWEST_TEMPERATURE = 1e-5  # below it the logits could overflow, and sampling is greedy anyway
@@ -27,14 +27,14 @@ _LOWEST_TEMPERATURE = 1e-5  # below it the logits could overflow, and sampling i
 
 @dataclass(frozen=True)
 class _Work:
-    request: Generation
+    request: SamplingFields
     prompts: Sequence[np.ndarray]
-    sampling: Sampling
+    sampling: SamplingParams
     continues: bool  # whether the answer goes on with the prompt's text, or opens a message
 
     @property
     def chat(self) -> bool:
-        return isinstance(self.request, ChatCompletion)
+        return isinstance(self.request, ChatCompletionRequest)
 
     @property
     def choices(self) -> int:
@@ -53,10 +53,10 @@ class _Piece(NamedTuple):
     finish: str | None
 
 
-class Policy:
-    def __init__(self, target: Target, tokenizer: Any, batcher: Batcher) -> None:
+class PolicyService:
+    def __init__(self, target: ServedModel, tokenizer: Any, batcher: RequestBatcher) -> None:
         self._target, self._tokenizer, self._batcher = target, tokenizer, batcher
-        self._encoder = Encoder(tokenizer, pairs=False)
+        self._encoder = ExampleEncoder(tokenizer, pairs=False)
         self._vocab = min(len(tokenizer), target.spec.shape.vocab or len(tokenizer))
         self._card = {
             "id": target.name,
@@ -88,7 +88,7 @@ class Policy:
         return await self._answer(await asyncio.to_thread(self._read_chat, body))
 
     def _read_completion(self, body: bytes) -> _Work:
-        request = parse(Completion, body)
+        request = parse_body(CompletionRequest, body)
         self._check_model(request)
         if (choices := len(request.prompt) * request.n) > MAX_CHOICES:
             raise ApiError(
@@ -103,7 +103,7 @@ class Policy:
         )
 
     def _read_chat(self, body: bytes) -> _Work:
-        request = parse(ChatCompletion, body)
+        request = parse_body(ChatCompletionRequest, body)
         self._check_model(request)
         if not self._tokenizer.chat_template:
             raise ApiError(f"{self._target.name} has no chat template. Use /v1/completions.", "messages")
@@ -119,7 +119,7 @@ class Policy:
         sampling = self._sampling(request, new or self._target.context)
         return _Work(request, [prompt], sampling, messages[-1]["role"] == "assistant")
 
-    def _check_model(self, request: Generation) -> None:
+    def _check_model(self, request: SamplingFields) -> None:
         if request.model not in (None, self._target.name):
             message = f"There is no model {request.model!r:.200}. This server has {self._target.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
@@ -127,7 +127,7 @@ class Policy:
     def _encode(self, prompt: str | Messages, switches: dict[str, bool]) -> list[int]:
         """Through the encoder of training data, so that the model sees the special tokens it was trained on."""
         try:
-            _, marked = self._encoder.mark(Draft(prompt, (), {}, switches))
+            _, marked = self._encoder.mark(RawExample(prompt, (), {}, switches))
         except BrokenRow as error:
             raise _refusal(error, "prompt" if isinstance(prompt, str) else "messages") from None
         return self._encoder.encode(marked)[0].ids.tolist()
@@ -147,8 +147,8 @@ class Policy:
             raise ApiError(f"{param} has a token id outside 0 to {self._vocab - 1}.", param)
         return np.array(ids, np.int32)
 
-    def _sampling(self, request: Generation, max_new_tokens: int) -> Sampling:
-        return Sampling(
+    def _sampling(self, request: SamplingFields, max_new_tokens: int) -> SamplingParams:
+        return SamplingParams(
             max_new_tokens,
             temperature=request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0.0,
             top_k=max(request.top_k, 0),
@@ -158,7 +158,8 @@ class Policy:
         )
 
     async def _answer(self, work: _Work) -> Json | Events:
-        kind = "chat.completion" + ".chunk" * work.request.stream if work.chat else "text_completion"
+        chat_kind = "chat.completion.chunk" if work.request.stream else "chat.completion"
+        kind = chat_kind if work.chat else "text_completion"
         head = {
             "id": f"{'chatcmpl' if work.chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind,
@@ -196,7 +197,7 @@ class Policy:
         seed = None if request.seed is None else request.seed % 2**64
         keys = np.random.SeedSequence(seed).generate_state(request.n, np.uint64).tolist()
         leads: list[list[int]] = [prompt.tolist() if work.continues else [] for prompt in work.prompts]
-        answers = [Answer(self._tokenizer, request.stop, lead) for lead in leads for _ in keys]
+        answers = [StreamedText(self._tokenizer, request.stop, lead) for lead in leads for _ in keys]
         with self._batcher.generating(work.prompts, keys, work.sampling) as samples:
             while samples.running:
                 index, token = await samples.next()

@@ -46,7 +46,7 @@ class StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class Generation(_Strict):
+class SamplingFields(_Strict):
     """What both endpoints take."""
 
     model: str | None = None
@@ -78,13 +78,13 @@ class Generation(_Strict):
         }
 
 
-class Completion(Generation):
+class CompletionRequest(SamplingFields):
     prompt: Annotated[
         list[str | list[int]], Field(min_length=1, max_length=MAX_CHOICES), WrapValidator(_as_prompts)
     ]
 
 
-class ChatCompletion(Generation):
+class ChatCompletionRequest(SamplingFields):
     messages: list[dict[str, Any]]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     chat_template_kwargs: dict[str, bool] = {}  # switches only: a text could replace the template, a program

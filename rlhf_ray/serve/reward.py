@@ -9,17 +9,17 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from planner.layout import Placement
+from planner.geometry.layout import Placement
 
 from ..data import Example
 from ..data.encode import MAX_TEXT_CHARACTERS
 from ..engines.infer import infer
-from ..engines.messages import Sequences
+from ..engines.messages import TokenBatch
 from ..engines.replica import Replica
 from ..rewards.models import classifier_ids, classifier_scores
-from ..rewards.scores import Sample
-from .app import ApiError, Handler, Json, parse
-from .target import Target
+from ..rewards.scores import RewardSample
+from .app import ApiError, Handler, Json, parse_body
+from .target import ServedModel
 
 MAX_QUERIES = 8192  # in one request
 _NO_PROMPT = Example(0, "", "", "", (), {})  # a query has its prompt in it
@@ -33,12 +33,12 @@ class _Request(BaseModel):
     labels: Any = None
 
 
-class RewardModel:
+class RewardService:
     """Requests that arrive while the model is busy share its next batch."""
 
     healthy = True
 
-    def __init__(self, target: Target, tokenizer: Any, replica: Replica) -> None:
+    def __init__(self, target: ServedModel, tokenizer: Any, replica: Replica) -> None:
         self._target, self._tokenizer, self._replica = target, tokenizer, replica
         self._waiting: deque[tuple[list[np.ndarray], Future[list[float]]]] = deque()
         self._thread = ThreadPoolExecutor(1, "scorer")
@@ -52,11 +52,11 @@ class RewardModel:
         return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
 
     def _read(self, body: bytes) -> list[np.ndarray]:
-        queries = parse(_Request, body).query
+        queries = parse_body(_Request, body).query
         if len(queries) > MAX_QUERIES:
             message = f"There are {len(queries)} queries, and a request may have {MAX_QUERIES}."
             raise ApiError(message, "query", status=413)
-        samples = [Sample(_NO_PROMPT, np.empty(0), query, query) for query in queries]
+        samples = [RewardSample(_NO_PROMPT, np.empty(0), query, query) for query in queries]
         sequences = classifier_ids(samples, self._tokenizer, self._target.context)
         vocab = self._target.spec.shape.vocab or len(self._tokenizer)
         for index, ids in enumerate(sequences):
@@ -79,7 +79,7 @@ class RewardModel:
     def _score(self, tokens: list[np.ndarray]) -> list[float]:
         if not tokens:
             return []
-        sequences = Sequences(tokens, [np.zeros(len(ids), bool) for ids in tokens], np.arange(len(tokens)))
+        sequences = TokenBatch(tokens, [np.zeros(len(ids), bool) for ids in tokens], np.arange(len(tokens)))
         found = infer(self._replica, sequences, "scores", Placement(range(1)))
         assert self._target.label is not None
         return classifier_scores([found[index] for index in range(len(tokens))], self._target.label).tolist()

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from ..data import load_tokenizer, stop_token_ids
 from ..errors import JobError
+from ..models.checks import check_weights
+from ..models.describe import describe_model
 from ..models.files import read_config
-from ..models.spec import ModelSpec, check_weights, describe
-from ..scoring import label_index
-from .options import MAX_CONTEXT, Options
+from ..models.spec import ModelSpec
+from .options import MAX_CONTEXT, ServeOptions
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Target:
+class ServedModel:
     name: str
     spec: ModelSpec
     context: int  # the most tokens in a sequence
@@ -27,19 +28,21 @@ class Target:
         return "/v1" if self.label is None else "/get_reward"
 
 
-def find_target(given: str, options: Options) -> Target:
+def find_target(given: str, options: ServeOptions) -> ServedModel:
     path = _export(Path(given)) or given
     classes = read_config(path).get("architectures") or ()
     scores = any(str(name).endswith("ForSequenceClassification") for name in classes)
-    spec = describe(path, head="classifier" if scores else "lm", trust_remote_code=options.trust_remote_code)
+    spec = describe_model(
+        path, head="classifier" if scores else "lm", trust_remote_code=options.trust_remote_code
+    )
     name, context, label = options.name or given, _context(spec, options), _label(spec, options.label)
     tokenizer = load_tokenizer(spec.path, trust_remote_code=spec.trust_remote_code)
     check_weights(spec)
     if scores:
-        return Target(name, spec, context, label=label)
+        return ServedModel(name, spec, context, label=label)
     if not spec.shape.splittable:
         log.warning("%s runs on its stock forward pass, so a streamed answer arrives all at once.", given)
-    return Target(name, spec, context, stop_token_ids(spec.path, tokenizer))
+    return ServedModel(name, spec, context, stop_token_ids(spec.path, tokenizer))
 
 
 def _export(folder: Path) -> str | None:
@@ -59,7 +62,7 @@ def _export(folder: Path) -> str | None:
     return None
 
 
-def _context(spec: ModelSpec, options: Options) -> int:
+def _context(spec: ModelSpec, options: ServeOptions) -> int:
     most, asked = spec.shape.max_positions or 2**31, options.max_context
     if asked and asked > most:
         raise JobError(f"--max-context is {asked}, but {spec.path} takes at most {most} tokens.")
@@ -73,7 +76,7 @@ def _label(spec: ModelSpec, label: str | None) -> int | None:
         return None
     is_index = label is not None and label.isdecimal() and label not in spec.label_names
     try:
-        return label_index(spec, int(str(label)) if is_index else label)
+        return spec.label_index(int(str(label)) if is_index else label)
     except JobError:
         raise JobError(
             f"--label must pick a class of {spec.path}, by its index or as one of "

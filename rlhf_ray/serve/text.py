@@ -7,7 +7,7 @@ _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
 _MAX_LEAD_TOKENS = 8
 
 
-class Answer:
+class StreamedText:
     """Its pieces join to the text of all its tokens, up to the first stop string.
 
     A token is decoded after those before it, since a tokenizer may drop the space that opens a text. So an

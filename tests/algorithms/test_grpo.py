@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from rlhf_ray.algorithms.grpo import group_advantages
-from rlhf_ray.job import load_job
+from rlhf_ray.blocks import group_advantages
+from rlhf_ray.jobfile import load_job
 
 from .. import harness, plain, scores, tiny
 from ..conftest import ROOT
@@ -24,7 +24,7 @@ VARIANTS = {
     "dapo": {"clip_high": 0.28, "minibatches": 2},
     "rloo": {"baseline": "leave_one_out", "normalize_std": False, "reduction": "constant"},
     "gspo": {"ratio": "sequence", "reduction": "sample", "clip": 0.02, "minibatches": 2},
-    "importance weights": {"importance_cap": 2.0, "minibatches": 2},
+    "importance weights": {"importance_cap": 0.5, "minibatches": 2},  # on policy, only a cap below 1 acts
 }
 
 
@@ -58,6 +58,7 @@ def check(found, models, advantages, options, ema=None):
                 kl = (s["ref"] - now).exp() - (s["ref"] - now) - 1
                 terms.append(
                     -torch.min(ratio * s["advantage"], clipped * s["advantage"])
+                    * options.get("importance_cap", 1)
                     + options.get("kl_coef", 0) * kl
                 )
             loss = {

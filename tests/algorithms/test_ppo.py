@@ -3,8 +3,8 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from rlhf_ray.algorithms.critic import Advantages, TokenRewards
-from rlhf_ray.algorithms.maths import gae
+from rlhf_ray.algorithms.ppo_critic import GaeAdvantages, KlShapedRewards
+from rlhf_ray.blocks import gae
 
 from .. import harness, plain, scores
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
@@ -167,7 +167,7 @@ def test_an_update_whose_ratio_explodes_is_skipped(models, pool):
 
 
 def test_without_kl_there_is_no_reference_model(models):
-    assert [call.name for call in experiment(models, kl_coef=0)._dataflow.placed] == [
+    assert [call.name for call in experiment(models, kl_coef=0).setup.dataflow.placed] == [
         "actor_gen", "reward_inf", "critic_inf", "actor_train", "critic_train",
     ]  # fmt: skip
 
@@ -175,16 +175,16 @@ def test_without_kl_there_is_no_reference_model(models):
 def test_every_token_gets_the_return_of_its_response_however_long():
     mask = torch.arange(8) < torch.tensor([[1], [3], [8]])
     zeros = torch.zeros(3, 8)
-    rewards, valid = TokenRewards(1, 0, None, None, 1)(torch.ones(3), zeros, zeros, mask, {"kl_coef": 0.0})
-    _, returns = Advantages(1, 1, False, False)(rewards, torch.randn(3, 8) * mask, valid, {})
+    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(torch.ones(3), zeros, zeros, mask, {"kl_coef": 0.0})
+    _, returns = GaeAdvantages(1, 1, False, False)(rewards, torch.randn(3, 8) * mask, valid, {})
     torch.testing.assert_close(returns, mask.float())
 
 
 def test_a_missing_reward_gives_no_advantage_and_no_nan():
     mask, zeros = torch.ones(3, 2, dtype=torch.bool), torch.zeros(3, 2)
     scores = torch.tensor([1.0, torch.nan, 0.0])
-    rewards, valid = TokenRewards(1, 0, None, None, 1)(scores, zeros, zeros, mask, {"kl_coef": 0.0})
-    estimate = Advantages(1, 1, True, True)
+    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(scores, zeros, zeros, mask, {"kl_coef": 0.0})
+    estimate = GaeAdvantages(1, 1, True, True)
     advantages, returns = estimate(rewards, zeros, valid, estimate.initial_state)
     torch.testing.assert_close(
         advantages, torch.tensor([[1.0] * 2, [0.0] * 2, [-1.0] * 2]), atol=1e-4, rtol=0

@@ -2,7 +2,7 @@
 
 import json
 
-from rlhf_ray.data import DataOptions, load, render
+from rlhf_ray.data import DataOptions, load_dataset, render_example
 
 
 def user(content):
@@ -18,12 +18,12 @@ def jsonl(rows):
 
 
 def examples(source, kind, tokenizer, **options):
-    data = load(source, kind, tokenizer, DataOptions(**options))
+    data = load_dataset(source, kind, tokenizer, DataOptions(**options))
     return data.take(range(len(data)))
 
 
 def shown(row, kind, tokenizer, **options):
     """The row's sequences as text, with the trained tokens between ⟦ and ⟧."""
     (example,) = examples([row], kind, tokenizer, **options)
-    text = render(example, tokenizer).plain
+    text = render_example(example, tokenizer).plain
     return text.removeprefix("chosen:\n").split("\n\nrejected:\n") if kind == "pairs" else text

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from rlhf_ray.data import DataOptions, Lengths, load, load_tokenizer, rows_at, stop_token_ids
+from rlhf_ray.data import DataOptions, DatasetLengths, load_dataset, load_tokenizer, rows_at, stop_token_ids
 from rlhf_ray.errors import JobError
 from tests import tiny
 
@@ -18,21 +18,21 @@ def test_row_97_is_one_token_too_long(tmp_path, tokenizer):
     with pytest.raises(
         JobError, match=r"rows\.jsonl:97: the prompt has 6 tokens and data.max_prompt_tokens is 5"
     ):
-        load(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5))
+        load_dataset(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5))
 
-    data = load(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5, overlong="drop"))
+    data = load_dataset(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5, overlong="drop"))
     assert (len(data), data.dropped, data.truncated) == (99, 1, 0)
     assert [(each.row, each.where) for each in data.take([95, 96])] == [
         (95, f"{file}:96"),
         (97, f"{file}:98"),
     ]
 
-    data = load(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5, overlong="truncate"))
+    data = load_dataset(file, "prompts", tokenizer, DataOptions(max_prompt_tokens=5, overlong="truncate"))
     assert (len(data), data.dropped, data.truncated) == (100, 0, 1)
     assert tokenizer.decode(data.take([96])[0].sequences[0].ids) == "23456"
 
     with pytest.raises(JobError, match="all 100 rows are too long"):
-        load(file, "prompts", tokenizer, DataOptions(max_tokens=4, overlong="drop"))
+        load_dataset(file, "prompts", tokenizer, DataOptions(max_tokens=4, overlong="drop"))
 
 
 def test_truncation_keeps_bos_and_writes_no_eos():
@@ -43,20 +43,20 @@ def test_truncation_keeps_bos_and_writes_no_eos():
 def test_a_pair_that_truncation_makes_useless_is_dropped(tokenizer):
     sides = [("1", "234", "334"), ("1", "2345", "2346"), ("12345", "6", "7")]
     rows = [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in sides]
-    data = load(rows, "pairs", tokenizer, DataOptions(max_tokens=4, overlong="truncate"))
+    data = load_dataset(rows, "pairs", tokenizer, DataOptions(max_tokens=4, overlong="truncate"))
     assert (len(data), data.dropped, data.truncated) == (1, 2, 1)
 
 
 @pytest.mark.parametrize(("prompts", "common"), [(["12345", "1234", "12395"], 3), (["12", "22"], 0)])
 def test_the_common_start_of_prompts(tokenizer, prompts, common):
     rows = [{"prompt": prompt, "completion": "5"} for prompt in prompts]
-    assert load(rows, "texts", tokenizer).lengths.prompt_common == common
+    assert load_dataset(rows, "texts", tokenizer).lengths.prompt_common == common
 
 
 def test_lengths_and_pickling(tokenizer):
     rows = [{"prompt": "1", "completion": "2345", "n": 1}, {"prompt": "1234", "completion": "56"}]
-    data = pickle.loads(pickle.dumps(load(rows, "texts", tokenizer)))
-    assert data.lengths == Lengths(
+    data = pickle.loads(pickle.dumps(load_dataset(rows, "texts", tokenizer)))
+    assert data.lengths == DatasetLengths(
         2.5, prompt_max=4, trained_mean=4, trained_max=5, total_max=7, prompt_common=1
     )
     assert data.column_names == ("n",)
@@ -67,7 +67,7 @@ def test_lengths_and_pickling(tokenizer):
 def test_fingerprint_follows_tokens_columns_and_order(tokenizer):
     one, two = {"prompt": "1", "answer": 42}, {"prompt": "2", "answer": 42}
     sources = [[one], [two], [one, two], [two, one], [{**one, "answer": "42"}]]
-    assert len({load(rows, "prompts", tokenizer).fingerprint for rows in sources}) == len(sources)
+    assert len({load_dataset(rows, "prompts", tokenizer).fingerprint for rows in sources}) == len(sources)
 
 
 def test_every_row_comes_once_an_epoch_wherever_a_run_resumes():

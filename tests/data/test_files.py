@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlhf_ray.data import load, resolve_source, text_files
+from rlhf_ray.data import load_dataset, resolve_source, text_files
 from rlhf_ray.errors import JobError
 
 from .rows import examples, jsonl, user
@@ -56,8 +56,8 @@ def test_text_files_as_people_save_them(tmp_path, tokenizer, name):
     (tmp_path / name).write_bytes(TEXT_FILES[name])
     assert read(tmp_path / name, tokenizer) == ROWS
     assert (
-        load(tmp_path / name, "prompts", tokenizer).fingerprint
-        == load(ROWS, "prompts", tokenizer).fingerprint
+        load_dataset(tmp_path / name, "prompts", tokenizer).fingerprint
+        == load_dataset(ROWS, "prompts", tokenizer).fingerprint
     )
 
 
@@ -101,7 +101,7 @@ def test_a_folder_with_splits_is_not_read_whole(tmp_path, tokenizer):
     (tmp_path / "README.md").write_text("About")
     assert read(tmp_path, tokenizer) == [{"prompt": "train-0"}, {"prompt": "train-1"}]
     assert read(f"{tmp_path}:test", tokenizer) == [{"prompt": "test"}]
-    assert load(tmp_path, "prompts", tokenizer, held_out=True).take([0])[0].prompt == "test"
+    assert load_dataset(tmp_path, "prompts", tokenizer, held_out=True).take([0])[0].prompt == "test"
     with pytest.raises(JobError, match=r"no split 'dev'\. It has test, train"):
         read(f"{tmp_path}:dev", tokenizer)
 
@@ -125,7 +125,7 @@ def test_a_mistyped_path_is_not_a_hub_name(tmp_path, tokenizer, monkeypatch):
     for typo in ("data/promts.jsonl", "dta/prompts.jsonl", "data/other", "prompts"):
         with pytest.raises(JobError, match=r"file not found\.( Did you mean prompts.jsonl\?)?$"):
             read(typo, tokenizer)
-    with pytest.raises(JobError, match=r"file not found.*rlhf-ray\[hub\]"):
+    with pytest.raises(JobError, match=r"file not found.*pip install datasets"):
         read("openai/gsm8k:main:train", tokenizer)
     assert resolve_source("openai/gsm8k:test", tmp_path) == "openai/gsm8k:test"
     assert resolve_source("data/other", tmp_path) == f"{tmp_path}/data/other"

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from rlhf_ray.models.spec import describe
+from rlhf_ray.models.describe import describe_model
 from tests import tiny
 
 from .pool import Pool
@@ -27,7 +27,9 @@ def model(tmp_path_factory):
         return save_hybrid(path) if family == "hybrid" else tiny.save_model(path, family, labels=labels)
 
     def spec(family="llama", labels=None, **options):
-        found = describe(folder(family, labels), **{"head": "classifier" if labels else "lm", **options})
+        found = describe_model(
+            folder(family, labels), **{"head": "classifier" if labels else "lm", **options}
+        )
         assert not found.shape.splittable or found.numerics  # so that the ranks need no transformers
         return found
 

@@ -67,13 +67,13 @@ def _serve(rank, size, folder, pipe):
     import torch
     import torch.distributed as dist
 
-    from rlhf_ray.engines.mesh import Meshes
-    from rlhf_ray.runtime.world import World
+    from rlhf_ray.engines.mesh import MeshFactory
+    from rlhf_ray.worker.world import ProcessWorld
 
-    World("127.0.0.1", torch.device("cpu"))  # keeps gloo on loopback, and schedules it as in a worker
+    ProcessWorld("127.0.0.1", torch.device("cpu"))  # keeps gloo on loopback, and schedules it as in a worker
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
-    meshes = Meshes("cpu", timedelta(seconds=SECONDS))
+    meshes = MeshFactory("cpu", timedelta(seconds=SECONDS))
     while True:
         message = pipe.recv_bytes()
         try:

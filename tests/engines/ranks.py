@@ -3,22 +3,22 @@
 import numpy as np
 import torch
 
-from planner import shards
-from planner.layout import Layout, Placement
+from planner.geometry import shards
+from planner.geometry.layout import Layout, Placement
 from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
-from rlhf_ray.engines.mesh import Meshes
-from rlhf_ray.engines.messages import AdamW, Objective, Sequences
+from rlhf_ray.engines.mesh import MeshFactory
+from rlhf_ray.engines.messages import AdamWConfig, Objective, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.engines.train import Trainer
-from rlhf_ray.models.loading import view
+from rlhf_ray.engines.training.trainer import Trainer
+from rlhf_ray.models.loading import piece_view
 
 ONE = Placement(range(1))
-UNCLIPPED = AdamW(betas=(0.5, 0.9), eps=1e-3, max_grad_norm=None)
+UNCLIPPED = AdamWConfig(betas=(0.5, 0.9), eps=1e-3, max_grad_norm=None)
 
 
 def alone(device="cpu"):
-    return Meshes(device).get([0], Layout())
+    return MeshFactory(device).get([0], Layout())
 
 
 def placed(mesh, **options):
@@ -35,7 +35,7 @@ def sequences(groups=((7, (3, 9, 1)), (2, (12,)), (11, (4, 4)), (1, (2, 6))), se
             tokens.append(np.append(prompt, random.integers(3, 270, response)).astype(np.int32))
             masks.append(np.arange(length + response) >= length)
             ids.append(group)
-    return Sequences(tokens, masks, np.array(ids))
+    return TokenBatch(tokens, masks, np.array(ids))
 
 
 def weighted_terms(indices, outputs):
@@ -99,15 +99,15 @@ def joined(results):
 
 def whole(spec, layout, locals_, **geometry):
     """Logical tensors from every rank's local ones. All copies of a piece must be identical."""
-    dims, found = shards.tensors(spec.shape), {}
+    dims, found = shards.logical_tensors(spec.shape), {}
     for rank, local in enumerate(locals_):
-        pieces = shards.pieces(spec.shape, layout, rank, **geometry)
+        pieces = shards.rank_pieces(spec.shape, layout, rank, **geometry)
         assert {name: array.shape for name, array in local.items()} == shards.local_dims(pieces)
         for piece in pieces:
             tensor = found.setdefault(piece.tensor, torch.full(dims[piece.tensor], torch.nan))
             target, values = (
                 tensor[tuple(slice(*span) for span in piece.box)],
-                torch.tensor(view(local, piece)),
+                torch.tensor(piece_view(local, piece)),
             )
             assert (target.isnan() | (target == values)).all(), f"Copies of {piece.tensor} differ."
             target.copy_(values)

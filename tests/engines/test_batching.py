@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlhf_ray.engines import batching
-from rlhf_ray.engines.batching import Bundle
+from rlhf_ray.engines.batching import PrefixGroup
 
 from . import ranks
 
@@ -17,9 +17,9 @@ GROUPS = st.lists(
 def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divisible):
     batch = ranks.sequences(groups)
     lengths = [len(tokens) for tokens in batch.tokens]
-    whole = batching.bundles(batch.tokens, batch.groups, range(len(batch)), share=True)
-    shares = batching.shares(whole, lambda bundle: bundle.tokens(lengths), parts, divisible)
-    for cut in (batching.packed, batching.padded):
+    whole = batching.prefix_groups(batch.tokens, batch.groups, range(len(batch)), share=True)
+    shares = batching.deal_to_ranks(whole, lambda bundle: bundle.tokens(lengths), parts, divisible)
+    for cut in (batching.packed_batches, batching.padded_batches):
         batches = [micro for share in shares for micro in cut(share, lengths, budget, divisible)]
         bundles = [bundle for micro in batches for bundle in micro]
         assert sorted(member for bundle in bundles for member in bundle.members) == list(range(len(batch)))
@@ -33,8 +33,8 @@ def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divis
 
 def test_groups_are_cut_only_when_that_pays():
     def sizes(groups, parts):
-        items = [Bundle(tuple(members), 10) for members in np.arange(groups * 8).reshape(-1, 8).tolist()]
-        shares = batching.shares(items, lambda bundle: bundle.tokens([30] * 8 * groups), parts, True)
+        items = [PrefixGroup(tuple(members), 10) for members in np.arange(groups * 8).reshape(-1, 8).tolist()]
+        shares = batching.deal_to_ranks(items, lambda bundle: bundle.tokens([30] * 8 * groups), parts, True)
         return [[len(bundle.members) for bundle in share] for share in shares]
 
     assert sizes(4, 2) == [[8, 8], [8, 8]]

@@ -7,13 +7,15 @@ import pytest
 import torch
 import transformers
 
-from planner.layout import Layout
+from planner.geometry.layout import Layout
 from rlhf_ray.engines.infer import infer
-from rlhf_ray.engines.messages import Sampling, Sequences
+from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.engines.train import Trainer
+from rlhf_ray.engines.training.trainer import Trainer
+from rlhf_ray.models.checks import check_weights
+from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.export import finish_export, write_shard
-from rlhf_ray.models.spec import Lora, check_weights, describe
+from rlhf_ray.models.spec import LoraSpec
 from tests import tiny
 
 from . import plain, ranks
@@ -54,7 +56,7 @@ def test_a_value_head_becomes_a_classifier(model, tmp_path, family, stock):
     padded = tokenizer.pad({"input_ids": [tokens.tolist() for tokens in batch.tokens]}, return_tensors="pt")
     expected = plain.load(tmp_path, classifier=True)(**padded).logits.detach()
     plain.assert_close(ranks.joined([infer(replica, batch, "scores", ranks.ONE)]), expected)
-    again = describe(tmp_path, head="classifier")
+    again = describe_model(tmp_path, head="classifier")
     check_weights(again)
     plain.assert_close(ranks.joined([ranks.run_infer(ranks.alone(), again, batch, "scores")]), expected)
 
@@ -71,7 +73,7 @@ def test_a_value_head_becomes_a_classifier(model, tmp_path, family, stock):
     ],
 )
 def test_lora(model, tmp_path, family, targets):
-    spec, batch = model(family, lora=Lora(3, 12, targets)), ranks.sequences()
+    spec, batch = model(family, lora=LoraSpec(3, 12, targets)), ranks.sequences()
     replica = train_and_export(spec, tmp_path, batch)
     base = plain.load(spec.path).requires_grad_(False)
     frozen = ranks.joined([infer(replica, batch, "logprobs", ranks.ONE, base_only=True)])
@@ -84,7 +86,7 @@ def test_lora(model, tmp_path, family, targets):
 
 
 def test_lora_trains_a_value_head_too(model, tmp_path):
-    spec, batch = model(head="value", lora=Lora(2)), ranks.sequences()
+    spec, batch = model(head="value", lora=LoraSpec(2)), ranks.sequences()
     found = ranks.joined([infer(train_and_export(spec, tmp_path, batch), batch, "scores", ranks.ONE)])
     base = transformers.AutoModelForSequenceClassification.from_pretrained(spec.path, num_labels=1)
     adapted = pytest.importorskip("peft").PeftModel.from_pretrained(base, tmp_path / "adapter")
@@ -92,20 +94,22 @@ def test_lora_trains_a_value_head_too(model, tmp_path):
 
 
 def adapted_tokens(mesh, spec, weights):
-    from planner.shards import pieces
+    from planner.geometry.shards import rank_pieces
     from rlhf_ray.engines.generation.builtin import generate
-    from rlhf_ray.models.loading import view
+    from rlhf_ray.models.loading import piece_view
 
     replica = Replica(spec, mesh, dtype=torch.float32, load=False)
-    for piece in pieces(spec.shape, mesh.layout, mesh.rank, trained_only=True):
-        view(replica.weights(), piece).copy_(weights[piece.tensor][tuple(slice(*span) for span in piece.box)])
+    for piece in rank_pieces(spec.shape, mesh.layout, mesh.rank, trained_only=True):
+        piece_view(replica.weights(), piece).copy_(
+            weights[piece.tensor][tuple(slice(*span) for span in piece.box)]
+        )
     prompts, keys = ranks.prompts_and_keys([4, 9], 1)
-    responses = generate(replica, prompts, 1, keys, Sampling(6, temperature=0), ranks.placed(mesh))
+    responses = generate(replica, prompts, 1, keys, SamplingParams(6, temperature=0), ranks.placed(mesh))
     return {response.index: response.tokens.tolist() for response in responses}
 
 
 def test_a_generator_needs_only_the_adapters(pool, model, tmp_path):
-    spec = model("qwen2", lora=Lora(3, 12))
+    spec = model("qwen2", lora=LoraSpec(3, 12))
     weights = train_and_export(spec, tmp_path, ranks.sequences()).weights()
     expected = [
         plain.greedy(plain.load(tmp_path), prompt, 6) for prompt in ranks.prompts_and_keys([4, 9], 1)[0]
@@ -114,11 +118,11 @@ def test_a_generator_needs_only_the_adapters(pool, model, tmp_path):
 
 
 def test_an_encoder_classifier(pool, tmp_path):
-    spec = describe(tiny.save_encoder_classifier(tmp_path / "encoder"), head="classifier")
+    spec = describe_model(tiny.save_encoder_classifier(tmp_path / "encoder"), head="classifier")
     check_weights(spec)
     assert spec.label_names == ("NEGATIVE", "POSITIVE")
     tokens = [np.array([2, *range(10, 10 + length), 3], np.int32) for length in (1, 9, 4)]
-    batch = Sequences(tokens, [np.zeros(len(one), bool) for one in tokens], np.zeros(3, int))
+    batch = TokenBatch(tokens, [np.zeros(len(one), bool) for one in tokens], np.zeros(3, int))
     finish_export(
         spec,
         tmp_path,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from planner.layout import Layout
+from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.builtin import generate
-from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.microbatch import MicroBatches
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.models import matmul
@@ -43,7 +43,7 @@ def check_outputs(pool, spec, reference, layouts):
     for layout in layouts:
         found = pool.run(ranks.run_infer, layout, spec, batch, "logprobs", micro_batch_tokens=32)
         plain.assert_close(ranks.joined(found), expected)
-        responses = pool.run(ranks.run_generate, layout, spec, lengths, 1, Sampling(7, temperature=0))
+        responses = pool.run(ranks.run_generate, layout, spec, lengths, 1, SamplingParams(7, temperature=0))
         assert [response.tokens.tolist() for response in ranks.joined(responses)] == greedy
 
 
@@ -67,7 +67,7 @@ def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
     check_gradients(pool, spec, reference, LAYOUTS[:3], batch, budget=100)
 
     prompts, keys = [batch.tokens[n][:length] for n, length in enumerate((9, 9, 6, 12))], range(8)
-    responses = generate(replica, prompts, 2, np.array(keys), Sampling(5, temperature=0), ranks.ONE)
+    responses = generate(replica, prompts, 2, np.array(keys), SamplingParams(5, temperature=0), ranks.ONE)
     found = [response.tokens.tolist() for response in sorted(responses, key=lambda one: one.index)]
     assert found == [plain.greedy(reference, prompts[key // 2], 5) for key in keys]
 
@@ -88,7 +88,7 @@ def test_products_may_lie_transposed(pool, model, family, layout):
     spec, reference, batch = model(family), plain.load(model(family).path), ranks.sequences()
     found = pool.run(with_tuned_products, layout, ranks.run_infer, spec, batch, "logprobs")
     plain.assert_close(ranks.joined(found), plain.logprobs(reference, batch))
-    call = spec, (5, 11, 1), 1, Sampling(7, temperature=0)
+    call = spec, (5, 11, 1), 1, SamplingParams(7, temperature=0)
     responses = ranks.joined(pool.run(with_tuned_products, layout, ranks.run_generate, *call))
     greedy = [plain.greedy(reference, prompt, 7) for prompt in ranks.prompts_and_keys(call[1], 1)[0]]
     assert [response.tokens.tolist() for response in responses] == greedy

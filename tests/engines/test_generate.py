@@ -2,22 +2,22 @@ import numpy as np
 import pytest
 import torch
 
-from planner.layout import Layout
-from rlhf_ray.engines.generation import graphs
+from planner.geometry.layout import Layout
+from rlhf_ray.engines.generation import cuda_graphs
 from rlhf_ray.engines.generation.builtin import BuiltinEngine, generate
-from rlhf_ray.engines.generation.protocol import Request, responses
-from rlhf_ray.engines.messages import Sampling, Sequences
+from rlhf_ray.engines.generation.protocol import GenerationRequest, run_to_end
+from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.engines.sampling import sample
-from rlhf_ray.models.spec import describe
+from rlhf_ray.engines.sampling import sample_tokens
+from rlhf_ray.models.describe import describe_model
 from tests import tiny
 
 from . import plain, ranks
 
 LENGTHS, SAMPLES = (5, 11, 1, 40, 16), 4
 STOPS = tuple(range(2, 280, 9))  # many, so that responses end at all lengths
-SAMPLING = Sampling(12, min_new_tokens=2, temperature=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
-TRUNCATED = Sampling(12, 2, 0.8, top_k=150, top_p=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
+SAMPLING = SamplingParams(12, min_new_tokens=2, temperature=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
+TRUNCATED = SamplingParams(12, 2, 0.8, top_k=150, top_p=0.8, stop_ids=STOPS, vocab=tiny.TOKENS)
 
 
 def tokens_of(responses):
@@ -33,7 +33,7 @@ def as_sequences(responses, sampling):
     tokens = [np.append(prompt, one.tokens) for prompt, one in zip(prompts, responses, strict=True)]
     masks = [np.arange(len(whole)) >= len(prompt) for prompt, whole in zip(prompts, tokens, strict=True)]
     kept = None if responses[0].kept is None else [response.kept for response in responses]
-    return Sequences(tokens, masks, np.arange(len(tokens)) // SAMPLES, sampling, kept)
+    return TokenBatch(tokens, masks, np.arange(len(tokens)) // SAMPLES, sampling, kept)
 
 
 @pytest.mark.parametrize("sampling", [SAMPLING, TRUNCATED])
@@ -62,7 +62,7 @@ def test_sampler_and_scorer_agree(pool, model, sampling):
     spec = model("gemma2")
     responses = on_one_device(spec, sampling)
     batch, expected = as_sequences(responses, sampling), [torch.tensor(one.logprobs) for one in responses]
-    without_kept = Sequences(batch.tokens, batch.mask, batch.groups, sampling)
+    without_kept = TokenBatch(batch.tokens, batch.mask, batch.groups, sampling)
     for layout, scored in [(Layout(), batch), (Layout(tp=4), batch), (Layout(tp=2), without_kept)]:
         plain.assert_close(
             ranks.joined(pool.run(ranks.run_infer, layout, spec, scored, "logprobs")), expected
@@ -86,14 +86,14 @@ def test_limits_and_stops(model):
 
 
 def test_responses_end_at_the_last_position(tmp_path):
-    spec = describe(tiny.save_model(tmp_path, "gpt2", max_position_embeddings=11), head="lm")
-    responses = on_one_device(spec, Sampling(8))
+    spec = describe_model(tiny.save_model(tmp_path, "gpt2", max_position_embeddings=11), head="lm")
+    responses = on_one_device(spec, SamplingParams(8))
     assert [len(response.tokens) for response in responses[::SAMPLES]] == [6, 0, 8, 0, 0]
     assert all(response.truncated for response in responses)
 
 
 def test_samples_of_one_prompt_differ_across_ranks(pool, model):
-    results = pool.run(ranks.run_generate, Layout(dp=2), model(), [6], 8, Sampling(6))
+    results = pool.run(ranks.run_generate, Layout(dp=2), model(), [6], 8, SamplingParams(6))
     assert [len(result) for result in results] == [4, 4]
     assert len(set(map(tuple, tokens_of(ranks.joined(results))))) == 8
 
@@ -112,11 +112,13 @@ def test_a_prompt_is_prefilled_once_and_ended_samples_drop_out(model):
 def test_a_preempted_sample_resumes_with_the_same_tokens(model, family):
     replica = Replica(model(family), ranks.alone(), dtype=torch.float32)
     prompts, keys = ranks.prompts_and_keys((20, 3), 3)
-    sampling, found = Sampling(85, stop_ids=(7,), vocab=tiny.TOKENS), []
-    requests = [Request(prompts[n], range(3 * n, 3 * n + 3), keys[3 * n :][:3], sampling) for n in (0, 1)]
+    sampling, found = SamplingParams(85, stop_ids=(7,), vocab=tiny.TOKENS), []
+    requests = [
+        GenerationRequest(prompts[n], range(3 * n, 3 * n + 3), keys[3 * n :][:3], sampling) for n in (0, 1)
+    ]
     for cache_tokens in (1000, 240):
         engine = BuiltinEngine(replica, max_samples=6, max_tokens=105, cache_tokens=cache_tokens)
-        found.append({one.index: one for ended in responses(engine, requests) for one in ended})
+        found.append({one.index: one for ended in run_to_end(engine, requests) for one in ended})
         assert (engine.scheduler.preemptions > 0) == (cache_tokens == 240)
     for index, expected in found[0].items():
         assert found[1][index].tokens.tolist() == expected.tokens.tolist()
@@ -128,9 +130,9 @@ def test_requests_join_a_running_decoder_with_their_own_settings(model):
     replica = Replica(spec, ranks.alone(), dtype=torch.float32)
     prompts, keys = ranks.prompts_and_keys(LENGTHS, SAMPLES)
     decoder, drawn = BuiltinEngine(replica, max_samples=3, max_tokens=60, cache_tokens=200), {}
-    settings = [SAMPLING, Sampling(9, temperature=0), TRUNCATED, SAMPLING, Sampling(30)]
+    settings = [SAMPLING, SamplingParams(9, temperature=0), TRUNCATED, SAMPLING, SamplingParams(30)]
     for number, sampling in enumerate(settings):
-        decoder.add(Request(prompts[number], [number], [keys[number * SAMPLES]], sampling))
+        decoder.add(GenerationRequest(prompts[number], [number], [keys[number * SAMPLES]], sampling))
         for token in decoder.step() + decoder.step():
             drawn.setdefault(token.id, []).append(token.token)
     decoder.cancel(4)
@@ -144,18 +146,18 @@ def test_requests_join_a_running_decoder_with_their_own_settings(model):
 
 def draws(logits, sampling, count, step=0):
     rows = torch.tensor(logits, dtype=torch.float32).repeat(count, 1)
-    return sample(rows, sampling, torch.arange(count), torch.full((count,), step)).numpy()
+    return sample_tokens(rows, sampling, torch.arange(count), torch.full((count,), step)).numpy()
 
 
 @pytest.mark.parametrize(
     ("sampling", "expected"),
     [
-        (Sampling(temperature=0.5), {0: -0.143, 1: -2.143, 2: -4.143}),
-        (Sampling(temperature=0.5, top_k=2), {0: -0.127, 1: -2.127}),
-        (Sampling(temperature=0.5, top_p=0.9), {0: -0.127, 1: -2.127}),
-        (Sampling(min_new_tokens=1, stop_ids=(0,)), {1: -0.313, 2: -1.313}),
-        (Sampling(top_k=3, vocab=2), {0: -0.313, 1: -1.313}),
-        (Sampling(temperature=0), {0: -0.408}),
+        (SamplingParams(temperature=0.5), {0: -0.143, 1: -2.143, 2: -4.143}),
+        (SamplingParams(temperature=0.5, top_k=2), {0: -0.127, 1: -2.127}),
+        (SamplingParams(temperature=0.5, top_p=0.9), {0: -0.127, 1: -2.127}),
+        (SamplingParams(min_new_tokens=1, stop_ids=(0,)), {1: -0.313, 2: -1.313}),
+        (SamplingParams(top_k=3, vocab=2), {0: -0.313, 1: -1.313}),
+        (SamplingParams(temperature=0), {0: -0.408}),
     ],
 )
 def test_worked_distributions(sampling, expected):
@@ -165,7 +167,7 @@ def test_worked_distributions(sampling, expected):
 
 def test_draws_follow_the_distribution_and_are_independent():
     logits, count = np.random.default_rng(0).normal(size=600) * 0.7, 20000  # three blocks, the last one short
-    first, second = (draws(logits, Sampling(), count, step)[:, 0].astype(int) for step in (0, 1))
+    first, second = (draws(logits, SamplingParams(), count, step)[:, 0].astype(int) for step in (0, 1))
     expected = np.exp(logits) / np.exp(logits).sum() * count
     chi_square = ((np.bincount(first, minlength=600) - expected) ** 2 / expected).sum()
     assert abs(chi_square - 599) < 4 * np.sqrt(2 * 599)
@@ -178,17 +180,17 @@ def test_broken_weights_are_an_error(model):
     replica, (prompts, keys) = Replica(model(), mesh, dtype=torch.float32), ranks.prompts_and_keys([3], 1)
     replica.weights()["norm"].fill_(torch.nan)
     with pytest.raises(FloatingPointError):
-        list(generate(replica, prompts, 1, keys, Sampling(2), ranks.placed(mesh)))
+        list(generate(replica, prompts, 1, keys, SamplingParams(2), ranks.placed(mesh)))
 
 
 def with_static_steps(mesh, spec):
     """Everything of CUDA graphs but the capture: fixed inputs, padded batches, whole tables, dense experts."""
     recorded = []
-    graphs.RECORDERS["cpu"] = lambda device: lambda step: recorded.append(step()) or step
+    cuda_graphs.RECORDERS["cpu"] = lambda device: lambda step: recorded.append(step()) or step
     try:
         found = ranks.run_generate(mesh, spec, LENGTHS, SAMPLES, SAMPLING, kv_cache_tokens=23 * 11)
     finally:
-        del graphs.RECORDERS["cpu"]
+        del cuda_graphs.RECORDERS["cpu"]
     assert recorded
     return found
 
@@ -201,8 +203,10 @@ def test_static_steps_draw_the_same_tokens(pool, model, family):
 
 def test_graphs_outlive_new_weights_and_a_new_cache(model, monkeypatch):
     recorded = []
-    monkeypatch.setitem(graphs.RECORDERS, "cpu", lambda device: lambda step: recorded.append(step) or step)
-    replica, sampling = Replica(model(), ranks.alone(), dtype=torch.float32), Sampling(5)
+    monkeypatch.setitem(
+        cuda_graphs.RECORDERS, "cpu", lambda device: lambda step: recorded.append(step) or step
+    )
+    replica, sampling = Replica(model(), ranks.alone(), dtype=torch.float32), SamplingParams(5)
 
     def run(replica, length):
         prompts, keys = ranks.prompts_and_keys([length], 3)
@@ -220,7 +224,7 @@ def test_graphs_outlive_new_weights_and_a_new_cache(model, monkeypatch):
 
 def test_graphs_are_recorded_again_when_weights_move(model):
     replica = Replica(model(), ranks.alone(), dtype=torch.float32)
-    first = graphs.graphs_for(replica, 20)
+    first = cuda_graphs.graphs_for(replica, 20)
     norm = replica.weights()["norm"]
     norm.set_(norm.clone())
-    assert graphs.graphs_for(replica, 20) is not first
+    assert cuda_graphs.graphs_for(replica, 20) is not first

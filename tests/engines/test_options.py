@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from planner.layout import Layout
-from rlhf_ray.engines.messages import AdamW
-from rlhf_ray.models.spec import Lora
+from planner.geometry.layout import Layout
+from rlhf_ray.engines.messages import AdamWConfig
+from rlhf_ray.models.spec import LoraSpec
 
 from . import plain, ranks
 
-ADAMW = AdamW(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.3, max_grad_norm=0.5)
+ADAMW = AdamWConfig(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.3, max_grad_norm=0.5)
 EVERYTHING = {"recompute": True, "sequence_parallel": True, "offload": True, "micro_batch_tokens": 16}
 PLANS = [
     (Layout(dp=3), {"zero": 1}),
@@ -27,7 +27,7 @@ MODELS = {
     "tied": {"family": "gemma3_text"},
     "critic": {"family": "gpt_neox", "head": "value"},
     "experts": {"family": "qwen3_moe", "balance_coef": 0.5},
-    "lora": {"family": "llama", "lora": Lora(3, 6)},
+    "lora": {"family": "llama", "lora": LoraSpec(3, 6)},
     "stock": {"family": "hybrid", "lora": None},
 }
 

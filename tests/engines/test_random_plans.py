@@ -5,19 +5,19 @@ import random
 import pytest
 import torch
 
-from planner.layout import Layout
-from rlhf_ray.engines.messages import Sampling
-from rlhf_ray.models.spec import Lora
+from planner.geometry.layout import Layout
+from rlhf_ray.engines.messages import SamplingParams
+from rlhf_ray.models.spec import LoraSpec
 
 from . import ranks
 
 LAYOUTS = [Layout(pp=3), Layout(tp=3), Layout(2, 2), Layout(2, 1, 2), Layout(1, 2, 2), Layout(dp=4)]
 MODELS = [
-    {"family": "gpt2", "lora": Lora(2)},
+    {"family": "gpt2", "lora": LoraSpec(2)},
     {"family": "mixtral", "balance_coef": 0.3},
     {"family": "qwen2"},
-    {"family": "gpt_neox", "lora": Lora(1)},
-    {"family": "qwen3_moe", "lora": Lora(2), "balance_coef": 0.3},
+    {"family": "gpt_neox", "lora": LoraSpec(1)},
+    {"family": "qwen3_moe", "lora": LoraSpec(2), "balance_coef": 0.3},
 ]
 
 
@@ -41,7 +41,7 @@ def test_a_plan_changes_nothing(pool, model, seed):
         rtol=1e-3,
     )
 
-    sampling = Sampling(pick.choice([1, 6]), stop_ids=tuple(range(2, 280, 4)))
+    sampling = SamplingParams(pick.choice([1, 6]), stop_ids=tuple(range(2, 280, 4)))
     call = (spec, [length for length, _ in groups], pick.randint(1, 5), sampling)
     cache = {
         "kv_cache_tokens": pick.choice([1, 30, 70, None]),

@@ -5,22 +5,24 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from planner.paging import BLOCK_TOKENS
+from planner.engines.paging import BLOCK_TOKENS
 from rlhf_ray.engines.generation.blocks import BlockAllocator
-from rlhf_ray.engines.generation.protocol import Request
+from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.generation.samples import samples_of
-from rlhf_ray.engines.generation.scheduler import Scheduler
-from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.generation.scheduler import BatchScheduler
+from rlhf_ray.engines.messages import SamplingParams
 
 STOP, MAX_TOKENS = 0, 512
 
 
-def play(groups, blocks, lanes=1, seats=1000, sampling=Sampling(400, stop_ids=(STOP,))):  # noqa: B008
+def play(groups, blocks, lanes=1, seats=1000, sampling=SamplingParams(400, stop_ids=(STOP,))):  # noqa: B008
     """`groups` are (prompt length, response lengths). Gives the scheduler, and the lane and size of each pass."""
-    scheduler, lengths = Scheduler(BlockAllocator(blocks, seats, MAX_TOKENS), lanes, 256), []
+    scheduler, lengths = BatchScheduler(BlockAllocator(blocks, seats, MAX_TOKENS), lanes, 256), []
     for prompt, responses in groups:
         ids = range(len(lengths), len(lengths) + len(responses))
-        scheduler.add(samples_of(Request(np.ones(prompt, np.int32), ids, ids, sampling), MAX_TOKENS))
+        scheduler.add(
+            samples_of(GenerationRequest(np.ones(prompt, np.int32), ids, ids, sampling), MAX_TOKENS)
+        )
         lengths += responses
     cache, under_way, passes, ended, lane = {}, {}, [], {}, 0
     while scheduler.busy:
@@ -67,12 +69,14 @@ def test_every_sample_ends_and_reads_only_its_own_keys(groups, blocks, lanes, se
 
 
 def test_a_group_shares_its_prompt():
-    _, passes = play([(320, [10] * 8)], blocks=20 + 8, sampling=Sampling(10))
+    _, passes = play([(320, [10] * 8)], blocks=20 + 8, sampling=SamplingParams(10))
     assert passes == [(0, 8, True)] + [(0, 8, False)] * 9
 
 
 def test_lengths_that_are_known_cause_no_preemption():
-    scheduler, passes = play([(16, [200] * 2)] * 3, blocks=60, sampling=Sampling(200, 200, stop_ids=(STOP,)))
+    scheduler, passes = play(
+        [(16, [200] * 2)] * 3, blocks=60, sampling=SamplingParams(200, 200, stop_ids=(STOP,))
+    )
     assert scheduler.preemptions == 0
     assert {size for _, size, _ in passes} == {4, 2}
 
@@ -86,7 +90,7 @@ def test_a_long_tail_runs_many_more_samples_than_the_worst_case_would_allow():
 
 @pytest.mark.parametrize("blocks", [90, 1000])
 def test_lanes_get_equal_parts(blocks):
-    _, passes = play([(16, [60] * 2)] * 18, blocks, lanes=3, sampling=Sampling(60))
+    _, passes = play([(16, [60] * 2)] * 18, blocks, lanes=3, sampling=SamplingParams(60))
     rows = [sum(size for lane, size, _ in passes if lane == number) for number in range(3)]
     assert max(rows) <= sum(rows) / 3 * (
         1 if blocks == 1000 else 4 / 3

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from planner.layout import Layout
-from rlhf_ray.engines import gradients, head
+from planner.geometry.layout import Layout
+from rlhf_ray.engines import head
 from rlhf_ray.engines.infer import infer
-from rlhf_ray.engines.messages import AdamW, Objective, Sampling, Sequences
+from rlhf_ray.engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.engines.train import Trainer
+from rlhf_ray.engines.training import gradients
+from rlhf_ray.engines.training.trainer import Trainer
 from rlhf_ray.errors import JobError
 from rlhf_ray.models import matmul
 
@@ -41,7 +42,7 @@ def test_the_split_does_not_change_the_loss(model):
 def test_masks_come_from_roles_and_not_from_ids(model):
     tokens = [np.array([5, 2, 6, 7, 2], np.int32), np.array([5, 2, 6, 7, 2, 9, 4], np.int32)]
     masks = [np.array([0, 0, 0, 1, 1], bool), np.array([0, 1, 0, 0, 1, 0, 0], bool)]
-    batch = Sequences([*tokens, tokens[0]], [*masks, np.zeros(5, bool)], np.zeros(3, int))
+    batch = TokenBatch([*tokens, tokens[0]], [*masks, np.zeros(5, bool)], np.zeros(3, int))
     found = ranks.joined([ranks.run_infer(ranks.alone(), model(), batch, "logprobs")])
     assert [len(row) for row in found] == [2, 2, 0]
     plain.assert_close(found, [row.detach() for row in plain.logprobs(plain.load(model().path), batch)])
@@ -75,7 +76,7 @@ def with_small_buckets(mesh, *args, **options):
 
 @pytest.mark.parametrize(("family", "zero"), [("gemma2", 0), ("llama", 1)])
 def test_gradients_under_a_truncated_distribution_in_small_chunks(pool, model, family, zero):
-    sampling = Sampling(min_new_tokens=2, temperature=0.5, top_k=200, stop_ids=(2, 150), vocab=270)
+    sampling = SamplingParams(min_new_tokens=2, temperature=0.5, top_k=200, stop_ids=(2, 150), vocab=270)
     spec, batch = model(family), replace(ranks.sequences(), sampling=sampling)
     reference, terms, entropies = plain.load(spec.path), [], []
     for number, (tokens, mask) in enumerate(zip(batch.tokens, batch.mask, strict=True)):
@@ -137,7 +138,7 @@ def test_small_updates_are_not_rounded_away_across_a_resume(model):
         return outputs.scores, {}
 
     spec, batch = model("gpt2", labels=1, head="value"), ranks.sequences([(1, [1])])
-    trainer = trainer_of(spec, torch.bfloat16, AdamW(max_grad_norm=None))
+    trainer = trainer_of(spec, torch.bfloat16, AdamWConfig(max_grad_norm=None))
     start = trainer.state()["weights"]["norm_bias"].clone()  # its gradient is the head, which hardly moves
     assert torch.equal(start, plain.load(spec.path, classifier=True).transformer.ln_f.bias)
     for step in range(200):
@@ -193,6 +194,6 @@ def test_the_load_balancing_loss_is_transformers_for_each_sequence(pool, model):
 
 
 def test_tokens_outside_the_vocabulary_are_refused(model):
-    batch = Sequences([np.array([1, 9999], np.int32)], [np.array([False, True])], np.zeros(1, int))
+    batch = TokenBatch([np.array([1, 9999], np.int32)], [np.array([False, True])], np.zeros(1, int))
     with pytest.raises(JobError, match="vocabulary"):
         ranks.run_infer(ranks.alone(), model(), batch, "logprobs")

@@ -6,12 +6,12 @@ import torch
 
 from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
-from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.models import attention, experts, flash
-from rlhf_ray.models.families import Attention
-from rlhf_ray.models.pack import Pack
-from rlhf_ray.models.spec import describe
+from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.forward_constants import AttentionConfig
+from rlhf_ray.models.pack import PackedBatch
 from tests import tiny
 from tests.engines import plain, ranks
 
@@ -29,12 +29,25 @@ def by_definition(q, k, v, scale, window=None, softcap=None):
 
 
 @pytest.mark.parametrize("block", [4, 512])
-@pytest.mark.parametrize("how", [Attention(0.3), Attention(0.3, window=5), Attention(0.3, 7, softcap=1.5)])
-@pytest.mark.parametrize("stem", [0, 1, 8])
-def test_packed_attention_and_its_gradients(monkeypatch, block, how, stem):
+@pytest.mark.parametrize(
+    "how", [AttentionConfig(0.3), AttentionConfig(0.3, window=5), AttentionConfig(0.3, 7, softcap=1.5)]
+)
+@pytest.mark.parametrize("common_prefix", [0, 1, 8])
+def test_packed_attention_and_its_gradients(monkeypatch, block, how, common_prefix):
     monkeypatch.setattr(attention, "QUERY_BLOCK", block)
-    bundles = [(6, [8, 9, 23]), (0, [stem or 1]), (0, [150]), (0, [140]), (0, [14]), (11, [11, 12, 20, 70])]
-    pack = Pack([(prefix, [np.zeros(n) for n in lengths]) for prefix, lengths in bundles], CPU, stem=stem)
+    bundles = [
+        (6, [8, 9, 23]),
+        (0, [common_prefix or 1]),
+        (0, [150]),
+        (0, [140]),
+        (0, [14]),
+        (11, [11, 12, 20, 70]),
+    ]
+    pack = PackedBatch(
+        [(prefix, [np.zeros(n) for n in lengths]) for prefix, lengths in bundles],
+        CPU,
+        common_prefix=common_prefix,
+    )
     assert [len(places) for places in pack.places] == [n for _, lengths in bundles for n in lengths]
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(len(pack.tokens), n, 8, generator=generator, requires_grad=True) for n in (4, 2, 2)]
@@ -47,7 +60,7 @@ def test_packed_attention_and_its_gradients(monkeypatch, block, how, stem):
 
 def test_the_gradient_of_a_row_that_many_share_is_not_rounded_away():
     row = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
-    attention.Repeat.apply(row, torch.zeros(1024, dtype=torch.long)).sum().backward()
+    attention.RepeatRows.apply(row, torch.zeros(1024, dtype=torch.long)).sum().backward()
     assert row.grad.item() == 1024  # a sum in bfloat16 stops at 256
 
 
@@ -75,7 +88,7 @@ def documented_kernel(monkeypatch, request):
 
 def test_the_flash_path(tmp_path, documented_kernel):
     flash.check(CPU, torch.float32, 8)
-    spec, batch = describe(tiny.save_model(tmp_path, "gemma3_text"), head="lm"), ranks.sequences()
+    spec, batch = describe_model(tiny.save_model(tmp_path, "gemma3_text"), head="lm"), ranks.sequences()
     replica, reference = (
         Replica(spec, ranks.alone(), dtype=torch.float32),
         plain.load(tmp_path).requires_grad_(False),
@@ -85,14 +98,14 @@ def test_the_flash_path(tmp_path, documented_kernel):
         ranks.joined([infer(replica, batch, "logprobs", ranks.ONE)]), plain.logprobs(reference, batch)
     )
     prompts, keys = ranks.prompts_and_keys([3, 12], 2)
-    for response in generate(replica, prompts, 2, keys, Sampling(8, temperature=0), ranks.ONE):
+    for response in generate(replica, prompts, 2, keys, SamplingParams(8, temperature=0), ranks.ONE):
         assert response.tokens.tolist() == plain.greedy(reference, prompts[response.index // 2], 8)
 
 
 def test_a_kernel_that_ignores_windows_fails_the_check(documented_kernel, monkeypatch):
-    kernel = flash.kernel
+    kernel = flash.varlen_attention
     monkeypatch.setattr(
-        flash, "kernel", lambda *args, how, **rest: kernel(*args, how=Attention(how.scale), **rest)
+        flash, "kernel", lambda *args, how, **rest: kernel(*args, how=AttentionConfig(how.scale), **rest)
     )
     with pytest.raises(AssertionError, match="not close"):
         flash.check(CPU, torch.float32, 8)

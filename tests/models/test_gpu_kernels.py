@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf_ray.engines.messages import Sampling
-from rlhf_ray.models.families import Attention
-from rlhf_ray.models.kernels import compiling, fast_paths, paged_attention
-from rlhf_ray.models.spec import describe
+from rlhf_ray.engines.messages import SamplingParams
+from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths
+from rlhf_ray.models.forward_constants import AttentionConfig
+from rlhf_ray.models.kernels import compiling, paged_attention
 from tests import tiny
 from tests.engines import ranks
 
@@ -34,9 +35,9 @@ def test_triton_attention_equals_gathering_in_the_interpreter():
 @pytest.mark.parametrize(
     ("dtype", "width", "rows", "how"),
     [
-        (torch.bfloat16, 128, 4, Attention(0.1)),
-        (torch.bfloat16, 256, 256, Attention(0.1, window=512, softcap=50.0)),
-        (torch.float32, 80, 256, Attention(0.1)),
+        (torch.bfloat16, 128, 4, AttentionConfig(0.1)),
+        (torch.bfloat16, 256, 256, AttentionConfig(0.1, window=512, softcap=50.0)),
+        (torch.float32, 80, 256, AttentionConfig(0.1)),
     ],
 )
 def test_triton_attention_compiles_for_an_h100(monkeypatch, tmp_path, dtype, width, rows, how):
@@ -66,10 +67,10 @@ def test_triton_attention_compiles_for_an_h100(monkeypatch, tmp_path, dtype, wid
 
 
 def test_compiled_functions_give_the_same_update_and_tokens(monkeypatch, tmp_path):
-    spec = describe(tiny.save_model(tmp_path, "qwen3"), head="lm")
+    spec = describe_model(tiny.save_model(tmp_path, "qwen3"), head="lm")
 
     def run():
-        drawn = ranks.run_generate(ranks.alone(), spec, (5, 11), 3, Sampling(6))
+        drawn = ranks.run_generate(ranks.alone(), spec, (5, 11), 3, SamplingParams(6))
         trained = ranks.run_train(ranks.alone(), spec, ranks.sequences(), micro_batch_tokens=16)
         return [one.tokens.tolist() for one in ranks.joined([drawn])], trained["exp_avg"]
 
@@ -83,10 +84,10 @@ def test_compiled_functions_give_the_same_update_and_tokens(monkeypatch, tmp_pat
 
 
 def test_a_fast_path_that_fails_its_check_says_so_once(monkeypatch, caplog):
-    path = fast_paths.fast_paths()["flash_attention"]
+    path = FAST_PATH_BY_NAME["flash_attention"]
     monkeypatch.delitem(path.verdicts, CPU)  # a CPU really has no such kernel
     monkeypatch.setattr(logging.getLogger("rlhf_ray"), "propagate", True)
-    assert "flash_attention" in fast_paths.lacking(CPU) and not path.usable(CPU)
+    assert "flash_attention" in missing_fast_paths(CPU) and not path.usable(CPU)
     (message,) = [record.getMessage() for record in caplog.records if record.name.startswith("rlhf_ray")]
     assert message.startswith(
         "flash_attention does not work on cpu, so attention over whole sequences is padded"

@@ -66,7 +66,7 @@ def test_swiglu():
 @pytest.mark.parametrize("frozen", [(), (1,)])
 def test_rms_norm(shape, frozen):
     assert_same(
-        lambda x, weight: elementwise.rms_norm(x, weight, elementwise.Norm(0.1)),
+        lambda x, weight: elementwise.rms_norm(x, weight, elementwise.RmsNormConfig(0.1)),
         lambda x, weight: functional.rms_norm(x, (8,), weight, 0.1),
         [shape, (8,)],
         frozen,
@@ -75,7 +75,9 @@ def test_rms_norm(shape, frozen):
 
 def test_a_norm_with_its_residual():
     def ours(x, update, weight):
-        return torch.cat(elementwise.add_rms_norm(x, update, weight, elementwise.Norm(0.1, offset=1)))
+        return torch.cat(
+            elementwise.add_rms_norm(x, update, weight, elementwise.RmsNormConfig(0.1, offset=1))
+        )
 
     def theirs(x, update, weight):
         return torch.cat([x + update, functional.rms_norm(x + update, (8,), 1 + weight, 0.1)])
@@ -92,7 +94,10 @@ def test_split_heads(normed, rotated):
     def ours(qkv, *weights):
         rotation = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         return torch.cat(
-            elementwise.split_heads(qkv, 2, rotation, weights or (None, None), elementwise.Norm(0.1)), 1
+            elementwise.split_heads(
+                qkv, 2, rotation, weights or (None, None), elementwise.RmsNormConfig(0.1)
+            ),
+            1,
         )
 
     def theirs(qkv, *weights):

@@ -11,10 +11,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from planner.model import ModelShape
+from planner.geometry.shards import parameter_count
+from planner.shapes import families
+from planner.shapes.model import ModelShape
 from rlhf_ray.errors import JobError
-from rlhf_ray.models import families
-from rlhf_ray.models.spec import Lora, check_weights, describe
+from rlhf_ray.models.checks import check_weights
+from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.spec import LoraSpec
 from tests import tiny
 from tests.engines import plain, ranks
 
@@ -25,7 +28,7 @@ def edit_config(folder, **changes):
 
 
 def assert_matches_transformers(folder):
-    spec, batch = describe(folder, head="lm"), ranks.sequences()
+    spec, batch = describe_model(folder, head="lm"), ranks.sequences()
     check_weights(spec)
     found = ranks.joined([ranks.run_infer(ranks.alone(), spec, batch, "logprobs")])
     plain.assert_close(found, plain.logprobs(plain.load(folder).requires_grad_(False), batch))
@@ -39,12 +42,12 @@ def test_defaults_are_those_of_transformers(family):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     shape = ModelShape.from_config({"model_type": family})
     assert shape == ModelShape.from_config(config.to_dict())
-    assert shape.parameters == count
+    assert parameter_count(shape) == count
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_guard_passes(tmp_path, family):
-    spec = describe(tiny.save_model(tmp_path, family), head="value")
+    spec = describe_model(tiny.save_model(tmp_path, family), head="value")
     check_weights(spec)
     assert spec.notice is None
     assert "numerics" in vars(pickle.loads(pickle.dumps(spec)))
@@ -94,7 +97,7 @@ def test_an_option_that_we_lack_goes_to_the_stock_path(tmp_path, family, options
 def test_the_guard_catches_a_wrong_family(tmp_path, monkeypatch):
     monkeypatch.setitem(families.FAMILIES, "mistral", replace(families.FAMILIES["mistral"], windows="none"))
     with pytest.raises(JobError, match="does not match transformers"):
-        check_weights(describe(tiny.save_model(tmp_path, "mistral", sliding_window=9), head="lm"))
+        check_weights(describe_model(tiny.save_model(tmp_path, "mistral", sliding_window=9), head="lm"))
 
 
 def test_sharded_pickled_and_unprefixed_checkpoints(tmp_path):
@@ -106,14 +109,14 @@ def test_sharded_pickled_and_unprefixed_checkpoints(tmp_path):
     assert_matches_transformers(tmp_path / "pickled")
     min((tmp_path / "sharded").glob("*.safetensors")).unlink()
     with pytest.raises(JobError, match="lacks model-00001"):
-        check_weights(describe(tmp_path / "sharded", head="lm"))
+        check_weights(describe_model(tmp_path / "sharded", head="lm"))
 
 
 @pytest.mark.parametrize("stock", [False, True])
 def test_bad_weights_are_refused(tmp_path, stock):
     def refused(message):
         with pytest.raises(JobError, match=message):
-            check_weights(describe(tmp_path, head="lm", stock=stock))
+            check_weights(describe_model(tmp_path, head="lm", stock=stock))
 
     tiny.save_model(tmp_path)
     edit_config(tmp_path, intermediate_size=38)
@@ -134,20 +137,20 @@ def test_a_tie_that_the_checkpoint_contradicts_is_refused(tmp_path):
     tiny.save_model(tmp_path)
     edit_config(tmp_path, tie_word_embeddings=True)
     with pytest.raises(JobError, match="tie_word_embeddings"):
-        check_weights(describe(tmp_path, head="lm"))
+        check_weights(describe_model(tmp_path, head="lm"))
 
 
 def test_heads(tmp_path):
     lm, one, two = (tiny.save_model(tmp_path / str(labels), labels=labels) for labels in (None, 1, 2))
-    assert [describe(path, head="value").fresh_head for path in (lm, one, two)] == [True, False, True]
-    assert describe(two, head="classifier").label_names == ("LABEL_0", "LABEL_1")
+    assert [describe_model(path, head="value").fresh_head for path in (lm, one, two)] == [True, False, True]
+    assert describe_model(two, head="classifier").label_names == ("LABEL_0", "LABEL_1")
     with pytest.raises(JobError, match="not a sequence classifier"):
-        describe(lm, head="classifier")
+        describe_model(lm, head="classifier")
     with pytest.raises(JobError, match="lm_head"):
-        check_weights(describe(one, head="lm"))
+        check_weights(describe_model(one, head="lm"))
     batch = ranks.sequences()
     scores = [
-        ranks.run_infer(ranks.alone(), describe(two, head="value", seed=seed), batch, "scores")[0]
+        ranks.run_infer(ranks.alone(), describe_model(two, head="value", seed=seed), batch, "scores")[0]
         for seed in (0, 0, 1)
     ]
     assert scores[0] == scores[1] != scores[2]
@@ -155,18 +158,18 @@ def test_heads(tmp_path):
 
 def test_wrong_descriptions_are_refused(tmp_path):
     with pytest.raises(JobError, match=r"no config\.json"):
-        describe(tmp_path, head="lm")
+        describe_model(tmp_path, head="lm")
     with pytest.raises(JobError, match="not a folder"):
-        describe(tmp_path / "no" / "such", head="lm")
+        describe_model(tmp_path / "no" / "such", head="lm")
     tiny.config("mixtral").save_pretrained(tmp_path)
     with pytest.raises(JobError, match="Choose among q, k, v, out"):
-        describe(tmp_path, head="lm", lora=Lora(2, targets=("up_proj",)))
+        describe_model(tmp_path, head="lm", lora=LoraSpec(2, targets=("up_proj",)))
     edit_config(tmp_path, quantization_config={"quant_method": "awq"})
     with pytest.raises(JobError, match="quantized"):
-        describe(tmp_path, head="lm")
+        describe_model(tmp_path, head="lm")
     (tmp_path / "config.json").write_text("{")
     with pytest.raises(JobError, match="JSON"):
-        describe(tmp_path, head="lm")
+        describe_model(tmp_path, head="lm")
 
 
 OWN_CODE = """
@@ -189,15 +192,15 @@ def test_a_models_own_code_runs_only_when_allowed(tmp_path, monkeypatch):
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
     edit_config(folder, model_type="own", auto_map=classes)
     with pytest.raises(JobError, match="trust_remote_code"):
-        describe(folder, head="lm")
-    spec = describe(folder, head="lm", trust_remote_code=True)
+        describe_model(folder, head="lm")
+    spec = describe_model(folder, head="lm", trust_remote_code=True)
     plain.assert_close(ranks.joined([ranks.run_infer(ranks.alone(), spec, batch, "logprobs")]), expected)
 
 
 def test_a_known_family_is_described_without_torch(tmp_path):
     tiny.config("qwen3").save_pretrained(tmp_path)
     script = (
-        "import sys; from rlhf_ray.models.spec import describe; describe(sys.argv[1], head='lm'); "
+        "import sys; from rlhf_ray.models.describe import describe_model; describe_model(sys.argv[1], head='lm'); "
         "assert not {'torch', 'transformers', 'ray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)

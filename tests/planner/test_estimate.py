@@ -4,17 +4,17 @@ from math import prod
 import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo, shape
-from planner.cluster import Cluster
-from planner.cost import call_seconds
-from planner.graph import Call, Dataflow, Model, Work
-from planner.hardware import GIB, H100
-from planner.layout import Layout, Placement
-from planner.machine import Machine
-from planner.paging import concurrency, worst_case_tokens
-from planner.search import estimate
-from planner.shards import pieces
-from planner.share import share
-from planner.workload import lengths, pack
+from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel
+from planner.dataflow.workload import length_distribution, pack_micro_batches
+from planner.engines.paging import concurrent_samples, worst_case_tokens
+from planner.estimator.call_time import call_seconds
+from planner.estimator.machine import Machine
+from planner.geometry.layout import Layout, Placement
+from planner.geometry.rank_sizes import rank_sizes
+from planner.geometry.shards import rank_pieces
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import GIB, H100
+from planner.search.planning import estimate
 
 from .jobs import GRPO_4B, HOST, LLAMA_8B, QWEN_4B, TINY, TINY_PPO, h100
 
@@ -36,7 +36,7 @@ def seconds(kind, model=LLAMA_8B, work=WORK, hardware=H100, **at):
 
 
 def trainer(model=LLAMA_8B, cluster=NODE, **at):
-    flow = Dataflow({"m": Model(model)}, (Call("m_train", "train", "m", work=WORK),))
+    flow = Dataflow({"m": DataflowModel(model)}, (Call("m_train", "train", "m", work=WORK),))
     return estimate(flow, cluster, {"m_train": placed(**at)})
 
 
@@ -92,15 +92,15 @@ def test_a_small_cache_decodes_in_waves():
 def test_a_long_tail_is_slower_than_its_mean_and_faster_than_its_limit():
     tail = seconds("generate", work=replace(WORK, max_response_tokens=4096))
     assert 2 * seconds("generate") < tail < seconds("generate", work=fixed_work(64, 512, 4096))
-    spread = lengths(512, 4096)
+    spread = length_distribution(512, 4096)
     assert sum(spread.surviving(token + 0.5) for token in range(4096)) == pytest.approx(512, rel=0.001)
 
 
 def test_a_prompt_counts_once_for_each_micro_batch_that_holds_part_of_its_group():
-    work = Work(2, 8, 100, 10, 100, 10)
-    assert pack(work, 16, budget=180)[:2] == (2, 180)
-    assert pack(work, 16, budget=140)[:2] == (4, 140)
-    assert pack(work, 16, budget=1)[:2] == (16, 110)
+    work = CallWorkload(2, 8, 100, 10, 100, 10)
+    assert pack_micro_batches(work, 16, budget=180)[:2] == (2, 180)
+    assert pack_micro_batches(work, 16, budget=140)[:2] == (4, 140)
+    assert pack_micro_batches(work, 16, budget=1)[:2] == (16, 110)
 
 
 def test_experts_cost_by_active_weights_and_take_memory_by_all():
@@ -127,9 +127,10 @@ def test_float32_has_no_master_copy_and_lora_has_state_for_adapters_alone():
 def test_a_share_is_that_of_the_fullest_rank():
     model, layout = replace(TINY, layers=5, heads=9, kv_heads=3, tied=True), Layout(tp=2, pp=2)
     held = [
-        sum(prod(b - a for a, b in piece.box) for piece in pieces(model, layout, rank)) for rank in range(4)
+        sum(prod(b - a for a, b in piece.box) for piece in rank_pieces(model, layout, rank))
+        for rank in range(4)
     ]
-    assert [stage.weights for stage in share(model, 2, 2).stages] == [max(held[:2]), max(held[2:])]
+    assert [stage.weights for stage in rank_sizes(model, 2, 2).stages] == [max(held[:2]), max(held[2:])]
 
 
 def test_memory_options_trade_time_for_memory():
@@ -173,15 +174,17 @@ def test_cpu_workers_share_the_cores_that_the_plan_uses():
 
 
 def test_a_paged_cache_holds_more_samples_than_their_worst_case():
-    work = Work(64, 8, 512, 200, 512, 4000)  # most responses end long before the limit
+    work = CallWorkload(64, 8, 512, 200, 512, 4000)  # most responses end long before the limit
     assert worst_case_tokens(LLAMA_8B, work, 16) == 2 * (512 + 8 * 4000)
-    assert 200 < concurrency(LLAMA_8B, work, 512, 100_000) < 100_000 / 200
-    assert concurrency(replace(LLAMA_8B, splittable=False), work, 512, 100_000) == 100_000 // 4512
+    assert 200 < concurrent_samples(LLAMA_8B, work, 512, 100_000) < 100_000 / 200
+    assert concurrent_samples(replace(LLAMA_8B, splittable=False), work, 512, 100_000) == 100_000 // 4512
 
 
 def test_the_built_in_engine_is_not_priced_faster_than_vllm():
     def price(engine):
-        flow = Dataflow({"m": Model(LLAMA_8B)}, (Call("gen", "generate", "m", work=WORK, engine=engine),))
+        flow = Dataflow(
+            {"m": DataflowModel(LLAMA_8B)}, (Call("gen", "generate", "m", work=WORK, engine=engine),)
+        )
         return estimate(flow, NODE, {"gen": placed(tp=2)}).call_seconds["gen"]
 
     assert price("vllm") <= price("builtin") < 1.1 * price("vllm")

@@ -1,10 +1,11 @@
 import pytest
 
-from planner.catalog import known_config
-from planner.cluster import Cluster
 from planner.errors import PlanError
-from planner.hardware import H100, Hardware, recognise
-from planner.model import ModelShape
+from planner.geometry.shards import parameter_count
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import H100, Hardware, recognise_gpu
+from planner.shapes.catalog import known_config
+from planner.shapes.model import ModelShape
 
 
 @pytest.mark.parametrize(
@@ -22,12 +23,12 @@ from planner.model import ModelShape
     ],
 )
 def test_gpu_names(reported, memory_gb_per_s):
-    assert recognise(reported).memory_gb_per_s == memory_gb_per_s
+    assert recognise_gpu(reported).memory_gb_per_s == memory_gb_per_s
 
 
 @pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A10G", "H20", "L40", ""])
 def test_other_gpus_are_not_mistaken(reported):
-    assert recognise(reported) is None
+    assert recognise_gpu(reported) is None
 
 
 def test_other_hardware_is_described_by_its_differences():
@@ -72,7 +73,9 @@ def test_a_wrong_cluster_is_explained(cluster, message):
     ],
 )
 def test_catalog_shapes_have_their_published_sizes(name, billions):
-    assert ModelShape.from_config(known_config(name)).parameters / 1e9 == pytest.approx(billions, rel=0.002)
+    assert parameter_count(ModelShape.from_config(known_config(name))) / 1e9 == pytest.approx(
+        billions, rel=0.002
+    )
 
 
 def test_a_name_that_is_only_similar_is_not_in_the_catalog():

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo
-from planner.cluster import Cluster
 from planner.errors import PlanError
-from planner.layout import Layout
+from planner.geometry.layout import Layout
+from planner.hardware.cluster import Cluster
 from planner.pins import parse_pins
-from planner.search import make_plan
+from planner.search.planning import make_plan
 
 from .jobs import GRPO_4B, HOST, TINY, TINY_PPO
 

@@ -8,12 +8,13 @@ import pytest
 from rich.console import Console
 
 from jobs.benchmarks.flows import fixed_work, ppo
-from planner.cluster import Cluster
 from planner.errors import PlanError
-from planner.layout import Layout, Placement
+from planner.explain.page import plan_page
+from planner.explain.terminal import explain, explain_sweep
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
 from planner.plan import Plan
-from planner.report import explain, explain_sweep, html
-from planner.search import estimate, make_plan
+from planner.search.planning import estimate, make_plan
 
 from .jobs import HOST, LLAMA_8B, LLAMA_70B, TINY_PPO
 
@@ -106,7 +107,7 @@ def test_the_page_is_self_contained_and_escapes_names():
     parser = HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = words.append
-    parser.feed(html(make_plan(flow, Cluster(1, 2, HOST)), flow))
+    parser.feed(plan_page(make_plan(flow, Cluster(1, 2, HOST)), flow))
     assert [tag for tag, _ in tags].count("svg") == 2
     assert not [tag for tag, given in tags if tag == "script" or {"src", "href"} & set(given)]
     assert name in words

@@ -5,21 +5,23 @@ from itertools import product
 import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo, ppo, shape
-from planner.cluster import Cluster
 from planner.errors import PlanError
-from planner.hardware import GIB, cpu
-from planner.layout import Layout, Placement
+from planner.explain.terminal import summary_lines
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import GIB, cpu_hardware
 from planner.plan import Plan
-from planner.report import summary
-from planner.search import estimate, make_plan, sweep
-from planner.space import random_placements
+from planner.search.planning import estimate, make_plan, sweep
+from planner.search.space import random_placements
 
 from .jobs import GRPO_4B, HOST, LLAMA_8B, LLAMA_70B, QWEN_4B, TINY, TINY_PPO, h100
 
 SMALL_PPO = ppo(shape("Qwen/Qwen3-0.6B"), shape("Qwen/Qwen3-0.6B"), fixed_work(32, 64, 64))
 
 
-@pytest.mark.parametrize("device", ["h100", "a100-40gb", cpu(2, 256 * GIB)], ids=["roomy", "tight", "cpu"])
+@pytest.mark.parametrize(
+    "device", ["h100", "a100-40gb", cpu_hardware(2, 256 * GIB)], ids=["roomy", "tight", "cpu"]
+)
 def test_search_matches_brute_force_and_the_bound_is_below_both(device):
     cluster = Cluster(1, 2, device)
     flow = grpo(shape("Qwen/Qwen3-1.7B"), fixed_work(16, 128, 256, samples=4))
@@ -106,7 +108,7 @@ def test_offload_is_used_where_it_must_be_and_refused_beyond_host_memory():
 
 
 def test_cpu_devices_share_the_memory_of_their_host():
-    cluster = Cluster(1, 4, cpu(4, GIB))  # room for two worker processes
+    cluster = Cluster(1, 4, cpu_hardware(4, GIB))  # room for two worker processes
     plan = make_plan(TINY_PPO, cluster)
     assert len(plan.devices) <= 2 and plan.symmetric_step_seconds is None
 
@@ -181,6 +183,6 @@ def test_headroom_is_kept_where_a_plan_can_keep_it():
     assert 0.7 < plan.peak_memory_gib[0] / 79.2 <= 0.75
     assert Plan.from_dict(plan.to_dict()).cluster == plan.cluster
     tight = make_plan(flow, Cluster(1, 1, "h100", headroom=0.9))
-    assert tight.fits and any("may run out of memory" in line for line in summary(tight))
+    assert tight.fits and any("may run out of memory" in line for line in summary_lines(tight))
     with pytest.raises(PlanError, match="headroom is 7"):
         Cluster(headroom=7)

@@ -4,9 +4,10 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from planner import shards
-from planner.layout import Layout
-from planner.model import ModelShape
+from planner.geometry import shards
+from planner.geometry.layout import Layout
+from planner.geometry.shards import parameter_count
+from planner.shapes.model import ModelShape
 
 SMOL = ModelShape(layers=30, hidden=576, heads=9, kv_heads=3, head_dim=64, ffn=1536, vocab=49152, tied=True)
 SHAPES = st.builds(
@@ -45,16 +46,18 @@ def local_tensors(logical, pieces):
 @given(SHAPES, LAYOUTS)
 def test_pieces_cover_the_model_and_shard_as_torch_chunks(shape, layout):
     assume(shards.layout_problem(shape, layout) is None)
-    logical = {name: np.arange(np.prod(dims)).reshape(dims) for name, dims in shards.tensors(shape).items()}
+    logical = {
+        name: np.arange(np.prod(dims)).reshape(dims) for name, dims in shards.logical_tensors(shape).items()
+    }
     seen = {name: set() for name in logical}
     for rank in range(layout.size):
-        whole = local_tensors(logical, shards.pieces(shape, layout, rank))
-        sharded = local_tensors(logical, shards.pieces(shape, layout, rank, sharded=True))
+        whole = local_tensors(logical, shards.rank_pieces(shape, layout, rank))
+        sharded = local_tensors(logical, shards.rank_pieces(shape, layout, rank, sharded=True))
         for name, tensor in whole.items():
             chunks, dp = torch.tensor(tensor).chunk(layout.dp), layout.coordinates(rank).dp
             assert np.array_equal(sharded[name], chunks[dp]) if dp < len(chunks) else name not in sharded
             seen[name].update(tensor.ravel().tolist())
-    assert sum(map(len, seen.values())) == shape.parameters
+    assert sum(map(len, seen.values())) == parameter_count(shape)
 
 
 def test_uneven_heads_share_a_kv_head():
@@ -73,7 +76,7 @@ def test_both_end_stages_hold_tied_embeddings():
 
 def test_lora_trains_adapters_and_a_scalar_head():
     shape = ModelShape.from_config({"model_type": "llama", "num_hidden_layers": 1}, 1, 8, ["v_proj"])
-    trained = {piece.tensor for piece in shards.pieces(shape, Layout(), 0, trained_only=True)}
+    trained = {piece.tensor for piece in shards.rank_pieces(shape, Layout(), 0, trained_only=True)}
     assert trained == {"head", "layers.0.v_lora_a", "layers.0.v_lora_b"}
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo
-from planner.layout import Layout, Placement
-from planner.simulate import Schedule, mask, simulate
-from planner.tasks import lower
+from planner.dataflow.tasks import lower_to_tasks
+from planner.estimator.simulate import UnrolledTasks, device_mask, simulate
+from planner.geometry.layout import Layout, Placement
 
 from .jobs import TINY, TINY_PPO
 
@@ -14,7 +14,9 @@ PPO = {"actor_gen": 10, "reward_inf": 1, "ref_inf": 2, "critic_inf": 3, "actor_t
 
 def run(flow, seconds, **meshes):
     meshes = {call.name: meshes.get(call.name, range(1)) for call in flow.placed}
-    schedule = Schedule(lower(flow, {name: Placement(m, Layout(len(m))) for name, m in meshes.items()}))
+    schedule = UnrolledTasks(
+        lower_to_tasks(flow, {name: Placement(m, Layout(len(m))) for name, m in meshes.items()})
+    )
     masks = [
         sum(1 << device for device in {d for mesh in task.devices for d in mesh}) for task in schedule.tasks
     ]
@@ -22,7 +24,7 @@ def run(flow, seconds, **meshes):
 
 
 def test_a_mask_has_a_bit_for_each_device():
-    assert mask(range(2, 5)) == 0b11100
+    assert device_mask(range(2, 5)) == 0b11100
 
 
 def test_one_device_runs_the_calls_in_turn():

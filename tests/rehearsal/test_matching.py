@@ -2,19 +2,21 @@
 
 import pytest
 
-from rlhf_ray.rehearsal.matching import Log, Operation, Part, mismatch
+from rlhf_ray.rehearsal.matching import CollectiveLog, Operation, OperationPart, find_mismatch
 
 
 def reduce(group="a", what="4 float32"):
-    return Operation("task", group, (0, 1), (Part("all-reduce", what),))
+    return Operation("task", group, (0, 1), (OperationPart("all-reduce", what),))
 
 
 def messages(*parts, group="a"):
-    return Operation("task", group, (0, 1), tuple(Part(kind, what, peer) for kind, what, peer in parts))
+    return Operation(
+        "task", group, (0, 1), tuple(OperationPart(kind, what, peer) for kind, what, peer in parts)
+    )
 
 
 def verdict(*events):
-    return mismatch({rank: Log(events=list(own)) for rank, own in enumerate(events)})
+    return find_mismatch({rank: CollectiveLog(events=list(own)) for rank, own in enumerate(events)})
 
 
 SEND = [messages(("send", "1", 1)), messages(("send", "1", 0))]
@@ -60,4 +62,4 @@ def test_these_do_not(events, message):
 
 def test_groups_must_be_created_in_one_order():
     groups = [((0, 1), "nccl"), ((1, 2), "gloo")]
-    assert "same order" in mismatch({0: Log(groups), 1: Log(groups[::-1])})
+    assert "same order" in find_mismatch({0: CollectiveLog(groups), 1: CollectiveLog(groups[::-1])})

@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 
 from jobs.benchmarks.flows import fixed_work, grpo, ppo
-from planner.catalog import known_config
-from planner.cluster import Cluster
-from planner.communicators import COMMUNICATOR_BYTES
-from planner.hardware import FAST_PATHS, GIB
-from planner.layout import Layout, Placement
-from planner.model import ModelShape
-from planner.search import estimate
-from planner.space import random_placements
-from rlhf_ray.engines.generation import graphs
+from planner.estimator.communicators import COMMUNICATOR_BYTES
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import FAST_PATHS, GIB
+from planner.search.planning import estimate
+from planner.search.space import random_placements
+from planner.shapes.catalog import known_config
+from planner.shapes.model import ModelShape
+from rlhf_ray.engines.generation import cuda_graphs
 from rlhf_ray.models import flash
 from rlhf_ray.models.kernels.paged_attention import KVCache
 from rlhf_ray.models.spec import ModelSpec
-from rlhf_ray.rehearsal.matching import mismatch
-from rlhf_ray.rehearsal.rank import play, start_up
-from rlhf_ray.rehearsal.script import Script
-from rlhf_ray.runtime.world import World
+from rlhf_ray.rehearsal.matching import find_mismatch
+from rlhf_ray.rehearsal.rank import play_rank, start_up
+from rlhf_ray.rehearsal.script import RehearsalScript
+from rlhf_ray.worker.world import ProcessWorld
 
 from ..conftest import ROOT
 
@@ -42,7 +42,7 @@ def spec(name, labels=0, **changes):
 def script(model, placements, cluster, flow=None):
     flow = flow or grpo(model.shape, WORK)
     specs = {role: replace(model, shape=each.shape) for role, each in flow.models.items()}
-    return Script(flow, estimate(flow, cluster, placements), specs, "bfloat16")
+    return RehearsalScript(flow, estimate(flow, cluster, placements), specs, "bfloat16")
 
 
 def alone(model, device="h100", **generation):
@@ -81,8 +81,8 @@ def test_all_ranks_of_random_plans_match_and_use_the_communicators_that_are_pric
     model = spec("Qwen/Qwen3-30B-A3B" if seed == 3 else "Qwen/Qwen3-0.6B", num_hidden_layers=4)
     flow, cluster = ppo(model.shape, model.shape, fixed_work(8, 20, 20)), Cluster(2, 2, "h100")
     played = script(model, random_placements(flow, cluster, seed), cluster, flow)
-    traces = [play(played, device) for device in played.plan.devices]
-    assert mismatch(dict(enumerate(trace.log for trace in traces))) is None
+    traces = [play_rank(played, device) for device in played.plan.devices]
+    assert find_mismatch(dict(enumerate(trace.log for trace in traces))) is None
     fullest = played.plan.peak_memory_gib.index(max(played.plan.peak_memory_gib))
     priced = played.plan.fullest_device_gib.get("NCCL buffers", 0) * GIB / COMMUNICATOR_BYTES
     used = (traces[played.plan.devices.index(fullest)].other_bytes - 3 * GIB) / COMMUNICATOR_BYTES
@@ -100,17 +100,17 @@ def test_a_world_bound_to_its_device_would_hang_beside_vllm(monkeypatch):
     }
     played = script(model, placements, Cluster(1, 4, "h100"), flow)
     logs = {rank: start_up(played, rank) for rank in range(3)}
-    assert mismatch(logs) is None and "split" not in str(logs)
+    assert find_mismatch(logs) is None and "split" not in str(logs)
 
-    def bound(world, *arguments, join=World.join):
+    def bound(world, *arguments, join=ProcessWorld.join):
         with monkeypatch.context() as patch:
             patch.setattr(
                 dist, "init_process_group", partial(dist.init_process_group, device_id=world.device)
             )
             join(world, *arguments)
 
-    monkeypatch.setattr(World, "join", bound)
-    assert "for the communicator split" in mismatch({rank: start_up(played, rank) for rank in range(3)})
+    monkeypatch.setattr(ProcessWorld, "join", bound)
+    assert "for the communicator split" in find_mismatch({rank: start_up(played, rank) for rank in range(3)})
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_world_bound_to_its_device_would_hang_beside_vllm(monkeypatch):
     [("meta-llama/Llama-3.1-8B", 400, 1400), ("Qwen/Qwen3-30B-A3B", 1600, 4800)],
 )
 def test_launches_and_host_syncs_of_whole_models(name, token, micro_batch):
-    counts = play(alone(spec(name)), 0).counts
+    counts = play_rank(alone(spec(name)), 0).counts
     assert counts["actor_gen"].host_syncs == 1 and counts["actor_gen"].launches <= token
     assert counts["actor_train"].host_syncs == 0 and counts["actor_train"].launches <= micro_batch
 
@@ -126,7 +126,7 @@ def test_launches_and_host_syncs_of_whole_models(name, token, micro_batch):
 def test_a_gpu_without_fast_paths_is_traced_and_priced_without_them():
     model = spec("Qwen/Qwen3-30B-A3B", num_hidden_layers=2)
     fast, slow = (alone(model, {"like": "h100", "lacks": lacks}) for lacks in ([], list(FAST_PATHS)))
-    assert [play(each, 0).counts["actor_train"].host_syncs for each in (fast, slow)] == [0, 2]
+    assert [play_rank(each, 0).counts["actor_train"].host_syncs for each in (fast, slow)] == [0, 2]
     for name in FAST_PATHS:
         assert alone(model, {"like": "h100", "lacks": [name]}).plan.step_seconds > fast.plan.step_seconds, (
             name
@@ -134,7 +134,7 @@ def test_a_gpu_without_fast_paths_is_traced_and_priced_without_them():
 
 
 def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monkeypatch):
-    blocks, queries, allocate, kernel = [], [], KVCache.allocate, flash.kernel
+    blocks, queries, allocate, kernel = [], [], KVCache.allocate, flash.varlen_attention
     monkeypatch.setattr(
         KVCache, "allocate", lambda cache, count: blocks.append(count) or allocate(cache, count)
     )
@@ -143,8 +143,8 @@ def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monk
         queries.append(bounds[2])
         return kernel(q, k, v, *bounds, how=how)
 
-    monkeypatch.setattr(flash, "kernel", watched)
-    play(alone(spec("Qwen/Qwen3-0.6B", num_hidden_layers=1), kv_cache_tokens=5000), 0)
+    monkeypatch.setattr(flash, "varlen_attention", watched)
+    play_rank(alone(spec("Qwen/Qwen3-0.6B", num_hidden_layers=1), kv_cache_tokens=5000), 0)
     assert max(blocks) == 5000 // 16 + 1  # one takes what a graph's padding writes
     assert min(queries) > 1
-    assert "meta" not in graphs.RECORDERS and not hasattr(torch, "meta") and not dist.is_initialized()
+    assert "meta" not in cuda_graphs.RECORDERS and not hasattr(torch, "meta") and not dist.is_initialized()

@@ -6,13 +6,13 @@ from contextlib import closing
 import numpy as np
 
 from rlhf_ray.data import Example
-from rlhf_ray.rewards import FunctionReward, Sample
+from rlhf_ray.rewards import FunctionReward, RewardSample
 
 
 def samples(responses, prompt="Q:", **columns):
     """One sample for each response. Sample i answers row i, which is on line i + 1."""
     return [
-        Sample(
+        RewardSample(
             Example(row, f"rows.jsonl:{row + 1}", prompt, "Q:", (), {k: v[row] for k, v in columns.items()}),
             np.array([row, 2]),
             str(response),

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import combine
-from rlhf_ray.rewards.conventions import Call, UserFunction
-from rlhf_ray.rewards.replies import Failure, read_reply
+from rlhf_ray.rewards import combine_scores
+from rlhf_ray.rewards.conventions import RewardInput, UserFunction
+from rlhf_ray.rewards.replies import ScoreFailure, read_reply
 
 from .samples import samples
 
 
 def call(function, given, timeout=5, **kwargs):
     wrapped = UserFunction(function, list(given[0].example.columns), kwargs, timeout, 100)
-    return wrapped([Call.of(sample) for sample in given], 3)
+    return wrapped([RewardInput.of(sample) for sample in given], 3)
 
 
 def test_trl():
@@ -109,7 +109,7 @@ def test_a_signature_that_cannot_be_met(function, message):
 def test_only_finite_numbers_are_scores():
     assert read_reply((True, np.float32(2), [3], None), 4).scores == [1, 2, 3, None]
     wrong = [float("nan"), float("inf"), 10**400, "1.0", [1, 2], {"reward": 1}]
-    assert all(isinstance(score, Failure) for score in read_reply(wrong, 6).scores)
+    assert all(isinstance(score, ScoreFailure) for score in read_reply(wrong, 6).scores)
 
 
 @pytest.mark.parametrize("returned", [None, 1.0, [1.0], "ab"])
@@ -122,5 +122,5 @@ def test_missing_is_not_zero():
     nan = np.nan
     scores = [np.array([1, nan, nan, nan, 0]), np.array([2, 2, 2, nan, 0])]
     failed = [np.array([False, False, True, False, False]), np.zeros(5, bool)]
-    np.testing.assert_array_equal(combine(scores, failed, [1, 0.5]), [2, 1, nan, nan, 0])
-    assert np.nanmean(combine([np.array([1, nan, 0, 1])], [np.zeros(4, bool)], [1])) == 2 / 3
+    np.testing.assert_array_equal(combine_scores(scores, failed, [1, 0.5]), [2, 1, nan, nan, 0])
+    assert np.nanmean(combine_scores([np.array([1, nan, 0, 1])], [np.zeros(4, bool)], [1])) == 2 / 3

@@ -6,7 +6,7 @@ import cloudpickle
 import pytest
 
 from rlhf_ray.errors import JobError
-from rlhf_ray.user_code import load_object
+from rlhf_ray.util.user_code import load_object
 
 ALGORITHM = """
 from dataclasses import dataclass

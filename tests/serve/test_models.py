@@ -9,11 +9,11 @@ import pytest
 import torch
 from starlette.testclient import TestClient
 
-from rlhf_ray.engines.messages import Sampling
+from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.errors import JobError
-from rlhf_ray.models.spec import describe
+from rlhf_ray.models.describe import describe_model
 from rlhf_ray.serve.loading import load_app
-from rlhf_ray.serve.options import Options
+from rlhf_ray.serve.options import ServeOptions
 from rlhf_ray.serve.ports import check_port
 from rlhf_ray.serve.target import find_target
 
@@ -22,21 +22,21 @@ from .answers import greedy
 
 
 def app_of(path, **given):
-    options = Options(**given)
+    options = ServeOptions(**given)
     return load_app(find_target(str(path), options), options, "cpu")
 
 
 def test_wrong_models_and_options_are_refused(tmp_path, models):
     with pytest.raises(JobError, match=r"has no config\.json"):
-        find_target(str(tmp_path), Options())
+        find_target(str(tmp_path), ServeOptions())
     (tmp_path / "run.json").write_text("{}")
     with pytest.raises(JobError, match="has no export"):
-        find_target(str(tmp_path), Options())
+        find_target(str(tmp_path), ServeOptions())
     for path, options, message in [
-        ("no/such/model", Options(), "is not a folder"),
-        (models.actor, Options(label="1"), "is a policy"),
-        (models.actor, Options(max_context=513), "at most 512 tokens"),
-        (models.encoder, Options(label="happy"), "one of NEGATIVE, POSITIVE"),
+        ("no/such/model", ServeOptions(), "is not a folder"),
+        (models.actor, ServeOptions(label="1"), "is a policy"),
+        (models.actor, ServeOptions(max_context=513), "at most 512 tokens"),
+        (models.encoder, ServeOptions(label="happy"), "one of NEGATIVE, POSITIVE"),
     ]:
         with pytest.raises(JobError, match=message):
             find_target(path, options)
@@ -75,13 +75,15 @@ def test_a_label_picks_the_class(models):
 
 
 def test_a_stock_model_answers_as_transformers_does(run):
-    target = find_target(str(run), Options())
-    stock = replace(target, spec=describe(target.spec.path, head="lm", stock=True))
+    target = find_target(str(run), ServeOptions())
+    stock = replace(target, spec=describe_model(target.spec.path, head="lm", stock=True))
     model, tokenizer = plain.language_model(target.spec.path), tiny.tokenizer(bos=True)
     prompts = ["x", "the sun", "y"]
     body = {"prompt": prompts, "max_tokens": 6, "temperature": 0}
     choices = (
-        TestClient(load_app(stock, Options(), "cpu")).post("/v1/completions", json=body).json()["choices"]
+        TestClient(load_app(stock, ServeOptions(), "cpu"))
+        .post("/v1/completions", json=body)
+        .json()["choices"]
     )
     wanted = [greedy(model, tokenizer, tokenizer.encode(prompt), 6)[:2] for prompt in prompts]
     assert [(choice["text"], choice["finish_reason"]) for choice in choices] == wanted
@@ -91,9 +93,9 @@ def test_a_request_joins_the_batch_of_another(run):
     batcher, prompt = app_of(run, max_batch=2).service._batcher, [np.array([5, 6], np.int32)]
 
     async def overtake():
-        with batcher.generating(prompt, [1], Sampling(500)) as long:
+        with batcher.generating(prompt, [1], SamplingParams(500)) as long:
             await long.next()
-            with batcher.generating(prompt, [2], Sampling(2)) as short:
+            with batcher.generating(prompt, [2], SamplingParams(2)) as short:
                 assert [(await short.next())[1].finish for _ in range(2)] == [None, "length"]
             return long._arrived.qsize()
 

@@ -21,7 +21,7 @@ from ray import serve
 
 import rlhf_ray as rr
 from rlhf_ray.serve.hosting import deployed
-from rlhf_ray.serve.options import Options
+from rlhf_ray.serve.options import ServeOptions
 from rlhf_ray.serve.target import find_target
 
 from .. import harness, plain, tiny
@@ -39,7 +39,7 @@ def options():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     limits = {"max_batch": 6, "max_requests": 24, "max_request_mib": 0.1}
-    return Options(
+    return ServeOptions(
         port=port, key_digest=hashlib.sha256(KEY.encode()).digest(), name="m", device="cpu", **limits
     )
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from rlhf_ray.serve.text import Answer
+from rlhf_ray.serve.text import StreamedText
 
 from .. import tiny
 
@@ -36,7 +36,7 @@ def pieces(answer, tokens):
 @given(prompt=TEXTS, text=TEXTS, stop=st.text("ab 🙂", min_size=1, max_size=3))
 def test_pieces_join_to_the_text_before_the_stop(tokenizer, prompt, text, stop):
     before, whole = tokenizer.encode(prompt + "b"), tokenizer.encode(prompt + "b" + text)
-    answer = Answer(tokenizer, [stop], before)
+    answer = StreamedText(tokenizer, [stop], before)
     assert "".join(pieces(answer, whole[len(before) :])) == text.partition(stop)[0]
     assert answer.stopped == (stop in text)
 
@@ -44,8 +44,8 @@ def test_pieces_join_to_the_text_before_the_stop(tokenizer, prompt, text, stop):
 @settings(deadline=None, max_examples=60)
 @given(st.lists(st.integers(0, tiny.TOKENS - 1), max_size=20))
 def test_any_tokens_join_to_their_decoding(tokens):
-    assert "".join(pieces(Answer(BYTES), tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
+    assert "".join(pieces(StreamedText(BYTES), tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
 
 
 def test_text_is_held_only_while_it_is_unfinished_or_may_be_a_stop():
-    assert pieces(Answer(BYTES, ["xz"]), BYTES.encode("é!xyx")) == ["", "é", "!", "", "xy", "", "x"]
+    assert pieces(StreamedText(BYTES, ["xz"]), BYTES.encode("é!xyx")) == ["", "é", "!", "", "xy", "", "x"]

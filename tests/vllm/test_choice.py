@@ -61,7 +61,7 @@ def test_without_vllm(actor, caplog):
     with caplog.at_level("INFO", "rlhf_ray"):
         experiment(actor).plan(CLUSTER)
     assert "actor_gen runs on the builtin engine: vLLM is not installed." in caplog.text
-    with pytest.raises(JobError, match=r"pip install 'rlhf-ray\[vllm\]'"):
+    with pytest.raises(JobError, match=r"pip install '\.\[vllm\]'"):
         experiment(actor, engine="vllm").start()
 
 

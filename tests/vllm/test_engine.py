@@ -11,8 +11,8 @@ import ray
 import torch
 
 import rlhf_ray as rr
+from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.errors import RunError, WorkerLostError
-from rlhf_ray.runtime.pool import Pool
 
 from .. import harness, plain, scores, tiny
 
@@ -27,7 +27,7 @@ ONE = {"devices": [0]}
 
 @pytest.fixture(scope="module")
 def pool(ray_cluster):
-    pool = Pool(wait_seconds=30, call_timeout=300)
+    pool = WorkerPool(wait_seconds=30, call_timeout=300)
     yield pool
     pool.close()
 

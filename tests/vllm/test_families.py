@@ -10,14 +10,15 @@ import numpy as np
 import pytest
 import torch
 
-from planner import shards, vllm
-from planner.layout import Layout
-from rlhf_ray.engines.generation.protocol import Request
-from rlhf_ray.engines.messages import Sampling
-from rlhf_ray.engines.vllm import Engine, Settings
-from rlhf_ray.engines.vllm_weights import send_weights
+from planner.engines import vllm
+from planner.geometry import shards
+from planner.geometry.layout import Layout
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.messages import SamplingParams
+from rlhf_ray.engines.vllm.engine import VllmEngine, VllmSettings
+from rlhf_ray.engines.vllm.weights import send_weights
+from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.loading import load_pieces
-from rlhf_ray.models.spec import describe
 
 from .. import plain, tiny
 from .conftest import EVEN
@@ -49,11 +50,11 @@ def repack_experts(model):
 
 
 def respond(path, stock):
-    spec, engine = describe(path, head="lm", stock=stock), Engine()
-    settings = Settings(
+    spec, engine = describe_model(path, head="lm", stock=stock), VllmEngine()
+    settings = VllmSettings(
         spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
     )  # a budget below the prompt
-    whole = shards.pieces(spec.shape, Layout(), 0)
+    whole = shards.rank_pieces(spec.shape, Layout(), 0)
 
     def gather(into):
         load_pieces(spec, [piece for piece in whole if piece.tensor in into], into)
@@ -63,10 +64,10 @@ def respond(path, stock):
         connection = listener.accept()
     with ThreadPoolExecutor(1) as threads:
         options = {"dtype": torch.float32, "device": torch.device("cpu"), "timeout_seconds": 60}
-        threads.submit(send_weights, connection, spec, vllm.buckets(spec.shape, 4), gather, **options)
+        threads.submit(send_weights, connection, spec, vllm.weight_buckets(spec.shape, 4), gather, **options)
         engine.update()
     engine._llm.apply_model(repack_experts)
-    requests = [Request(np.array(PROMPT), [0, 1], [10, 20], Sampling(12, temperature=0.7))]
+    requests = [GenerationRequest(np.array(PROMPT), [0, 1], [10, 20], SamplingParams(12, temperature=0.7))]
     return [each for ended in engine.generate(requests) for each in ended]
 
 

@@ -10,15 +10,18 @@ import torch
 from safetensors.torch import load_file
 
 from jobs.benchmarks.flows import fixed_work, grpo
-from planner import shards, tasks, vllm
-from planner.cluster import Cluster
-from planner.layout import Layout, Placement
-from planner.search import estimate, make_plan
-from planner.space import random_placements
-from planner.transfer import BUCKET_BYTES
-from rlhf_ray.engines.vllm_weights import receive, send_weights
+from planner.dataflow import tasks
+from planner.engines import vllm
+from planner.estimator.engine_costs import VLLM_SLEEP_SECONDS
+from planner.geometry import shards
+from planner.geometry.layout import Layout, Placement
+from planner.geometry.transfer import BUCKET_BYTES
+from planner.hardware.cluster import Cluster
+from planner.search.planning import estimate, make_plan
+from planner.search.space import random_placements
+from rlhf_ray.engines.vllm.weights import receive_tensors, send_weights
+from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.loading import load_pieces
-from rlhf_ray.models.spec import describe
 
 from ..planner.jobs import LLAMA_8B, TINY
 
@@ -68,10 +71,10 @@ def test_only_layouts_that_vllm_runs_are_offered():
 
 def test_it_never_shares_the_training_copy_and_gets_whole_tensors():
     alike = placements(range(8), range(8))
-    copies = tasks.replicas(FLOW, alike)
+    copies = tasks.replicas_by_call(FLOW, alike)
     assert copies["actor_gen"] != copies["actor_train"] and copies["actor_train"].home
     plan = estimate(FLOW, NODE, alike)
-    size = 2 * sum(map(math.prod, shards.tensors(LLAMA_8B).values()))
+    size = 2 * sum(map(math.prod, shards.logical_tensors(LLAMA_8B).values()))
     assert plan.transfers[0].bytes == pytest.approx(8 * size / 2, rel=1e-3)  # each device lacks half
     assert plan.fullest_device_gib["actor_gen vLLM process"] == 4
 
@@ -81,13 +84,13 @@ def test_it_sleeps_only_on_shared_devices():
         estimate(FLOW, NODE, placements(range(4), others)).call_seconds["actor_gen"]
         for others in (range(4), range(4, 8))
     )
-    assert shared - apart == pytest.approx(vllm.SLEEP_SECONDS)
+    assert shared - apart == pytest.approx(VLLM_SLEEP_SECONDS)
 
 
 @pytest.mark.parametrize("rank", [0, 8])
 def test_buckets_are_bounded(rank):
     shape = replace(LLAMA_8B, hidden=1024, ffn=2048, lora_rank=rank)
-    dims, buckets = shards.tensors(shape), vllm.buckets(shape, 2)
+    dims, buckets = shards.logical_tensors(shape), vllm.weight_buckets(shape, 2)
     assert [name for names in buckets for name in names] == list(dims)
     for names in buckets:
         assert len(names) == 1 or 2 * sum(math.prod(dims[name]) for name in names) <= BUCKET_BYTES
@@ -95,19 +98,19 @@ def test_buckets_are_bounded(rank):
 
 
 def test_tensors_outlive_the_buffer_that_carried_them(actor):
-    spec, (ours, theirs), cpu = describe(actor, head="lm"), Pipe(), torch.device("cpu")
-    whole = shards.pieces(spec.shape, Layout(), 0)
+    spec, (ours, theirs), cpu = describe_model(actor, head="lm"), Pipe(), torch.device("cpu")
+    whole = shards.rank_pieces(spec.shape, Layout(), 0)
 
     def gather(into):
         load_pieces(spec, [piece for piece in whole if piece.tensor in into], into)
 
     sender = threading.Thread(
         target=send_weights,
-        args=(ours, spec, [[name] for name in shards.tensors(spec.shape)], gather),
+        args=(ours, spec, [[name] for name in shards.logical_tensors(spec.shape)], gather),
         kwargs={"dtype": torch.float32, "device": cpu, "timeout_seconds": 30},
     )
     sender.start()
-    received = dict(receive(theirs, cpu, has_head=True))
+    received = dict(receive_tensors(theirs, cpu, has_head=True))
     sender.join()
     stored = load_file(f"{actor}/model.safetensors")
     stored["lm_head.weight"] = stored["model.embed_tokens.weight"]

@@ -13,13 +13,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from planner import shards
-from planner.catalog import known_config
-from planner.hardware import GIB
-from planner.model import ModelShape
-from rlhf_ray.engines import replica, train
-from rlhf_ray.models.loading import view
-from rlhf_ray.models.spec import Lora, ModelSpec
+from planner.geometry import shards
+from planner.hardware.profiles import GIB
+from planner.shapes.catalog import known_config
+from planner.shapes.model import ModelShape
+from rlhf_ray.engines import replica
+from rlhf_ray.engines.training import trainer
+from rlhf_ray.models.loading import piece_view
+from rlhf_ray.models.spec import LoraSpec, ModelSpec
 
 from ..speed_workloads import peak_bytes
 
@@ -64,7 +65,7 @@ class Bench:
             config |= TINY | (TINY_EXPERTS if "num_experts" in config else {})
         shape, lora = (
             ModelShape.from_config(config, labels, lora_rank),
-            Lora(lora_rank) if lora_rank else None,
+            LoraSpec(lora_rank) if lora_rank else None,
         )
         return ModelSpec(name, shape, json.dumps(config), "value" if labels else "lm", lora=lora)
 
@@ -98,11 +99,11 @@ class Bench:
 
 
 @torch.no_grad()
-def load_random(spec: ModelSpec, pieces: Iterable[shards.Piece], into: Mapping[str, Tensor]) -> None:
+def load_random(spec: ModelSpec, pieces: Iterable[shards.ShardPiece], into: Mapping[str, Tensor]) -> None:
     """Values of a usual size, which depend on a tensor's name alone. Zeros would draw less power."""
-    dims = shards.tensors(spec.shape)
+    dims = shards.logical_tensors(spec.shape)
     for piece in pieces:
-        target = view(into, piece)
+        target = piece_view(into, piece)
         if piece.tensor.endswith(("norm", "lora_b")):
             target.fill_(piece.tensor.endswith("norm"))
             continue
@@ -116,5 +117,5 @@ def load_random(spec: ModelSpec, pieces: Iterable[shards.Piece], into: Mapping[s
 @contextmanager
 def random_weights() -> Iterator[None]:
     """Writing and reading a large checkpoint would take much of the time that there is."""
-    with patch.object(replica, "load_pieces", load_random), patch.object(train, "load_pieces", load_random):
+    with patch.object(replica, "load_pieces", load_random), patch.object(trainer, "load_pieces", load_random):
         yield

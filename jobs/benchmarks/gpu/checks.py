@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner import shards, vllm
-from planner.cluster import Cluster
-from planner.layout import Layout, Placement
-from planner.search import estimate
-from rlhf_ray.engines.vllm_weights import receive, send_weights
-from rlhf_ray.rehearsal.script import Script
-from rlhf_ray.runtime import health
+from planner.engines import vllm
+from planner.geometry import shards
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
+from planner.search.planning import estimate
+from rlhf_ray.engines.vllm.weights import receive_tensors, send_weights
+from rlhf_ray.rehearsal.script import RehearsalScript
+from rlhf_ray.worker import health
 
 from .. import flows
 from .bench import Bench, Figures, random_weights
@@ -66,9 +67,9 @@ def shared_weights(bench: Bench) -> Figures:
             tensor.fill_(len(sent) % 7 + 1)
             sent.append(tensor.numel() * (len(sent) % 7 + 1))
 
-    buckets = vllm.buckets(spec.shape, bench.dtype.itemsize)
+    buckets = vllm.weight_buckets(spec.shape, bench.dtype.itemsize)
     send_weights(ours, spec, buckets, gather, dtype=bench.dtype, device=bench.device, timeout_seconds=50)
-    intact = ours.recv() == sum(sent) and len(sent) == len(shards.tensors(spec.shape))
+    intact = ours.recv() == sum(sent) and len(sent) == len(shards.logical_tensors(spec.shape))
     yield {"buckets": len(buckets), "intact": intact}
     if not intact:
         raise SystemExit("The weights arrived changed.")
@@ -85,12 +86,12 @@ def _rank(bench: Bench, number: int, size: int, folder: Path) -> tuple[Any, floa
         "ref_inf": Placement(devices, Layout(pp=size), micro_batch_tokens=64, offload=True),
         "actor_train": Placement(devices, Layout(dp=size), zero=3 * (size > 1), micro_batch_tokens=64),
     }
-    script = Script(
+    script = RehearsalScript(
         flow, estimate(flow, Cluster(1, size), placements), {"actor": spec, "ref": spec}, "float32"
     )
     with random_weights():
         run = Grpo(bench, script, number, folder / f"world-{size}")
-    for pairs in health.neighbours(devices):
+    for pairs in health.neighbour_pairs(devices):
         if problem := health.check_link(pairs, bench.device):
             raise RuntimeError(problem)
     columns, metrics, _ = [run.step(step) for step in range(2)][-1]
@@ -99,5 +100,5 @@ def _rank(bench: Bench, number: int, size: int, folder: Path) -> tuple[Any, floa
 
 
 def _take_weights(connection: Connection, device: torch.device) -> None:
-    tensors = receive(connection, device, has_head=True)
+    tensors = receive_tensors(connection, device, has_head=True)
     connection.send(sum(int(tensor.sum(dtype=torch.float64)) for _, tensor in tensors))

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf_ray.columns import Columns, merge
-from rlhf_ray.engines.messages import Outputs, Sampling
-from rlhf_ray.nodes import BATCH, Generate, Infer, Sequences, Train, Value
-from rlhf_ray.rehearsal.script import Script
-from rlhf_ray.runtime.calls import Request
-from rlhf_ray.runtime.model_worker import ModelWorker
-from rlhf_ray.runtime.world import World
+from rlhf_ray.engines.messages import Outputs, SamplingParams
+from rlhf_ray.graph.columns import Columns, merge_columns
+from rlhf_ray.graph.nodes import BATCH, GenerateNode, InferNode, Sequences, TrainNode, Value
+from rlhf_ray.rehearsal.script import RehearsalScript
+from rlhf_ray.worker.calls import CallRequest
+from rlhf_ray.worker.model_worker import ModelWorker
+from rlhf_ray.worker.world import ProcessWorld
 
 from ..speed_workloads import checksum
 from .bench import Bench
@@ -25,15 +25,15 @@ from .bench import Bench
 class Grpo:
     """Device `number` of a script whose flow is `flows.grpo`. All devices of the plan run every call."""
 
-    def __init__(self, bench: Bench, script: Script, number: int, meeting: Path) -> None:
-        self.bench, self.script, self.world = bench, script, World("127.0.0.1", bench.device)
+    def __init__(self, bench: Bench, script: RehearsalScript, number: int, rendezvous: Path) -> None:
+        self.bench, self.script, self.world = bench, script, ProcessWorld("127.0.0.1", bench.device)
         no_vllm: Any = None
         self.worker = ModelWorker(number, self.world, no_vllm)
-        self.join(meeting)
+        self.join(rendezvous)
         self.worker.deploy(script.deployment, torch.get_num_threads())
 
-    def join(self, meeting: Path) -> None:
-        self.worker.join(self.script.plan.devices, meeting, timedelta(seconds=60))
+    def join(self, rendezvous: Path) -> None:
+        self.worker.join(self.script.plan.devices, rendezvous, timedelta(seconds=60))
         self.world.connect()
 
     def step(self, number: int) -> tuple[Columns, dict[str, float], dict[str, float]]:
@@ -43,7 +43,7 @@ class Grpo:
         columns: Columns = {
             f"{BATCH}.tokens": {(row, 0): ids for row, ids in enumerate(prompts.astype(np.int32))}
         }
-        everyone = self.worker._meshes.group(range(len(self.script.plan.devices)), "objects")
+        everyone = self.worker.meshes.group(range(len(self.script.plan.devices)), "objects")
         requests, metrics, seconds = self._requests(number), dict[str, float](), {}
         for task in self.script.order:
             start = self.bench.now()
@@ -51,29 +51,33 @@ class Grpo:
                 self.worker.transfer(task)
             else:
                 ((metrics, results),) = self.worker.run(requests[task.name], columns)
-                columns |= merge(everyone.gather_objects(results))
+                columns |= merge_columns(everyone.gather_objects(results))
             seconds[task.name] = self.bench.now() - start
             if task.name == "actor_gen":
                 columns["advantages.advantage"] = _advantages(columns["actor_gen.response"])
         return columns, metrics, seconds
 
-    def _requests(self, step: int) -> dict[str, Request]:
+    def _requests(self, step: int) -> dict[str, CallRequest]:
         work, reference = self.script.flow.call("actor_gen").work, self.script.flow.call("ref_inf")
         generation: Any = SimpleNamespace(samples_per_prompt=work.group_size)
-        generate = Generate("actor_gen", "actor", Value(BATCH, "tokens"), generation, 0)
+        generate = GenerateNode("actor_gen", "actor", Value(BATCH, "tokens"), generation, 0)
         rollout, sampled = (
             Sequences(generate.output("tokens"), generate.output("trained")),
             generate.output("logprobs"),
         )
-        infer = Infer("ref_inf", str(reference.model), rollout, "logprobs", reference.base_only)
+        infer = InferNode("ref_inf", str(reference.model), rollout, "logprobs", reference.base_only)
         arguments = {
             "sampled": sampled,
             "reference": infer.outputs[0],
             "advantage": Value("advantages", "advantage", work.group_size),
         }
-        train = Train("actor_train", "actor", rollout, _loss, arguments, "token", 1, 1, None, None, sampled)
-        sampling = Sampling(work.max_response_tokens)
-        return {node.name: Request(node, sampling, str(step), lr=1e-6) for node in (generate, infer, train)}
+        train = TrainNode(
+            "actor_train", "actor", rollout, _loss, arguments, "token", 1, 1, None, None, sampled
+        )
+        sampling = SamplingParams(work.max_response_tokens)
+        return {
+            node.name: CallRequest(node, sampling, str(step), lr=1e-6) for node in (generate, infer, train)
+        }
 
 
 def _advantages(responses: dict) -> dict:

@@ -9,19 +9,20 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from planner.layout import Layout, Placement
-from planner.model import ModelShape
-from planner.paging import BLOCK_TOKENS
+from planner.engines.paging import BLOCK_TOKENS
+from planner.geometry.layout import Layout, Placement
+from planner.geometry.shards import parameter_count
+from planner.shapes.model import ModelShape
 from rlhf_ray.engines.generation.builtin import BuiltinEngine
-from rlhf_ray.engines.generation.protocol import Request
-from rlhf_ray.engines.mesh import Meshes
-from rlhf_ray.engines.messages import AdamW, Objective, Sampling, Sequences
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.mesh import MeshFactory
+from rlhf_ray.engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.engines.train import Trainer
-from rlhf_ray.models.families import Attention, config_object
+from rlhf_ray.engines.training.trainer import Trainer
 from rlhf_ray.models.flash import FLASH_ATTENTION
+from rlhf_ray.models.forward_constants import AttentionConfig, config_object
 from rlhf_ray.models.kernels import paged_attention
-from rlhf_ray.models.pack import Pack
+from rlhf_ray.models.pack import PackedBatch
 from rlhf_ray.models.spec import ModelSpec
 
 from .bench import Bench, Figures
@@ -43,7 +44,7 @@ def attention(bench: Bench) -> Figures:
     """Ours on packed tokens and on the paged cache, beside the padded call that transformers makes."""
     shape, rows, length = bench.spec(DENSE).shape, 8, bench.size(2048, 32)
     how, plain = (
-        Attention(shape.head_dim**-0.5),
+        AttentionConfig(shape.head_dim**-0.5),
         partial(functional.scaled_dot_product_attention, enable_gqa=True),
     )
 
@@ -53,7 +54,9 @@ def attention(bench: Bench) -> Figures:
         return [torch.randn(*sizes, count, shape.head_dim, **options) for count in heads]
 
     q, k, v = (x.requires_grad_() for x in normal(rows * length))
-    pack = Pack([(0, [np.zeros(length, int)])] * rows, bench.device, FLASH_ATTENTION.usable(bench.device))
+    pack = PackedBatch(
+        [(0, [np.zeros(length, int)])] * rows, bench.device, FLASH_ATTENTION.usable(bench.device)
+    )
     causal: Any = partial(plain, is_causal=True)
     padded = [x.unflatten(0, (rows, length)).transpose(1, 2) for x in (q, k, v)]
     ours = bench.seconds(lambda: torch.autograd.grad(pack.attend(0, q, k, v, how), (q, k, v), q), 10)
@@ -69,7 +72,9 @@ def attention(bench: Bench) -> Figures:
     cache.allocate(rows * blocks)
     cache.data.normal_()
     tables = torch.randperm(rows * blocks, device=bench.device).view(rows, blocks)
-    decode = paged_attention.decoding(cache, tables, torch.full((rows,), length - 1, device=bench.device))
+    decode = paged_attention.decode_attention(
+        cache, tables, torch.full((rows,), length - 1, device=bench.device)
+    )
     query, key, value = normal(rows)
     keys, values = (x.unflatten(1, (rows, length)).transpose(0, 1).contiguous() for x in cache.data[0])
     ours = bench.seconds(lambda: decode(0, query, key, value, how), 20)
@@ -100,15 +105,15 @@ def decoding(bench: Bench) -> Figures:
     """A token's time, and the share of the bandwidth with which it reads the weights and the cache."""
     spec, prompt, new = bench.spec(DENSE), bench.size(512, 16), bench.size(20, 3)
     replica, shape, ours = _replica(bench, spec), spec.shape, {}
-    weights = (shape.parameters - shape.vocab * shape.hidden) * bench.dtype.itemsize
+    weights = (parameter_count(shape) - shape.vocab * shape.hidden) * bench.dtype.itemsize
     per_token = 2 * shape.layers * shape.kv_heads * shape.head_dim * bench.dtype.itemsize
     for rows in (1, 8, bench.size(256, 16)):
-        sampling, total = Sampling(4 * new), prompt + 4 * new
+        sampling, total = SamplingParams(4 * new), prompt + 4 * new
         engine = BuiltinEngine(
             replica, max_samples=rows, max_tokens=total, cache_tokens=rows * (total + 32), sampling=sampling
         )
         for row, tokens in enumerate(np.random.default_rng(0).integers(shape.vocab, size=(rows, prompt))):
-            engine.add(Request(tokens, [row], [row], sampling))
+            engine.add(GenerationRequest(tokens, [row], [row], sampling))
         while engine.scheduler.waiting:
             engine.step()
         ours[rows] = seconds = bench.seconds(engine.step, new)
@@ -130,14 +135,14 @@ def decoding(bench: Bench) -> Figures:
 
 
 def _replica(bench: Bench, spec: ModelSpec) -> Replica:
-    mesh = Meshes(bench.device).get([0], Layout())
+    mesh = MeshFactory(bench.device).get([0], Layout())
     assert mesh
     return Replica(spec, mesh, dtype=bench.dtype)
 
 
 def _our_update(bench: Bench, spec: ModelSpec, tokens: np.ndarray, budget: int) -> Callable[[], object]:
-    trainer = Trainer(_replica(bench, spec), AdamW(), Placement(range(1), micro_batch_tokens=budget))
-    batch = Sequences(list(tokens), [np.arange(tokens.shape[1]) > 0] * len(tokens), np.arange(len(tokens)))
+    trainer = Trainer(_replica(bench, spec), AdamWConfig(), Placement(range(1), micro_batch_tokens=budget))
+    batch = TokenBatch(list(tokens), [np.arange(tokens.shape[1]) > 0] * len(tokens), np.arange(len(tokens)))
     likelihood = Objective(lambda _, outputs: (-outputs.logprobs, {}))  # type: ignore[operator]
     return lambda: trainer.update(batch, likelihood, 1e-6)
 

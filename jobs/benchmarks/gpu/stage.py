@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rlhf_ray.models.kernels.fast_paths import fast_paths
+from rlhf_ray.models.fast_paths import FAST_PATH_BY_NAME
 
 from . import checks, kernels, steps
 from .bench import Bench, Stage, random_weights
@@ -32,7 +32,7 @@ def main(name: str, kind: str, file: str, ceilings: str) -> None:
         for figures in STAGES[name](bench):
             rounded = {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in figures.items()}
             print(json.dumps(rounded), file=output)
-        lacks = [name for name, path in fast_paths().items() if path.verdicts.get(bench.device) is False]
+        lacks = [name for name, path in FAST_PATH_BY_NAME.items() if path.verdicts.get(bench.device) is False]
         if bench.gpu and lacks:
             print(json.dumps({"fell_back_from": lacks}), file=output)
 

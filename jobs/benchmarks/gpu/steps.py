@@ -4,14 +4,14 @@ import math
 import tempfile
 from pathlib import Path
 
-from planner.cluster import Cluster
-from planner.graph import Work
-from planner.layout import Layout, Placement
-from planner.search import estimate, make_plan
-from rlhf_ray.hardware import local_cluster
+from planner.dataflow.graph import CallWorkload
+from planner.geometry.layout import Layout, Placement
+from planner.hardware.cluster import Cluster
+from planner.search.planning import estimate, make_plan
+from rlhf_ray.cluster.discovery import local_cluster
 from rlhf_ray.models.spec import ModelSpec
-from rlhf_ray.rehearsal.rank import play
-from rlhf_ray.rehearsal.script import Script
+from rlhf_ray.rehearsal.rank import play_rank
+from rlhf_ray.rehearsal.script import RehearsalScript
 
 from .. import flows
 from .bench import Bench, Figures
@@ -45,7 +45,7 @@ def rank_of_70b(bench: Bench) -> Figures:
     }
     plan = estimate(flow, Cluster(nodes, width, local_cluster().hardware), placements)
     specs = {"actor": actor, "ref": actor, "critic": critic, "reward": critic}
-    yield from _played(bench, Script(flow, plan, specs, _dtype(bench)))
+    yield from _played(bench, RehearsalScript(flow, plan, specs, _dtype(bench)))
 
 
 def full_card(bench: Bench) -> Figures:
@@ -54,7 +54,7 @@ def full_card(bench: Bench) -> Figures:
     yield from _played(bench, _on_this_device(bench, bench.spec(LARGE, lora_rank=16), work))
 
 
-def _grpo(bench: Bench, spec: ModelSpec, work: Work) -> Figures:
+def _grpo(bench: Bench, spec: ModelSpec, work: CallWorkload) -> Figures:
     script = _on_this_device(bench, spec, bench.size(work, TINY_WORK))
     plan = script.plan
     yield {"predicted_seconds": plan.step_seconds, "predicted_gib": plan.peak_memory_gib[0]}
@@ -76,18 +76,18 @@ def _grpo(bench: Bench, spec: ModelSpec, work: Work) -> Figures:
                 raise SystemExit(f"The update went wrong: {metrics}")
 
 
-def _played(bench: Bench, script: Script) -> Figures:
+def _played(bench: Bench, script: RehearsalScript) -> Figures:
     """A faked world has no NCCL buffers, so the prediction is given without them."""
     plan = script.plan
     yield {"predicted_gib": plan.peak_memory_gib[0] - plan.fullest_device_gib.get("NCCL buffers", 0)}
-    play(script, 0, bench.device)
+    play_rank(script, 0, bench.device)
     yield bench.memory()
 
 
-def _on_this_device(bench: Bench, spec: ModelSpec, work: Work) -> Script:
+def _on_this_device(bench: Bench, spec: ModelSpec, work: CallWorkload) -> RehearsalScript:
     flow = flows.grpo(spec.shape, work)
     plan = make_plan(flow, Cluster(1, 1, local_cluster().hardware), streaming=False)
-    return Script(flow, plan, {"actor": spec, "ref": spec}, _dtype(bench))
+    return RehearsalScript(flow, plan, {"actor": spec, "ref": spec}, _dtype(bench))
 
 
 def _dtype(bench: Bench) -> str:

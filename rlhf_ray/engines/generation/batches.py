@@ -6,30 +6,30 @@ from itertools import groupby
 import numpy as np
 from torch import Tensor
 
-from planner.paging import BLOCK_TOKENS, blocks_for
+from planner.engines.paging import BLOCK_TOKENS, blocks_for
 
 from ...models.devices import upload
-from ...models.families import Attention
-from ...models.kernels.paged_attention import KVCache, decoding
-from ...models.pack import Pack
-from ..batching import Bundle, stem
-from .samples import Sample
+from ...models.forward_constants import AttentionConfig
+from ...models.kernels.paged_attention import KVCache, decode_attention
+from ...models.pack import PackedBatch
+from ..batching import PrefixGroup, common_prefix_length
+from .samples import SampleState
 
 FIELDS = 4  # of a decode step's row, before its block table: token, position, key, and place in the response
 
 
-class Prefill(Pack):
+class PrefillBatch(PackedBatch):
     """All the tokens of some samples, each prompt once. It writes their keys and values to their blocks."""
 
-    def __init__(self, cache: KVCache, first_layer: int, samples: Sequence[Sample], flash: bool) -> None:
+    def __init__(self, cache: KVCache, first_layer: int, samples: Sequence[SampleState], flash: bool) -> None:
         groups = [list(group) for _, group in groupby(samples, key=lambda sample: sample.prompt)]
         prompts = [group[0].prompt.tokens for group in groups]
-        bundles = [
-            (len(prompt) if len(group) > 1 else 0, [sample.sequence for sample in group])
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
-        common = stem(prompts, [Bundle((number,)) for number in range(len(prompts))])
-        super().__init__(bundles, cache.data.device, flash, common)
+        prefix_groups = []
+        for prompt, group in zip(prompts, groups, strict=True):
+            shared_tokens = len(prompt) if len(group) > 1 else 0
+            prefix_groups.append((shared_tokens, [sample.sequence for sample in group]))
+        common = common_prefix_length(prompts, [PrefixGroup((number,)) for number in range(len(prompts))])
+        super().__init__(prefix_groups, cache.data.device, flash, common)
         self.read_at([[-1]] * len(samples))
 
         rows, slots, written = [], [], set()
@@ -46,26 +46,26 @@ class Prefill(Pack):
         )
         self._cache, self._first_layer = cache, first_layer
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         new = (each.index_select(0, self._rows) for each in (k, v))
         self._cache.write(layer - self._first_layer, self._slots, *new)
         return super().attend(layer, q, k, v, how)
 
 
-class Decode:
+class DecodeBatch:
     """One token for each row of `inputs`, which `decode_inputs` gives."""
 
     def __init__(self, cache: KVCache, first_layer: int, inputs: Tensor, static: bool) -> None:
         self.tokens, self.positions, self.keys, self.steps = inputs[:, :FIELDS].unbind(1)
         self.rows: Tensor | None = None
         self.static, self._first_layer = static, first_layer
-        self._attend = decoding(cache, inputs[:, FIELDS:], self.positions)
+        self._attend = decode_attention(cache, inputs[:, FIELDS:], self.positions)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         return self._attend(layer - self._first_layer, q, k, v, how)
 
 
-def decode_inputs(samples: Sequence[Sample], table: np.ndarray) -> np.ndarray:
+def decode_inputs(samples: Sequence[SampleState], table: np.ndarray) -> np.ndarray:
     """int64 [samples, FIELDS + blocks]: all that a decode step needs, so that it takes one copy to the device."""
     fields = np.array([(s.tokens[-1], s.length - 1, s.key, len(s.tokens)) for s in samples], np.int64)
     width = blocks_for(fields[:, 1].max() + 1)

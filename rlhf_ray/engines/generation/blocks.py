@@ -4,9 +4,9 @@ import heapq
 
 import numpy as np
 
-from planner.paging import BLOCK_TOKENS, blocks_for
+from planner.engines.paging import BLOCK_TOKENS, blocks_for
 
-from .samples import Sample
+from .samples import SampleState
 
 
 class BlockAllocator:
@@ -29,7 +29,7 @@ class BlockAllocator:
     def free_seats(self) -> int:
         return len(self._seats)
 
-    def place(self, sample: Sample) -> None:
+    def place(self, sample: SampleState) -> None:
         """Gives a sample that starts or resumes the blocks for all its tokens."""
         prompt = sample.prompt
         if not prompt.holders:
@@ -39,11 +39,11 @@ class BlockAllocator:
         sample.blocks = prompt.blocks + self._take(blocks_for(sample.length) - len(prompt.blocks))
         self.table[sample.seat, : len(sample.blocks)] = sample.blocks
 
-    def grow(self, sample: Sample) -> None:
+    def grow(self, sample: SampleState) -> None:
         sample.blocks += self._take(1)
         self.table[sample.seat, len(sample.blocks) - 1] = sample.blocks[-1]
 
-    def release(self, sample: Sample) -> None:
+    def release(self, sample: SampleState) -> None:
         prompt = sample.prompt
         prompt.holders -= 1
         for block in sample.blocks[len(prompt.blocks) if prompt.holders else 0 :]:

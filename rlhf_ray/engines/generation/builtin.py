@@ -7,17 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.layout import Placement
-from planner.paging import BLOCK_TOKENS, blocks_for, group_blocks
+from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks
+from planner.geometry.layout import Placement
 
 from ..batching import generation_share
-from ..messages import Response, Sampling
+from ..messages import Response, SamplingParams
 from ..replica import Replica
 from .blocks import BlockAllocator
-from .protocol import Request, Token, check_request, responses
+from .protocol import GenerationRequest, SampledToken, check_request, run_to_end
 from .runner import ModelRunner
 from .samples import samples_of
-from .scheduler import Pass, Scheduler
+from .scheduler import BatchScheduler, ScheduledBatch
 from .stock import StockEngine
 
 
@@ -37,7 +37,7 @@ class BuiltinEngine:
         max_tokens: int,
         cache_tokens: int,
         prefill_tokens: int = 4096,
-        sampling: Sampling | None = None,
+        sampling: SamplingParams | None = None,
     ) -> None:
         shape, stages = replica.spec.shape, replica.mesh.pp.size
         if replica.sharded or shape.labels or not shape.splittable:
@@ -47,18 +47,18 @@ class BuiltinEngine:
         replica.onload()
         self.replica, self.max_tokens = replica, min(max_tokens, shape.max_positions or max_tokens)
         blocks = max(cache_tokens // BLOCK_TOKENS, blocks_for(self.max_tokens))
-        self.scheduler = Scheduler(
+        self.scheduler = BatchScheduler(
             BlockAllocator(blocks, max_samples, self.max_tokens), stages, prefill_tokens
         )
         self._runner = ModelRunner(replica, blocks, self.max_tokens, sampling)
-        self._under_way: dict[int, tuple[Pass, Tensor | None]] = {}  # by lane
+        self._under_way: dict[int, tuple[ScheduledBatch, Tensor | None]] = {}  # by lane
         self._lane = 0
 
     @property
     def busy(self) -> bool:
         return self.scheduler.busy
 
-    def add(self, request: Request) -> None:
+    def add(self, request: GenerationRequest) -> None:
         check_request(request, self.max_tokens)
         if self._runner.sampling not in (None, request.sampling):
             raise ValueError(f"This engine draws from {self._runner.sampling}, not {request.sampling}.")
@@ -66,7 +66,7 @@ class BuiltinEngine:
         self.scheduler.add(samples_of(request, self.max_tokens))
 
     @torch.inference_mode()
-    def step(self) -> list[Token]:
+    def step(self) -> list[SampledToken]:
         """Starts one lane's pass, and gives the tokens of the next lane's, which has crossed the pipeline."""
         scheduler, tokens = self.scheduler, []
         if work := scheduler.schedule(self._lane):
@@ -93,7 +93,7 @@ def generate(
     prompts: Sequence[np.ndarray],
     samples: int,
     keys: np.ndarray,
-    sampling: Sampling,
+    sampling: SamplingParams,
     placement: Placement,
 ) -> Iterator[Response]:
     """Yields responses as they end. A sample's tokens depend on its key, its prompt and the weights alone.
@@ -131,9 +131,10 @@ def generate(
             replica, max(1, (placement.kv_cache_tokens or count * longest) // longest), longest
         )
     requests = [
-        Request(prompt, members, [int(keys[n]) for n in members], sampling) for prompt, members in share
+        GenerationRequest(prompt, members, [int(keys[n]) for n in members], sampling)
+        for prompt, members in share
     ]
     with closing(engine):
-        for ended in responses(engine, requests):
+        for ended in run_to_end(engine, requests):
             if mesh.reports:
                 yield from ended

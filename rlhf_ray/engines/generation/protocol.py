@@ -7,27 +7,27 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ..messages import Response, Sampling
+from ..messages import Response, SamplingParams
 
-Finish = Literal["stop", "length"] | None
+FinishReason = Literal["stop", "length"] | None
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     """Samples of one prompt, each with an id that its tokens carry and a key that fixes its random draws."""
 
     prompt: np.ndarray
     ids: Sequence[int]
     keys: Sequence[int]  # unsigned, 64 bits
-    sampling: Sampling
+    sampling: SamplingParams
 
 
-class Token(NamedTuple):
+class SampledToken(NamedTuple):
     id: int
     token: int
     logprob: float
     kept: int  # as in Response; 0 when top-k and top-p are off
-    finish: Finish
+    finish: FinishReason
 
 
 class GenerationEngine(Protocol):
@@ -39,16 +39,16 @@ class GenerationEngine(Protocol):
     def busy(self) -> bool:
         """Whether any sample has yet to end."""
 
-    def add(self, request: Request) -> None: ...
+    def add(self, request: GenerationRequest) -> None: ...
 
-    def step(self) -> list[Token]:
+    def step(self) -> list[SampledToken]:
         """Does some work. A sample's tokens come in order, but may come many steps after they were drawn."""
 
     def cancel(self, id: int) -> None:
         """Ends a sample early. It gives at most one more token."""
 
 
-def check_request(request: Request, max_tokens: int) -> None:
+def check_request(request: GenerationRequest, max_tokens: int) -> None:
     if not 0 < len(request.prompt) < max_tokens or request.sampling.max_new_tokens < 1:
         raise ValueError(
             f"A request needs 1 to {max_tokens - 1} prompt tokens and at least 1 new token, "
@@ -56,7 +56,7 @@ def check_request(request: Request, max_tokens: int) -> None:
         )
 
 
-def responses(engine: GenerationEngine, requests: Sequence[Request]) -> Iterator[list[Response]]:
+def run_to_end(engine: GenerationEngine, requests: Sequence[GenerationRequest]) -> Iterator[list[Response]]:
     """Runs requests to their end, and yields the responses that end together. An id becomes an `index`."""
     samplings = {id: request.sampling for request in requests for id in request.ids}
     for request in requests:
@@ -64,7 +64,7 @@ def responses(engine: GenerationEngine, requests: Sequence[Request]) -> Iterator
             engine.add(request)
         else:
             yield [_response(id, [], request.sampling) for id in request.ids]
-    drawn: dict[int, list[Token]] = defaultdict(list)
+    drawn: dict[int, list[SampledToken]] = defaultdict(list)
     while engine.busy:
         ended = []
         for token in engine.step():
@@ -75,7 +75,7 @@ def responses(engine: GenerationEngine, requests: Sequence[Request]) -> Iterator
             yield ended
 
 
-def _response(index: int, tokens: Sequence[Token], sampling: Sampling) -> Response:
+def _response(index: int, tokens: Sequence[SampledToken], sampling: SamplingParams) -> Response:
     return Response(
         index,
         np.array([token.token for token in tokens], np.int32),

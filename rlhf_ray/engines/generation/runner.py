@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.layers import WORTH_PACKING
-from planner.machine import CHUNK_LOGITS
-from planner.shards import split, stage_layers
+from planner.engines.builtin import CHUNK_LOGITS, WORTH_PACKING
+from planner.geometry.shards import even_split, stage_layers
 
-from ...models.decoder import Options
+from ...models.decoder import ForwardOptions
 from ...models.devices import upload
 from ...models.matmul import float32_linear, set_packing
-from ..messages import Sampling
-from ..pipeline import Pipe
+from ..messages import SamplingParams
+from ..pipeline import PipelineChannel
 from ..replica import Replica
-from ..sampling import sample, softcapped
-from .batches import Decode, Prefill, decode_inputs
-from .graphs import graphs_for
-from .samples import Sample
-from .scheduler import Pass
+from ..sampling import sample_tokens, softcapped
+from .batches import DecodeBatch, PrefillBatch, decode_inputs
+from .cuda_graphs import graphs_for
+from .samples import SampleState
+from .scheduler import ScheduledBatch
 
 
 class ModelRunner:
@@ -31,21 +30,25 @@ class ModelRunner:
     If all samples have one `sampling`, the sampler is part of the decode step, and so of its CUDA graph.
     """
 
-    def __init__(self, replica: Replica, blocks: int, max_tokens: int, sampling: Sampling | None) -> None:
+    def __init__(
+        self, replica: Replica, blocks: int, max_tokens: int, sampling: SamplingParams | None
+    ) -> None:
         self.replica, self.mesh, self.sampling = replica, replica.mesh, sampling
         self._graphs = graphs_for(replica, max_tokens)
         self._cache = self._graphs.cache
         self._cache.allocate(blocks + 1)
         set_packing(replica.parameters.values(), sampling is None or sampling.max_new_tokens >= WORTH_PACKING)
-        self._pipe = Pipe(self.mesh, depth=2 * self.mesh.pp.size)
+        self._pipe = PipelineChannel(self.mesh, depth=2 * self.mesh.pp.size)
         self._first_layer = stage_layers(replica.spec.shape, self.mesh.pp.size, self.mesh.pp.rank).start
 
-    def launch(self, work: Pass, table: np.ndarray) -> Tensor | None:
+    def launch(self, work: ScheduledBatch, table: np.ndarray) -> Tensor | None:
         """Starts a pass, and waits for nothing on a GPU. The last stage gets the draws, for `collect`."""
         mesh, samples = self.mesh, work.samples
         if work.prefill:
-            batch = Prefill(self._cache, self._first_layer, samples, self.replica.flash)
-            output = self.replica.model(batch, self._receive(len(batch.tokens)), _features, Options())[0]
+            batch = PrefillBatch(self._cache, self._first_layer, samples, self.replica.flash)
+            output = self.replica.model(batch, self._receive(len(batch.tokens)), _features, ForwardOptions())[
+                0
+            ]
         else:
             inputs, hidden = upload(decode_inputs(samples, table), mesh.device), self._receive(len(samples))
             output = self._graphs.run(partial(self._decode, static=True), self.sampling, inputs, hidden)
@@ -55,12 +58,12 @@ class ModelRunner:
             self._pipe.send(output, mesh.pp.rank + 1)
             return None
         if work.prefill or self.sampling is None:
-            output = self._in_chunks(output, lambda logits, rows: draw(logits, samples[rows]))
+            output = self._in_chunks(output, lambda logits, rows: draw_tokens(logits, samples[rows]))
         if not mesh.first:
             self._pipe.send(output, 0)
         return output
 
-    def collect(self, work: Pass, draws: Tensor | None) -> list[list[float]]:
+    def collect(self, work: ScheduledBatch, draws: Tensor | None) -> list[list[float]]:
         """The one wait of a pass. Draws go from the last stage to the first, and on from there."""
         stages = self.mesh.pp
         if draws is None:
@@ -78,12 +81,12 @@ class ModelRunner:
 
     def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> Tensor:
         """Gives the draws if it can, and else the stage's output."""
-        batch, sampling = Decode(self._cache, self._first_layer, inputs, static), self.sampling
-        output = self.replica.model(batch, hidden, _features, Options())[0]
+        batch, sampling = DecodeBatch(self._cache, self._first_layer, inputs, static), self.sampling
+        output = self.replica.model(batch, hidden, _features, ForwardOptions())[0]
         if sampling is None or not self.mesh.last:
             return output
         return self._in_chunks(
-            output, lambda logits, rows: sample(logits, sampling, batch.keys[rows], batch.steps[rows])
+            output, lambda logits, rows: sample_tokens(logits, sampling, batch.keys[rows], batch.steps[rows])
         )
 
     def _in_chunks(self, features: Tensor, choose: Callable[[Tensor, slice], Tensor]) -> Tensor:
@@ -98,7 +101,7 @@ class ModelRunner:
         spec, tp, model = self.replica.spec, self.mesh.tp, self.replica.model
         logits = float32_linear(features, model.head_weight).contiguous()  # type: ignore[arg-type]
         if tp.size > 1:
-            widths = [len(split(spec.shape.vocab, tp.size, rank)) for rank in range(tp.size)]
+            widths = [len(even_split(spec.shape.vocab, tp.size, rank)) for rank in range(tp.size)]
             if padding := widths[0] - logits.shape[1]:
                 logits = functional.pad(logits, (0, padding))
             parts = tp.gather(logits[None])
@@ -113,16 +116,16 @@ class ModelRunner:
         )
 
 
-def draw(logits: Tensor, samples: Sequence[Sample]) -> Tensor:
+def draw_tokens(logits: Tensor, samples: Sequence[SampleState]) -> Tensor:
     """As `sample`, where each row has its own settings."""
     device = logits.device
     keys, steps = upload(np.array([(one.key, len(one.tokens)) for one in samples], np.int64).T, device)
     if all(one.sampling is samples[0].sampling for one in samples):
-        return sample(logits, samples[0].sampling, keys, steps)
+        return sample_tokens(logits, samples[0].sampling, keys, steps)
     draws = logits.new_empty(len(samples), 3, dtype=torch.float64)
     for sampling in {one.sampling for one in samples}:
         index = upload(np.flatnonzero([one.sampling == sampling for one in samples]), device)
-        draws[index] = sample(logits[index], sampling, keys[index], steps[index])
+        draws[index] = sample_tokens(logits[index], sampling, keys[index], steps[index])
     return draws
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..messages import Sampling
-from .protocol import Finish, Request, Token
+from ..messages import SamplingParams
+from .protocol import FinishReason, GenerationRequest, SampledToken
 
 
 @dataclass(eq=False, slots=True)
-class Prompt:
+class SharedPrompt:
     """Its full blocks are cached once, for as long as any of its samples runs."""
 
     tokens: np.ndarray
@@ -18,11 +18,11 @@ class Prompt:
 
 
 @dataclass(eq=False, slots=True)
-class Sample:
+class SampleState:
     id: int
     key: int  # signed, as torch has no unsigned arithmetic
-    sampling: Sampling
-    prompt: Prompt
+    sampling: SamplingParams
+    prompt: SharedPrompt
     limit: int  # on its new tokens; 0 once it is cancelled
     length: int  # of its prompt and its new tokens
     tokens: list[int] = field(default_factory=list)  # the new ones
@@ -33,25 +33,25 @@ class Sample:
     def sequence(self) -> np.ndarray:
         return np.append(self.prompt.tokens, self.tokens) if self.tokens else self.prompt.tokens
 
-    def accept(self, token: float, logprob: float, kept: float) -> Token:
+    def accept(self, token: float, logprob: float, kept: float) -> SampledToken:
         """Takes a row of what the sampler gives."""
         if logprob != logprob:
             raise FloatingPointError("The model's logits are not finite, so no token can be drawn.")
         self.tokens.append(drawn := int(token))
         self.length += 1
-        finish: Finish = None
+        finish: FinishReason = None
         if drawn in self.sampling.stop_ids:
             finish = "stop"
         elif len(self.tokens) >= self.limit:
             finish = "length"
-        return Token(self.id, drawn, logprob, int(kept), finish)
+        return SampledToken(self.id, drawn, logprob, int(kept), finish)
 
 
-def samples_of(request: Request, max_tokens: int) -> list[Sample]:
-    prompt, length, sampling = Prompt(request.prompt), len(request.prompt), request.sampling
+def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
+    prompt, length, sampling = SharedPrompt(request.prompt), len(request.prompt), request.sampling
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
     limit = min(sampling.max_new_tokens, max_tokens - length)
     return [
-        Sample(int(id), key, sampling, prompt, limit, length)
+        SampleState(int(id), key, sampling, prompt, limit, length)
         for id, key in zip(request.ids, keys, strict=True)
     ]

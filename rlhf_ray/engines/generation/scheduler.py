@@ -5,27 +5,27 @@ So every rank of a replica runs a scheduler of its own, and they all decide alik
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import takewhile
+from itertools import chain, takewhile
 from math import ceil
 from typing import NamedTuple
 
-from planner.paging import BLOCK_TOKENS, LOOKAHEAD_TOKENS, blocks_for
+from planner.engines.paging import BLOCK_TOKENS, LOOKAHEAD_TOKENS, blocks_for
 
 from .blocks import BlockAllocator
-from .protocol import Token
-from .samples import Sample
+from .protocol import SampledToken
+from .samples import SampleState
 
 _WORTH_A_PREFILL = 4  # part of a group starts alone only if it adds one sample to this many running ones
 
 
-class Pass(NamedTuple):
+class ScheduledBatch(NamedTuple):
     """A forward pass that gives each of its samples a token. A prefill runs all their tokens so far."""
 
-    samples: list[Sample]
+    samples: list[SampleState]
     prefill: bool
 
 
-class Scheduler:
+class BatchScheduler:
     """Samples start in the order that they came, while the cache has room for them to grow a little.
 
     When it runs out, the youngest is preempted: it gives up its blocks, and resumes later with a prefill.
@@ -36,8 +36,8 @@ class Scheduler:
 
     def __init__(self, allocator: BlockAllocator, lanes: int, prefill_tokens: int) -> None:
         self.allocator, self.prefill_tokens = allocator, prefill_tokens
-        self.lanes: list[list[Sample]] = [[] for _ in range(lanes)]  # each with its youngest last
-        self.waiting: deque[Sample] = deque()
+        self.lanes: list[list[SampleState]] = [[] for _ in range(lanes)]  # each with its youngest last
+        self.waiting: deque[SampleState] = deque()
         self.preemptions = 0
         self._lookahead = LOOKAHEAD_TOKENS  # rises with preemptions, and falls as samples stop
         self._full = False  # nothing more can start until something changes
@@ -46,42 +46,46 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self.waiting) or any(self.lanes)
 
-    def add(self, samples: Sequence[Sample]) -> None:
+    def add(self, samples: Sequence[SampleState]) -> None:
         self.waiting += samples
         self._full = False
 
     def cancel(self, id: int) -> None:
         self.waiting = deque(sample for sample in self.waiting if sample.id != id)
         self._full = False
-        for sample in (sample for lane in self.lanes for sample in lane if sample.id == id):
-            sample.limit = 0  # a pass may be under way, so it leaves at its lane's next turn
+        for sample in chain(*self.lanes):
+            if sample.id == id:
+                sample.limit = 0  # a pass may be under way, so it leaves at its lane's next turn
 
-    def schedule(self, number: int) -> Pass | None:
+    def schedule(self, number: int) -> ScheduledBatch | None:
         lane = self.lanes[number]
         self._remove(lane, [sample for sample in lane if not sample.limit])
         if self.waiting and not self._full:
             if started := self._start(lane):
-                return Pass(started, prefill=True)
+                return ScheduledBatch(started, prefill=True)
             self._full = True
         self._grow(lane)
-        return Pass(list(lane), prefill=False) if lane else None
+        return ScheduledBatch(list(lane), prefill=False) if lane else None
 
-    def finish(self, number: int, done: Pass, draws: Sequence[Sequence[float]]) -> list[Token]:
+    def finish(
+        self, number: int, done: ScheduledBatch, draws: Sequence[Sequence[float]]
+    ) -> list[SampledToken]:
         """Takes what the sampler gave for a lane's pass."""
         tokens = [sample.accept(*values) for sample, values in zip(done.samples, draws, strict=True)]
         ended = [sample for sample, token in zip(done.samples, tokens, strict=True) if token.finish]
         self._remove(self.lanes[number], ended)
-        for _ in (sample for sample in ended if len(sample.tokens) < sample.limit):
-            self._lookahead = max(LOOKAHEAD_TOKENS, self._lookahead * 7 // 8)
+        for sample in ended:
+            if len(sample.tokens) < sample.limit:  # it stopped by itself, so the others may too
+                self._lookahead = max(LOOKAHEAD_TOKENS, self._lookahead * 7 // 8)
         return tokens
 
-    def _remove(self, lane: list[Sample], samples: list[Sample]) -> None:
+    def _remove(self, lane: list[SampleState], samples: list[SampleState]) -> None:
         for sample in samples:
             lane.remove(sample)
             self.allocator.release(sample)
             self._full = False
 
-    def _grow(self, lane: list[Sample]) -> None:
+    def _grow(self, lane: list[SampleState]) -> None:
         """Finds a slot for each sample's newest token."""
         allocator, before = self.allocator, len(lane)
         for sample in [sample for sample in lane if sample.length > len(sample.blocks) * BLOCK_TOKENS]:
@@ -94,7 +98,7 @@ class Scheduler:
             self.preemptions += before - len(lane)
             self._lookahead = min(2 * self._lookahead, allocator.table.shape[1] * BLOCK_TOKENS)
 
-    def _start(self, lane: list[Sample]) -> list[Sample]:
+    def _start(self, lane: list[SampleState]) -> list[SampleState]:
         """Moves waiting samples into a lane. Those of one prompt go together, as each part costs a prefill."""
         allocator, running = self.allocator, [sample for each in self.lanes for sample in each]
         spare = allocator.free_blocks - sum(self._wanted(sample) - len(sample.blocks) for sample in running)
@@ -102,7 +106,7 @@ class Scheduler:
         parts = sum(len(other) <= len(lane) for other in self.lanes)
         seats = ceil(min(allocator.free_seats, len(self.waiting)) / parts)
         left_for_others, budget = spare - ceil(spare / parts), self.prefill_tokens
-        started: list[Sample] = []
+        started: list[SampleState] = []
         while self.waiting and len(started) < seats and (not started or spare > left_for_others):
             prompt = self.waiting[0].prompt
             group = list(takewhile(lambda sample: sample.prompt is prompt, self.waiting))  # noqa: B023
@@ -123,7 +127,7 @@ class Scheduler:
             spare, budget = spare - blocks, budget - tokens
         return started
 
-    def _wanted(self, sample: Sample) -> int:
+    def _wanted(self, sample: SampleState) -> int:
         """The blocks that it will hold when it has grown by the lookahead, or as far as it is sure to."""
         sure = sample.sampling.min_new_tokens if sample.sampling.stop_ids else sample.limit
         drawn = len(sample.tokens)

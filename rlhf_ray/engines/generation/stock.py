@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.decoder import Options
-from ...models.stock import quiet
+from ...models.decoder import ForwardOptions
+from ...models.stock import quiet_transformers
 from ..replica import Replica
-from .protocol import Request, Token, check_request
-from .runner import draw
-from .samples import Sample, samples_of
+from .protocol import GenerationRequest, SampledToken, check_request
+from .runner import draw_tokens
+from .samples import SampleState, samples_of
 
 
 class StockEngine:
@@ -25,17 +25,17 @@ class StockEngine:
         replica.onload()
         self.max_tokens = max_tokens
         self._replica, self._max_samples = replica, max_samples
-        self._waiting: dict[int, Sample] = {}
+        self._waiting: dict[int, SampleState] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def add(self, request: Request) -> None:
+    def add(self, request: GenerationRequest) -> None:
         check_request(request, self.max_tokens)
         self._waiting |= {sample.id: sample for sample in samples_of(request, self.max_tokens)}
 
-    def step(self) -> list[Token]:
+    def step(self) -> list[SampledToken]:
         """The oldest sample, and those that can share its batch."""
         if not self._waiting:
             return []
@@ -51,14 +51,14 @@ class StockEngine:
 
 
 @torch.no_grad()
-def _batch(replica: Replica, rows: Sequence[Sample]) -> list[Token]:
+def _batch(replica: Replica, rows: Sequence[SampleState]) -> list[SampledToken]:
     from transformers import GenerationConfig
 
-    tokens: list[Token] = []
+    tokens: list[SampledToken] = []
     running = list(range(len(rows)))
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        draws = draw(logits[running].float(), [rows[number] for number in running]).tolist()
+        draws = draw_tokens(logits[running].float(), [rows[number] for number in running]).tolist()
         new = [rows[number].accept(*values) for number, values in zip(running, draws, strict=True)]
         tokens.extend(new)
         running[:] = [number for number, token in zip(running, new, strict=True) if not token.finish]
@@ -69,11 +69,11 @@ def _batch(replica: Replica, rows: Sequence[Sample]) -> list[Token]:
         return torch.full(ids.shape[:1], not running, device=ids.device)
 
     stock: Any = replica.model
-    stock.options = Options()
+    stock.options = ForwardOptions()
     stock.model.generation_config = GenerationConfig()  # the checkpoint's may hold penalties
     prompts = np.stack([row.prompt.tokens for row in rows])
     ids = torch.as_tensor(prompts, dtype=torch.long, device=replica.mesh.device)
-    with quiet():
+    with quiet_transformers():
         stock.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),

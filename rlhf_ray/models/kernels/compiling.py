@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from .fast_paths import FastPath
+from .fast_path import FastPath
 
 Function = TypeVar("Function", bound=Callable)
 

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from planner.paging import BLOCK_TOKENS
+from planner.engines.paging import BLOCK_TOKENS
 
 from ..attention import masked_attention
 from ..devices import upload
-from ..families import Attention
+from ..forward_constants import AttentionConfig
 from .compiling import MetaLaunches
-from .fast_paths import FastPath
+from .fast_path import FastPath
 
 _PROGRAMS = 512  # that keep an H100's 132 multiprocessors busy; fewer rows are split along their tokens
 _MOST_SPLITS = 32
@@ -54,10 +54,10 @@ class KVCache:
             stored.index_copy_(1, slots, new.transpose(0, 1))
 
 
-Decoding = Callable[[int, Tensor, Tensor, Tensor, Attention], Tensor]
+DecodeAttention = Callable[[int, Tensor, Tensor, Tensor, AttentionConfig], Tensor]
 
 
-def decoding(cache: KVCache, tables: Tensor, positions: Tensor) -> Decoding:
+def decode_attention(cache: KVCache, tables: Tensor, positions: Tensor) -> DecodeAttention:
     """The fastest way that works on the cache's device."""
     if PAGED_ATTENTION.usable(tables.device):
         return TritonDecoding(cache, tables, positions)
@@ -71,7 +71,7 @@ class TritonDecoding:
     def __init__(self, cache: KVCache, tables: Tensor, positions: Tensor) -> None:
         self._where = (cache.pool, tables, positions, tables.stride(0), positions.stride(0))
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         (rows, heads, width), kv_heads = q.shape, k.shape[1]
         q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
         sizes = {"width": width, "padded_width": _padded(width)}
@@ -114,7 +114,7 @@ class GatheredDecoding:
         behind = self._positions - self._places
         return behind >= 0 if window is None else (behind >= 0) & (behind < window)
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         self.cache.write(layer, self.newest, k, v)
         keys, values = (stored[:, self.slots].transpose(0, 1) for stored in self.cache.data[layer])
         bias = torch.where(self.seen(how.window), 0.0, -torch.inf).to(q.dtype)[:, None, None]
@@ -129,7 +129,7 @@ class SparseDecoding(GatheredDecoding):
         super().__init__(cache, tables, positions)
         self._patterns: dict[int | None, tuple[Tensor, Tensor]] = {}  # by window
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: Attention) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         self.cache.write(layer, self.newest, k, v)
         if how.window not in self._patterns:
             self._patterns[how.window] = self._pattern(q.shape[1], how.window)
@@ -195,7 +195,7 @@ def check(
     cache.data.copy_(normal(cache.data.shape))
     tables = torch.randperm(rows * blocks, generator=generator).view(rows, blocks).to(device)
     positions = torch.tensor(lengths, device=device) - 1
-    for how in (Attention(width**-0.5), Attention(width**-0.5, window=20, softcap=2.0)):
+    for how in (AttentionConfig(width**-0.5), AttentionConfig(width**-0.5, window=20, softcap=2.0)):
         q, k, v = (normal(rows, heads, width).to(device, dtype) for heads in (6, 2, 2))
         found = [way(cache, tables, positions)(1, q, k, v, how) for way in (TritonDecoding, GatheredDecoding)]
         tolerance = 1e-4 if dtype == torch.float32 else 0.05

@@ -1,0 +1,71 @@
+"""Writes job-keys.md from the settings' defaults and docstrings. `make reference` runs this."""
+
+import ast
+import inspect
+import json
+from itertools import pairwise
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rlhf_ray import jobfile, settings
+
+PAGE = Path(__file__).with_name("job-keys.md")
+SECTIONS: dict[str, type[BaseModel]] = {
+    "Top level": jobfile.Job,
+    "`models.<role>`": settings.Model,
+    "`models.<role>.lora`": settings.LoraSettings,
+    "`data`": settings.DataSettings,
+    "An entry of `rewards`": settings.Reward,
+    "`generation`": settings.Generation,
+    "`cluster`": jobfile.ClusterSettings,
+    "`workload`": settings.WorkloadSettings,
+}
+INTRODUCTION = """# Job keys
+
+This page lists every key of a [job file](job-file.md). `make reference` generates it from the settings in the code.
+A key in a table is also an override on the command line, with its section in front:
+
+```sh
+rlhf-ray train job.yaml steps=5 models.actor.lr=1e-6 rewards.0.weight=2
+```
+"""
+
+
+def reference_page() -> str:
+    lines = [INTRODUCTION]
+    for title, section in SECTIONS.items():
+        lines += [
+            f"## {title}\n",
+            f"{inspect.getdoc(section)}\n",
+            "| Key | Default | Meaning |",
+            "|---|---|---|",
+        ]
+        meanings = _key_docstrings(section)
+        lines += [f"| `{key}` | {_default(section, key)} | {meanings[key]} |" for key in section.model_fields]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _key_docstrings(section: type[BaseModel]) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for statement, following in pairwise(definition.body):
+        if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+            found[ast.unparse(statement.target)] = " ".join(ast.literal_eval(following.value).split())
+    return found
+
+
+def _default(section: type[BaseModel], key: str) -> str:
+    field = section.model_fields[key]
+    if field.is_required():
+        return "" if key == "output" else "required"  # the job file's reader fills that one in
+    value = field.get_default(call_default_factory=True)
+    if value in (None, [], {}) or isinstance(value, BaseModel):
+        return ""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference_page(), encoding="utf-8")

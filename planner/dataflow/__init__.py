@@ -1,0 +1,1 @@
+"""One step as a graph of calls, and the tasks into which a plan turns it."""

@@ -1,0 +1,114 @@
+"""The dataflow graph of one step: calls with named inputs and outputs, and the models that they use."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import networkx as nx
+
+from ..errors import PlanError
+from ..shapes.model import ModelShape
+
+CallKind = Literal["generate", "infer", "train", "map"]
+EngineName = Literal["builtin", "vllm"]
+
+
+@dataclass(frozen=True)
+class CallWorkload:
+    """What one call processes in one step. The sequences of a group share their prompt."""
+
+    groups: int = 0
+    group_size: int = 1
+    prompt_tokens: float = 0.0  # mean
+    response_tokens: float = 0.0  # mean; these are generated, scored or trained
+    max_prompt_tokens: int = 0
+    max_response_tokens: int = 0
+    minibatches: int = 1  # optimizer updates of a train call
+    seconds: float = 0.0  # of a map, which the estimator cannot derive
+    slowdown: float = 1.0  # of a placed call: its time as a run measured it, over its estimate
+    common_tokens: int = 0  # with which all prompts start, such as a system prompt
+
+    @property
+    def sequences(self) -> int:
+        return self.groups * self.group_size
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node of the graph. A `map` is weightless: it has no model, and takes no device."""
+
+    name: str
+    kind: CallKind
+    model: str | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    work: CallWorkload = CallWorkload()
+    staleness: int = 0  # steps by which the weights that it reads lag behind training
+    base_only: bool = False  # reads a LoRA model without its adapters, so never waits for an update
+    engine: EngineName = "builtin"  # of a generate call
+    per_sample: bool = False  # a map that may get a step's samples in parts
+
+
+@dataclass(frozen=True)
+class DataflowModel:
+    shape: ModelShape
+    follows: str | None = None  # the trained model of which this one is a moving average
+
+
+@dataclass(frozen=True)
+class Dataflow:
+    """One step of an algorithm. Edges follow from the names of inputs and outputs."""
+
+    models: Mapping[str, DataflowModel]
+    calls: tuple[Call, ...]
+    chunks: int = 1  # the parts in which responses stream to the calls that can take them so
+
+    def __post_init__(self) -> None:
+        _refuse_repeats("call name", [call.name for call in self.calls])
+        _refuse_repeats("output", [output for call in self.calls for output in call.outputs])
+        _refuse_repeats("trained model", [str(call.model) for call in self.calls if call.kind == "train"])
+        for call in self.placed:
+            if call.model not in self.models:
+                raise PlanError(f"Call {call.name} uses the model {call.model!r}, which the graph lacks.")
+        for name, model in self.models.items():
+            if model.follows and (self.trainer(model.follows) is None or self.trainer(name)):
+                raise PlanError(f"{name} can follow {model.follows} only if the latter alone is trained.")
+        if not nx.is_directed_acyclic_graph(self.graph):
+            cycle = [source for source, _ in nx.find_cycle(self.graph)]
+            raise PlanError(f"The graph has a cycle: {' -> '.join([*cycle, cycle[0]])}. Remove one input.")
+
+    @cached_property
+    def graph(self) -> nx.DiGraph:
+        """Nodes are call names, each with its `call`; an edge carries the `values` that flow along it."""
+        graph = nx.DiGraph()
+        graph.add_nodes_from((call.name, {"call": call}) for call in self.calls)
+        producers = {output: call.name for call in self.calls for output in call.outputs}
+        for call in self.calls:
+            for value in call.inputs:
+                if value not in producers:
+                    raise PlanError(f"Call {call.name} reads {value!r}, which no call produces.")
+                graph.add_edge(producers[value], call.name)
+                graph.edges[producers[value], call.name].setdefault("values", []).append(value)
+        return graph
+
+    @cached_property
+    def placed(self) -> tuple[Call, ...]:
+        """The calls that run a model, and so need a placement."""
+        return tuple(call for call in self.calls if call.kind != "map")
+
+    def call(self, name: str) -> Call:
+        return self.graph.nodes[name]["call"]
+
+    def shape(self, call: Call) -> ModelShape:
+        return self.models[str(call.model)].shape
+
+    def trainer(self, model: str) -> Call | None:
+        return next((call for call in self.calls if call.kind == "train" and call.model == model), None)
+
+
+def _refuse_repeats(what: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise PlanError(f"The {what} {name!r} appears {count} times in the graph, and must appear once.")

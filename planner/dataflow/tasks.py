@@ -1,0 +1,177 @@
+"""Lowering: a dataflow graph and its placements become the one task graph that is simulated and run.
+
+The graph describes a single step. An edge with `lag` n orders its source in step t - n before its target in
+step t, so unrolling it over any range of steps gives a DAG.
+
+Simulator and scheduler share one rule: a task is dispatched as soon as its predecessors have ended, and each
+device runs its tasks in the order of dispatch. Every device thus sees a projection of one global order.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+import networkx as nx
+
+from ..geometry.layout import Placement
+from ..geometry.shards import Sharding
+from .graph import Call, Dataflow, EngineName
+from .streaming import streamed_calls
+
+END = "end"  # the task that ends a step
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaSpec(Sharding):
+    """One stored copy of a model. Calls that agree on devices, layout and engine share it."""
+
+    model: str
+    calls: tuple[str, ...]
+    home: bool  # the copy that is trained or averaged; any other copy of that model is filled from it
+    offload: bool  # all its calls ask for it, or it is on vLLM, which always leaves the device to other calls
+    engine: EngineName = "builtin"
+
+    @property
+    def name(self) -> str:
+        return self.calls[0]
+
+
+class StreamChunk(NamedTuple):
+    """A generate call holds its devices from its first chunk on; its later chunks only wait for responses."""
+
+    number: int
+    total: int
+
+    @property
+    def last(self) -> bool:
+        return self.number == self.total - 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """A call, or a transfer of weights: `reallocate` overwrites the target and `average` blends into it."""
+
+    name: str
+    kind: Literal["call", "reallocate", "average", "end"]
+    devices: tuple[range, ...] = ()  # meshes that it occupies, which may overlap; none for a map
+    call: Call | None = None
+    source: ReplicaSpec | None = None
+    target: ReplicaSpec | None = None
+    chunk: StreamChunk | None = None  # where the call runs in parts
+
+
+def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dict[str, ReplicaSpec]:
+    """The replica that each placed call runs on."""
+    sharing: dict[tuple, list[Call]] = {}
+    for call in sorted(flow.placed, key=lambda call: call.kind != "train"):
+        at = placements[call.name]
+        key = (str(call.model), at.devices, at.layout, at.shards_weights, call.engine, call.staleness)
+        sharing.setdefault(key, []).append(call)
+    found: dict[str, ReplicaSpec] = {}
+    for (model, devices, layout, sharded, engine, _), calls in sharing.items():
+        changes = flow.trainer(model) is not None or flow.models[model].follows is not None
+        home = changes and all(other.model != model for other in found.values())
+        names = tuple(call.name for call in calls)
+        offload = engine == "vllm" or all(placements[name].offload for name in names)
+        replica = ReplicaSpec(
+            devices, layout, sharded, model=model, calls=names, home=home, offload=offload, engine=engine
+        )
+        found |= dict.fromkeys(names, replica)
+    return found
+
+
+def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.MultiDiGraph:
+    """Nodes are task names, each with its `task`; edges have a `lag`."""
+    tasks = nx.MultiDiGraph()
+    for call in flow.calls:
+        devices = () if call.kind == "map" else (placements[call.name].devices,)
+        tasks.add_node(call.name, task=Task(call.name, "call", devices, call))
+    tasks.add_edges_from(flow.graph.edges, lag=0)
+
+    copies = list(dict.fromkeys(replicas_by_call(flow, placements).values()))
+    homes = {replica.model: replica for replica in copies if replica.home}
+    writers = {}
+    for model, home in homes.items():
+        leader = flow.models[model].follows
+        if leader is None:
+            writers[model] = home.name
+        else:
+            writers[model] = _add_transfer(tasks, "average", homes[leader], home)
+            tasks.add_edge(homes[leader].name, writers[model], lag=0)
+    for replica in copies:
+        if replica.model in homes:
+            _order_versions(tasks, flow, replica, homes[replica.model], writers[replica.model])
+
+    # Weights change only once the step before has ended, so the end of a step is a consistent state to save
+    # or export. All else may start a step early, and more where generation is allowed to lag.
+    tasks.add_node(END, task=Task(END, "end"))
+    ahead = 1 + max(call.staleness for call in flow.calls)
+    for name in list(tasks):
+        tasks.add_edge(name, name, lag=1)
+        if name != END:
+            tasks.add_edge(name, END, lag=0)
+            tasks.add_edge(END, name, lag=1 if name in writers.values() else 1 + ahead)
+    return _in_chunks(tasks, streamed_calls(flow), flow.chunks) if flow.chunks > 1 else tasks
+
+
+def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
+    """The DAG of several steps. Nodes are (step, task name), each with its `task`."""
+    dag = nx.DiGraph()
+    dag.add_nodes_from(((step, name), data) for step in steps for name, data in tasks.nodes(data=True))
+    dag.add_edges_from(
+        ((step - lag, source), (step, target))
+        for step in steps
+        for source, target, lag in tasks.edges(data="lag")
+        if step - lag in steps
+    )
+    return dag
+
+
+def _in_chunks(whole: nx.MultiDiGraph, roots: Mapping[str, str], count: int) -> nx.MultiDiGraph:
+    """Each streamed call becomes a chain of tasks. The last keeps its name, so that still means "all done"."""
+    chains = {name: [name] for name in whole}
+    for name in roots:
+        earlier_chunks = [f"{name}#{number}" for number in range(count - 1)]
+        chains[name] = [*earlier_chunks, name]
+    tasks = nx.MultiDiGraph()
+    for name, task in whole.nodes(data="task"):
+        for number, link in enumerate(chains[name]):
+            tasks.add_node(
+                link,
+                task=replace(task, name=link, chunk=StreamChunk(number, count)) if name in roots else task,
+            )
+        tasks.add_edges_from(pairwise(chains[name]), lag=0)
+    for source, target, lag in whole.edges(data="lag"):
+        if not lag and source in roots and roots[source] == roots.get(target):
+            tasks.add_edges_from(zip(chains[source], chains[target], strict=True), lag=0)
+        else:
+            tasks.add_edge(source, chains[target][0], lag=lag)
+    return tasks
+
+
+def _add_transfer(
+    tasks: nx.MultiDiGraph, kind: Literal["reallocate", "average"], source: ReplicaSpec, target: ReplicaSpec
+) -> str:
+    name = f"{source.name}>{target.name}"
+    tasks.add_node(name, task=Task(name, kind, (source.devices, target.devices), None, source, target))
+    return name
+
+
+def _order_versions(
+    tasks: nx.MultiDiGraph, flow: Dataflow, replica: ReplicaSpec, home: ReplicaSpec, writer: str
+) -> None:
+    """In step t, a reader sees the weights that step t - 1 - staleness left."""
+    readers = [flow.call(name) for name in replica.calls if name != writer]
+    readers = [call for call in readers if not call.base_only]
+    if replica == home:
+        for reader in readers:
+            tasks.add_edge(writer, reader.name, lag=1)
+            tasks.add_edge(reader.name, writer, lag=0)
+    elif readers:
+        transfer = _add_transfer(tasks, "reallocate", home, replica)
+        tasks.add_edge(writer, transfer, lag=1 + readers[0].staleness)
+        tasks.add_edge(transfer, writer, lag=-readers[0].staleness)
+        for reader in readers:
+            tasks.add_edge(transfer, reader.name, lag=0)
+            tasks.add_edge(reader.name, transfer, lag=1)

@@ -1,0 +1,1 @@
+"""What each generation engine can run, and the sizes that it works with."""

@@ -1,0 +1,7 @@
+"""The sizes that the built-in engines work with. The estimator prices the same ones."""
+
+CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**27}  # that the head computes at once
+KEPT_LOGITS = 2**27  # of a micro-batch, which the head keeps for the backward pass
+SMALL_WEIGHT = 2**16  # elements; smaller ones, not worth a kernel for each shape, take torch's own product
+WORTH_PACKING = 24  # tokens of a response, from which a CPU gains by keeping a packed copy of its weights
+GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded as a CUDA graph

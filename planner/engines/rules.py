@@ -1,0 +1,42 @@
+"""Which layouts each generation engine can run. Infer and train calls are on the built-in one."""
+
+from typing import Protocol
+
+from ..dataflow.graph import EngineName
+from ..geometry import shards
+from ..geometry.layout import Layout
+from ..shapes.model import ModelShape
+from . import vllm
+
+
+class EngineRules(Protocol):
+    always_offloads: bool  # it leaves its devices whenever another call needs them
+
+    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
+        """Why it cannot run a model there, with `node` devices in a node. None if it can."""
+
+    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
+        """The layout most like `layout` that it can run."""
+
+
+class BuiltinRules:
+    always_offloads = False
+
+    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
+        return shards.layout_problem(shape, layout)
+
+    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
+        return layout
+
+
+class VllmRules:
+    always_offloads = True
+
+    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
+        return shards.layout_problem(shape, layout) or vllm.layout_problem(shape, devices, layout, node)
+
+    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
+        return vllm.nearest_layout(shape, devices, layout, node)
+
+
+ENGINE_RULES: dict[EngineName, EngineRules] = {"builtin": BuiltinRules(), "vllm": VllmRules()}

@@ -1,0 +1,1 @@
+"""The estimator: a plan's time and memory, without running it."""

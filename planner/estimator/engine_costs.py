@@ -1,0 +1,165 @@
+"""What differs in price between a call on the built-in engines and one on vLLM."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Protocol
+
+from ..dataflow.graph import Call, Dataflow, EngineName
+from ..engines import vllm
+from ..geometry.layout import Layout, Placement
+from ..geometry.shards import parameter_count
+from ..hardware.profiles import GIB
+from ..shapes.model import ModelShape
+from .communicators import CommunicatorKey, communicator_keys
+from .machine import BUILTIN, EngineTraits, Machine
+from .memory import ResidentBytes, graph_bytes, offload_seconds
+from .transfer_time import (
+    TransferCost,
+    TransferEnd,
+    host_transfer_seconds,
+    rough_transfer_seconds,
+    routed_transfer,
+)
+
+# On a GPU's constants, from `jobs.benchmarks.fit` on the vLLM runs of LLM-Inference-Bench.
+VLLM_FACTORS = {"kernel_seconds": 1.35, "sample_seconds": 4.32, "link_seconds": 0.841}
+VLLM_TRAITS = EngineTraits(chunked_head=False)
+# These two are assumed, not measured.
+VLLM_OWN_BYTES = GIB  # beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
+VLLM_SLEEP_SECONDS = 0.5  # to give its GPU memory back and to map it again
+VLLM_LOAD_COPIES = 4  # of each byte on the device: out of the bucket, into a new layer, repacked, into place
+
+
+class EngineCosts(Protocol):
+    kept_label: str  # names `kept_bytes` in a plan's list of memory
+
+    def machine_for(self, machine: Machine, call: Call) -> Machine:
+        """The machine as this engine drives it. The other methods take what this gives."""
+
+    def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
+        """What the engine holds between calls, beside the weights."""
+
+    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
+        """What taking new weights adds to the call's own peak."""
+
+    def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
+        """The NCCL communicators that the call makes the worker keep."""
+
+    def offload_seconds(
+        self,
+        machine: Machine,
+        flow: Dataflow,
+        call: Call,
+        held: ResidentBytes,
+        weights: bool,
+        state: bool,
+        shared: bool,
+    ) -> float:
+        """For each step. `weights` and `state` say what is offloaded, and `shared` that others use the devices."""
+
+    def fill(
+        self, machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd, routed: bool
+    ) -> TransferCost:
+        """A transfer of weights into this engine. Without `routed` it is priced roughly, and quickly."""
+
+
+class BuiltinCosts:
+    kept_label = "CUDA graphs"
+
+    def machine_for(self, machine: Machine, call: Call) -> Machine:
+        """No measurement shows it to generate faster than vLLM, so it bears vLLM's overheads too."""
+        generates_on_gpu = call.kind == "generate" and machine.gpu and machine.engine == BUILTIN
+        return _with_overheads(machine, on_vllm=False) if generates_on_gpu else machine
+
+    def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
+        return graph_bytes(machine, call.kind, shape, call.work, at)
+
+    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
+        return 0.0
+
+    def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
+        return communicator_keys(call, shape, at)
+
+    def offload_seconds(
+        self,
+        machine: Machine,
+        flow: Dataflow,
+        call: Call,
+        held: ResidentBytes,
+        weights: bool,
+        state: bool,
+        shared: bool,
+    ) -> float:
+        return offload_seconds(machine, held, weights, state)
+
+    def fill(
+        self, machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd, routed: bool
+    ) -> TransferCost:
+        if routed:
+            move = routed_transfer(machine, shape, source, target)
+        else:
+            move = TransferCost(rough_transfer_seconds(machine, shape, source, target), 0)
+        return TransferCost(move.seconds + host_transfer_seconds(machine, shape, source, target), move.bytes)
+
+
+class VllmCosts:
+    kept_label = "vLLM process"
+
+    def machine_for(self, machine: Machine, call: Call) -> Machine:
+        return (
+            _with_overheads(machine, on_vllm=True) if machine.gpu and machine.engine == BUILTIN else machine
+        )
+
+    def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
+        return machine.hardware.reserved_gib * GIB + VLLM_OWN_BYTES
+
+    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
+        """The bucket that both processes see, vLLM's copy of it, and the layer that vLLM builds from that.
+
+        An engine that never sleeps keeps its cache meanwhile.
+        """
+        return 3 * vllm.largest_bucket_elements(shape, machine.dtype_bytes) * machine.dtype_bytes
+
+    def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
+        return frozenset()  # its own are part of its process
+
+    def offload_seconds(
+        self,
+        machine: Machine,
+        flow: Dataflow,
+        call: Call,
+        held: ResidentBytes,
+        weights: bool,
+        state: bool,
+        shared: bool,
+    ) -> float:
+        """It sleeps once a step on GPUs that others use. Weights that the next step replaces are just dropped."""
+        if not (shared and machine.gpu):
+            return 0.0
+        refilled = flow.trainer(str(call.model)) and flow.shape(call).splittable
+        return VLLM_SLEEP_SECONDS + (0.0 if refilled else 2 * machine.host_seconds(held.weights))
+
+    def fill(
+        self, machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd, routed: bool
+    ) -> TransferCost:
+        """vLLM cuts tensors itself, so each device gets all of each, and with LoRA the frozen ones too."""
+        merged = replace(shape, lora_rank=0)
+        whole = TransferEnd(target.devices, Layout(dp=len(target.devices)))
+        move = BuiltinCosts().fill(machine, merged, replace(source, offload=False), whole, routed)
+        loading = 2 * VLLM_LOAD_COPIES * parameter_count(merged) * machine.dtype_bytes / machine.bandwidth
+        return TransferCost(
+            move.seconds + loading + host_transfer_seconds(machine, shape, source), move.bytes
+        )
+
+
+ENGINE_COSTS: dict[EngineName, EngineCosts] = {"builtin": BuiltinCosts(), "vllm": VllmCosts()}
+
+
+@lru_cache(maxsize=64)
+def _with_overheads(machine: Machine, on_vllm: bool) -> Machine:
+    scaled: dict[str, Any] = {
+        key: getattr(machine.hardware, key) * (factor if on_vllm else max(1, factor))
+        for key, factor in VLLM_FACTORS.items()
+    }
+    traits = VLLM_TRAITS if on_vllm else BUILTIN
+    return replace(machine, hardware=replace(machine.hardware, **scaled), engine=traits)

@@ -1,0 +1,171 @@
+"""What calls are priced on: a device's sustained rates, its links, and the habits of the software on it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import gcd, inf, log2
+from typing import Literal
+
+from ..engines.builtin import CHUNK_LOGITS
+from ..hardware.cluster import Cluster
+from ..hardware.profiles import GIB, Hardware
+
+
+@dataclass(frozen=True)
+class EngineTraits:
+    """How the software runs a model. The defaults are the built-in engines; others price published runs."""
+
+    cuda_graphs: bool = True
+    attention: Literal["fused", "stored", "recomputed"] = "fused"  # unfused scores pass through memory
+    chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
+    lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
+    gradient_bytes: int = 4  # per element, as held and as reduced
+    scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced
+    overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
+    virtual_stages: int = 1  # interleaved pipeline stages per device
+    balanced_stages: bool = False  # the head counts when layers are dealt to stages
+
+
+BUILTIN = EngineTraits()
+
+
+@dataclass(frozen=True, eq=False)  # hashed by identity, which keeps the caches keyed on it fast
+class Machine:
+    hardware: Hardware
+    devices_per_node: int
+    dtype_bytes: int
+    speed: float = 1.0  # of a CPU worker, against one core
+    engine: EngineTraits = BUILTIN
+    usable_share: float = 1.0  # of a device's memory
+
+    @classmethod
+    def of(
+        cls,
+        cluster: Cluster,
+        dtype_bytes: int | None = None,
+        workers: int = 1,
+        engine: EngineTraits = BUILTIN,
+    ) -> "Machine":
+        """`workers` is the number of devices that the plan uses on a node: on a CPU they share its cores."""
+        hardware, speed = cluster.hardware, 1.0
+        if hardware.kind == "cpu":
+            threads = hardware.cores // workers
+            speed = threads**hardware.thread_scaling if threads else hardware.cores / workers
+        dtype_bytes = dtype_bytes or (4 if hardware.kind == "cpu" else 2)
+        usable = cluster.usable_gib / hardware.memory_gib
+        return cls(hardware, cluster.devices_per_node, dtype_bytes, speed, engine, usable)
+
+    def on(self, devices: range, tp: int = 1) -> "Machine":
+        """As a mesh sees it. One that is out of step with the nodes is priced as if they were smaller."""
+        width = self.devices_per_node
+        if devices.start // width == (devices.stop - 1) // width:
+            return self
+        width = gcd(devices.start, width)
+        width = gcd(width, tp) if width % tp else width
+        if width not in self._narrower:
+            self._narrower[width] = replace(self, devices_per_node=width)
+        return self._narrower[width]
+
+    @cached_property
+    def _narrower(self) -> dict[int, "Machine"]:
+        return {self.devices_per_node: self}
+
+    @cached_property
+    def chunk_logits(self) -> float:
+        """The most logits that the head makes at once."""
+        return CHUNK_LOGITS[self.hardware.kind] if self.engine.chunked_head else inf
+
+    @cached_property
+    def gpu(self) -> bool:
+        return self.hardware.kind == "gpu"
+
+    def lacks(self, fast_path: str) -> bool:
+        """Whether a GPU falls back from it. A CPU's constants are those of the plain paths."""
+        return self.gpu and self.engine == BUILTIN and fast_path in self.hardware.lacks
+
+    @cached_property
+    def capacity_bytes(self) -> float:
+        return self.hardware.memory_gib * GIB * self.usable_share
+
+    @cached_property
+    def peak_flops(self) -> float:
+        # Float32 products on a GPU do not use the tensor cores.
+        return self.hardware.tflops * 1e12 * self.speed / (16 if self.gpu and self.dtype_bytes == 4 else 1)
+
+    @cached_property
+    def flops(self) -> float:
+        return self.peak_flops * self.hardware.matmul_efficiency
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return self.hardware.memory_gb_per_s * 1e9 * self.hardware.bandwidth_efficiency * self.speed
+
+    @cached_property
+    def activation_bandwidth(self) -> float:
+        return self.bandwidth * self.hardware.cache_speedup
+
+    def roofline(self, compute_seconds: float, memory_seconds: float) -> float:
+        """The larger of the two, with the soft knee that real kernels show where they are alike.
+
+        A CPU's kernels repack their operands and then multiply, so there it is the sum.
+        """
+        if not self.gpu:
+            return compute_seconds + memory_seconds
+        return (compute_seconds**2 + memory_seconds**2) ** 0.5
+
+    def issued(self, device_seconds: float, host_seconds: float) -> float:
+        """A GPU works while its host issues the next kernels. A CPU does one after the other."""
+        if self.gpu:
+            return (device_seconds**8 + host_seconds**8) ** 0.125
+        return device_seconds + self.serial(host_seconds)
+
+    def serial(self, seconds: float) -> float:
+        """Work for one thread, which more cores do not speed up."""
+        return seconds / min(1.0, self.speed)
+
+    def exposed(self, traffic_seconds: float, compute_seconds: float) -> float:
+        """What is left of traffic that runs beside compute. On a CPU both need the same cores."""
+        hidden = self.engine.overlap * min(traffic_seconds, compute_seconds) if self.gpu else 0.0
+        return traffic_seconds - hidden
+
+    def spread(self, ranks: int, stride: int, mesh: int) -> tuple[int, int]:
+        """(ranks per node, nodes) of a group whose members lie `stride` apart in a mesh of that size."""
+        if mesh <= self.devices_per_node:
+            return ranks, 1
+        local = min(ranks, max(1, self.devices_per_node // stride))
+        return local, -(-ranks // local)
+
+    def gather_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """An all-gather or reduce-scatter of a buffer of that whole size; an all-reduce is one of each.
+
+        Each rank of a node carries its share of the traffic between nodes on its own network port.
+        """
+        local, nodes = group
+        hardware = self.hardware
+        inside = size_bytes * (local - 1) / local / (hardware.link_gb_per_s * 1e9)
+        between = size_bytes / local * (nodes - 1) / nodes / (hardware.network_gb_per_s * 1e9)
+        latency = hardware.link_seconds * log2(local) + hardware.network_seconds * log2(nodes)
+        return latency / 2 + inside + between
+
+    def scatter_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """A reduce-scatter. gloo makes it of a copy, a whole all-reduce, and a copy of the rank's part."""
+        seconds = self.gather_seconds(size_bytes, group)
+        return seconds if self.gpu or not seconds else 2 * seconds + 3 * size_bytes / self.bandwidth
+
+    def all_gather_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """gloo gathers between buffers of its own."""
+        seconds = self.gather_seconds(size_bytes, group)
+        return seconds if self.gpu or not seconds else seconds + 3 * size_bytes / self.bandwidth
+
+    def send_seconds(self, size_bytes: float, across_nodes: bool) -> float:
+        """Inside a CPU node it goes twice as fast as a collective, in which each core sends and receives."""
+        hardware = self.hardware
+        if across_nodes:
+            return hardware.network_seconds + size_bytes / (hardware.network_gb_per_s * 1e9)
+        return hardware.link_seconds + size_bytes / (hardware.link_gb_per_s * (1e9 if self.gpu else 2e9))
+
+    def host_seconds(self, size_bytes: float) -> float:
+        return size_bytes / (self.hardware.host_gb_per_s * 1e9)
+
+    def dispatch_seconds(self, devices: int) -> float:
+        """The driver sends a task to its workers one by one."""
+        return self.hardware.dispatch_seconds * (1 + devices / 32)

@@ -1,0 +1,194 @@
+"""Bytes on one rank of each pipeline stage: what a model keeps between calls, and what a call adds."""
+
+from functools import lru_cache
+from math import ceil, inf
+from typing import NamedTuple
+
+from ..dataflow.graph import CallKind, CallWorkload
+from ..dataflow.workload import longest_lengths
+from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
+from ..engines.paging import concurrent_samples, kv_bytes_per_token, worst_case_tokens
+from ..geometry.layout import Placement
+from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
+from ..shapes.model import ModelShape
+from .call_time import adds_in_place, micro_batches, rank_sequences
+from .layer_time import has_graphs
+from .machine import BUILTIN, Machine
+
+LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
+SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
+HEAP_SLACK = 0.3  # the same on a CPU, whose heap never shrinks, except under recomputation
+
+
+def rank_sizes_for(machine: Machine, shape: ModelShape, at: Placement) -> RankSizes:
+    return rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+
+
+class ResidentBytes(NamedTuple):
+    """What outlasts a call. The weights belong to its replica, which other calls may share."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+
+
+def resident_bytes(
+    machine: Machine, kind: CallKind, stage: StageSizes, at: Placement, averaged: bool = False
+) -> ResidentBytes:
+    """A float32 copy is kept of 16-bit weights that are trained (the master) or are a moving average."""
+    shards = at.layout.dp if at.zero == 3 else 1
+    copy = 0 if machine.dtype_bytes == 4 else 4
+    weights = (stage.weights * machine.dtype_bytes + averaged * copy * stage.trained) / shards
+    if kind != "train":
+        return ResidentBytes(weights, 0.0, 0.0)
+    gradients = stage.trained * machine.engine.gradient_bytes / shards
+    return ResidentBytes(weights, gradients, stage.trained * (8 + copy) / (at.layout.dp if at.zero else 1))
+
+
+class OffloadSplit(NamedTuple):
+    """Where a call's bytes are, given what is offloaded."""
+
+    stays: ResidentBytes  # on the device between calls
+    loaded: ResidentBytes  # onto the device for each call
+    host_bytes: float
+
+
+@lru_cache(maxsize=1 << 14)
+def split_by_offload(
+    held: ResidentBytes, owns_weights: bool, weights_away: bool, state_away: bool
+) -> OffloadSplit:
+    """Of the calls that share a replica, only the first `owns_weights`, so that they count once."""
+    weights, state, no_state = held.weights, (held.gradients, held.optimizer), (0.0, 0.0)
+    stays = ResidentBytes(
+        weights if owns_weights and not weights_away else 0.0, *(no_state if state_away else state)
+    )
+    loaded = ResidentBytes(weights if weights_away else 0.0, *(state if state_away else no_state))
+    return OffloadSplit(
+        stays, loaded, loaded.weights * owns_weights + loaded.optimizer
+    )  # gradients are dropped
+
+
+def offload_seconds(machine: Machine, held: ResidentBytes, weights: bool, optimizer: bool) -> float:
+    """Loading at the start of a call, and putting back at its end. Gradients are dropped, not moved."""
+    return 2 * machine.host_seconds(weights * held.weights + optimizer * held.optimizer)
+
+
+def cache_bytes_per_token(machine: Machine, part: RankSizes, stage: StageSizes) -> int:
+    return kv_bytes_per_token(stage.layers, part.key, machine.dtype_bytes)
+
+
+def working_bytes(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement, index: int
+) -> dict[str, float]:
+    """What a call holds on stage `index` only while it runs, by name."""
+    layout, engine = at.layout, machine.engine
+    part = rank_sizes_for(machine, shape, at)
+    stage = part.stages[index]
+    batches = micro_batches(kind, shape, work, at)
+    tokens = batches.peak_tokens
+    hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
+    lean = engine.lean_layers and shape.splittable
+    widths = 2 if not shape.gated else 3 if lean else 4
+    ffn = part.ffn_passes * (part.ffn * widths + (2 * shape.hidden if part.experts else 0))
+    # Each of two norms keeps its input; unless it is lean, in float32 and again when normalised.
+    # The product after it keeps whole sequences.
+    stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
+    # Attention keeps queries and keys before and after their rotation, values, and its result.
+    attention = 3 * (part.query + part.key)
+    if machine.gpu and engine == BUILTIN and shape.takes_flash(machine.dtype_bytes):
+        # Fused, the rotation keeps its input only for the sake of the norms before it.
+        attention = 2 * (part.query + part.key) + shape.qk_norm * (part.query + 2 * part.key)
+    stored += (2 * shape.hidden + attention + ffn) * machine.dtype_bytes
+    layer = tokens * stored + batches.repeated * 2 * part.key * machine.dtype_bytes
+    if engine.attention == "stored":
+        layer += 5 * tokens * sum(longest_lengths(work)) * part.query / shape.head_dim
+
+    items = {"activations": layer}
+    if kind == "train":
+        # Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
+        kept = tokens * hidden * machine.dtype_bytes if at.recompute else layer
+        items["activations"] += min(layout.pp - index, batches.passes) * stage.layers * kept
+    sequences = rank_sequences(work.sequences, layout)
+    if stage.last and kind == "generate":
+        rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
+        items["logits"] = _draw_bytes(machine, shape, rows)
+    elif stage.last and shape.splittable:
+        scored = tokens * min(1.0, batches.scored / batches.tokens)
+        items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)
+        apart = engine.chunked_head and not adds_in_place(machine, shape, at)
+        if kind == "train" and apart and not shape.lora_rank:
+            items["head gradient"] = part.outputs * shape.hidden * (4 + machine.dtype_bytes)
+    elif stage.last:  # a stock forward pass gives logits for every token
+        items["logits"] = tokens * part.outputs * LOGIT_BYTES
+    if at.shards_weights:
+        # The layer in use and the next are whole, as are the embedding and the head.
+        ends = stage.weights - stage.layers * part.layer_weights
+        unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
+        items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
+    if not machine.gpu:
+        items |= _host_copies(
+            kind,
+            part,
+            stage,
+            at,
+            machine.dtype_bytes,
+            "head gradient" in items or adds_in_place(machine, shape, at),
+        )
+    heap = not machine.gpu and not at.recompute
+    items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
+    if kind == "generate":
+        packs = not machine.gpu and machine.dtype_bytes == 4 and longest_lengths(work)[1] >= WORTH_PACKING
+        if packs and shape.splittable and not shape.experts:
+            items["packed weights"] = 4 * (stage.layers * part.layer_weights + stage.last * part.embedding)
+        cache = at.kv_cache_tokens or worst_case_tokens(shape, work, sequences)
+        items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
+    return items
+
+
+def graph_bytes(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
+) -> float:
+    """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
+    if kind != "generate" or machine.engine != BUILTIN or not has_graphs(machine, shape):
+        return 0.0
+    return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
+
+
+def _draw_bytes(machine: Machine, shape: ModelShape, rows: int) -> float:
+    return min(rows * shape.vocab, machine.chunk_logits if shape.splittable else inf) * LOGIT_BYTES
+
+
+def _logit_bytes(machine: Machine, kind: CallKind, logits: float) -> float:
+    if not machine.engine.chunked_head:
+        return logits * LOGIT_BYTES
+    # A chunk is made in float32, and its gradient in the weights' type. Training keeps the last chunks.
+    chunk = min(logits, machine.chunk_logits)
+    making = chunk * (4 + machine.dtype_bytes % 4)
+    return making if kind != "train" else making + 4 * min(logits, KEPT_LOGITS)
+
+
+def _host_copies(
+    kind: CallKind, part: RankSizes, stage: StageSizes, at: Placement, dtype_bytes: int, counted: bool
+) -> dict[str, float]:
+    """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit.
+
+    `counted` says that the embedding's gradient needs no memory of its own.
+    """
+    items: dict[str, float] = {}
+    largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
+    if kind == "train" and stage.first and not part.shape.lora_rank and not counted:
+        items["embedding gradient"] = part.embedding * dtype_bytes
+    if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
+        items["collective buffers"] = 2 * largest
+    if at.offload:
+        items["offload copies"] = largest
+    return items
+
+
+def peak_working_bytes(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
+) -> float:
+    """On the fullest stage. Of like stages, the first holds the most micro-batches."""
+    part = rank_sizes_for(machine, shape, at)
+    firsts = (part.stages.index(stage) for stage, _ in part.kinds)
+    return max(sum(working_bytes(machine, kind, shape, work, at, index).values()) for index in firsts)

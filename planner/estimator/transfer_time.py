@@ -1,0 +1,83 @@
+"""Seconds and staging memory for moving weights from one replica to another."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..geometry.rank_sizes import rank_sizes
+from ..geometry.shards import Sharding
+from ..geometry.transfer import BUCKET_BYTES, route_traffic
+from ..shapes.model import ModelShape
+from .machine import Machine
+
+
+@dataclass(frozen=True)
+class TransferEnd(Sharding):
+    """One end of a transfer."""
+
+    offload: bool = False
+
+
+class TransferCost(NamedTuple):
+    seconds: float
+    bytes: int  # those that leave their device
+
+
+def routed_transfer(machine: Machine, shape: ModelShape, source: Sharding, target: Sharding) -> TransferCost:
+    """From the routes that the runtime follows. The busiest device sets the time."""
+    node = machine.devices_per_node
+    # Bytes by (device, whether it sends): copied in place, inside the node, and between nodes.
+    # A CPU's cores do the sending and the receiving, so there the two add up.
+    loads: dict[tuple[int, bool], list[float]] = defaultdict(lambda: [0, 0, 0])
+    moved = 0
+    for (sender, receiver), elements in route_traffic(shape, source, target, node).items():
+        size = elements * machine.dtype_bytes
+        link = 0 if sender == receiver else 1 if sender // node == receiver // node else 2
+        loads[sender, True][link] += size
+        loads[receiver, not machine.gpu and link > 0][link] += size
+        moved += size * (link > 0)
+    return TransferCost(max((_device_seconds(machine, *load) for load in loads.values()), default=0.0), moved)
+
+
+def rough_transfer_seconds(
+    machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd
+) -> float:
+    """Without finding the routes, for the inside of the search."""
+    node = machine.devices_per_node
+    wanted = shard_bytes(machine, shape, target)
+    ours, theirs = source.devices, target.devices
+    inside = ours.start <= theirs.start and theirs.stop <= ours.stop
+    whole = source.layout.pp == 1 and not source.sharded  # every node of the source has all of the model
+    replicated = whole and source.layout.tp == 1
+    same_cut = (ours, source.layout) == (theirs, target.layout) and not source.sharded
+    if inside and (replicated or same_cut):
+        return _device_seconds(machine, wanted, 0, 0)
+    busiest = wanted * max(1.0, len(theirs) / len(ours))
+    one_node = min(ours.start, theirs.start) // node == (max(ours.stop, theirs.stop) - 1) // node
+    if one_node or (inside and whole):
+        return _device_seconds(machine, 0, busiest, 0)
+    return _device_seconds(machine, 0, 0, busiest)
+
+
+def host_transfer_seconds(machine: Machine, shape: ModelShape, *ends: TransferEnd) -> float:
+    """What an offloaded end adds: its shard crosses the host's link."""
+    return sum(machine.host_seconds(shard_bytes(machine, shape, end)) for end in ends if end.offload)
+
+
+def staging_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> float:
+    """A bucket for sending and one for receiving."""
+    return 2 * min(BUCKET_BYTES, shard_bytes(machine, shape, end))
+
+
+def shard_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> float:
+    trained = max(stage.trained for stage, _ in rank_sizes(shape, end.layout.tp, end.layout.pp).kinds)
+    return trained * machine.dtype_bytes / (end.layout.dp if end.sharded else 1)
+
+
+def _device_seconds(machine: Machine, local: float, inside: float, between: float) -> float:
+    """Every byte is also copied once on the device: into place, or through a bucket."""
+    seconds = 2 * (local + inside + between) / machine.bandwidth
+    for size, across_nodes in ((inside, False), (between, True)):
+        if buckets := -(-size // BUCKET_BYTES):
+            seconds += buckets * machine.send_seconds(size / buckets, across_nodes)
+    return seconds

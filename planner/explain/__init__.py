@@ -1,0 +1,1 @@
+"""Plans, explained in the terminal and on a page."""

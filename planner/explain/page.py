@@ -1,0 +1,125 @@
+"""A plan as one self-contained HTML page, and the timeline drawing that run reports use too."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import floor, log10
+from typing import Any
+
+import networkx as nx
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ..dataflow.graph import Dataflow
+from ..hardware.cluster import format_devices
+from ..plan import Plan, TimelineSpan
+from . import terminal
+
+PALETTE = ("#8ec5f0", "#9fd8a8", "#f5d27f", "#d3b3ec", "#f4a98c", "#8fdad5", "#f2b0cf", "#c9d687")
+GREY = "#c3c8d0"
+WIDTH = 1000  # of every drawing, in its own units
+
+
+def template_environment(package: str, **names: object) -> Environment:
+    """Those of a package. They escape what they print, and may use `names`."""
+    found = Environment(
+        loader=PackageLoader(package),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    found.globals |= {"span": format_devices, "duration": terminal.format_seconds, **names}
+    return found
+
+
+_templates = template_environment(
+    "planner.explain", size=terminal.format_gib, options=terminal.format_options
+)
+
+
+def plan_page(plan: Plan, flow: Dataflow) -> str:
+    return _templates.get_template("plan.html").render(
+        plan=plan,
+        summary=terminal.summary_lines(plan),
+        critical_path=terminal.critical_path(plan),
+        colours=_colours(list(plan.calls)),
+        graph=_graph(plan, flow),
+        timeline=timeline_svg(plan.timeline, list(plan.calls), bold=plan.critical_path),
+        devices=_device_memory(plan),
+        memory_title=terminal.memory_title(plan),
+        memory_rows=terminal.memory_rows(plan),
+    )
+
+
+def timeline_svg(
+    timeline: Sequence[TimelineSpan],
+    calls: Sequence[str],
+    *,
+    seconds: float | None = None,
+    bold: Sequence[str] = (),
+) -> Markup:
+    """An inline drawing with a lane per run of like devices, which needs no style sheet.
+
+    Two drawings with the same `calls` and `seconds` have the same colours and scale.
+    """
+    end = seconds or max((task.end for task in timeline), default=0.0) or 1.0
+    left, scale, colours = 80, (WIDTH - 110) / end, _colours(calls)
+    lanes = terminal.timeline_lanes(timeline)
+    devices = sum(len(lane) for lane, _ in lanes) or 1
+    labels, bars, top = [], [], 6.0
+    for lane, tasks in lanes:
+        height = 24 + 100 * len(lane) / devices
+        labels.append((top + height / 2, format_devices(lane) if lane else "no device"))
+        for task in tasks:
+            width = (task.end - task.start) * scale
+            box = {"x": left + task.start * scale, "y": top, "width": max(width, 1), "height": height - 3}
+            look = {"colour": colours.get(task.name, GREY), "bold": task.name in bold}
+            bars.append({"task": task, "labelled": width > 6.8 * len(task.name) + 4, **box, **look})
+        top += height
+    unit = 10.0 ** floor(log10(end / 4))
+    tick = next(unit * times for times in (1, 2, 5, 10) if end / (unit * times) <= 10)
+    ticks = [(left + index * tick * scale, f"{index * tick:g} s") for index in range(int(end / tick) + 1)]
+    template = _templates.get_template("timeline.svg")
+    return Markup(template.render(width=WIDTH, bottom=top, labels=labels, bars=bars, ticks=ticks))
+
+
+def _colours(calls: Sequence[str]) -> dict[str, str]:
+    return {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(calls)}
+
+
+def _graph(plan: Plan, flow: Dataflow) -> dict[str, Any]:
+    """Calls in columns by depth, without the edges that a longer path implies.
+
+    Most maps are bookkeeping, so only those that take time or lead straight to training are drawn.
+    """
+    direct = nx.transitive_reduction(flow.graph)
+    feeders = {name for call in flow.placed if call.kind == "train" for name in direct.pred[call.name]}
+    shown = [call.name for call in flow.calls if call.model or call.work.seconds or call.name in feeders]
+    graph = nx.transitive_reduction(nx.transitive_closure_dag(flow.graph).subgraph(shown))
+    columns = [sorted(names, key=shown.index) for names in nx.topological_generations(graph)]
+    pitch, height = WIDTH / len(columns), 62 * max(map(len, columns))
+    width = min(170, 0.8 * pitch)
+    centres = {
+        name: ((column + 0.5) * pitch, height / 2 + (row - (len(names) - 1) / 2) * 62)
+        for column, names in enumerate(columns)
+        for row, name in enumerate(names)
+    }
+    edges = []
+    for source, target in sorted(graph.edges):
+        (x0, y0), (x1, y1) = centres[source], centres[target]
+        x0, x1, bend = x0 + width / 2, x1 - width / 2, (pitch - width) / 2
+        path = f"M{x0:.0f},{y0:.0f} C{x0 + bend:.0f},{y0:.0f} {x1 - bend:.0f},{y1:.0f} {x1:.0f},{y1:.0f}"
+        edges.append(path)
+    nodes = [(name, x, y, plan.calls.get(name)) for name, (x, y) in centres.items()]
+    return {"height": height, "node_width": width, "nodes": nodes, "edges": edges}
+
+
+def _device_memory(plan: Plan) -> list[tuple[str, float, float]]:
+    """(devices, GiB, share of the memory), for runs of devices that hold about as much."""
+    rows = []
+    capacity = plan.cluster.hardware.memory_gib
+    for _, run in groupby(enumerate(plan.peak_memory_gib), key=lambda device: f"{device[1]:.2g}"):
+        peaks = dict(run)
+        gib = max(peaks.values())
+        rows.append((format_devices(range(min(peaks), max(peaks) + 1)), gib, gib / capacity))
+    return rows

@@ -1,0 +1,245 @@
+"""What the estimator knows of a device and its links: datasheet figures, and a few fitted constants."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal
+
+import psutil
+
+from ..errors import PlanError, unknown_name_error
+
+GIB = 2**30
+VERSION = 1
+ORIGINS = ("fitted", "datasheet", "measured", "assumed")
+# The kernels that a GPU may lack, and what happens then.
+FAST_PATHS = {
+    "flash_attention": "attention over whole sequences is padded and masked",
+    "paged_attention": "decoding copies the KV cache, and runs without CUDA graphs",
+    "compile": "the steps between matrix products are not fused",
+    "grouped_experts": "experts run one after another",
+    "float32_products": "logits and weight gradients take extra passes",
+}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One kind of device. On a CPU, rates are those of one core, and devices share the host's memory."""
+
+    name: str
+    kind: Literal["cpu", "gpu"]
+    origin: str  # one of ORIGINS
+    memory_gib: float  # of a GPU, as CUDA reports it; of the host, on a CPU
+    host_memory_gib: float  # per node
+    reserved_gib: float  # per device: the process, its libraries and its communication buffers
+
+    tflops: float  # dense matrix products: 16-bit on a GPU, float32 on a CPU
+    memory_gb_per_s: float
+    matmul_efficiency: float  # share of `tflops` that a large product sustains
+    attention_efficiency: float  # the same for attention over whole sequences, counting the causal half
+    decode_attention_efficiency: float  # the same for one query against cached keys
+    bandwidth_efficiency: float  # share of `memory_gb_per_s` that a kernel sustains
+    kernel_seconds: float  # per layer and pass: the device's fixed cost, which CUDA graphs do not remove
+    launch_seconds: float  # per layer and forward pass: the host's time to issue it without a graph
+    sample_seconds: float  # per generated token: the host's bookkeeping
+
+    link_gb_per_s: float  # per device and direction, inside a node
+    link_seconds: float  # latency of a message between two devices of a node
+    network_gb_per_s: float  # per device and direction, between nodes
+    network_seconds: float
+    host_gb_per_s: float  # per device, to or from pinned host memory
+    dispatch_seconds: float = 0.003  # per task
+
+    cores: int = 0  # per node, of a CPU
+    thread_scaling: float = 1.0  # a worker with n threads is n ** thread_scaling times as fast as one
+    cache_speedup: float = 1.0  # over `memory_gb_per_s`, for a layer's activations, which a CPU's caches hold
+    stock_matmul_share: float = 1.0  # the speed of torch's own products, where the engines have faster ones
+    pass_seconds: float = 0.0  # per micro-batch and direction: packing it, and compiling kernels for its size
+    lacks: tuple[str, ...] = ()  # among FAST_PATHS
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.lacks, list | tuple):
+            raise PlanError(f"The hardware's lacks is {self.lacks!r}, and must be a list.")
+        for name in self.lacks:
+            if name not in list(FAST_PATHS):
+                raise unknown_name_error("fast path", name, FAST_PATHS)
+        object.__setattr__(self, "lacks", tuple(name for name in FAST_PATHS if name in self.lacks))
+        if self.kind not in ("cpu", "gpu"):
+            raise unknown_name_error("kind of hardware", self.kind, ("cpu", "gpu"))
+        if self.origin not in ORIGINS:
+            raise unknown_name_error("origin of a hardware profile", self.origin, ORIGINS)
+        numeric_keys = [field.name for field in fields(self) if field.type in (int, float)]
+        for key in numeric_keys:
+            value = getattr(self, key)
+            may_be_zero = key.endswith("_seconds") or key in ("reserved_gib", "thread_scaling")
+            may_be_zero |= key == "cores" and self.kind == "gpu"
+            number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+            if not number or value < 0 or (value == 0 and not may_be_zero):
+                raise PlanError(f"The hardware's {key} is {value!r}, and must be a positive number.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"version": VERSION, **asdict(self), "lacks": list(self.lacks)}
+
+    @classmethod
+    def from_dict(cls, description: Mapping[str, Any]) -> "Hardware":
+        """Reads a whole profile, or changes to a known one, such as `{"like": "h100", "memory_gib": 94}`."""
+        values = dict(description)
+        version, like = values.pop("version", VERSION), values.pop("like", None)
+        if version != VERSION:
+            raise PlanError(f"The hardware profile has version {version!r}; this release reads {VERSION}.")
+        keys = [field.name for field in fields(cls)]
+        for key in values:
+            if key not in keys:
+                raise unknown_name_error("hardware key", key, ["like", *keys])
+        if like is not None:
+            base = named_hardware(like)
+            if base.kind == "cpu" and "memory_gib" in values:
+                values.setdefault("host_memory_gib", values["memory_gib"])
+            changed = {"name": f"{base.name}-like", "origin": "assumed"} if values else {}
+            return replace(base, **{**changed, **values})
+        if missing := [key for key in keys if key not in values and not hasattr(cls, key)]:
+            raise PlanError(
+                f"The hardware description lacks {', '.join(missing)}. Give these, or start from a known "
+                "device, as in {like: h100, memory_gib: 94}."
+            )
+        return cls(**values)
+
+
+def cpu_hardware(cores: int, memory_bytes: int) -> Hardware:
+    """A host with server cores that have AVX2. `rlhf-ray profile` replaces these rates with measured ones."""
+    return Hardware(
+        name="cpu",
+        kind="cpu",
+        origin="assumed",
+        memory_gib=memory_bytes / GIB,
+        host_memory_gib=memory_bytes / GIB,
+        reserved_gib=0.4,
+        tflops=0.09,
+        memory_gb_per_s=12.0,
+        matmul_efficiency=0.9,
+        attention_efficiency=0.45,
+        decode_attention_efficiency=0.1,
+        bandwidth_efficiency=1.0,
+        kernel_seconds=0.0,
+        launch_seconds=1e-3,
+        sample_seconds=1e-5,
+        link_gb_per_s=2.0,
+        link_seconds=3e-4,
+        network_gb_per_s=1.0,
+        network_seconds=4e-4,
+        host_gb_per_s=6.0,
+        cores=cores,
+        thread_scaling=0.85,
+        cache_speedup=2.0,
+        pass_seconds=5e-3,
+    )
+
+
+# Efficiencies, fixed costs and links come from `python -m jobs.benchmarks.fit`; docs/planner-accuracy.md credits
+# the measurements. The network is one InfiniBand port per GPU, at 80% of its line rate.
+H100 = Hardware(
+    name="h100",
+    kind="gpu",
+    origin="fitted",
+    memory_gib=79.2,
+    host_memory_gib=1900.0,
+    reserved_gib=3.0,
+    tflops=989.4,
+    memory_gb_per_s=3350.0,
+    matmul_efficiency=0.635,
+    attention_efficiency=0.25,
+    decode_attention_efficiency=0.0111,
+    bandwidth_efficiency=0.95,
+    kernel_seconds=6.95e-5,
+    launch_seconds=5.49e-4,
+    sample_seconds=1.47e-5,
+    link_gb_per_s=315.0,
+    link_seconds=9.66e-6,
+    network_gb_per_s=40.0,
+    network_seconds=2e-5,
+    host_gb_per_s=40.0,
+)
+A100 = replace(
+    H100,
+    name="a100",
+    host_memory_gib=950.0,
+    tflops=312.0,
+    memory_gb_per_s=2039.0,
+    matmul_efficiency=0.827,
+    attention_efficiency=0.442,
+    decode_attention_efficiency=0.0125,
+    bandwidth_efficiency=0.91,
+    kernel_seconds=7.89e-5,
+    launch_seconds=4.52e-4,
+    sample_seconds=1.56e-5,
+    link_gb_per_s=165.0,
+    link_seconds=1.25e-5,
+    network_gb_per_s=20.0,
+    host_gb_per_s=20.0,
+    lacks=("grouped_experts",),
+)
+# These take the makers' peak figures, and the efficiencies of the nearest fitted device.
+H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_gb_per_s=4800.0)
+B200 = replace(
+    H200, name="b200", memory_gib=178.3, tflops=2250.0, memory_gb_per_s=8000.0, link_gb_per_s=630.0
+)
+L40S = replace(
+    H100,
+    name="l40s",
+    origin="datasheet",
+    memory_gib=44.4,
+    host_memory_gib=700.0,
+    tflops=362.0,
+    memory_gb_per_s=864.0,
+    link_gb_per_s=20.0,
+    link_seconds=1.2e-5,
+    network_gb_per_s=5.0,
+    host_gb_per_s=20.0,
+    lacks=("grouped_experts",),
+)
+GPUS = {
+    "a100": A100,
+    "a100-80gb": A100,
+    "a100-40gb": replace(A100, name="a100-40gb", memory_gib=39.4, memory_gb_per_s=1555.0),
+    "h100": H100,
+    "h200": H200,
+    "b200": B200,
+    "l40s": L40S,
+}
+
+
+def named_hardware(name: str) -> Hardware:
+    """A shipped profile. `cpu` has the cores and memory of this host."""
+    key = str(name).lower()
+    if key == "cpu":
+        process = psutil.Process()
+        cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+        return cpu_hardware(cores or 1, psutil.virtual_memory().total)
+    if key not in GPUS:
+        raise unknown_name_error("device", name, ["cpu", *GPUS])
+    return GPUS[key]
+
+
+def recognise_gpu(gpu: str) -> Hardware | None:
+    """The profile for a name that Ray or NVML reports, such as `A100-40G` or `NVIDIA H100 80GB HBM3`."""
+    text = gpu.lower()
+    found = re.search(r"(?:([ah])[ _-]?[18]00|(h200|b200)|(l40s))(?![0-9])", text)
+    if found is None:
+        return None
+    # The A800 and H800 are the A100 and H100 with NVLink cut to 200 GB/s a direction, before losses.
+    name = found[2] or found[3] or f"{found[1]}100"
+    hardware = GPUS["a100-40gb" if name == "a100" and re.search(r"40 ?g", text) else name]
+    changes: dict[str, Any] = {"link_gb_per_s": 130.0} if "800" in found[0] else {}
+    if "pcie" in text or re.search(r"nvl\b", text):
+        changes |= _CARDS.get((hardware.name, "nvl" if "nvl" in text else "pcie"), {})
+        changes["link_gb_per_s"] = hardware.host_gb_per_s
+    return replace(hardware, name=text, origin="datasheet", **changes) if changes else hardware
+
+
+_CARDS = {
+    ("a100", "pcie"): {"memory_gb_per_s": 1935.0},
+    ("h100", "pcie"): {"tflops": 756.0, "memory_gb_per_s": 2000.0},
+    ("h100", "nvl"): {"tflops": 835.0, "memory_gb_per_s": 3900.0, "memory_gib": 93.1},
+    ("h200", "nvl"): {"tflops": 835.0},
+}

@@ -1,0 +1,290 @@
+"""From a dataflow graph and a cluster to a plan that fits."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from ..dataflow.graph import Dataflow
+from ..dataflow.streaming import CHUNKS, can_gain, streamed_calls
+from ..dataflow.workload import longest_lengths
+from ..errors import PlanError, unknown_name_error
+from ..estimator.estimate import estimate
+from ..estimator.machine import BUILTIN, EngineTraits, Machine
+from ..geometry.layout import Placement
+from ..hardware.cluster import Cluster
+from ..pins import PinnedCall, check_pins, parse_pins
+from ..plan import Plan
+from .lower_bound import lower_bound
+from .mcmc import MarkovChain, leanest_state
+from .scorer import PlanScore, PlanScorer, SearchState
+from .space import candidate_meshes
+from .symmetric import symmetric_state
+
+__all__ = ["estimate", "lagged_step_seconds", "make_plan", "sweep"]
+
+FINALISTS = 4
+LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
+
+
+def make_plan(
+    flow: Dataflow,
+    cluster: Cluster,
+    how: str | Mapping[str, Any] | Plan = "search",
+    *,
+    seed: int = 0,
+    dtype_bytes: int | None = None,
+    engine: EngineTraits = BUILTIN,
+    streaming: bool | None = None,
+) -> Plan:
+    """`how` is "search", "symmetric", pinned calls as in a job file, or a plan to check and predict again.
+
+    `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU. `streaming` is by default
+    as a given plan has it, and otherwise on where it gains.
+    """
+    pins = _pins(flow, cluster, how)
+    symmetric = (search := _Search(flow, cluster, seed, dtype_bytes, engine)).symmetric()
+    plans = []
+    for chunks in _chunk_counts(flow, how, streaming):
+        if chunks > 1:
+            search = _Search(replace(flow, chunks=chunks), cluster, seed, dtype_bytes, engine)
+        plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
+    if not pins and not streaming and symmetric.fits:
+        plans.append(symmetric)
+    plan = min(plans, key=_merit)
+    if not plan.fits:
+        raise PlanError(
+            _refusal(search, plan, "symmetric plan" if how == "symmetric" else "plan", bool(pins))
+        )
+    return replace(
+        plan,
+        symmetric_step_seconds=_to_compare(symmetric, plan),
+        lower_bound_seconds=min(plan.step_seconds, *map(search.bound, search.sizes)),
+    )
+
+
+def lagged_step_seconds(
+    flow: Dataflow, plan: Plan, *, seed: int = 0, dtype_bytes: int | None = None
+) -> float | None:
+    """What a step would take, on the best plan of a short search, if generation lagged by one step.
+
+    None where it lags already, nothing that generates is trained, or no such plan fits.
+    """
+    lagging = [call for call in flow.calls if call.kind == "generate" and flow.trainer(str(call.model))]
+    if not lagging or any(call.staleness for call in lagging):
+        return None
+    calls = tuple(replace(call, staleness=1) if call in lagging else call for call in flow.calls)
+    best = _Search(replace(flow, calls=calls), plan.cluster, seed, dtype_bytes, BUILTIN, effort=0.25).best({})
+    return best.step_seconds if best.fits else None
+
+
+def sweep(
+    flow: Dataflow, cluster: Cluster, sizes: Iterable[int], *, seed: int = 0, dtype_bytes: int | None = None
+) -> list[tuple[Cluster, Plan | None]]:
+    """The best plan for each number of such devices, rounded up to whole nodes; None where none fits."""
+    rows: list[tuple[Cluster, Plan | None]] = []
+    smaller = None
+    for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
+        search = _Search(flow, resized, seed, dtype_bytes, BUILTIN)
+        plans = [search.best({}), search.symmetric()]
+        if smaller:
+            plans.append(estimate(flow, resized, smaller.calls, dtype_bytes))
+        best = min(plans, key=_merit)
+        smaller = None
+        if best.fits:
+            symmetric = _to_compare(plans[1], best)
+            bound = min(best.step_seconds, *map(search.bound, search.sizes))
+            smaller = replace(best, symmetric_step_seconds=symmetric, lower_bound_seconds=bound)
+        rows.append((resized, smaller))
+    return rows
+
+
+class _Search:
+    """Searches the cluster, then each smaller one that might do better. So more devices are never slower."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        cluster: Cluster,
+        seed: int,
+        dtype_bytes: int | None,
+        engine: EngineTraits,
+        effort: float = 1.0,
+    ) -> None:
+        self.flow, self.cluster, self.seed, self.effort = flow, cluster, seed, effort
+        self.dtype_bytes, self.engine = dtype_bytes, engine
+        node = cluster.devices_per_node
+        sizes = {cluster.size, *(node * 2**power for power in range(cluster.nodes.bit_length()))}
+        sizes |= {size for size in range(1, node) if size < 4 or size.bit_count() == 1}
+        self.sizes = sorted(sizes, reverse=True)
+        self._scorers: dict[tuple[float, bool], PlanScorer] = {}
+        self._bounds: dict[int, float] = {}
+
+    def scorer(self, size: int, pins: Mapping[str, PinnedCall] | None = None) -> PlanScorer:
+        """Sizes share a scorer and its caches, unless the number of workers changes a CPU device's speed."""
+        machine = Machine.of(
+            self.cluster, self.dtype_bytes, min(size, self.cluster.devices_per_node), self.engine
+        )
+        key = (machine.speed, bool(pins))
+        if key not in self._scorers:
+            self._scorers[key] = PlanScorer(self.flow, machine, pins)
+        return self._scorers[key]
+
+    def bound(self, size: int) -> float:
+        if size not in self._bounds:
+            self._bounds[size] = lower_bound(self.scorer(size), candidate_meshes(self.cluster.resized(size)))
+        return self._bounds[size]
+
+    def symmetric(self) -> Plan:
+        scorer = self.scorer(self.cluster.size)
+        return self._estimate(scorer.placements(symmetric_state(scorer, self.cluster.size)[0]))
+
+    def best(self, pins: Mapping[str, PinnedCall]) -> Plan:
+        """The fastest plan found, or the nearest to fitting."""
+        pinned = {device for pin in pins.values() for device in pin.devices}
+        plans: list[Plan] = []
+        for size in self.sizes:
+            fastest = min((plan.step_seconds for plan in plans if plan.keeps_headroom), default=inf)
+            if plans and (self.bound(size) >= fastest or len(pinned) > size):
+                continue
+            scorer = self.scorer(size, pins)
+            for rank, (state, plan_score) in enumerate(self._finalists(scorer, size)):
+                # The scorer's errors are small, so only those near the best need their real routes.
+                if not plans or (
+                    plan_score.seconds < 1.02 * fastest and (rank == 0 or not plan_score.overflow)
+                ):
+                    plans.append(self._estimate(scorer.placements(state)))
+                    fastest = min(fastest, plans[-1].step_seconds if plans[-1].keeps_headroom else inf)
+        return min(plans, key=_merit)
+
+    def _finalists(self, scorer: PlanScorer, size: int) -> list[tuple[SearchState, PlanScore]]:
+        pinned = [pin.devices for pin in scorer.pins if pin]
+        free = list(dict.fromkeys([*candidate_meshes(self.cluster.resized(size)), *pinned]))
+        allowed = []
+        for index, pin in enumerate(scorer.pins):
+            meshes = [pin.devices] if pin else [mesh for mesh in free if scorer.ranked(index, mesh)]
+            allowed.append(meshes or [range(size)])
+        chain = MarkovChain(scorer, allowed, self.seed)
+        iterations = len(scorer.calls) * min(int(3200 * self.effort), 100 * size * size)
+        if self.bound(size) == inf or all(scorer.pins):
+            iterations = min(iterations, 1000)
+        symmetric, plan_score = symmetric_state(scorer, size)
+        chain.run(
+            [chain.fastest(), leanest_state(scorer, size) if plan_score.overflow else symmetric], iterations
+        )
+        return chain.best(FINALISTS if size <= 128 else 1)
+
+    def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
+        return estimate(self.flow, self.cluster, placements, self.dtype_bytes, self.engine)
+
+
+def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan) -> dict[str, PinnedCall]:
+    if not flow.placed:
+        raise PlanError("The graph has no call on a model, so there is nothing to plan.")
+    if isinstance(how, str):
+        if how not in ("search", "symmetric"):
+            raise unknown_name_error("kind of plan", how, ("search", "symmetric"))
+        return {}
+    if isinstance(how, Plan):  # a cache that cannot hold one of this job's sequences is sized again
+        needs = {call.name: sum(longest_lengths(call.work)) for call in flow.placed}
+        small = [name for name, at in how.calls.items() if (at.kv_cache_tokens or inf) < needs.get(name, 0)]
+        pins = parse_pins(
+            how.calls | {name: replace(how.calls[name], kv_cache_tokens=None) for name in small}
+        )
+    else:
+        pins = parse_pins(how)
+    check_pins(pins, flow, cluster)
+    if isinstance(how, Plan) and (missing := [call.name for call in flow.placed if call.name not in pins]):
+        raise PlanError(f"The plan does not place {', '.join(missing)}: it is for another job. Plan again.")
+    return pins
+
+
+def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[int, ...]:
+    if not streamed_calls(flow):
+        return (1,)
+    if streaming is not None:
+        return (CHUNKS if streaming else 1,)
+    if isinstance(how, Plan):
+        return (how.chunks,)
+    return (1, CHUNKS) if how != "symmetric" and can_gain(flow) else (1,)
+
+
+def _merit(plan: Plan) -> tuple[float, float, float]:
+    """To fit comes first, then to keep the headroom, then speed. Streaming must gain 2%."""
+    hardware, peak = plan.cluster.hardware, max(plan.peak_memory_gib)
+    fill = max(1.0, peak / hardware.memory_gib, max(plan.host_memory_gib) / hardware.host_memory_gib)
+    return (
+        fill,
+        max(1.0, peak / plan.cluster.usable_gib),
+        plan.step_seconds * (1.02 if plan.chunks > 1 else 1),
+    )
+
+
+def _to_compare(symmetric: Plan, plan: Plan) -> float | None:
+    """Its step time, if it leaves memory free as the plan does."""
+    alike = symmetric.keeps_headroom if plan.keeps_headroom else symmetric.fits
+    return symmetric.step_seconds if alike else None
+
+
+def _refusal(search: _Search, nearest: Plan, what: str, pinned: bool) -> str:
+    cluster, hardware = search.cluster, search.cluster.hardware
+    with_pins = " with these pinned calls" if pinned else ""
+    lines = [f"No {what}{with_pins} fits on {cluster}."]
+    peak, host = max(nearest.peak_memory_gib), max(nearest.host_memory_gib)
+    if host > hardware.host_memory_gib:
+        lines.append(
+            f"The nearest needs {host:.2f} GiB of host memory on node {nearest.host_memory_gib.index(host)}, "
+            f"which has {hardware.host_memory_gib:.2f}: {host - hardware.host_memory_gib:.2f} GiB over."
+        )
+    over = f", which has {hardware.memory_gib:.2f}: {peak - hardware.memory_gib:.2f} GiB over"
+    if peak <= hardware.memory_gib or hardware.kind != "gpu":
+        over = ""
+    lines.append(f"The nearest needs {peak:.2f} GiB on device {nearest.peak_memory_gib.index(peak)}{over}.")
+    items = sorted(nearest.fullest_device_gib.items(), key=lambda item: -item[1])
+    lines += [f"  {size:9.2f} GiB  {name}" for name, size in items]
+
+    smallest = _smallest_cluster(search, include_own=pinned or what != "plan")
+    if smallest is None:
+        lines.append(
+            f"No cluster of up to {LARGEST_NODES} such nodes fits. Shorten the sequences, or use LoRA."
+        )
+    elif smallest == cluster:
+        lines.append("A searched plan fits this cluster: use `plan: search`, or pin less.")
+    else:
+        unpinned = " a searched plan" if pinned else ""
+        lines.append(
+            f"The smallest cluster that fits{unpinned} is {smallest} "
+            f"(cluster.nodes={smallest.nodes} cluster.devices_per_node={smallest.devices_per_node})."
+        )
+    return "\n".join(lines)
+
+
+def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
+    """Fills a lone node up to 8 GPUs, then doubles the nodes and bisects."""
+    own = search.cluster
+
+    def fits(cluster: Cluster) -> bool:
+        other = _Search(search.flow, cluster, search.seed, search.dtype_bytes, search.engine)
+        if cluster.size <= 4:
+            return other.best({}).fits
+        # On many devices a whole search is slow, so only the plans that it would start from are tried.
+        scorer = other.scorer(cluster.size)
+        lean = scorer.full_score(leanest_state(scorer, cluster.size))
+        return not lean.overflow or not symmetric_state(scorer, cluster.size)[1].overflow
+
+    if include_own and search.best({}).fits:
+        return own
+    width = max(own.devices_per_node, 8 if own.nodes == 1 and own.hardware.kind == "gpu" else 1)
+    for devices in range(own.devices_per_node + 1, width + 1):
+        if fits(cluster := replace(own, nodes=1, devices_per_node=devices)):
+            return cluster
+    wide = replace(own, devices_per_node=width)
+    low, high = own.nodes, own.nodes + 1
+    while not fits(replace(wide, nodes=high)):
+        if high >= LARGEST_NODES:
+            return None
+        low, high = high, min(2 * high, LARGEST_NODES)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(replace(wide, nodes=middle)) else (middle, high)
+    return replace(wide, nodes=high)

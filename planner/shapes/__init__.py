@@ -1,0 +1,1 @@
+"""Models' shapes, from their configs."""

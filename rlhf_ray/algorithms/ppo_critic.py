@@ -1,0 +1,78 @@
+"""PPO's credit assignment: rewards per token, advantages from the critic, and the critic's own loss."""
+
+from dataclasses import dataclass
+
+from ..blocks import clipped_value_loss, gae, kl_estimate, whiten
+from ..engines.messages import Outputs
+from ..util.lazy import Tensor, torch
+
+RETURN_DECAY = 0.99995  # per step, of the running moments of returns; ReaL's value
+
+
+@dataclass(frozen=True)
+class KlShapedRewards:
+    """A KL penalty on every token, and the scaled reward on the last."""
+
+    scale: float
+    bias: float
+    clip: float | None
+    kl_target: float | None
+    kl_horizon: int
+
+    def __call__(
+        self, reward: Tensor, logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, state: dict
+    ) -> tuple[Tensor, Tensor]:
+        """From `reward` [samples] and the rest [samples, tokens], gives rewards [samples, tokens].
+
+        Also returns the mask without the samples whose reward is missing.
+        """
+        kl = kl_estimate(logprobs, ref_logprobs, "k1") * mask
+        score = (reward.nan_to_num() - self.bias) * self.scale
+        if self.clip is not None:
+            score = score.clamp(-self.clip, self.clip)
+        rewards = -state["kl_coef"] * kl
+        rewards[torch.arange(len(mask)), mask.sum(1) - 1] += score
+        if self.kl_target is not None:  # the controller of arXiv 1909.08593, on the mean KL per token
+            error = (kl[mask].mean() / self.kl_target - 1).clamp(-0.2, 0.2).item()
+            state["kl_coef"] *= 1 + error * min(1.0, len(mask) / self.kl_horizon)
+        return rewards, mask & reward.isfinite()[:, None]
+
+
+@dataclass(frozen=True)
+class GaeAdvantages:
+    """GAE. With `normalize_values`, the critic learns returns standardised by their running moments."""
+
+    gamma: float
+    gae_lambda: float
+    normalize_advantages: bool
+    normalize_values: bool
+
+    @property
+    def initial_state(self) -> dict[str, float]:
+        return {"return_mean": 0.0, "return_std": 1.0, "_return_weight": 0.0} if self.normalize_values else {}
+
+    def __call__(self, rewards: Tensor, values: Tensor, mask: Tensor, state: dict) -> tuple[Tensor, Tensor]:
+        """Gives the advantages, and the critic's targets. All tensors are [samples, tokens]."""
+        if self.normalize_values:
+            values = values * state["return_std"] + state["return_mean"]
+        advantages = gae(rewards, values, mask, self.gamma, self.gae_lambda)
+        returns = advantages + values
+        if self.normalize_values and mask.any():
+            _update_moments(state, returns[mask].double())
+            returns = (returns - state["return_mean"]) / state["return_std"]
+        return whiten(advantages, mask) if self.normalize_advantages else advantages, returns * mask
+
+
+def value_loss(outputs: Outputs, returns: Tensor, old: Tensor, valid: Tensor, clip: float) -> Tensor:
+    assert outputs.values is not None
+    return clipped_value_loss(outputs.values, old, returns, clip) * valid
+
+
+def _update_moments(state: dict, returns: Tensor) -> None:
+    """Exponential moving moments, corrected for their start at zero as Adam's are."""
+    weight = RETURN_DECAY * state["_return_weight"] + (1 - RETURN_DECAY)
+    share = (1 - RETURN_DECAY) / weight
+    square = state["return_std"] ** 2 + state["return_mean"] ** 2
+    mean = (1 - share) * state["return_mean"] + share * returns.mean().item()
+    square = (1 - share) * square + share * returns.square().mean().item()
+    state.update(return_mean=mean, return_std=max(square - mean**2, 1e-5) ** 0.5, _return_weight=weight)

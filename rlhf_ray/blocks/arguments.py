@@ -1,0 +1,65 @@
+"""Checks an algorithm's arguments against its signature, so that its file needs no checks of its own."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, get_args, get_type_hints
+
+from ..errors import JobError
+from ..graph.builder import Graph
+from ..settings import Generation, Model, Reward, parse_settings, unknown_name
+
+SECTIONS: dict[str, Any] = {"rewards": list[Reward], "generation": Generation}
+
+
+def algorithm(build: Callable[..., Graph]) -> Callable[..., Graph]:
+    """Makes a function that builds a graph take its arguments as a job file gives them.
+
+    Args:
+        build: Its parameters are models, `rewards`, `generation` and options, with type annotations.
+
+    Returns:
+        A function that also takes paths, dicts and plain functions for these, and raises JobError for a wrong one.
+    """
+    signature = inspect.signature(build)
+    hints = get_type_hints(build, include_extras=True)
+
+    @functools.wraps(build)
+    def checked(*positional: Any, **named: Any) -> Graph:
+        given = signature.bind_partial(*positional).arguments | named
+        open_ended = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+        for name in given:
+            if name not in signature.parameters and not open_ended:
+                raise JobError(f"algorithm: {unknown_name('key', name, option_names(build))}")
+        if "generation" in signature.parameters:
+            given.setdefault("generation", {})
+        for name, parameter in signature.parameters.items():
+            kind, key = SECTIONS.get(name, hints.get(name, Any)), f"algorithm.{name}"
+            if name in model_roles(build):
+                kind, key = Model, f"models.{name}"
+            elif name in SECTIONS:
+                key = name
+            if name in given:
+                given[name] = parse_settings(kind, given[name], key)
+            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD:
+                raise JobError(f"{key} is required by {build.__name__}.")
+        return build(**given)
+
+    return checked
+
+
+def model_roles(build: Callable[..., Graph]) -> list[str]:
+    """The parameters that come from `models`: those of the type Model, or with a usual role's name."""
+    hints = get_type_hints(build)
+    return [
+        name
+        for name in inspect.signature(build).parameters
+        if name in ("actor", "critic", "ref", "reward")
+        or Model in (hints.get(name), *get_args(hints.get(name)))
+    ]
+
+
+def option_names(build: Callable[..., Graph]) -> list[str]:
+    return [
+        name for name in inspect.signature(build).parameters if name not in (*model_roles(build), *SECTIONS)
+    ]

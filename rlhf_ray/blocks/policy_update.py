@@ -1,0 +1,53 @@
+"""Adds the update of a policy to a graph."""
+
+from typing import Any
+
+from ..graph.builder import Rollout
+from ..graph.nodes import Value
+from .losses import PolicyLoss
+
+STALE_IMPORTANCE_CAP = 2.0
+
+
+def importance_cap_for(cap: float | None, max_staleness: int) -> float | None:
+    """Returns the job's own `cap` or, if it has none and its samples are off-policy, a cap of 2."""
+    return STALE_IMPORTANCE_CAP if cap is None and max_staleness else cap
+
+
+def train_policy(
+    rollout: Rollout,
+    loss: PolicyLoss,
+    advantages: Value,
+    *,
+    minibatches: int = 1,
+    epochs: int = 1,
+    **options: Any,
+) -> None:
+    """Adds the train call of the model that drew a rollout, with the cheapest old log-probs that are exact.
+
+    With one update a step, they are the trainer's own, so the ratio is 1. With more, the sampler's serve,
+    unless importance weights must tell the two apart: only that takes a pass of its own, `<role>_inf`.
+
+    Args:
+        rollout: What to train on.
+        loss: Its settings.
+        advantages: One for each sample, or for each token.
+        minibatches: As in `train`.
+        epochs: As in `train`.
+        **options: `ref`, the reference model's log-probs; and `needed` and `skip`, as in `train`.
+
+    Raises:
+        JobError: The model is frozen, or has a train call already.
+    """
+    if minibatches * epochs > 1:
+        options["old"] = rollout.logprobs if loss.importance_cap is None else rollout.model.infer(rollout)
+    rollout.model.train(
+        loss,
+        rollout,
+        unit=loss.unit,
+        minibatches=minibatches,
+        epochs=epochs,
+        advantages=advantages,
+        sampled=rollout.logprobs,
+        **options,
+    )

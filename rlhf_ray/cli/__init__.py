@@ -1,0 +1,41 @@
+"""The command line. Each command imports what it needs when it runs, so that none pays for another's libraries."""
+
+import logging
+import sys
+
+from ..errors import JobError, RunError
+from ..util.shadowing import refuse_shadowed_planner
+
+
+def main() -> None:
+    log = logging.getLogger("rlhf_ray")
+    log.handlers, log.propagate = [logging.StreamHandler(_Stderr())], False
+    log.setLevel(logging.INFO)
+    wrong_input: tuple[type[Exception], ...] = (JobError,)
+    try:
+        refuse_shadowed_planner()  # before anything imports that package
+        from planner.errors import PlanError
+
+        from .app import app
+
+        wrong_input += (PlanError,)
+        app(prog_name="rlhf-ray")
+    except wrong_input as error:
+        _fail(error, 2)
+    except (RunError, OSError) as error:
+        _fail(error, 1)
+
+
+def _fail(error: Exception, status: int) -> None:
+    print(f"Error: {error}", file=sys.stderr)
+    sys.exit(status)
+
+
+class _Stderr:
+    """Whatever `sys.stderr` is at the time: the progress bar replaces it, to keep lines above itself."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()

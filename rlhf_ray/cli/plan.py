@@ -1,0 +1,103 @@
+"""`rlhf-ray plan`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich.console import Console
+
+from ..errors import JobError
+from .arguments import JobFile, Overrides
+
+if TYPE_CHECKING:
+    from planner.plan import Plan
+
+    from ..experiment.setup import ExperimentSetup
+    from ..jobfile import Job
+
+
+def plan(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    out: Annotated[Path | None, typer.Option(metavar="PLAN.json", help="Save the plan.")] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a page that explains it.")] = None,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="8,16,32", help="Compare these numbers of devices instead.")
+    ] = None,
+    rehearse: Annotated[
+        bool,
+        typer.Option("--rehearse", help="Dry-run a GPU plan: check its collectives and trace its memory."),
+    ] = False,
+) -> None:
+    """Search for the fastest plan that fits, and explain it. Needs no Ray, GPU or weights."""
+    from ..jobfile import load_job
+
+    job = load_job(job_file, overrides or [])
+    setup = job.experiment().setup
+    if sweep is not None:
+        sizes = [size.strip() for size in sweep.split(",")]
+        if out or html or rehearse or not all(size.isdigit() and int(size) for size in sizes):
+            raise JobError(
+                "--sweep takes numbers of devices, such as 8,16,32, and no --out, --html or --rehearse."
+            )
+        _print_sweep(job, setup, [int(size) for size in sizes], as_json)
+        return
+    found = setup.plan(job.cluster.resolve(), job.plan, job.streaming)
+    _write_files(found, setup, out, html)
+    if rehearse:
+        from ..rehearsal.command import rehearse_and_print
+
+        rehearse_and_print(setup, found, as_json)
+    elif as_json:
+        print(json.dumps(found.to_dict(), indent=1))
+    else:
+        _print_plan(job, setup, found)
+
+
+def _print_sweep(job: "Job", setup: "ExperimentSetup", sizes: list[int], as_json: bool) -> None:
+    from planner.explain.terminal import explain_sweep
+    from planner.search.planning import sweep
+
+    from ..cluster.profile_cache import with_cached_profile
+
+    cluster = job.cluster.resolve()
+    rows = sweep(
+        setup.flow_on(cluster),
+        with_cached_profile(cluster),
+        sizes,
+        seed=job.seed,
+        dtype_bytes=setup.dtype_bytes,
+    )
+    if as_json:
+        entries = [{"devices": resized.size, "plan": best and best.to_dict()} for resized, best in rows]
+        print(json.dumps(entries, indent=1))
+    else:
+        Console().print(explain_sweep(rows, job.steps or 1000))
+
+
+def _write_files(found: "Plan", setup: "ExperimentSetup", out: Path | None, html: Path | None) -> None:
+    try:
+        if out:
+            found.save(out)
+        if html:
+            from planner.explain.page import (
+                plan_page,  # Jinja is slow to import, and most plans are not drawn
+            )
+
+            html.write_text(plan_page(found, setup.dataflow), encoding="utf-8")
+    except OSError as error:
+        raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
+
+
+def _print_plan(job: "Job", setup: "ExperimentSetup", found: "Plan") -> None:
+    from planner.explain.terminal import explain, explain_lag
+    from planner.search.planning import lagged_step_seconds
+
+    Console().print(explain(found, setup.dataflow))
+    if job.plan != "search":
+        return
+    flow = setup.flow_on(found.cluster)
+    if lagged := lagged_step_seconds(flow, found, seed=job.seed, dtype_bytes=setup.dtype_bytes):
+        Console().print(f"\n{explain_lag(found, lagged)}", markup=False, highlight=False)

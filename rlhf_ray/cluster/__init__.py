@@ -1,0 +1,1 @@
+"""The Ray cluster: connecting to it, finding its devices, and reserving them."""

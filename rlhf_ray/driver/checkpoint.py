@@ -1,0 +1,157 @@
+"""The checkpoint format: independent of the plan, written in parallel, and complete or absent.
+
+manifest.json              the version, the step, each map's state, and each file's size and checksum
+<role>-<rank>.safetensors  boxes of weights and Adam's moments, in float32 (see worker/state_files.py)
+ahead-<step>-<call>.arrow  responses that lagging generation had drawn for a step not yet trained
+"""
+
+import json
+import logging
+import zlib
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from planner.geometry import shards
+
+from ..errors import JobError, RunError
+from ..graph.nodes import BATCH, MapNode
+from ..util.files import atomic_folder
+from ..worker import state_files
+from .deployed import DeployedModels
+from .dispatch import Dispatcher
+from .record import StepRecord
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+
+
+class DamagedCheckpointError(JobError):
+    """A file of it is missing or changed. An earlier checkpoint may still serve."""
+
+
+def save_checkpoint(
+    path: Path, deployed: DeployedModels, dispatcher: Dispatcher, step: int, states: dict[str, Any]
+) -> None:
+    pool, resolved = deployed.pool, dispatcher.resolved
+    with atomic_folder(path) as folder:
+        models = {}
+        for role, home in deployed.deployment.homes.items():
+            saving = pool.run(f"saving {role}", lambda _, w: w.save.remote(role, str(folder)), home.devices)  # noqa: B023
+            models[role] = {"tensors": _tensors(deployed, role), "files": list(saving.values())}
+            if unseen := [file["name"] for file in saving.values() if not (folder / file["name"]).exists()]:
+                raise RunError(
+                    f"A worker wrote {unseen[0]} to {folder}, but it is not there. Use a shared folder."
+                )
+        lagging = [node for node in resolved.samplers if node.staleness]
+        ahead = []
+        for number, record in sorted(dispatcher.records.items()):
+            files = {}
+            for node in lagging:
+                if number - step <= node.staleness:
+                    file = folder / f"ahead-{number}-{node.name}.arrow"
+                    table = pa.concat_tables(ray.get(record.tables[node.outputs[0].key], timeout=600))
+                    with pa.ipc.new_file(str(file), table.schema) as writer:
+                        writer.write_table(table)
+                    files[node.name] = state_files.seal_file(file)
+            if files:
+                ahead.append(
+                    {
+                        "step": number,
+                        "position": record.position,
+                        "rows": len(record.examples),
+                        "files": files,
+                        "metrics": {name: record.metrics.get(name, {}) for name in files},
+                    }
+                )
+        manifest = {
+            "version": VERSION,
+            "step": step,
+            "states": states,
+            "updates": deployed.updates(),
+            "models": models,
+            "ahead": ahead,
+        }
+        try:
+            manifest["crc32"] = _checksum(json.loads(json.dumps(manifest)))
+        except TypeError as error:
+            raise RunError(f"A map's state must be plain JSON to be saved: {error}.") from None
+        (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        state_files.seal_file(folder / "manifest.json")
+
+
+def restore_checkpoint(
+    path: Path, deployed: DeployedModels, dispatcher: Dispatcher
+) -> tuple[int, dict[str, Any], dict[str, int]]:
+    """Loads the workers and `dispatcher`. Returns the step, its states, and how far each call had run ahead."""
+    manifest, pool, homes = read_manifest(path), deployed.pool, deployed.deployment.homes
+    if {role: model["tensors"] for role, model in manifest["models"].items()} != {
+        role: _tensors(deployed, role) for role in homes
+    }:
+        raise JobError(f"The checkpoint {path} holds other models than this job trains ({', '.join(homes)}).")
+    files = [file for model in manifest["models"].values() for file in model["files"]]
+    files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
+    shares = {device: files[index :: len(pool.workers)] for index, device in enumerate(pool.workers)}
+    checked = pool.run("checking a checkpoint", lambda device, w: w.verify.remote(str(path), shares[device]))
+    damaged = [name for names in checked.values() for name in names]
+    if damaged:
+        raise DamagedCheckpointError(
+            f"The checkpoint {path} is damaged: {damaged[0]} is missing or has changed."
+        )
+
+    for role, home in homes.items():
+        paths = [str(path / file["name"]) for file in manifest["models"][role]["files"]]
+        pool.run(f"loading {role}", lambda _, w: w.restore.remote(role, paths), home.devices)  # noqa: B023
+    deployed.updates(manifest["updates"])
+    for name, node in dispatcher.nodes.items():
+        if isinstance(node, MapNode) and node.state and manifest["step"] and name not in manifest["states"]:
+            log.warning(
+                "The checkpoint has no state for the map %s, so that starts afresh. Was it renamed?", name
+            )
+    dispatcher.states, dispatcher.records, done = dict(manifest["states"]), {}, {}
+    for entry in manifest["ahead"]:
+        record = dispatcher.records[entry["step"]] = StepRecord()
+        dispatcher.read_batch(record, entry["position"], entry["rows"])
+        record.metrics.update(entry["metrics"])
+        done[BATCH] = entry["step"]
+        for name, file in entry["files"].items():
+            table = ray.put(pa.ipc.open_file(pa.py_buffer((path / file["name"]).read_bytes())).read_all())
+            record.tables.update({value.key: [table] for value in dispatcher.nodes[name].outputs})
+            done[name] = entry["step"]
+    return manifest["step"], manifest["states"], done
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((path / "manifest.json").read_bytes())
+        version = manifest["version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpointError(
+            f"The checkpoint {path} has no readable manifest.json: {error}"
+        ) from None
+    if version != VERSION:
+        raise JobError(
+            f"The checkpoint {path} has version {version}; this release reads {VERSION}. Upgrade it."
+        )
+    if missing := {"step", "states", "updates", "models", "ahead", "crc32"} - manifest.keys():
+        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
+    if manifest["crc32"] != _checksum(manifest):
+        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest has changed.")
+    return manifest
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    """Of the parts that cannot be checked against the job or the files."""
+    return zlib.crc32(json.dumps([manifest[key] for key in ("step", "states", "updates", "ahead")]).encode())
+
+
+def _tensors(deployed: DeployedModels, role: str) -> dict[str, list[int]]:
+    shape = deployed.deployment.specs[role].shape
+    return {
+        name: list(dims)
+        for name, dims in shards.logical_tensors(shape).items()
+        if shards.is_trained(shape, name)
+    }

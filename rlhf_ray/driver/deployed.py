@@ -1,0 +1,194 @@
+"""An experiment's models on a pool of workers, under the plan in force."""
+
+import logging
+import math
+import time
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+from planner.dataflow import tasks
+from planner.dataflow.graph import Dataflow
+from planner.engines.paging import concurrent_samples
+from planner.estimator.call_time import rank_sequences
+from planner.estimator.estimate import estimate
+from planner.geometry import shards
+from planner.hardware.profiles import FAST_PATHS, GIB
+from planner.plan import Plan
+
+from ..engines.vllm.engine import VllmSettings
+from ..errors import JobError
+from ..experiment import engine_choice
+from ..experiment.resolved_graph import ResolvedGraph
+from ..models.export import finish_export
+from ..models.spec import ModelSpec
+from ..util.files import atomic_folder
+from ..worker.deployment import Deployment
+from .pool import WorkerPool
+
+log = logging.getLogger(__name__)
+
+EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
+SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
+
+
+class DeployedModels:
+    def __init__(
+        self, pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan, dtype: str
+    ) -> None:
+        self.pool, self._resolved = pool, resolved
+        engine_choice.require_installed(resolved, plan.cluster.hardware.kind)
+        pool.grow(plan.calls, plan.cluster)
+        self._dtype = pool.dtype(dtype)
+        if plan.cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
+            log.warning(
+                "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."
+            )
+        self._refuse_smaller_gpus(plan)
+        flow = self._with_engines(flow, plan)
+        self._deploy(flow, self._as_found(flow, plan))
+
+    def apply(self, flow: Dataflow, plan: Plan) -> None:
+        """Moves the training state from worker to worker, through their host memory."""
+        flow = self._with_engines(flow, plan)
+        if plan.calls == self.plan.calls:
+            self._follow(flow, plan)
+            return
+        pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
+        updates = self.updates()
+        holders = list(pool.workers)
+        pool.grow(plan.calls, plan.cluster)
+        plan = self._as_found(flow, plan)
+        pool.run("offloading state", lambda _, worker: worker.move_state_to_host.remote(), holders)
+        for role in before.homes:
+            sharding = before.state_sharding(role)
+            devices = sorted({*sharding.devices, *after.state_sharding(role).devices})
+            pool.run(f"moving {role}", lambda _, w: w.move_host_state.remote(role, sharding, after), devices)  # noqa: B023
+        pool.shrink(plan.calls)
+        self._deploy(flow, plan)
+        self.updates(updates)
+
+    def updates(self, counts: dict[str, int] | None = None) -> dict[str, int]:
+        """Adam's count of updates by role, after setting them if they are given."""
+        found = {}
+        for role in self.deployment.optimizers:
+            count, devices = counts[role] if counts else None, self.deployment.homes[role].devices
+            replies = self.pool.run(role, lambda _, w: w.updates.remote(role, count), devices)  # noqa: B023
+            found[role] = replies[devices[0]]
+        return found
+
+    def export(self, role: str, path: Path) -> None:
+        if role not in self.deployment.homes:
+            raise JobError(f"{role!r} is not a trained model. These are: {', '.join(self.deployment.homes)}.")
+        if path.exists() and not (
+            path.is_dir() and ((path / "config.json").exists() or not any(path.iterdir()))
+        ):
+            raise JobError(f"{path} exists and is not an earlier export, which alone may be replaced.")
+        spec, home = self.deployment.specs[role], self.deployment.homes[role]
+        files = _export_files(spec, len(home.devices))
+        with atomic_folder(path) as folder:
+            written = self.pool.run(
+                f"exporting {role}",
+                lambda _, w: w.export.remote(role, home, files, str(folder)),
+                home.devices,
+            )
+            finish_export(
+                spec, folder, {name: file for part in written.values() for name, file in part.items()}
+            )
+            if self._resolved.chat_template:
+                self._resolved.tokenizers[role].save_pretrained(folder)
+
+    def _with_engines(self, flow: Dataflow, plan: Plan) -> Dataflow:
+        return engine_choice.with_engines(
+            flow, engine_choice.choose_engines(self._resolved, flow, plan.cluster, plan.calls)
+        )
+
+    def _as_found(self, flow: Dataflow, plan: Plan) -> Plan:
+        """The plan, priced with the kernels that the workers' GPUs really take."""
+        hardware = plan.cluster.hardware
+        lacks = self.pool.lacking(hardware.lacks)
+        if new := [name for name in lacks if name not in hardware.lacks]:
+            for name in new:
+                log.warning("%s does not work on these GPUs, so %s.", name, FAST_PATHS[name])
+            cluster = replace(plan.cluster, device=replace(hardware, lacks=lacks))
+            dtype_bytes = 4 if self._dtype == "float32" else 2
+            plan = estimate(replace(flow, chunks=plan.chunks), cluster, plan.calls, dtype_bytes)
+        return plan
+
+    def _refuse_smaller_gpus(self, plan: Plan) -> None:
+        hardware = plan.cluster.hardware
+        for device in self.pool.gpu_bytes.keys() & set(plan.devices):
+            needs, has = plan.peak_memory_gib[device], self.pool.gpu_bytes[device] / GIB
+            if needs > has:
+                raise JobError(
+                    f"cluster: the plan needs {needs:.1f} GiB on device {device}, which has {has:.1f} and not "
+                    f"the {hardware.memory_gib:.1f} of {hardware.name}. Correct cluster.device, or leave it out."
+                )
+
+    def _deploy(self, flow: Dataflow, plan: Plan) -> None:
+        self._follow(flow, plan)
+        self.deployment, start = self._describe(flow, plan), time.monotonic()
+        threads = self.pool.threads(plan.calls)
+        self.pool.run(
+            "loading", lambda device, worker: worker.deploy.remote(self.deployment, threads[device])
+        )
+        self.load_seconds = time.monotonic() - start
+
+    def _follow(self, flow: Dataflow, plan: Plan) -> None:
+        self.plan, self.tasks = plan, tasks.lower_to_tasks(replace(flow, chunks=plan.chunks), plan.calls)
+
+    def _describe(self, flow: Dataflow, plan: Plan) -> Deployment:
+        resolved = self._resolved
+        emas = {
+            role: model.config.ema for role, model in resolved.models.items() if model.config.ema is not None
+        }
+        replicas = tasks.replicas_by_call(flow, plan.calls)
+        return Deployment(
+            resolved.specs,
+            resolved.optimizers,
+            emas,
+            self._dtype,
+            plan.calls,
+            replicas,
+            plan.cluster.devices_per_node,
+            {each: self._engine(each, flow, plan) for each in replicas.values() if each.engine == "vllm"},
+        )
+
+    def _engine(self, replica: tasks.ReplicaSpec, flow: Dataflow, plan: Plan) -> VllmSettings:
+        """Large enough for each call that shares it."""
+        resolved, spec = self._resolved, self._resolved.specs[replica.model]
+        samplings = [resolved.samplings[name] for name in replica.calls]
+        placements = [plan.calls[name] for name in replica.calls]
+        tokens = resolved.longest_prompt + max(sampling.max_new_tokens for sampling in samplings)
+        calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
+        sequences = max(
+            concurrent_samples(
+                spec.shape, work, rank_sequences(work.sequences, at.layout), at.kv_cache_tokens
+            )
+            for work, at in calls
+        )
+        return VllmSettings(
+            spec,
+            self._dtype,
+            replica.layout.tp,
+            vocab=samplings[0].vocab or spec.shape.vocab,
+            max_tokens=min(tokens, spec.shape.max_positions or tokens),
+            max_sequences=sequences,
+            kv_cache_tokens=max(at.kv_cache_tokens or sequences * tokens for at in placements),
+            micro_batch_tokens=max(at.micro_batch_tokens for at in placements),
+            trained=replica.model in resolved.trained,
+        )
+
+
+def _export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
+    """Logical tensors by file. A layer stays whole, and a file is a fraction of a device's share."""
+    sizes = {name: math.prod(dims) for name, dims in shards.logical_tensors(spec.shape).items()}
+    total = sum(sizes.values())
+    limit = total if total <= SINGLE_FILE_ELEMENTS else min(EXPORT_FILE_ELEMENTS, total // devices // 4)
+    files: list[list[str]] = [[]]
+    for _, group in groupby(sizes, lambda name: name.split(".")[1] if name.startswith("layers.") else name):
+        names = list(group)
+        if files[-1] and sum(sizes[name] for name in files[-1] + names) > limit:
+            files.append([])
+        files[-1] += names
+    return files

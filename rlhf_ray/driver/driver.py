@@ -1,0 +1,232 @@
+"""The step loop of a started experiment, and what can be done between its steps."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from planner.dataflow.tasks import END
+from planner.plan import Plan
+
+from ..cluster import connection
+from ..cluster.discovery import ray_cluster
+from ..errors import JobError, RunError
+from ..experiment.scorers import started_scorers
+from ..experiment.setup import ExperimentSetup
+from ..graph.nodes import BATCH, TrainNode
+from . import checkpoint, summary
+from .deployed import DeployedModels
+from .dispatch import Dispatcher
+from .evaluation import Evaluation
+from .pool import WorkerPool
+from .record import StepRecord
+from .scheduler import TaskScheduler
+from .summary import Step
+
+log = logging.getLogger(__name__)
+
+MAX_NONFINITE_STEPS = 3  # in a row
+MAX_LOGPROB_GAP = 0.1  # that rounding explains
+WRONG_WEIGHTS_GAP = 1.0  # that only other weights, or another architecture, explain
+
+
+class Driver:
+    """What `Run` shows to users. It works on `pool`, or on workers of its own."""
+
+    def __init__(
+        self,
+        setup: ExperimentSetup,
+        plan: Plan | None,
+        wait_seconds: float,
+        call_timeout: float,
+        pool: WorkerPool | None = None,
+    ) -> None:
+        self.setup, self._resolved = setup, setup.resolved
+        self._schedulers: list[TaskScheduler] = []
+        with ExitStack() as stack:
+            setup.check()
+            if plan or not connection.is_external():
+                plan = setup.plan(how=plan or "search")
+                connection.refuse_beyond_this_machine(plan.cluster, plan.devices[-1])
+            rewards = stack.enter_context(started_scorers(setup))
+            stack.enter_context(connection.connected())
+            plan = plan or setup.plan(ray_cluster())
+            stack.callback(self._join_threads)
+            if pool is None:
+                pool = WorkerPool(wait_seconds, call_timeout)
+                stack.callback(pool.close)
+            self.deployed = DeployedModels(pool, self._resolved, setup.dataflow, plan, setup.dtype)
+            self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them
+            stream = f"{self._resolved.seed}/train"
+            self._dispatcher = Dispatcher(
+                self._resolved,
+                self._resolved.nodes,
+                stream,
+                setup.take,
+                self.deployed,
+                rewards,
+                dict(self._states),
+            )
+            self._schedule({END: 0})
+            self._nonfinite_steps, self._since, self._closed = 0, time.monotonic(), False
+            self._gap_checked = False
+            self._stack = stack.pop_all()
+
+    @property
+    def plan(self) -> Plan:
+        """The plan in force."""
+        return self.deployed.plan
+
+    @property
+    def step(self) -> int:
+        """The number of steps that have ended."""
+        return self._scheduler.ended
+
+    def steps(self, count: int | None = None) -> Iterator[Step]:
+        """Runs `count` more steps; by default, up to the experiment's `steps` or `epochs`."""
+        last = self.last_step if count is None else self.step + count
+        self._since = time.monotonic()
+        while self.step < last:
+            self._check_open()
+            number = self._scheduler.advance(last)
+            now = time.monotonic()
+            seconds, self._since = now - self._since, now
+            record = self._dispatcher.records.pop(number)
+            self._states = record.states
+            times = {
+                "step": number,
+                "step_seconds": seconds,
+                "predicted_step_seconds": self.plan.step_seconds,
+            }
+            metrics = times | summary.step_metrics(self._resolved, record)
+            self._stop_if_diverged(metrics)
+            if not self._gap_checked:
+                self._check_gap(record)
+            yield Step(number, metrics, summary.step_samples(self._resolved, record, number), record.events)
+
+    def evaluate(self) -> dict[str, float]:
+        """`eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
+        rows, evaluation = self.setup.eval, Evaluation(self._resolved, self.deployed.tasks)
+        if rows is None or evaluation.tasks is None:
+            return {}
+        size = self.setup.batch_size * max((s.outputs[0].per_row for s in self._resolved.samplers), default=1)
+        batches = -(-len(rows) // size)
+        with self.paused():
+            dispatcher = Dispatcher(
+                self._resolved,
+                evaluation.nodes,
+                f"{self._resolved.seed}/eval",
+                lambda position: rows.take(range(position, min(position + size, len(rows)))),
+                self.deployed,
+                self._dispatcher.rewards,
+                self._states | {BATCH: {"position": 0}},
+            )
+            scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
+            self._schedulers = [self._scheduler, scheduler]
+            for _ in range(batches):
+                evaluation.add(dispatcher.records.pop(scheduler.advance(batches)))
+            self._schedule(
+                self._scheduler.done
+            )  # a replica filled for the next step has been used, so fill it again
+        return evaluation.metrics()
+
+    def export(self, role: str, path: str | os.PathLike) -> None:
+        """Writes a trained model as a folder that plain transformers loads."""
+        with self.paused():
+            self.deployed.export(role, Path(path).absolute())
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder."""
+        with self.paused():
+            checkpoint.save_checkpoint(
+                Path(path).absolute(), self.deployed, self._dispatcher, self.step, self._states
+            )
+
+    def restore(self, path: str | os.PathLike) -> None:
+        """Goes on from a checkpoint of this experiment, as if it had never stopped."""
+        with self.paused(settle=self.step > 0):
+            step, self._states, done = checkpoint.restore_checkpoint(
+                Path(path).absolute(), self.deployed, self._dispatcher
+            )
+            self._schedule({END: step, **done})
+
+    def close(self) -> None:
+        """Ends the workers and reward processes, and the embedded Ray if the run started one."""
+        self._closed = True
+        self._stack.close()
+
+    @property
+    def last_step(self) -> int:
+        last = self.setup.last_step(self.step, self._states[BATCH]["position"])
+        if last is None:
+            raise JobError("Say how far to go: run.steps(count), or the experiment's `steps` or `epochs`.")
+        return last
+
+    def apply(self, plan: Plan) -> None:
+        """Moves to a plan that has been estimated for this experiment."""
+        with self.paused():
+            self.deployed.apply(self.setup.dataflow, plan)
+            self._schedule(self._scheduler.done)
+
+    def _schedule(self, done: dict[str, int]) -> None:
+        self._dispatcher.versions = dict.fromkeys(self._resolved.trained, done[END])
+        for record in self._dispatcher.records.values():
+            record.parts.clear()  # the next plan may stream in other chunks, or not at all
+        self._scheduler = TaskScheduler(self.deployed.tasks, self._dispatcher, done)
+        self._schedulers = [self._scheduler]
+
+    @contextmanager
+    def paused(self, settle: bool = True) -> Iterator[None]:
+        """Lets the tasks in flight end. The block's own time counts towards no step."""
+        self._check_open()
+        if settle:
+            self._scheduler.settle()
+        start = time.monotonic()
+        yield
+        self._since += time.monotonic() - start
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RunError("This run is closed. Use it inside its `with` block.")
+
+    def _join_threads(self) -> None:
+        """A thread still waiting on Ray when it shuts down can crash the process."""
+        deadline = time.monotonic() + 10
+        for scheduler in self._schedulers:
+            for thread in scheduler.threads():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _check_gap(self, record: StepRecord) -> None:
+        """At a run's first step that trains on samples of the very weights that it has."""
+        replicas = self.deployed.deployment.replicas
+        for name, node in self._resolved.nodes.items():
+            if not isinstance(node, TrainNode) or not node.sampled_logprobs:
+                continue
+            sampler = node.sampled_logprobs.node
+            if record.metrics.get(sampler, {}).get("weight_version") != self.step - 1:
+                continue
+            gap, self._gap_checked = record.metrics.get(name, {}).get("logprob_gap", 0), True
+            if gap > WRONG_WEIGHTS_GAP and replicas[sampler].engine == "vllm":
+                raise RunError(
+                    f"The log-probs of {sampler} differ from the trainer's by {gap:.2g} a token, so the weights "
+                    "did not arrive in vLLM, or it builds this model differently. Use generation.engine=builtin."
+                )
+            if gap > MAX_LOGPROB_GAP:
+                log.warning(
+                    "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
+                    "If the engine is vLLM, try generation.engine=builtin.",
+                    gap,
+                )
+
+    def _stop_if_diverged(self, metrics: dict[str, float]) -> None:
+        failing = [name for name, count in metrics.items() if name.endswith("nonfinite_updates") and count]
+        self._nonfinite_steps = self._nonfinite_steps + 1 if failing else 0
+        if self._nonfinite_steps >= MAX_NONFINITE_STEPS:
+            role = failing[0].removesuffix("nonfinite_updates").rstrip("_") or self._resolved.lead
+            raise RunError(
+                f"The gradient of {role} was not finite in {self._nonfinite_steps} steps running, up to step "
+                f"{self.step}. Those updates were skipped. Lower its lr, or check the loss and the rewards."
+            )

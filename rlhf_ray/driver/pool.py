@@ -1,0 +1,211 @@
+"""The workers of a run: one actor for each device, inside the placement groups that its plan needs."""
+
+import re
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from planner.geometry.layout import Placement
+from planner.hardware.cluster import Cluster, format_devices
+
+from ..cluster import placement
+from ..cluster.ray_internals import ping
+from ..errors import RunError, WorkerLostError
+from ..worker import health
+from ..worker.actor import Worker
+
+DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to hear that a process has died
+
+
+class WorkerPool:
+    def __init__(self, wait_seconds: float, call_timeout: float, name: str | None = None) -> None:
+        """The name of each of its placement groups starts with the pool's own."""
+        self.name = name or f"rlhf-ray-{uuid.uuid4().hex[:6]}"
+        self.workers: dict[int, ActorHandle] = {}  # by device
+        self.device_type = "cpu"  # as the workers found it
+        self.gpu_bytes: dict[int, int] = {}  # by device, where it is a GPU
+        self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
+        self._groups: dict[placement.DeviceCell, PlacementGroup] = {}
+        self._node_ids: dict[int, str] = {}
+
+    def grow(self, placements: Mapping[str, Placement], cluster: Cluster) -> None:
+        """Adds the devices that a plan uses and the pool lacks. If they do not come, the pool stays as it was."""
+        cells = placement.device_cells(placements, cluster, held=self.workers)
+        if not cells:
+            return
+        wanted = Counter(cell.node for cell in cells for _ in cell.devices if cell.node not in self._node_ids)
+        if wanted:
+            self._node_ids |= placement.find_nodes(
+                wanted, cluster, self._node_ids.values(), self._wait_seconds, self.name
+            )
+        groups = {
+            cell: placement.reserve_cell(cell, cluster, self._node_ids[cell.node], self.name)
+            for cell in cells
+        }
+        try:
+            for group in groups.values():
+                placement.wait_for(group, cluster, max(self._wait_seconds, 5))
+        except BaseException:
+            for group in groups.values():
+                ray.util.remove_placement_group(group)
+            raise
+        self._groups |= groups
+        resources, actor = placement.resource_bundle(cluster), ray.remote(Worker)
+        for cell, group in groups.items():
+            for index, device in enumerate(cell.devices):
+                self.workers[device] = actor.options(
+                    name=f"{self.name} device {device}",
+                    num_cpus=resources["CPU"],
+                    num_gpus=resources.get("GPU", 0),
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+                ).remote(device)
+        self._join()
+
+    def shrink(self, placements: Mapping[str, Placement]) -> None:
+        """Gives back each placement group of which the plan uses no device. Ray cannot resize the others."""
+        used = _used(placements)
+        if idle := [cell for cell in self._groups if used.isdisjoint(cell.devices)]:
+            for cell in idle:
+                self._remove(cell)
+            self._join()
+
+    def lacking(self, avoid: Sequence[str]) -> tuple[str, ...]:
+        """The fast paths that some GPU lacks, or that are to be avoided. From now on no GPU takes them."""
+        if self.device_type != "cuda":
+            return tuple(avoid)
+        for _ in range(2):  # ranks that took different paths would issue different collectives
+            found = self.run("trying kernels", lambda _, worker: worker.lacking.remote(avoid))  # noqa: B023
+            avoid = sorted({name for names in found.values() for name in names})
+        return tuple(avoid)
+
+    def dtype(self, given: str) -> str:
+        """What "auto" means on these devices."""
+        return given if given != "auto" else "bfloat16" if self.device_type == "cuda" else "float32"
+
+    def threads(self, placements: Mapping[str, Placement]) -> dict[int, int]:
+        """The cores of a node are shared evenly among its devices that the plan uses."""
+        used = _used(placements)
+        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        nodes = {device: self._node_ids[cell.node] for cell in self._groups for device in cell.devices}
+        sharing = Counter(nodes[device] for device in used)
+        return {device: max(1, cores[node] // max(1, sharing[node])) for device, node in nodes.items()}
+
+    def run(
+        self, what: str, submit: Callable[[int, ActorHandle], Any], devices: Iterable[int] | None = None
+    ) -> dict[int, Any]:
+        """Submits to some workers, or all, and waits for their results."""
+        devices = sorted(self.workers) if devices is None else devices
+        return self.gather(what, {device: submit(device, self.workers[device]) for device in devices})
+
+    def gather(self, what: str, refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
+        """Waits for one result, or the next of a stream, a device.
+
+        The first failure ends the wait, since its peers may never return.
+        """
+        pending, results = {ref: device for device, ref in refs.items()}, {}
+        deadline = time.monotonic() + self._call_timeout
+        while pending:
+            ready, _ = ray.wait(list(pending), timeout=max(0.0, deadline - time.monotonic()))
+            if not ready:
+                raise WorkerLostError(
+                    f"{what} did not end within {self._call_timeout:g} s on {_devices(self._hung(pending))}. "
+                    "If it needs that long, raise cluster.call_timeout."
+                )
+            device = pending.pop(ready[0])
+            try:
+                streams = isinstance(ready[0], ray.ObjectRefGenerator)
+                results[device] = ray.get(next(ready[0]) if streams else ready[0])
+            except ray.exceptions.RayError as error:
+                raise self._explain(what, device, error) from None
+        return dict(sorted(results.items()))
+
+    def close(self) -> None:
+        for cell in list(self._groups):
+            self._remove(cell)
+
+    def _join(self) -> None:
+        """Checks each device, and then each link in a chain through all of them, before it relies on any."""
+        devices, timeout = sorted(self.workers), timedelta(seconds=self._call_timeout)
+        described = self.run("start-up", lambda _, worker: worker.describe.remote())
+        self.device_type = described[devices[0]][0]
+        names = {device: f"device {device} ({place})" for device, (_, place) in described.items()}
+
+        def check(what: str, submit: Callable[[ActorHandle], Any]) -> dict[int, Any]:
+            refs = {device: submit(self.workers[device]) for device in devices}
+            _, late = ray.wait(list(refs.values()), num_returns=len(refs), timeout=health.SECONDS + 5)
+            found = self.gather("start-up", {device: ref for device, ref in refs.items() if ref not in late})
+            if late:
+                stuck = ", ".join(names[device] for device in devices if device not in found)
+                raise RunError(f"start-up: {what} did not end within a minute on {stuck}.")
+            return found
+
+        sizes = check("a matrix product", lambda worker: worker.check_device.remote())
+        self.gpu_bytes = {device: size for device, size in sizes.items() if size}
+        rendezvous = self.run("start-up", lambda _, worker: worker.host_rendezvous.remote(), devices[:1])[
+            devices[0]
+        ]
+        check(
+            "connecting to the first device", lambda worker: worker.join.remote(devices, rendezvous, timeout)
+        )
+        for pairs in health.neighbour_pairs(devices):
+            problems = check("a message to a neighbour", lambda w: w.check_link.remote(pairs))  # noqa: B023
+            for first, second in pairs:
+                if problem := problems[first] or problems[second]:
+                    link = f"the link between {names[first]} and {names[second]}"
+                    raise RunError(f"start-up: {link} is broken: {problem}")
+        self.run("start-up", lambda _, worker: worker.connect.remote())
+
+    def _remove(self, cell: placement.DeviceCell) -> None:
+        with suppress(ray.exceptions.RayError):
+            for device in cell.devices:
+                if worker := self.workers.pop(device, None):
+                    ray.kill(worker)
+            ray.util.remove_placement_group(self._groups.pop(cell))
+
+    def _hung(self, pending: Mapping[ray.ObjectRef, int]) -> list[int]:
+        """Those that only wait for a hung peer give up a little later, when their collectives time out."""
+        late: list[ray.ObjectRef] = []
+        if len(pending) > 1:
+            late, _ = ray.wait(
+                list(pending), num_returns=len(pending) - 1, timeout=min(self._call_timeout, 60)
+            )
+        return [device for ref, device in pending.items() if ref not in late]
+
+    def _explain(self, what: str, device: int, error: Exception) -> RunError:
+        """When a worker dies, its peers often report a broken connection before Ray reports the death."""
+        pings = {ping(worker): number for number, worker in list(self.workers.items())}
+        answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=DEATH_NOTICE_SECONDS)
+        for answer in sorted(answered, key=pings.__getitem__):
+            try:
+                ray.get(answer)
+            except ray.exceptions.RayError as death:
+                return WorkerLostError(f"The worker of device {pings[answer]} died during {what}.\n{death}")
+        if not isinstance(error, ray.exceptions.RayTaskError):
+            return WorkerLostError(f"The worker of device {device} was lost during {what}.\n{error}")
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, RunError):  # the worker has explained it already
+            return type(cause)(f"{what}: {cause}")
+        if re.search(r"Dist(Backend|Network|Store)Error|gloo/transport", str(error)):
+            # Ray may need half a minute to notice a dead node.
+            return WorkerLostError(f"Device {device} lost its peers during {what}.\n{error}")
+        return RunError(f"{what} failed on device {device}:\n{error}")
+
+
+def _used(placements: Mapping[str, Placement]) -> set[int]:
+    return {device for at in placements.values() for device in at.devices}
+
+
+def _devices(devices: Iterable[int]) -> str:
+    numbers = sorted(devices)
+    whole = range(numbers[0], numbers[-1] + 1)
+    listed = format_devices(whole) if len(whole) == len(numbers) else ", ".join(map(str, numbers))
+    return f"devices {listed}" if len(numbers) > 1 else f"device {listed}"

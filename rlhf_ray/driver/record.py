@@ -1,0 +1,122 @@
+"""What a step has produced so far, kept until the step ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import ray
+
+from planner.dataflow.tasks import StreamChunk
+
+from ..data import Example
+from ..graph.columns import Columns, from_tables, merge_columns, to_table
+from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, Value
+from ..worker.model_worker import TaskReport
+from .events import TaskEvent
+
+FETCH_SECONDS = 600
+
+
+@dataclass
+class SampleStore:
+    """Values by key, of a whole step or of one chunk of it. A chunk finds in the `whole` what does not stream."""
+
+    whole: SampleStore | None = None
+    columns: Columns = field(default_factory=dict)  # those that the driver has
+    tables: dict[str, list[ray.ObjectRef]] = field(default_factory=dict)  # those in the object store
+    metrics: dict[str, dict[str, float]] = field(default_factory=dict)  # by task
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __contains__(self, value: Value) -> bool:
+        return value.key in self.columns or value.key in self.tables
+
+    def read(self, values: Iterable[Value]) -> Columns:
+        return {value.key: self._home(value).column(value.key) for value in values}
+
+    def share(self, values: Iterable[Value]) -> list[ray.ObjectRef]:
+        """The tables that hold these values, each once."""
+        return list(dict.fromkeys(ref for value in values for ref in self._home(value).tables_of(value.key)))
+
+    def _home(self, value: Value) -> SampleStore:
+        return self if value in self or self.whole is None else self.whole
+
+    def column(self, key: str) -> dict:
+        with self._lock:
+            if key not in self.columns:
+                self.columns[key] = from_tables(ray.get(self.tables[key], timeout=FETCH_SECONDS), [key])[key]
+        return self.columns[key]
+
+    def tables_of(self, key: str) -> list[ray.ObjectRef]:
+        if key not in self.tables:
+            self.tables[key] = [ray.put(to_table({key: self.columns[key]}))]
+        return self.tables[key]
+
+
+@dataclass
+class StepRecord(SampleStore):
+    position: int = 0  # of its first row in the stream of rows
+    examples: list[Example] = field(default_factory=list)
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)  # as each map left its own
+    events: list[TaskEvent] = field(default_factory=list)
+    sent_bytes: int = 0
+    parts: dict[tuple[str, int], SampleStore] = field(
+        default_factory=dict
+    )  # by each streamed node, and chunk
+
+    def fill(self, position: int, examples: list[Example]) -> None:
+        self.position, self.examples = position, examples
+        self.states[BATCH] = {"position": position + len(examples)}
+        sequences = {
+            (row, index): sequence
+            for row, example in enumerate(examples)
+            for index, sequence in enumerate(example.sequences)
+        }
+        self.columns[f"{BATCH}.row"] = {(row, 0): example.row for row, example in enumerate(examples)}
+        self.columns[f"{BATCH}.tokens"] = {id: sequence.ids for id, sequence in sequences.items()}
+        self.columns[f"{BATCH}.trained"] = {id: sequence.mask for id, sequence in sequences.items()}
+
+    def note(self, task: str, step: int, reports: list[TaskReport]) -> None:
+        with self._lock:
+            self.events += [TaskEvent(task, step, each.device, each.start, each.end) for each in reports]
+            self.sent_bytes += sum(each.sent_bytes for each in reports)
+            self.metrics.setdefault(task, {}).update(reports[0].metrics)
+
+    def new_part(self, node: GenerateNode, number: int) -> SampleStore:
+        self.parts[node.name, number] = SampleStore(self)
+        return self.parts[node.name, number]
+
+    def part_for(self, node: Node, chunk: StreamChunk | None) -> SampleStore | None:
+        """Where a task finds its inputs and leaves its outputs; None if it has no samples."""
+        if chunk is None:
+            return self
+        for value in node.inputs:
+            if part := self.parts.get((value.node, chunk.number)):
+                self.parts[node.name, chunk.number] = part
+                return part if part.tables.get(value.key) or part.columns.get(value.key) else None
+        return self if chunk.last else None
+
+    def join(self, node: Node) -> None:
+        """Once a streamed node's last chunk has ended, its outputs are the whole step's too."""
+        parts = [
+            part
+            for (name, _), part in list(self.parts.items())
+            if name == node.name and node.outputs[0] in part
+        ]
+        keys = [value.key for value in node.outputs]
+        if not parts:
+            return
+        if not isinstance(node, MapNode):
+            for key in keys:
+                self.tables[key] = [ref for part in parts for ref in part.tables[key]]
+            return
+        self.columns.update(merge_columns({key: part.columns[key] for key in keys} for part in parts))
+        reported = [(part.metrics[node.name], len(part.columns[keys[0]])) for part in parts]
+        for name in dict.fromkeys(name for metrics, _ in reported for name in metrics):
+            values, counts = zip(
+                *((metrics[name], count) for metrics, count in reported if name in metrics), strict=True
+            )
+            self.metrics.setdefault(node.name, {})[name] = float(np.average(values, weights=counts))

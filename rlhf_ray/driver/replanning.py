@@ -1,0 +1,137 @@
+"""Plans again while running: measured lengths and times go back into the estimator."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from planner.dataflow.graph import Dataflow
+from planner.errors import PlanError
+from planner.geometry.shards import parameter_count
+from planner.plan import Plan
+
+from .driver import Driver
+from .events import task_seconds
+from .summary import Step
+
+log = logging.getLogger(__name__)
+
+WINDOW = 3  # steps whose median is believed
+DRIFT = 0.2  # by how much lengths or times must have changed since the last search
+GAIN = 0.1  # the least share of a step that a move must save; so the way back cannot look as good
+PAYBACK = 2.0  # a move must save this many times its cost
+START_SECONDS = 15.0  # of a worker on a device that has none yet
+
+
+class Replanner:
+    """Call `observe` after each step. `how` is "search", or the pinned calls, which stay as they are."""
+
+    def __init__(
+        self, driver: Driver, how: str | Mapping[str, Any], streaming: bool | None, last_step: int
+    ) -> None:
+        self._driver, self._how, self._streaming, self._last_step = driver, how, streaming, last_step
+        self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
+        self._searched_at: dict[str, float] = {}
+        self._warm = False
+
+    def observe(self, step: Step) -> bool:
+        """Returns whether the plan has changed."""
+        if not self._warm:  # the first step of a plan pays for allocations and connections
+            self._warm = True
+            return False
+        seen = task_seconds(step.events, without_waits=True)
+        # Not the step's own time: with a lag on shared devices, long and short steps alternate.
+        totals = {
+            "all tasks": sum(seen.values()),
+            "response_tokens": step.metrics.get("response_tokens", 0.0),
+        }
+        self._recent.append(seen | totals)
+        if len(self._recent) < WINDOW or self._last_step - step.number < WINDOW:
+            return False
+        typical = {name: median(each.get(name, 0.0) for each in self._recent) for name in self._recent[-1]}
+        if self._searched_at and not _drifted(self._searched_at, typical):
+            return False
+        self._searched_at = typical
+        with self._driver.paused(settle=False):
+            return self._search(step.number, typical)
+
+    def _search(self, step: int, measured: Mapping[str, float]) -> bool:
+        driver, setup, cluster = self._driver, self._driver.setup, self._driver.plan.cluster
+        try:
+            flow = with_lengths(setup.dataflow, measured["response_tokens"])
+            flow = with_times(flow, setup.plan_flow(flow, cluster, driver.plan, None), measured)
+            now = setup.plan_flow(flow, cluster, driver.plan, None)
+            best = setup.plan_flow(flow, cluster, self._how, self._streaming)
+        except PlanError as error:
+            log.warning("The plan stays, since planning again failed: %s", error)
+            return False
+        saving, cost = now.step_seconds - best.step_seconds, self._move_seconds(flow, best)
+        if not move_pays_off(now.step_seconds, best.step_seconds, cost, self._last_step - step):
+            return False
+        log.info(
+            "Changing the plan after step %d. With responses of %.0f tokens and the times measured, a step takes "
+            "%.3g s, and %.3g s under the new plan: that saves %.0f s for a move of about %.0f s.",
+            *(step, measured["response_tokens"], now.step_seconds, best.step_seconds),
+            *(saving * (self._last_step - step), cost),
+        )
+        driver.apply(best)
+        self._recent.clear()
+        self._warm = False
+        return True
+
+    def _move_seconds(self, flow: Dataflow, plan: Plan) -> float:
+        """Loading again, and the training state's way through host memory and over the slowest link."""
+        deployed, hardware = self._driver.deployed, plan.cluster.hardware
+        if plan.calls == deployed.plan.calls:
+            return 0.0
+        link = hardware.network_gb_per_s if plan.cluster.nodes > 1 else hardware.link_gb_per_s
+        seconds_per_byte = (2 / hardware.host_gb_per_s + 1 / link) / 1e9
+        seconds = deployed.load_seconds + START_SECONDS * bool(set(plan.devices) - set(deployed.pool.workers))
+        for call in flow.placed:
+            if call.kind == "train" and not flow.shape(call).lora_rank:
+                at = plan.calls[call.name]
+                holders = at.layout.size // (1 if at.zero else at.layout.dp)
+                seconds += 12 * parameter_count(flow.shape(call)) / holders * seconds_per_byte
+        return seconds
+
+
+def move_pays_off(now_seconds: float, best_seconds: float, move_seconds: float, steps_left: int) -> bool:
+    saving = now_seconds - best_seconds
+    return saving >= GAIN * now_seconds and saving * steps_left > PAYBACK * move_seconds
+
+
+def with_lengths(flow: Dataflow, response_tokens: float) -> Dataflow:
+    """The longest response stays as it is, so a plan still has the memory for it."""
+    if not response_tokens:
+        return flow
+    calls = (
+        replace(
+            call, work=replace(call.work, response_tokens=min(response_tokens, call.work.max_response_tokens))
+        )
+        for call in flow.calls
+    )
+    return replace(flow, calls=tuple(calls))
+
+
+def with_times(flow: Dataflow, predicted: Plan, measured: Mapping[str, float]) -> Dataflow:
+    """A map takes as long as it did. A placed call keeps its ratio of measured to predicted time in any layout."""
+    calls = []
+    for call in flow.calls:
+        seconds = measured.get(call.name, 0.0)
+        if call.kind == "map":
+            calls.append(replace(call, work=replace(call.work, seconds=seconds)))
+        else:
+            calls.append(
+                replace(
+                    call, work=replace(call.work, slowdown=seconds / predicted.call_seconds[call.name] or 1.0)
+                )
+            )
+    return replace(flow, calls=tuple(calls))
+
+
+def _drifted(before: Mapping[str, float], now: Mapping[str, float]) -> bool:
+    return any(
+        abs(now[name] - before[name]) > DRIFT * before[name] for name in ("all tasks", "response_tokens")
+    )

@@ -1,0 +1,101 @@
+"""Follows the task graph from step to step. It decides when a task starts, and knows nothing of how."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+import networkx as nx
+
+from planner.dataflow.tasks import END, Task
+
+WaitForTask = Callable[[], None]
+DispatchTask = Callable[[int, Task], WaitForTask]
+
+
+class TaskScheduler:
+    """Dispatches each task as soon as its predecessors have ended.
+
+    `dispatch(step, task)` submits a task without blocking, and returns a function that waits for it. All
+    submissions come from one thread, so every worker sees a projection of one global order, and collectives
+    over overlapping devices cannot deadlock.
+    """
+
+    def __init__(self, tasks: nx.MultiDiGraph, dispatch: DispatchTask, done: Mapping[str, int]) -> None:
+        """`done` gives the last step that has ended, under END, and any calls that have run further."""
+        self._tasks: dict[str, Task] = dict(tasks.nodes(data="task"))
+        self._dispatch = dispatch
+        self._needs = {
+            name: [(source, lag) for source, _, lag in tasks.in_edges(name, data="lag")] for name in tasks
+        }
+        same_step = nx.DiGraph((source, target) for source, target, lag in tasks.edges(data="lag") if not lag)
+        self.done = dict.fromkeys(tasks, done[END])
+        self.lead = dict.fromkeys(tasks, 0)  # steps by which a task must keep ahead of the end of a step
+        for name, task in self._tasks.items():
+            if task.call:
+                self.done[name] = done.get(task.call.name, done[END])
+                for needed in nx.ancestors(same_step, name) | {name}:
+                    self.lead[needed] = max(self.lead[needed], task.call.staleness)
+        for name, task in self._tasks.items():
+            if task.kind == "reallocate" and task.target:
+                self.done[name] = min(self.done.get(reader, done[END]) for reader in task.target.calls)
+        self._running: dict[str, threading.Thread] = {}
+        self._finished: queue.SimpleQueue[tuple[str, BaseException | None]] = queue.SimpleQueue()
+        self._failure: BaseException | None = None
+
+    @property
+    def ended(self) -> int:
+        return self.done[END]
+
+    def advance(self, last: int) -> int:
+        """Runs until one more step has ended, and returns its number. Later steps, up to `last`, may start."""
+        while True:
+            self._dispatch_ready(last)
+            if self._ready(END):
+                self.done[END] += 1
+                return self.ended
+            self._collect()
+
+    def settle(self) -> None:
+        """Waits until the workers are idle, and every call that lags has used the weights that it must."""
+        self._dispatch_ready(self.ended)
+        while self._running:
+            self._collect()
+            self._dispatch_ready(self.ended)
+
+    def threads(self) -> Iterator[threading.Thread]:
+        return iter(list(self._running.values()))
+
+    def _ready(self, name: str) -> bool:
+        step = self.done[name] + 1
+        return name not in self._running and all(
+            self.done[need] >= step - lag for need, lag in self._needs[name]
+        )
+
+    def _dispatch_ready(self, last: int) -> None:
+        if self._failure:
+            raise self._failure
+        ready = [name for name in self._tasks if name != END and self._ready(name)]
+        # A transfer goes first: it is short, and other devices wait for it.
+        for name in sorted(ready, key=lambda name: (self._tasks[name].target is None, self.done[name])):
+            step = self.done[name] + 1
+            task = self._tasks[name]
+            if step <= last + self.lead[name] or (task.chunk and task.chunk.number):  # a call begun, ends
+                finish = self._dispatch(step, task)
+                self._running[name] = threading.Thread(target=self._wait, args=(name, finish), daemon=True)
+                self._running[name].start()
+
+    def _wait(self, name: str, finish: WaitForTask) -> None:
+        try:
+            finish()
+        except BaseException as error:
+            self._finished.put((name, error))
+        else:
+            self._finished.put((name, None))
+
+    def _collect(self) -> None:
+        assert self._running, f"no task can start after {self.done}"
+        name, self._failure = self._finished.get()  # bounded, as every task's own wait is
+        del self._running[name]
+        if self._failure:
+            raise self._failure
+        self.done[name] += 1

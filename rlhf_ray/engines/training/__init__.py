@@ -1,0 +1,1 @@
+"""Training on one rank: gradients and the optimizer's update."""

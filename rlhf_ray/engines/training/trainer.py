@@ -1,0 +1,223 @@
+"""Training: one AdamW update on a mini-batch, the same in every layout."""
+
+import math
+from collections import defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from planner.geometry import shards
+from planner.geometry.layout import Placement
+
+from ...models.decoder import ForwardOptions
+from ...models.loading import load_pieces
+from ..allocator import sparing_memory
+from ..messages import AdamWConfig, Objective, TokenBatch
+from ..microbatch import MicroBatch, MicroBatches, group_numbers
+from ..offload import CpuOffloader
+from ..pipeline import PipelineChannel, one_forward_one_backward
+from ..replica import Replica
+from .gradients import GradientBuffers, own_rows
+
+MetricSums = dict[str, list[Any]]  # by metric: its sum, and the count that this is divided by
+
+
+class Trainer:
+    """Holds the float32 state of a replica's trained weights. `updates` is Adam's step count."""
+
+    def __init__(self, replica: Replica, adamw: AdamWConfig, placement: Placement) -> None:
+        mesh, spec = replica.mesh, replica.spec
+        sharded = placement.zero >= 1 and mesh.dp.size > 1
+        if replica.sharded != (sharded and placement.zero == 3):
+            raise ValueError("A replica must be sharded exactly when its trainer has zero 3.")
+        replica.onload()
+        self.replica, self.adamw, self.placement, self.updates = replica, adamw, placement, 0
+        self._gathers = sharded and not replica.sharded  # ZeRO 1: each rank updates its rows for all
+        self._gradients = GradientBuffers(replica, sharded)
+        names = ["exp_avg", "exp_avg_sq"] + ["weights"] * (replica.dtype != torch.float32)
+        self._state = {
+            key: {name: torch.zeros_like(tensor) for name, tensor in self._gradients.own.items()}
+            for key in names
+        }
+        if "weights" in self._state and replica.loaded:  # the checkpoint may be finer than the replica
+            pieces = shards.rank_pieces(
+                spec.shape, mesh.layout, mesh.rank, sharded=sharded, trained_only=True
+            )
+            load_pieces(spec, pieces, self._state["weights"])
+        self._offloader = CpuOffloader(tensor for part in self._state.values() for tensor in part.values())
+        self._scratch = CpuOffloader([self._gradients.flat], keep=False)
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """ "weights", "exp_avg" and "exp_avg_sq", which may be overwritten in place before a `refresh`."""
+        state = {
+            key: {name: self._offloader.locate(tensor) for name, tensor in part.items()}
+            for key, part in self._state.items()
+        }
+        return state if "weights" in state else state | {"weights": self._own_weights()}
+
+    def offload(self) -> None:
+        """Move the state to the host and free the gradients. The replica has an `offload` of its own."""
+        self._offloader.leave()
+        self._scratch.leave()
+
+    def onload(self) -> None:
+        self._offloader.come_back()
+        self._scratch.come_back()
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Collective: set the replica's weights from the master weights."""
+        if "weights" in self._state:
+            masters = self.state()["weights"]
+            for name, tensor in self._own_weights().items():
+                tensor.copy_(masters[name])
+        mesh = self.replica.mesh
+        if not self._gathers:
+            return
+        for name, tensor in self.replica.weights().items():
+            if shards.is_trained(self.replica.spec.shape, name):
+                mine = own_rows(self.replica, tensor)
+                padded = tensor.new_empty(
+                    -(-len(tensor) // mesh.dp.size), *tensor.shape[1:], device=mesh.device
+                )
+                padded[: len(mine)] = mine
+                tensor.copy_(mesh.dp.gather(padded)[: len(tensor)])
+
+    def update(self, sequences: TokenBatch, objective: Objective, lr: float) -> dict[str, float]:
+        """Every rank gets the whole mini-batch, and gives the same metrics.
+
+        The objective's own metrics are over the sequences that ran, and absent if none did.
+        """
+        self.replica.onload()
+        self.onload()
+        allocator = sparing_memory() if self.placement.recompute else nullcontext()
+        with torch.enable_grad(), allocator, self._gradients.collecting():
+            sums_by_metric = self._passes(sequences, objective)
+        self.replica.reshard()
+        # The update's one wait for the device.
+        square, *totals = torch.stack(
+            [self._gradients.finish(), *(t for t, _ in sums_by_metric.values())]
+        ).tolist()
+        local = {
+            name: (total, sums_by_metric[name][1]) for name, total in zip(sums_by_metric, totals, strict=True)
+        }
+        reports = self.replica.mesh.all.gather_objects((square, local))
+        norm = math.sqrt(sum(square for square, _ in reports))
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2), loss=np.zeros(2))
+        for _, report in reports:
+            for name, pair in report.items():
+                sums[name] += pair
+        metrics = {name: float(total / max(count, 1)) for name, (total, count) in sums.items()}
+        metrics |= {"grad_norm": norm, "nonfinite": float(not math.isfinite(norm))}
+        ran = any(report for _, report in reports)
+        skipped = not math.isfinite(norm) or bool(ran and objective.skip and objective.skip(metrics))
+        if not skipped:
+            self._step(lr, norm)
+        return metrics | {"skipped": float(skipped)}
+
+    def _passes(self, sequences: TokenBatch, objective: Objective) -> MetricSums:
+        replica, placement = self.replica, self.placement
+        mesh, spec = replica.mesh, replica.spec
+        batches = MicroBatches(replica, sequences, placement, objective.needed, objective.unit == "group")
+        options = ForwardOptions(
+            True, placement.recompute, placement.sequence_parallel, bool(spec.shape.experts)
+        )
+        units = max(1, _count_units(sequences, objective))
+        sums_by_metric: MetricSums = defaultdict(
+            lambda: [torch.zeros((), dtype=torch.float64, device=mesh.device), 0]
+        )
+        pipe, waiting = PipelineChannel(mesh), {}
+
+        def forward(batch: MicroBatch) -> tuple[Tensor | None, Tensor, Tensor | None]:
+            hidden, output, balance = batch.forward(pipe, options)
+            counted = mesh.tp.rank == 0 and not batch.filler
+            if mesh.last:
+                output = _loss(batch, output, objective, units, sums_by_metric if counted else None)
+            if balance is not None and counted:
+                sums_by_metric["balance_loss"][0] += balance.detach() / spec.shape.layers
+                sums_by_metric["balance_loss"][1] += len(batch.indices) * mesh.last
+            if balance is None or not spec.balance_coef:
+                return hidden, output, None
+            share = spec.balance_coef / (len(sequences) * spec.shape.layers * mesh.tp.size)
+            return hidden, output, balance * (0.0 if batch.filler else share)
+
+        def backward(hidden: Tensor | None, output: Tensor, balance: Tensor | None) -> None:
+            grad = None if mesh.last else pipe.receive(output.shape, output.dtype, mesh.pp.rank + 1)
+            roots = [output] if balance is None else [output, balance]
+            torch.autograd.backward(roots, [grad, None][: len(roots)])
+            if hidden is not None:
+                assert hidden.grad is not None
+                pipe.send(hidden.grad, mesh.pp.rank - 1)
+
+        for is_forward, number in one_forward_one_backward(len(batches), mesh.pp.size, mesh.pp.rank):
+            if is_forward:
+                waiting[number] = forward(batches[number])
+                continue
+            if number == len(batches) - 1:
+                self._gradients.last_pass()
+            backward(*waiting.pop(number))
+        pipe.drain()
+        return sums_by_metric
+
+    @torch.no_grad()
+    def _step(self, lr: float, norm: float) -> None:
+        state, settings, device = self.state(), self.adamw, self.replica.mesh.device
+        excess = (norm + 1e-6) / settings.max_grad_norm if settings.max_grad_norm else 1.0
+        for matrices in (True, False):
+            names = [name for name, grad in self._gradients.own.items() if (grad.ndim > 1) == matrices]
+            adam(
+                [state["weights"][name] for name in names],
+                [self._gradients.own[name] for name in names],
+                [state["exp_avg"][name] for name in names],
+                [state["exp_avg_sq"][name] for name in names],
+                [],
+                list(torch.full((len(names),), float(self.updates), device=device).unbind()),
+                fused=True,
+                grad_scale=torch.full((), excess, device=device) if excess > 1 else None,
+                decoupled_weight_decay=True,
+                amsgrad=False,
+                beta1=settings.betas[0],
+                beta2=settings.betas[1],
+                lr=float(lr),
+                weight_decay=settings.weight_decay if matrices else 0.0,
+                eps=settings.eps,
+                maximize=False,
+            )
+        self.updates += 1
+        self.refresh()
+
+    def _own_weights(self) -> dict[str, Tensor]:
+        weights = self.replica.weights()
+        return {
+            name: own_rows(self.replica, weights[name]) if self._gathers else weights[name]
+            for name in self._gradients.own
+        }
+
+
+def _count_units(sequences: TokenBatch, objective: Objective) -> int:
+    if objective.unit == "token":
+        return sum(int(np.count_nonzero(mask)) for mask in sequences.mask)
+    return len(sequences) if objective.unit == "sample" else int(group_numbers(sequences).max(initial=0))
+
+
+def _loss(
+    batch: MicroBatch, output: Any, objective: Objective, units: int, sums_by_metric: MetricSums | None
+) -> Tensor:
+    """This micro-batch's part of the mini-batch's loss."""
+    # Keeps every weight in the graph whatever the objective reads, so that all ranks run the same collectives.
+    loss = torch.stack([part[:0].sum() for part in output if part is not None]).sum()
+    if batch.filler:
+        return loss
+    terms, metrics = objective.terms(batch.indices, batch.outputs(output))
+    loss = loss + (torch.where(batch.mask, terms, 0) if objective.unit == "token" else terms).sum() / units
+    if sums_by_metric is not None:
+        sums_by_metric["loss"][0] += loss.detach().double()
+        for name, value in metrics.items():
+            value, by_token = value.detach().double(), value.ndim == 2
+            sums_by_metric[name][0] += (torch.where(batch.mask, value, 0) if by_token else value).sum()
+            sums_by_metric[name][1] += int(batch.counts.sum()) if by_token else value.numel()
+    return loss

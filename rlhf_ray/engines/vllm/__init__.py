@@ -1,0 +1,1 @@
+"""Generation on vLLM, and the handover of weights to it."""

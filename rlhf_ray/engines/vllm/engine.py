@@ -1,0 +1,202 @@
+"""One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
+from planner.shapes.model import ModelShape
+
+from ...models.files import weight_files
+from ...models.spec import ModelSpec
+from ..generation.protocol import GenerationRequest, SampledToken, check_request, run_to_end
+from ..messages import Response, SamplingParams
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    # An engine never leaves its node. vLLM would find its address by way of a public DNS server's.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # this process is the engine's own already
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
+}
+CPU_BLOCK_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class VllmSettings:
+    """All that is fixed when an engine starts."""
+
+    spec: ModelSpec
+    dtype: str
+    tp: int
+    vocab: int  # the tokenizer's size
+    max_tokens: int  # of a prompt with its response
+    max_sequences: int  # that decode at once
+    kv_cache_tokens: int
+    micro_batch_tokens: int
+    trained: bool  # an update comes before the first call
+
+    @property
+    def replaced(self) -> bool:
+        """Whether an update replaces all that vLLM would load. A stock model may have stored buffers."""
+        return self.trained and self.spec.shape.splittable
+
+
+class VllmEngine:
+    """A `GenerationEngine`. Asleep, it holds no memory for weights or cache. Its methods wake what they need."""
+
+    def start(self, settings: VllmSettings, addresses: list[str], gpus: list[str], threads: int) -> None:
+        """Each TP rank gets the GPU of that number, if any, and takes its weights from that address."""
+        os.environ.update(ENVIRONMENT)
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if gpus else "ERROR")
+        if gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        else:  # its cores are shared with the workers, and a CPU node may have no compiler
+            os.environ.update(
+                VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS=str(threads), TORCHDYNAMO_DISABLE="1"
+            )
+        import torch
+        from vllm import LLM
+
+        torch.set_num_threads(threads)
+        self._settings, self.max_tokens = settings, settings.max_tokens
+        self._samplings: dict[int, SamplingParams] = {}  # of the samples that have yet to end
+        self._llm = LLM(**_arguments(settings, bool(gpus)))
+        self._llm.collective_rpc("attach", args=(addresses, settings.vocab))
+        self._awake: Literal["all", "weights", "none"] = "all"
+        self._has_weights = not settings.replaced
+        self._unused_updates = 0
+
+    def sleep(self) -> None:
+        """Weights that a call will still read wait in host memory. Any others are dropped.
+
+        Each call has an update of its own, but an evaluation may come between the two.
+        """
+        if self._awake == "none":
+            return
+        drop = self._settings.replaced and not self._unused_updates
+        self._llm.sleep(2 if drop else 1)
+        self._awake, self._has_weights = "none", self._has_weights and not drop
+
+    def prepare_update(self) -> None:
+        """Wakes the weights alone: the source of the update may be using the cache's memory."""
+        if self._awake == "none":
+            self._llm.wake_up(["weights"])
+            self._awake = "weights"
+
+    def update(self) -> None:
+        """Ends once every rank has had all its buckets."""
+        self._llm.collective_rpc("receive_weights")
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM kept cached prompts from the weights before.")
+        self._has_weights = True
+        self._unused_updates += 1
+
+    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Response]]:
+        """One call. The loop runs here, so only finished responses cross to the worker."""
+        self._unused_updates = max(0, self._unused_updates - 1)
+        yield from run_to_end(self, requests)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._samplings)
+
+    def add(self, request: GenerationRequest) -> None:
+        check_request(request, self.max_tokens)
+        if not self._has_weights:
+            raise RuntimeError("vLLM was asked to generate with no update since it dropped its weights.")
+        if self._awake != "all":
+            self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
+            self._awake = "all"
+        sampling, prompt = request.sampling, {"prompt_token_ids": request.prompt.tolist()}
+        room = min(sampling.max_new_tokens, self.max_tokens - len(request.prompt))
+        for id, key in zip(request.ids, request.keys, strict=True):
+            self._llm.llm_engine.add_request(str(id), prompt, _parameters(sampling, room, key))
+            self._samplings[id] = sampling
+
+    def step(self) -> list[SampledToken]:
+        """A sample's tokens all come when it ends, which spares vLLM an output for each."""
+        ended = {int(one.request_id): one.outputs[0] for one in self._llm.llm_engine.step() if one.finished}
+        return [
+            token for id, output in ended.items() for token in _tokens(id, output, self._samplings.pop(id))
+        ]
+
+    def cancel(self, id: int) -> None:
+        if self._samplings.pop(id, None):
+            self._llm.llm_engine.abort_request([str(id)])
+
+
+def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
+    spec = settings.spec
+    block = BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
+    # vLLM keeps a block for itself, and pads its groups of layers where their windows differ.
+    blocks = -(-max(settings.kv_cache_tokens, 2 * settings.max_tokens) // block) + 2
+    # The CPU build fails on a seeded request whose prompt it has cut into chunks.
+    budget = settings.micro_batch_tokens if gpu else max(settings.micro_batch_tokens, settings.max_tokens)
+    # YaRN stretches a model beyond the positions that its config states, and vLLM goes by those.
+    stretched = spec.shape.max_positions > spec.config.get(
+        "max_position_embeddings", spec.shape.max_positions
+    )
+    return {
+        "hf_overrides": {"max_position_embeddings": spec.shape.max_positions} if stretched else {},
+        "model": str(weight_files(spec.path)[0].parent),
+        "trust_remote_code": spec.trust_remote_code,
+        "load_format": "dummy" if settings.replaced else "auto",
+        "dtype": settings.dtype,
+        "tensor_parallel_size": settings.tp,
+        "distributed_executor_backend": "uni" if settings.tp == 1 else "mp",
+        "worker_extension_cls": f"{__package__}.weights.WeightReceiver",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # the job alone sets the sampling
+        "logprobs_mode": "processed_logprobs",  # after temperature and masks
+        "max_model_len": settings.max_tokens,
+        "max_num_seqs": settings.max_sequences,
+        "max_num_batched_tokens": max(budget, settings.max_sequences),
+        "enable_chunked_prefill": gpu,
+        "enable_prefix_caching": True,
+        "block_size": block,
+        "kv_cache_memory_bytes": blocks * block * _cache_bytes(spec.shape, settings.tp, settings.dtype),
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only what must be free at the start
+        "enable_sleep_mode": gpu,
+        "enforce_eager": not gpu,
+        "disable_log_stats": True,
+    }
+
+
+def _cache_bytes(shape: ModelShape, tp: int, dtype: str) -> int:
+    """For one token on one rank."""
+    kv_width = max(1, shape.kv_heads // tp) * shape.head_dim
+    return kv_bytes_per_token(shape.layers, kv_width, 4 if dtype == "float32" else 2)
+
+
+def _parameters(sampling: SamplingParams, room: int, key: int) -> Any:
+    """For one sample. With `n`, vLLM would seed a prompt's samples by their place in this replica's share."""
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        seed=key >> 1,
+        temperature=sampling.temperature,
+        top_k=sampling.top_k,
+        max_tokens=room,
+        min_tokens=min(sampling.min_new_tokens, room),
+        stop_token_ids=list(sampling.stop_ids),
+        ignore_eos=True,  # the model's own are among the stop ids
+        logprobs=0,
+        flat_logprobs=True,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _tokens(id: int, output: Any, sampling: SamplingParams) -> list[SampledToken]:
+    flat = output.logprobs  # a position's entries start with the token that was drawn
+    drawn = zip(output.token_ids, flat.start_indices, strict=True)
+    *tokens, last = (
+        SampledToken(id, token, flat.logprobs[start], sampling.top_k, None) for token, start in drawn
+    )
+    return [*tokens, last._replace(finish="stop" if last.token in sampling.stop_ids else "length")]

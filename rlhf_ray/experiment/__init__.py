@@ -1,0 +1,1 @@
+"""A graph resolved against its models and data, and its plans."""

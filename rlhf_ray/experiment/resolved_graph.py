@@ -1,0 +1,221 @@
+"""A graph, resolved against its models' files: their shapes, tokenizers and sampling distributions."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from planner.dataflow import graph as flow
+from planner.shapes.catalog import known_config
+from planner.shapes.model import ModelShape
+
+from .. import data
+from ..engines.messages import AdamWConfig, SamplingParams
+from ..errors import JobError
+from ..graph.definition import GraphDefinition, ModelDefinition
+from ..graph.nodes import BATCH, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
+from ..models.describe import describe_model
+from ..models.spec import LoraSpec, ModelSpec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TokenLengths:
+    """Tokens per sequence: means, and the most."""
+
+    prompt: float
+    max_prompt: int
+    response: float | None  # None where only `max_new_tokens` bounds it
+    max_response: int | None
+    common: int  # with which all prompts start
+
+
+class ResolvedGraph:
+    """Reads no more than is asked of it, so that planning needs only each model's config.json."""
+
+    def __init__(self, graph: GraphDefinition, seed: int, chat_template: str | None = None) -> None:
+        self.graph, self.seed, self.chat_template = graph, seed, chat_template
+        self.steps: int | None = None  # where learning-rate schedules end
+        self.longest_prompt = 0  # tokens, once the data has been read
+        self._weights_checked = False
+        self.nodes: Mapping[str, Node] = dict(graph.nodes)
+        used = {node.role for node in self.nodes.values() if not isinstance(node, MapNode)}
+        self.models = {role: model for role, model in graph.models.items() if role in used}
+        if not used:
+            raise JobError("The graph calls no model: add a generate, infer or train call.")
+        self.trained = [node.role for node in self.nodes.values() if isinstance(node, TrainNode)]
+        self.samplers = [node for node in self.nodes.values() if isinstance(node, GenerateNode)]
+        # The model whose tokenizer reads the data, and whose metrics need no prefix.
+        self.lead = "actor" if "actor" in used else [*self.trained, *self.models][0]
+
+    @cached_property
+    def specs(self) -> dict[str, ModelSpec]:
+        found = {role: self._describe(model) for role, model in self.models.items()}
+        for role, reward in self.graph.reward_models.items():
+            found[role].label_index(reward.label)
+        for role, model in self.models.items():
+            if model.follows and found[role].shape != found[model.follows].shape:
+                raise JobError(f"models.{role}.ema needs a model of the same shape as {model.follows}.")
+        return found
+
+    @cached_property
+    def tokenizers(self) -> dict[str, Any]:
+        """By role. A model that tokenizes as the lead does, or has no tokenizer, gets the lead's own object."""
+        lead = self.models[self.lead].config
+        shared = data.load_tokenizer(
+            str(lead.path), trust_remote_code=lead.trust_remote_code, chat_template=self.chat_template
+        )
+        found = dict.fromkeys(self.models, shared)
+        for role, model in self.models.items():
+            if model.config.path == lead.path:
+                continue
+            try:
+                own = data.load_tokenizer(
+                    str(model.config.path), trust_remote_code=model.config.trust_remote_code
+                )
+            except JobError:
+                if self.specs[role].shape.vocab != self.specs[self.lead].shape.vocab:
+                    raise
+                continue
+            same_ids = own.get_vocab() == shared.get_vocab()
+            if model.head == "classifier":
+                if not same_ids or own.chat_template not in (None, shared.chat_template):
+                    found[role] = own
+            elif not same_ids:
+                raise JobError(
+                    f"models.{role}.path ({model.config.path}) has another vocabulary than {self.lead} "
+                    f"({lead.path}), whose tokens it must read. Choose a model with the same tokenizer."
+                )
+        return found
+
+    @cached_property
+    def samplings(self) -> dict[str, SamplingParams]:
+        """By generate call."""
+        found = {}
+        for node in self.samplers:
+            given, tokenizer = node.generation, self.tokenizers[node.role]
+            own = data.stop_token_ids(str(self.models[node.role].config.path), tokenizer)
+            vocab = min(len(tokenizer), self.specs[node.role].shape.vocab)
+            if any(token >= vocab for token in given.stop_token_ids):
+                raise JobError(
+                    f"generation.stop_token_ids has an id beyond the vocabulary of {vocab} tokens."
+                )
+            found[node.name] = SamplingParams(
+                given.max_new_tokens,
+                given.min_new_tokens,
+                given.temperature,
+                given.top_k,
+                given.top_p,
+                tuple(dict.fromkeys([*own, *given.stop_token_ids])),
+                vocab,
+            )
+        return found
+
+    @property
+    def optimizers(self) -> dict[str, AdamWConfig]:
+        configs = {role: self.models[role].config for role in self.trained}
+        return {
+            role: AdamWConfig(c.betas, c.eps, c.weight_decay, c.max_grad_norm) for role, c in configs.items()
+        }
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that every model takes. A reward model's input is cut to fit instead."""
+        roles = [role for role, model in self.models.items() if model.head != "classifier"]
+        return min(filter(None, (self.specs[role].shape.max_positions for role in roles)), default=None)
+
+    def lr_at(self, role: str, step: int) -> float:
+        return self.models[role].config.lr_at(step, self.steps)
+
+    def check_files(self) -> None:
+        """Fetches and checks all that workers will load, before any of them starts."""
+        from ..models.checks import check_weights  # it loads torch, which planning does without
+
+        unchecked = {} if self._weights_checked else self.specs
+        for role, spec in unchecked.items():
+            check_weights(spec)
+            if spec.notice and self.models[role].head != "classifier":
+                log.warning("%s: %s", role, spec.notice)
+        self._weights_checked = True
+        _ = self.tokenizers, self.samplings
+
+    def trust(self, specs: dict[str, ModelSpec]) -> None:
+        """Takes the specs whose weights another process has checked."""
+        self.specs, self._weights_checked = specs, True
+
+    def dataflow(self, rows: int, lengths: TokenLengths, reward_seconds: float) -> flow.Dataflow:
+        """The planner's view of a step of that many rows."""
+        source = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
+        calls = [flow.Call(BATCH, "map", outputs=source)]
+        for node in self.nodes.values():
+            inputs = tuple(dict.fromkeys(value.key for value in node.inputs))
+            outputs = tuple(value.key for value in node.outputs)
+            if isinstance(node, MapNode):
+                work = flow.CallWorkload(seconds=reward_seconds * (node.name in self.graph.reward_functions))
+                calls.append(
+                    flow.Call(
+                        node.name, "map", None, inputs, outputs, work, per_sample=node.scope == "sample"
+                    )
+                )
+                continue
+            kind: flow.CallKind = {GenerateNode: "generate", InferNode: "infer", TrainNode: "train"}[
+                type(node)
+            ]  # type: ignore[assignment]
+            work = self._work(node, rows, lengths)
+            staleness = node.staleness if isinstance(node, GenerateNode) else 0
+            base_only = isinstance(node, InferNode) and node.base_only
+            calls.append(flow.Call(node.name, kind, node.role, inputs, outputs, work, staleness, base_only))
+        models = {
+            role: flow.DataflowModel(self.outline(role).shape, model.follows)
+            for role, model in self.models.items()
+        }
+        return flow.Dataflow(models, tuple(calls))
+
+    def _work(
+        self, node: GenerateNode | InferNode | TrainNode, rows: int, lengths: TokenLengths
+    ) -> flow.CallWorkload:
+        tokens = node.outputs[0] if isinstance(node, GenerateNode) else node.sequences.tokens
+        while isinstance(source := self.nodes.get(tokens.node), MapNode):
+            tokens = source.inputs[0]
+        most = lengths.max_response or 1
+        if isinstance(source, GenerateNode):
+            most = max(source.generation.max_new_tokens, lengths.max_response or 0)
+        passes, updates = (
+            (node.epochs, node.epochs * node.minibatches) if isinstance(node, TrainNode) else (1, 1)
+        )
+        response = lengths.response or most
+        sizes = lengths.prompt, response, lengths.max_prompt, most
+        return flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
+
+    def outline(self, role: str) -> ModelSpec:
+        """Until a model's files are needed anyway, a well-known one is taken by its name, with no download."""
+        model = self.models[role]
+        path, lora = str(model.config.path), _lora(model)
+        if "specs" in vars(self):
+            return self.specs[role]
+        if model.config.stock or Path(path).exists() or not (known := known_config(path)):
+            return self._describe(model)
+        rank, targets = (lora.rank, lora.targets) if lora else (0, ())
+        shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
+        return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
+
+    def _describe(self, model: ModelDefinition) -> ModelSpec:
+        config = model.config
+        return describe_model(
+            str(config.path),
+            head=model.head,
+            seed=self.seed,
+            lora=_lora(model),
+            trust_remote_code=config.trust_remote_code,
+            balance_coef=config.balance_coef,
+            stock=config.stock,
+        )
+
+
+def _lora(model: ModelDefinition) -> LoraSpec | None:
+    given = model.config.lora
+    return LoraSpec(given.rank, given.alpha, tuple(given.targets or ())) if given else None

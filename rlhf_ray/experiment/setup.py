@@ -1,0 +1,200 @@
+"""A graph with its data and settings: all that decides a run's result, and the plans for it."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from planner.dataflow.graph import Dataflow
+from planner.hardware.cluster import Cluster
+from planner.pins import parse_pins
+from planner.plan import Plan
+from planner.search.planning import make_plan
+
+from .. import data as datasets
+from .. import settings
+from ..cluster.discovery import local_cluster
+from ..cluster.profile_cache import with_cached_profile
+from ..data import Dataset, Example
+from ..errors import JobError
+from ..models.spec import ModelSpec
+from ..util.imports import without_collections
+from . import engine_choice
+from .resolved_graph import ResolvedGraph, TokenLengths
+
+log = logging.getLogger(__name__)
+
+PlanRequest = str | os.PathLike | Mapping[str, Any] | Plan
+
+
+@dataclass(frozen=True)
+class CheckedInputs:
+    """What one process has read and checked, so that another need not."""
+
+    train: Dataset
+    eval: Dataset | None
+    specs: dict[str, ModelSpec]  # by role
+    engines: dict[str, str]  # by generate call, as last announced
+
+
+class ExperimentSetup:
+    """It reads data and model files only when they are first needed."""
+
+    def __init__(
+        self,
+        resolved: ResolvedGraph,
+        data: settings.DataSettings,
+        batch_size: int,
+        steps: int | None,
+        epochs: int | None,
+        dtype: settings.Dtype,
+        workload: settings.WorkloadSettings,
+    ) -> None:
+        self.resolved, self.batch_size, self.dtype = resolved, batch_size, dtype
+        self._data, self._steps, self._epochs, self._workload = data, steps, epochs, workload
+        self._engines: dict[str, str] = {}
+
+    def checked_inputs(self) -> CheckedInputs:
+        """After `check`."""
+        return CheckedInputs(self.train, self.eval, self.resolved.specs, self._engines)
+
+    def adopt(self, inputs: CheckedInputs) -> None:
+        self.train, self.eval, self._engines = inputs.train, inputs.eval, inputs.engines
+        self.resolved.trust(inputs.specs)
+
+    def plan(
+        self, cluster: Cluster | None = None, how: PlanRequest = "search", streaming: bool | None = None
+    ) -> Plan:
+        """As `Experiment.plan`."""
+        if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
+            how = Plan.load(os.fspath(how))
+        if cluster is None and isinstance(how, Plan):
+            return self.plan_flow(self.dataflow, how.cluster, how, streaming)
+        return self.plan_flow(self.dataflow, with_cached_profile(cluster or local_cluster()), how, streaming)
+
+    def plan_flow(
+        self, flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan, streaming: bool | None
+    ) -> Plan:
+        placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
+        choices = engine_choice.choose_engines(self.resolved, flow, cluster, placed)
+        flow = engine_choice.with_engines(flow, choices)
+        plan = make_plan(
+            flow, cluster, how, seed=self.resolved.seed, dtype_bytes=self.dtype_bytes, streaming=streaming
+        )
+        for name, (engine, reason) in choices.items():
+            if self._engines.get(name) != engine:
+                self._engines[name] = engine
+                log.info("%s runs on the %s engine: %s.", name, engine, reason)
+        return plan
+
+    @property
+    def dtype_bytes(self) -> int | None:
+        return {"auto": None, "float32": 4, "bfloat16": 2}[self.dtype]
+
+    def flow_on(self, cluster: Cluster) -> Dataflow:
+        """The dataflow with the engines that a search of that cluster plans for."""
+        choices = engine_choice.choose_engines(self.resolved, self.dataflow, cluster, {})
+        return engine_choice.with_engines(self.dataflow, choices)
+
+    @cached_property
+    def dataflow(self) -> Dataflow:
+        given, generates = self._workload, bool(self.resolved.samplers)
+        prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
+        response: tuple[float | None, int | None] = (given.new_tokens, given.new_tokens)
+        common = 0
+        if not given.prompt_tokens:
+            found = self.train.lengths
+            prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
+        if not given.new_tokens and not generates:
+            response = self.train.lengths.trained_mean, self.train.lengths.trained_max
+        lengths = TokenLengths(*prompt, *response, common)
+        return self.resolved.dataflow(self.batch_size, lengths, given.reward_seconds)
+
+    @cached_property
+    def train(self) -> Dataset:
+        if self._data.train is None:
+            raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
+        return self._load("train")
+
+    @cached_property
+    def eval(self) -> Dataset | None:
+        return None if self._data.eval is None else self._load("eval")
+
+    @property
+    def _last_row(self) -> int | None:
+        """Where the stream of rows ends, if the run's length is in epochs."""
+        return self._epochs * len(self.train) if self._epochs else None
+
+    def last_step(self, step: int = 0, position: int = 0) -> int | None:
+        """The run's length, if it has one, given that `step` steps have read `position` rows."""
+        if self._last_row is None:
+            return self._steps
+        return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
+
+    def take(self, position: int) -> list[Example]:
+        """Batches run on across epochs. Only the last batch of the last epoch may be short."""
+        left = (self._last_row or 0) - position
+        count = min(self.batch_size, left) if left > 0 else self.batch_size
+        shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
+        rows: np.ndarray = datasets.rows_at(position, count, len(self.train), self.resolved.seed, shuffle)
+        return self.train.take(rows)
+
+    def check(self) -> None:
+        """Finds all that can be wrong with the data and the models' files."""
+        engine_choice.require_installed(self.resolved)
+        with without_collections():
+            _ = self.resolved.specs, self.resolved.tokenizers
+        sets = [rows for rows in (self.train, self.eval) if rows is not None]
+        self.resolved.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
+        with without_collections():
+            self.resolved.check_files()
+        self.resolved.steps = self.last_step()
+        for role in self.resolved.trained:
+            config = self.resolved.models[role].config
+            if config.schedule != "constant" and not (config.decay_steps or self.resolved.steps):
+                raise JobError(
+                    f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
+                )
+        vars(self).pop("dataflow", None)  # it may have taken a model's shape from its name
+
+    def _load(self, split: Literal["train", "eval"]) -> Dataset:
+        resolved, given = self.resolved, self._data
+        most = min(filter(None, [given.max_tokens, resolved.max_positions]), default=None)
+        max_prompt = given.max_prompt_tokens
+        if resolved.samplers and most:
+            new = max(node.generation.max_new_tokens for node in resolved.samplers)
+            if new >= most:
+                raise JobError(
+                    f"generation.max_new_tokens is {new}, which leaves no room for a prompt in the {most} tokens "
+                    "that a sequence may have. Lower it."
+                )
+            max_prompt = min(max_prompt or most, most - new)
+        options = datasets.DataOptions(
+            given.columns,
+            max_prompt,
+            most,
+            given.overlong,
+            given.chat,
+            given.system_prompt,
+            given.chat_template_kwargs,
+        )
+        kind = resolved.graph.data_kind
+        assert kind is not None
+        tokenizer = resolved.tokenizers[resolved.lead]
+        loaded = datasets.load_dataset(
+            getattr(given, split), kind, tokenizer, options, held_out=split == "eval"
+        )
+        if missing := resolved.graph.required_columns - set(loaded.column_names):
+            raise JobError(
+                f"data.{split}: {settings.unknown_name('column', min(missing), loaded.column_names)}"
+            )
+        if loaded.dropped or loaded.truncated:
+            log.warning(
+                "data.%s: %d overlong rows dropped, %d truncated.", split, loaded.dropped, loaded.truncated
+            )
+        return loaded

@@ -1,0 +1,80 @@
+"""What a graph consists of, as the other layers read it. `Graph` builds it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .. import settings
+from ..data.example import DataKind
+from ..errors import JobError
+from ..models.spec import HeadKind
+from .nodes import BATCH, MapNode, MapScope, Node, Value
+
+_RESERVED_NAMES = (BATCH, "end")
+
+
+@dataclass(frozen=True)
+class ModelDefinition:
+    role: str
+    config: settings.Model
+    head: HeadKind
+    follows: str | None = None  # the role of which it is a moving average
+
+
+@dataclass
+class GraphDefinition:
+    """A node's name is stored in checkpoints, and a generate call's seeds its sampler. So names must not change."""
+
+    models: dict[str, ModelDefinition] = field(default_factory=dict)  # by role
+    nodes: dict[str, Node] = field(default_factory=dict)
+    data_kind: DataKind | None = None
+    required_columns: set[str] = field(default_factory=set)
+    reward_functions: dict[str, settings.Reward] = field(default_factory=dict)  # and URLs, by their node
+    reward_models: dict[str, settings.Reward] = field(default_factory=dict)  # by role
+    logs: dict[str, Value] = field(default_factory=dict)
+
+    def check_new_role(self, role: str) -> None:
+        if not re.fullmatch(r"\w+", role) or role in self.models:
+            raise JobError(f"A model needs a role of its own, in letters and digits, but got {role!r}.")
+
+    def add_map(
+        self,
+        name: str,
+        compute: Callable[..., list[list]],
+        values: Sequence[Value],
+        outputs: int = 1,
+        scope: MapScope = "sample",
+        state: Mapping | None = None,
+    ) -> tuple[Value, ...]:
+        """`compute(context, *inputs)` takes and returns one list for each value."""
+        name = self.free_name(re.sub(r"\W+", "_", name).strip("_") + "{}")
+        self.check_values(values, f"map({name})")
+        per_row = max(value.per_row for value in values)
+        results = tuple(Value(name, str(index), per_row) for index in range(outputs))
+        self.nodes[name] = MapNode(name, compute, tuple(values), results, scope, dict(state or {}))
+        return results
+
+    def call_name(self, role: str, kind: str, label: str | None = None) -> str:
+        """Such as `actor_gen`, `actor_greedy_gen` or `reward_2_inf`."""
+        start = f"{role}_{label}" if label else role
+        return self.free_name(start + "{}_" + kind)
+
+    def free_name(self, pattern: str) -> str:
+        """The pattern with nothing in its braces or, if that name is taken, with _2, _3 and so on."""
+        name, count = pattern.format(""), 1
+        while name in self.nodes or name in _RESERVED_NAMES:
+            count += 1
+            name = pattern.format(f"_{count}")
+        return name
+
+    def check_values(self, values: Sequence[Value], where: str) -> None:
+        for value in values:
+            if not isinstance(value, Value) or (value.node != BATCH and value.node not in self.nodes):
+                raise JobError(
+                    f"{where} takes values of this graph, such as `rollout.text`, but got {value!r:.80}. "
+                    "Bind constants with functools.partial."
+                )
+        if not values or len({value.per_row for value in values} - {1}) > 1:
+            raise JobError(
+                f"{where} needs at least one value, and all with the same samples per row, or one."
+            )

@@ -1,0 +1,139 @@
+"""The nodes of a graph, and the handles to what they produce."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    from ..data import Example
+    from ..engines.messages import InferOutput, LossUnit
+    from ..models.spec import ModelSpec
+    from ..rewards import RewardScorer
+    from ..settings import Generation
+
+MapScope = Literal["sample", "group", "batch"]
+SampleId = tuple[int, int]  # the row's place in its batch, and the sample's place in the row's group
+
+BATCH = "batch"  # the node that reads a step's rows
+
+
+@dataclass(frozen=True)
+class Value:
+    """A handle to what a call or a map gives: for each sample a number, an array over its tokens, or any object.
+
+    A value with one sample per row is repeated where it meets a value with several.
+    """
+
+    node: str
+    field: str
+    per_row: int = 1
+
+    @property
+    def key(self) -> str:
+        return f"{self.node}.{self.field}"
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Token sequences that a model can read. Per-token values have one entry for each trained token."""
+
+    tokens: Value
+    trained: Value  # for every token, whether it is trained
+    sampler: str | None = None  # the generate call that drew them
+    kept: Value | None = None  # the size of the sampler's support, under top-k or top-p
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return (self.tokens, self.trained, *filter(None, [self.kept]))
+
+
+@dataclass(frozen=True)
+class GenerateNode:
+    name: str
+    role: str
+    prompts: Value
+    generation: Generation
+    staleness: int
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return (self.prompts,)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        fields = ("tokens", "trained", "response", "logprobs", "kept", "truncated")
+        return tuple(self.output(name) for name in fields)
+
+    def output(self, name: str) -> Value:
+        return Value(self.name, name, self.generation.samples_per_prompt)
+
+
+@dataclass(frozen=True)
+class InferNode:
+    name: str
+    role: str
+    sequences: Sequences
+    output: InferOutput
+    base_only: bool = False
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.sequences.values
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (Value(self.name, self.output, self.sequences.tokens.per_row),)
+
+
+@dataclass(frozen=True)
+class TrainNode:
+    name: str
+    role: str
+    sequences: Sequences
+    loss: Callable[..., Any]
+    arguments: Mapping[str, Value]
+    unit: LossUnit
+    minibatches: int
+    epochs: int
+    needed: Value | None
+    skip: Callable[[Mapping[str, float]], bool] | None
+    sampled_logprobs: Value | None  # where this model drew the sequences, to compare its two copies
+
+    outputs: tuple[Value, ...] = ()
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        optional = filter(None, [self.needed, self.sampled_logprobs])
+        return (*self.sequences.values, *self.arguments.values(), *optional)
+
+
+@dataclass(frozen=True)
+class MapContext:
+    """What a map can see beside its inputs."""
+
+    step: int
+    ids: list[SampleId]  # of the inputs' samples
+    examples: list[Example]  # the batch's rows
+    specs: Mapping[str, ModelSpec]  # by role
+    tokenizers: Mapping[str, Any]  # by role; models that tokenize alike share one object
+    rewards: Mapping[str, RewardScorer]  # by node
+    state: dict[str, Any]  # carried from step to step
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MapNode:
+    """A weightless node. `compute(context, *inputs)` takes and returns one list per value."""
+
+    name: str
+    compute: Callable[..., list[list]]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    scope: MapScope = "sample"
+    state: Mapping[str, Any] = field(default_factory=dict)
+
+
+PlacedNode = GenerateNode | InferNode | TrainNode
+Node = PlacedNode | MapNode

@@ -1,0 +1,117 @@
+"""Turns a job's rewards into nodes: a placed call for each model, a map for each function or URL, and their sum."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import rewards as scorers
+from .. import settings
+from ..errors import JobError
+from .columns import mean_of_known
+from .definition import GraphDefinition, ModelDefinition
+from .nodes import InferNode, MapContext, Sequences, Value
+
+
+class ScoredRollout(NamedTuple):
+    role: str  # of the model that drew it
+    tokens: Value
+    response: Value
+
+
+def add_rewards(graph: GraphDefinition, rollout: ScoredRollout, given: Sequence[Any], log: bool) -> Value:
+    configs = settings.parse_settings(list[settings.Reward], given, "rewards")
+    if not configs:
+        raise JobError("rewards is required: give at least one `model`, `function` or `url`.")
+    parts = [(_add_model if config.model else _add_function)(graph, rollout, config) for config in configs]
+    names = [name for name, _ in parts]
+    compute = partial(_total, names, [config.weight for config in configs], log)
+    inputs = [value for _, values in parts for value in values]
+    (total,) = graph.add_map("reward", compute, inputs, scope="batch")
+    if log:
+        graph.logs["reward"] = total
+    return total
+
+
+def _add_model(
+    graph: GraphDefinition, rollout: ScoredRollout, config: settings.Reward
+) -> tuple[str, tuple[Value, ...]]:
+    # A graph that scores two rollouts holds each reward model once.
+    role = next((role for role, known in graph.reward_models.items() if known == config), None)
+    if role is None:
+        count = len(graph.reward_models) + 1
+        role = config.name or ("reward" if count == 1 else f"reward_{count}")
+        options = {key: value for key, value in config.options.items() if key != "label"}
+        graph.check_new_role(role)
+        model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
+        graph.models[role] = ModelDefinition(role, model, "classifier")
+        graph.reward_models[role] = config
+    encode = partial(_classifier_input, rollout.role, role)
+    tokens, trained = graph.add_map(f"{role}_input", encode, [rollout.tokens, rollout.response], outputs=2)
+    node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
+    graph.nodes[node.name] = node
+    return role, graph.add_map(
+        f"{role}_score", partial(_pick_label, role, config.label), node.outputs, outputs=2
+    )
+
+
+def _add_function(
+    graph: GraphDefinition, rollout: ScoredRollout, config: settings.Reward
+) -> tuple[str, tuple[Value, ...]]:
+    target = getattr(config.function, "__name__", config.function if isinstance(config.function, str) else "")
+    name = (
+        config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or ("url" if config.url else "function")
+    )
+    name = graph.free_name(name + "{}")
+    graph.reward_functions[name] = config
+    compute = partial(_call_scorer, rollout.role, name)
+    scope: Any = "sample" if config.url or config.chunk_size else "batch"
+    return name, graph.add_map(name, compute, [rollout.response], outputs=2, scope=scope)
+
+
+def _samples(context: MapContext, actor: str, responses: list[np.ndarray]) -> list[scorers.RewardSample]:
+    decode = partial(context.tokenizers[actor].batch_decode, [ids.tolist() for ids in responses])
+    texts = zip(decode(skip_special_tokens=True), decode(skip_special_tokens=False), strict=True)
+    return [
+        scorers.RewardSample(context.examples[row], ids, plain, marked)
+        for (row, _), ids, (plain, marked) in zip(context.ids, responses, texts, strict=True)
+    ]
+
+
+def _call_scorer(actor: str, name: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
+    scores = context.rewards[name].score(_samples(context, actor, responses), context.step)
+    context.metrics.update({f"reward/{name}/{key}": value for key, value in scores.metrics.items()})
+    return [scores.values.tolist(), scores.failed.tolist()]
+
+
+def _classifier_input(
+    actor: str, role: str, context: MapContext, tokens: list[np.ndarray], responses: list[np.ndarray]
+) -> list[list]:
+    limit = context.specs[role].shape.max_positions or 2**31
+    if context.tokenizers[role] is context.tokenizers[actor]:
+        ids = [sequence[-limit:] for sequence in tokens]
+    else:
+        ids = scorers.classifier_ids(_samples(context, actor, responses), context.tokenizers[role], limit)
+    return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
+
+
+def _pick_label(
+    role: str, label: int | str | None, context: MapContext, outputs: list[np.ndarray]
+) -> list[list]:
+    scores = scorers.classifier_scores(outputs, context.specs[role].label_index(label))
+    return [scores.tolist(), (~np.isfinite(scores)).tolist()]
+
+
+def _total(
+    names: list[str], weights: list[float], log: bool, context: MapContext, *parts: list
+) -> list[list]:
+    scores, failed = [np.array(part) for part in parts[::2]], [np.array(part) for part in parts[1::2]]
+    if log:
+        context.metrics["reward_failures"] = int(np.sum(failed))
+    if log and len(names) > 1:
+        context.metrics.update(
+            {f"reward/{name}": mean_of_known(part) for name, part in zip(names, scores, strict=True)}
+        )
+    return [scorers.combine_scores(scores, failed, weights).tolist()]

@@ -1,0 +1,268 @@
+"""The job file: reading it, its overrides, and the experiment that it describes."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+import yaml
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from planner.hardware.cluster import HEADROOM, Cluster
+
+from . import algorithms
+from .api import Experiment
+from .blocks.arguments import SECTIONS, algorithm, model_roles, option_names
+from .cluster.discovery import local_cluster, ray_cluster
+from .data import resolve_source
+from .errors import JobError
+from .graph.builder import Graph
+from .settings import (
+    DataSettings,
+    Dtype,
+    Generation,
+    Model,
+    Reward,
+    StrictSettings,
+    WorkloadSettings,
+    parse_settings,
+    unknown_name,
+)
+from .util.user_code import load_object, user_traceback
+
+TRACKERS = ("tensorboard", "wandb", "mlflow")
+
+
+class AlgorithmSettings(StrictSettings):
+    """Its other keys are the options of the algorithm that it names."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+    name: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+class ClusterSettings(StrictSettings):
+    """The devices to plan for. What is left out is taken from the Ray cluster, or from this machine."""
+
+    nodes: PositiveInt | None = None
+    """The number of nodes."""
+    devices_per_node: PositiveInt | None = None
+    """The devices on each. Without GPUs, the default is one for each core, up to 4. CPU devices are processes that
+    share the cores, so there may be more of them than cores."""
+    device: str | dict[str, Any] | None = None
+    """`cpu`, a GPU's name such as `h100`, or a [description](planner.md#hardware)."""
+    headroom: float = pydantic.Field(default=HEADROOM, ge=0, le=0.9)
+    """The share of each GPU's memory that a plan leaves free."""
+    wait_seconds: NonNegativeFloat = 30
+    """How long to wait for the devices, at launch and after a loss. Raise it under an autoscaler."""
+    call_timeout: PositiveFloat = 1800
+    """Seconds after which a call counts as hung."""
+
+    def resolve(self, on_ray: bool = False) -> Cluster:
+        """On the Ray cluster that is connected, or else on this machine."""
+        if self.device and self.devices_per_node:
+            return Cluster(self.nodes or 1, self.devices_per_node, self.device, self.headroom)  # type: ignore[arg-type]
+        found = ray_cluster(cpu=self.device == "cpu") if on_ray else local_cluster()
+        nodes = self.nodes or (1 if self.devices_per_node else found.nodes)
+        width = self.devices_per_node or found.devices_per_node
+        return Cluster(nodes, width, self.device or found.device, self.headroom)  # type: ignore[arg-type]
+
+
+class Job(StrictSettings):
+    """A job file. The sections that hold keys of their own follow below."""
+
+    algorithm: AlgorithmSettings
+    """`name`, and [that algorithm's options](algorithms.md). A bare string is short for `name`."""
+    models: dict[str, Model]
+    """By role: `actor`, `critic` and `ref`, or `reward` to train a reward model."""
+    rewards: list[Reward] = pydantic.Field(default_factory=list)
+    """A list of rewards, which are summed. The RL algorithms need at least one."""
+    data: DataSettings = DataSettings()
+    """The training and held-out rows."""
+    generation: Generation = Generation()
+    """How responses are drawn."""
+    batch_size: PositiveInt = 16
+    """Rows of data in a step. Nothing has to divide it."""
+    steps: PositiveInt | None = None
+    """The length of the run. Batches run on from one epoch into the next."""
+    epochs: PositiveInt | None = None
+    """The length of the run in passes over the data, in place of `steps`. With neither, it is one epoch. The last
+    batch may be short."""
+    seed: NonNegativeInt = 0
+    """It fixes the row order, sampling, fresh heads and the search."""
+    dtype: Dtype = "auto"
+    """`float32`, `bfloat16` with float32 master weights, or `auto`: the first on CPUs and the second on GPUs."""
+    eval_every: NonNegativeInt | None = None
+    """Steps between evaluations on `data.eval`, beside those before the first step and after the last."""
+    checkpoint_every: NonNegativeInt | None = 100
+    """Steps between checkpoints. The last step is always saved."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+    max_restarts: NonNegativeInt = 3
+    """How often one command starts again after it has lost a worker, a node or its controller."""
+    trackers: dict[str, dict[str, Any]] = pydantic.Field(default_factory=dict)
+    """[`tensorboard`, `wandb` or `mlflow`](running.md#monitoring), as a name, a list, or options by name."""
+    output: str
+    """The run folder. By default it is `runs/` and the job file's name."""
+    cluster: ClusterSettings = ClusterSettings()
+    """The devices."""
+    workload: WorkloadSettings | None = None
+    """Lengths to plan for."""
+    plan: Literal["search", "symmetric"] | str | dict[str, Any] = "search"
+    """`search`, `symmetric`, the path of a saved plan, or [pinned calls](planner.md#pinning-calls)."""
+    replan: bool = True
+    """Whether the run may [change its plan](overlap.md#replanning) as it measures itself."""
+    streaming: bool | None = None
+    """Whether responses [stream](overlap.md#streaming) to later calls. By default they do where that gains."""
+
+    @pydantic.field_validator("trackers", mode="before")
+    @classmethod
+    def _from_names(cls, given: Any) -> Any:
+        given = [given] if isinstance(given, str) else given
+        given = dict.fromkeys(map(str, given)) if isinstance(given, list) else given
+        if not isinstance(given, Mapping):
+            return given
+        if unknown := given.keys() - set(TRACKERS):
+            raise ValueError(unknown_name("tracker", unknown.pop(), TRACKERS))
+        return {name: {} if chosen is None else chosen for name, chosen in given.items()}
+
+    def experiment(self) -> Experiment:
+        return Experiment(
+            self._graph(),
+            self.data,
+            batch_size=self.batch_size,
+            steps=self.steps,
+            epochs=self.epochs if self.steps or self.epochs else 1,
+            seed=self.seed,
+            dtype=self.dtype,
+            workload=self.workload,
+        )
+
+    def _graph(self) -> Graph:
+        name, given = self.algorithm.name, dict(self.algorithm.model_extra or {})
+        if ":" in name:
+            build = algorithm(load_object(name))
+        elif name in algorithms.__all__:
+            build = getattr(algorithms, name)
+        else:
+            raise JobError(f"algorithm.name: {unknown_name('algorithm', name, algorithms.__all__)}")
+        if misplaced := given.keys() & {*model_roles(build), *SECTIONS}:
+            raise JobError(f"algorithm: {unknown_name('key', min(misplaced), option_names(build))}")
+        if unknown := self.models.keys() - set(model_roles(build)):
+            raise JobError(f"models: {name} has an {unknown_name('role', min(unknown), model_roles(build))}")
+        takes = inspect.signature(build).parameters
+        if self.rewards and "rewards" not in takes:
+            raise JobError(f"rewards: {name} uses no rewards. Remove them.")
+        given |= {key: getattr(self, key) for key in SECTIONS if key in takes and getattr(self, key)}
+        try:
+            graph = build(**self.models, **given)
+        except JobError:
+            raise
+        except Exception as error:
+            raise JobError(
+                f"algorithm.name: {name} failed to build its graph:\n{user_traceback(error)}"
+            ) from None
+        if not isinstance(graph, Graph):
+            raise JobError(f"algorithm.name: {name} must return a Graph, but returned {graph!r:.80}.")
+        return graph
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    """Paths in the file are relative to it; `output`, and paths in overrides, to the working directory."""
+    try:
+        raw = _read_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise JobError(f"The job file {path} cannot be read: {error.strerror}.") from None
+    if not isinstance(raw, dict):
+        raise JobError(f"{path} must hold keys and values, such as `algorithm: {{name: ppo}}`.")
+    raw = _anchor(raw, path.absolute().parent, "")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key:
+            raise JobError(f"An override is dotted.key=value, but got {override!r}.")
+        _set(raw, key, _anchor(_read_yaml(text, f"The override {key}"), Path.cwd(), key))
+        if key in ("steps", "epochs"):  # either replaces the other
+            raw.pop("epochs" if key == "steps" else "steps", None)
+    raw = {key: value for key, value in raw.items() if value is not None or key == "checkpoint_every"}
+    raw["output"] = str(Path(str(raw.get("output", f"runs/{path.stem}"))).expanduser().absolute())
+    return parse_settings(Job, raw, "")
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, and reads 1e-5 as a number, which YAML 1.1 takes for text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
+                )
+            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def _read_yaml(text: str | bytes, what: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise JobError(f"{what}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise JobError(f"{what}: not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _set(raw: dict, dotted: str, value: Any) -> None:
+    here: Any = raw
+    parts = dotted.split(".")
+    for depth, part in enumerate(parts):
+        key: Any = part
+        if isinstance(here, list):
+            if not part.isdigit() or int(part) >= len(here):
+                raise JobError(
+                    f"The override {dotted}: {'.'.join(parts[:depth])} is a list of {len(here)}, counted from 0."
+                )
+            key = int(part)
+        if depth == len(parts) - 1:
+            here[key] = value
+            return
+        inner = here[key] if isinstance(here, list) else here.get(key)
+        if not isinstance(inner, dict | list):  # a short form, or nothing yet
+            short = {"algorithm": "name", "data": "train", "models": "path"}.get(parts[0])
+            here[key] = {short: inner} if short and inner is not None else {}
+        here = here[key]
+
+
+def _anchor(value: Any, folder: Path, key: str) -> Any:
+    """Makes absolute each path in the value of a dotted key."""
+    if isinstance(value, Mapping):
+        return {name: _anchor(inner, folder, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_anchor(inner, folder, f"{key}.{index}") for index, inner in enumerate(value)]
+    if not isinstance(value, str):
+        return value
+    here = folder / Path(value).expanduser()
+    if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?", key):
+        return resolve_source(value, folder)
+    if re.fullmatch(r"models\.\w+(\.path)?|rewards\.\d+\.model", key):
+        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not here.exists()
+        return value if is_hub_name else os.path.normpath(here)
+    if re.fullmatch(r"algorithm(\.name)?|rewards\.\d+\.function", key):
+        return str(here) if ".py:" in value else value
+    if key == "data.chat_template" and value.endswith(".jinja"):
+        return str(here)
+    return str(here) if key == "plan" and value not in ("search", "symmetric") else value

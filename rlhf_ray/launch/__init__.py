@@ -1,0 +1,1 @@
+"""`rlhf-ray train`: the launcher, the controller, and recovery from faults."""

@@ -1,0 +1,86 @@
+"""`rlhf-ray train`, the launcher: it finds all that is wrong with a job, holds its folder, and has it run."""
+
+import logging
+import os
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ..cluster import connection
+from ..errors import JobError, WorkerLostError
+from ..experiment.scorers import started_scorers
+from ..experiment.setup import ExperimentSetup
+from ..jobfile import Job
+from ..output.run_folder import RunFolder, job_identity
+from . import trackers
+from .controller import LaunchSpec, run_attempt
+from .link import Progress
+from .restarts import gave_up, stopping_on_sigterm
+
+log = logging.getLogger(__name__)
+
+
+def launch(job: Job, progress: Progress) -> None:
+    environment = dict(os.environ)  # the user's own: an embedded Ray changes it
+    folder = RunFolder(Path(job.output))
+    folder.refuse_temporary()
+    trackers.refuse_missing(job.trackers)
+    if os.environ.get("RAY_ADDRESS", "").startswith("ray://"):
+        raise JobError(
+            "RAY_ADDRESS is a Ray Client's, but `train` must run on a node of the cluster. Submit it with "
+            "`ray job submit -- rlhf-ray train ...`."
+        )
+    setup = job.experiment().setup
+    setup.check()
+    with started_scorers(setup):
+        pass  # they load, and fit the data's columns
+    with ExitStack() as stack:
+        if external := connection.is_external():
+            stack.enter_context(connection.connected())
+        cluster = job.cluster.resolve(on_ray=external)
+        connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
+        plan = setup.plan(cluster, job.plan, job.streaming)
+        connection.refuse_beyond_this_machine(cluster, plan.devices[-1])
+        stack.enter_context(folder.claimed(job_identity(job, setup.train.fingerprint)))
+        log.info(
+            "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"
+        )
+        stack.callback(_report, folder)
+        stack.enter_context(connection.connected())
+        launch_spec = LaunchSpec.of(job, setup, plan)
+        if not external:
+            with connection.environment_with({"HOME": environment.get("HOME", str(Path.home()))}):
+                _control_here(launch_spec, setup, progress)
+            return
+        # Ray Train takes seconds to import, which wrong input need not wait for.
+        from .supervisor import supervise
+
+        supervise(launch_spec, environment, progress)
+
+
+def _control_here(launch_spec: LaunchSpec, setup: ExperimentSetup, progress: Progress) -> None:
+    """An embedded Ray ends with this process anyway, and Ray Train's own would take longer to start than it."""
+    limit, stop = launch_spec.job.max_restarts, threading.Event()
+
+    def show(metrics: dict[str, float], last: int) -> None:
+        with suppress(OSError, SystemExit):  # nobody reads it any more: rich exits on that
+            progress(metrics, last)
+
+    with stopping_on_sigterm(stop.set):
+        for restarts in range(limit + 1):
+            try:
+                return run_attempt(launch_spec, show, stop.is_set, restarts, setup=setup)
+            except WorkerLostError as error:
+                if restarts == limit:
+                    raise gave_up(restarts, limit, error) from None
+                log.warning("%s", str(error).splitlines()[0])
+                log.warning("Restart %d of at most %d.", restarts + 1, limit)
+
+
+def _report(folder: RunFolder) -> None:
+    """Also of a run that failed, whose own error must not be hidden by a full disk."""
+    from ..report import write_report
+
+    with suppress(OSError):
+        if folder.metrics():
+            write_report(folder.path)

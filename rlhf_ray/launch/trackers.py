@@ -1,0 +1,129 @@
+"""Copies each line of metrics to TensorBoard, Weights & Biases or MLflow."""
+
+import importlib.util
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ..errors import JobError
+from ..jobfile import Job
+from ..output.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+
+class TensorBoard:
+    library = "tensorboardX"
+
+    def __init__(self, job: Job, folder: RunFolder, step: int, **options: Any) -> None:
+        from tensorboardX import SummaryWriter
+
+        # TensorBoard hides what an earlier attempt wrote from `purge_step` on.
+        defaults = {"logdir": str(folder.path / "tensorboard"), "flush_secs": 10}
+        self._writer = SummaryWriter(**defaults | options, purge_step=step + 1 if step else 0)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    library = "wandb"
+
+    def __init__(self, job: Job, folder: RunFolder, step: int, **options: Any) -> None:
+        import wandb
+
+        defaults = {"project": "rlhf-ray", "name": folder.path.name, "id": folder.id, "dir": folder.path}
+        self._run = wandb.init(**{"resume": "allow", "config": _settings(job)} | defaults | options)
+        # Its own counter may never go back, as ours does after a restart.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class MLflow:
+    library = "mlflow"
+
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        step: int,
+        tracking_uri: str | None = None,
+        experiment: str = "rlhf-ray",
+    ) -> None:
+        import mlflow
+
+        client = self._client = mlflow.MlflowClient(tracking_uri)
+        known = client.get_experiment_by_name(experiment)
+        parent = known.experiment_id if known else client.create_experiment(experiment)
+        earlier = client.search_runs([parent], f"tags.rlhf_ray_id = '{folder.id}'")
+        tags = {"rlhf_ray_id": folder.id}
+        run = earlier[0] if earlier else client.create_run(parent, tags=tags, run_name=folder.path.name)
+        self._id, self._metric = run.info.run_id, mlflow.entities.Metric
+        client.update_run(self._id, "RUNNING")
+        self._pending: Any = None
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        now = round(time.time() * 1000)
+        batch = [self._metric(name, value, now, step) for name, value in metrics.items()]
+        self._pending = self._client.log_batch(self._id, batch, synchronous=False)
+
+    def close(self) -> None:
+        if self._pending:
+            self._pending.wait()
+        self._client.set_terminated(self._id)
+
+
+KINDS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
+
+
+def refuse_missing(names: Iterable[str]) -> None:
+    for name in names:
+        library = KINDS[name].library
+        if importlib.util.find_spec(library) is None:
+            raise JobError(f"trackers: {name} needs a library that is missing. Run `pip install {library}`.")
+
+
+class Trackers:
+    """A tracker that fails is dropped with a warning, and the run goes on. With `strict`, each must start."""
+
+    def __init__(self, job: Job, folder: RunFolder, step: int, strict: bool) -> None:
+        self._open = {}
+        for name, options in job.trackers.items():
+            try:
+                self._open[name] = KINDS[name](job, folder, step, **options)
+            except Exception as error:
+                if strict:
+                    self.close()
+                    raise JobError(f"trackers: {name} did not start: {error}") from None
+                log.warning("%s did not start, and the run goes on without it: %s", name, error)
+
+    def log(self, line: Mapping[str, float]) -> None:
+        metrics = {name: value for name, value in line.items() if name != "step" and math.isfinite(value)}
+        for name, tracker in list(self._open.items()):
+            try:
+                tracker.log(int(line["step"]), metrics)
+            except Exception as error:
+                log.warning("%s failed, and the run goes on without it: %s", name, error)
+                del self._open[name]
+
+    def close(self) -> None:
+        for tracker in self._open.values():
+            with suppress(Exception):
+                tracker.close()
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    """Without a reward's URL and arguments, which may hold a secret."""
+    return job.model_dump(mode="json", exclude_none=True, exclude={"trackers", "rewards"})

@@ -1,0 +1,74 @@
+"""The two ways to run a model: our own decoder for a known family, or transformers' forward pass."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from planner.geometry.layout import Layout
+
+from .collectives import CommGroup
+from .decoder import PipelineStage
+from .spec import ModelSpec
+from .stock import StockModel
+
+LocalModel = PipelineStage | StockModel
+
+
+class ModelBackend(Protocol):
+    packs_sequences: bool  # it takes them end to end, with shared prefixes once; otherwise they are padded
+    loads_weights: bool  # `build` gives them their values; otherwise they are read piece by piece
+
+    def build(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Callable[[LocalModel], None],
+    ) -> LocalModel:
+        """A rank's part of the model. It calls `shard` before any weight takes memory on the device."""
+
+
+class DecoderBackend:
+    packs_sequences, loads_weights = True, False
+
+    def build(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Callable[[LocalModel], None],
+    ) -> LocalModel:
+        model = PipelineStage(spec, layout, rank, tp, dtype, device)
+        shard(model)
+        return model.to_empty(device=device)
+
+
+class StockBackend:
+    packs_sequences, loads_weights = False, True
+
+    def build(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Callable[[LocalModel], None],
+    ) -> LocalModel:
+        model = StockModel.load(spec, dtype)
+        for parameter in model.parameters():  # they may be mapped from the file
+            parameter.data = parameter.data.to(dtype=dtype, copy=True).contiguous()
+        shard(model)
+        return model.to(device)
+
+
+def backend_for(spec: ModelSpec) -> ModelBackend:
+    return DecoderBackend() if spec.shape.splittable else StockBackend()

@@ -1,0 +1,73 @@
+"""From a model's config.json to its spec. For a known family this loads neither torch nor transformers."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from planner.errors import PlanError
+from planner.shapes.model import ModelShape, why_stock
+
+from ..errors import JobError
+from .files import read_config
+from .spec import HeadKind, LoraSpec, ModelSpec
+
+
+def describe_model(
+    path: str,
+    *,
+    head: HeadKind,
+    seed: int = 0,
+    lora: LoraSpec | None = None,
+    trust_remote_code: bool = False,
+    balance_coef: float | None = None,
+    stock: bool = False,
+) -> ModelSpec:
+    """Describe a folder or Hub model from its config.json alone.
+
+    A "value" head has one output, and is the checkpoint's own if that is a one-label classifier. `stock` asks
+    for the stock forward pass. By default the load-balancing loss is on where transformers would add it.
+    """
+    path = str(Path(path).resolve()) if Path(path).is_dir() else str(path)
+    config = read_config(path)
+    names = _label_names(config)
+    if head == "classifier" and not names:
+        raise JobError(
+            f"Model {path} is not a sequence classifier, so its scores would come from a random head. "
+            "Give a trained reward model, such as the export of a reward_model job."
+        )
+    fresh = head == "value" and len(names) != 1
+    names = () if head == "lm" else ("LABEL_0",) if fresh else names
+    reason = why_stock(config)
+    if stock or (trust_remote_code and config.get("auto_map")):
+        reason = reason or ("the job asks for that" if stock else "it brings its own code")
+    rank, targets = (lora.rank, tuple(lora.targets)) if lora else (0, ())
+    try:
+        shape = ModelShape.from_config(config, len(names), rank, () if reason else targets)
+    except PlanError as error:
+        raise JobError(f"Model {path}: {error}") from None
+    if balance_coef is None:
+        balance_coef = (
+            config.get("router_aux_loss_coef", 0.001) if config.get("output_router_logits") else 0.0
+        )
+    spec = ModelSpec(
+        path, shape, json.dumps(config), head, fresh, seed, lora, balance_coef, trust_remote_code, names
+    )
+    if reason is None:
+        return spec
+    from .stock import list_tensors
+
+    notice = f"{path} runs on its stock forward pass, data-parallel only, because {reason}."
+    if balance_coef and shape.experts:
+        notice += " It gets no load-balancing loss."
+    shape = replace(shape, splittable=False, lora_targets=targets, stock_tensors=list_tensors(spec))
+    return replace(spec, shape=shape, notice=notice, balance_coef=0.0)
+
+
+def _label_names(config: dict[str, Any]) -> tuple[str, ...]:
+    """The labels of a sequence classifier; none for any other model."""
+    classes = [*(config.get("architectures") or ()), *(config.get("auto_map") or ())]
+    if not any(name.endswith("ForSequenceClassification") for name in classes):
+        return ()
+    labels = config.get("id2label") or {n: f"LABEL_{n}" for n in range(config.get("num_labels", 2))}
+    return tuple(str(labels[key]) for key in sorted(labels, key=int))

@@ -1,0 +1,48 @@
+"""A GPU kernel that may be missing or wrong on a machine, and so is tried before it is trusted."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from planner.hardware.profiles import FAST_PATHS
+
+log = logging.getLogger(__name__)
+
+KernelCheck = Callable[[torch.device], None]
+
+
+class FastPath:
+    """One of the planner's `FAST_PATHS`, with a check that compares it with the plain path and raises.
+
+    `verdicts` says by device whether it runs. The meta device stands for a GPU on which all of them work.
+    """
+
+    def __init__(self, name: str, check: KernelCheck) -> None:
+        self.name, self.check = name, check
+        self.verdicts = {torch.device("cpu"): False, torch.device("meta"): True}
+
+    def usable(self, device: torch.device) -> bool:
+        if device not in self.verdicts:
+            self.verdicts[device] = True  # so that the check takes the path
+            try:
+                with torch.inference_mode(False), torch.enable_grad():
+                    self.check(device)
+            except torch.OutOfMemoryError:
+                del self.verdicts[device]
+                raise
+            except Exception as error:  # compilers and drivers raise many kinds
+                self.give_up(device, error)
+        return self.verdicts[device]
+
+    def give_up(self, device: torch.device, error: Exception) -> None:
+        self.verdicts[device] = False
+        reason = " ".join(str(error).split())[:300]
+        log.warning(
+            "%s does not work on %s, so %s. %s: %s",
+            self.name,
+            device,
+            FAST_PATHS[self.name],
+            type(error).__name__,
+            reason,
+        )

@@ -1,0 +1,89 @@
+"""The Ray actor that owns one device."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import ray
+import torch
+
+from ..engines.allocator import keep_freed_memory
+from ..errors import RunError
+from ..graph.columns import from_tables, to_table
+from ..models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths
+from ..util.imports import without_collections
+from . import calls, health
+from .deployment import Deployment
+from .model_worker import ModelWorker, TaskReport
+from .vllm_replica import VllmReplica
+from .world import ProcessWorld, Rendezvous
+
+
+class Worker(ModelWorker):
+    """A synchronous actor: it runs its tasks one at a time, in the order that the driver sent them."""
+
+    def __init__(self, number: int) -> None:
+        gpu = next(map(str, ray.get_gpu_ids()), None)
+        # Counting GPUs does not start CUDA, which on a broken one may hang. That is left to the check.
+        cuda = gpu is not None and torch.cuda.device_count() > 0
+        device = torch.device("cuda", gpu_index(gpu)) if gpu and cuda else torch.device("cpu")
+        if not cuda:
+            keep_freed_memory()
+        address = ray.util.get_node_ip_address()
+        self._place = f"GPU {gpu} of {address}" if cuda else f"on {address}"
+        super().__init__(number, ProcessWorld(address, device), partial(VllmReplica, device=device, gpu=gpu))
+        gc.freeze()  # a full collection would otherwise walk all of torch, and stall every peer meanwhile
+
+    def __repr__(self) -> str:
+        return f"device {self.number}"
+
+    def describe(self) -> tuple[str, str]:
+        """The type of its device, and where an operator finds that."""
+        return self._device.type, self._place
+
+    def check_device(self) -> int | None:
+        """Gives a GPU's bytes."""
+        try:
+            return health.check_device(self._device)
+        except RuntimeError as error:
+            raise RunError(f"device {self.number} ({self._place}) is broken: {error}") from None
+
+    def check_link(self, pairs: Sequence[tuple[int, int]]) -> str | None:
+        return health.check_link([(self.ranks[a], self.ranks[b]) for a, b in pairs], self._device)
+
+    def deploy(self, deployment: Deployment, threads: int) -> None:
+        with without_collections():  # a stock model imports transformers
+            super().deploy(deployment, threads)
+
+    def connect(self) -> None:
+        self._world.connect()
+
+    def lacking(self, avoid: Sequence[str]) -> tuple[str, ...]:
+        """The fast paths that its GPU does not take, after it has switched off those to `avoid`."""
+        for name in avoid:
+            FAST_PATH_BY_NAME[name].verdicts[self._device] = False
+        return missing_fast_paths(self._device)
+
+    def host_rendezvous(self) -> Rendezvous:
+        return self._world.host_rendezvous(Path(ray.get_runtime_context().get_temp_dir()))
+
+    def call(self, request: calls.CallRequest, *tables: pa.Table) -> Iterator[TaskReport | pa.Table]:
+        """For each chunk a report and then, if it has one, a table."""
+        start = time.time()
+        columns = from_tables(tables, [value.key for value in request.node.inputs])
+        for metrics, results in self.run(request, columns):
+            table, end = to_table(results) if results else None, self._now()
+            yield TaskReport(self.number, start, end, table is not None, metrics)
+            if table is not None:
+                yield table
+            start = end
+
+
+def gpu_index(gpu: str) -> int:
+    """torch's number for the GPU with that id in Ray. Ray may be set to leave all of a node's GPUs visible."""
+    visible = [id.strip() for id in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return visible.index(gpu) if gpu in visible else int(gpu)

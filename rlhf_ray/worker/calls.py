@@ -1,0 +1,194 @@
+"""What a worker does for one call: from columns to an engine's arguments, and back."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from planner.dataflow.streaming import finished_share
+from planner.geometry.layout import Placement
+
+from ..engines.infer import infer as run_forward
+from ..engines.messages import Objective, Outputs, Response, SamplingParams, TokenBatch
+from ..engines.replica import Replica
+from ..engines.training.trainer import Trainer
+from ..graph.columns import Columns, align_samples, collate, mean_of_known
+from ..graph.nodes import GenerateNode, InferNode, SampleId, TrainNode, Value
+from ..models.devices import upload
+
+# An engine on one rank: responses as they end, given prompts, samples per prompt and each sample's key.
+GenerateFunction = Callable[[Sequence[np.ndarray], int, np.ndarray, SamplingParams], Iterator[Response]]
+
+GAP_ROWS = 2
+
+
+@dataclass(frozen=True)
+class CallRequest:
+    """One call in one step."""
+
+    node: GenerateNode | InferNode | TrainNode
+    sampling: SamplingParams | None  # of the call itself, or of the one that drew its sequences
+    stream: str = ""  # names the random stream: the seed, and training or evaluation
+    position: int = 0  # of the batch's first row in that stream
+    lr: float = 0.0
+    chunks: int = 1  # in which a generate call returns its responses
+
+
+def run_generate(
+    draw: GenerateFunction, request: CallRequest, columns: Columns, share: float
+) -> Iterator[Columns]:
+    """Yields every chunk, empty or not. `share` is how much of the batch this rank returns, roughly."""
+    node = request.node
+    assert isinstance(node, GenerateNode) and request.sampling
+    ids, (prompts,) = align_samples(columns, [node.prompts])
+    samples = node.generation.samples_per_prompt
+    keys = sample_keys(f"{request.stream}/{node.name}", [request.position + row for row, _ in ids], samples)
+    quotas = [
+        finished_share(chunk, request.chunks) * share * len(keys) for chunk in range(request.chunks - 1)
+    ]
+    if not share:  # the driver waits for every rank's chunk, and must not wait for those of a mere helper
+        yield from ({} for _ in quotas)
+        quotas = []
+    results: Columns = {}
+    for count, response in enumerate(draw(prompts, samples, keys, request.sampling), 1):
+        row, sample = divmod(response.index, samples)
+        tokens = np.concatenate([prompts[row], response.tokens])
+        fields = {
+            "tokens": tokens,
+            "trained": np.arange(len(tokens)) >= len(prompts[row]),
+            "response": response.tokens,
+            "logprobs": response.logprobs,
+            "kept": response.kept,
+            "truncated": response.truncated,
+        }
+        for name, entry in fields.items():
+            if entry is not None:
+                results.setdefault(node.output(name).key, {})[ids[row][0], sample] = entry
+        if quotas and count >= quotas[0]:
+            yield results
+            results, quotas = {}, quotas[1:]
+    yield from [results, *({} for _ in quotas)]
+
+
+def sampler_gap(
+    replica: Replica, placement: Placement, request: CallRequest, drawn: Columns
+) -> dict[str, float]:
+    """`logprob_gap` for lagging generation, whose weights the trainer no longer has.
+
+    The trainer's forward pass runs here instead, on the first rows' first samples.
+    """
+    node = request.node
+    assert isinstance(node, GenerateNode)
+    fields = [drawn.get(node.output(name).key, {}) for name in ("tokens", "trained", "logprobs", "kept")]
+    mine = {id: [field.get(id) for field in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
+    probes = sorted(item for part in replica.mesh.all.gather_objects(mine) for item in part.items())
+    tokens, trained, logprobs, kept = zip(*(entries for _, entries in probes), strict=True)
+    sequences = TokenBatch(
+        tokens, trained, np.arange(len(tokens)), request.sampling, None if kept[0] is None else kept
+    )
+    gaps = [
+        abs(ours - logprobs[index])
+        for index, ours in run_forward(replica, sequences, "logprobs", placement).items()
+    ]
+    return {
+        "logprob_gap": mean_of_known(gap for part in replica.mesh.all.gather_objects(gaps) for gap in part)
+    }
+
+
+def run_infer(replica: Replica, placement: Placement, request: CallRequest, columns: Columns) -> Columns:
+    node = request.node
+    assert isinstance(node, InferNode)
+    ids, entries = align_samples(columns, node.inputs)
+    sequences = _sequences(request, ids, dict(zip(node.inputs, entries, strict=True)))
+    outputs = run_forward(replica, sequences, node.output, placement, base_only=node.base_only)
+    return {node.outputs[0].key: {ids[index]: output for index, output in outputs.items()}} if outputs else {}
+
+
+def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[str, float]:
+    """Returns metrics averaged over the updates, but for counts, and the gap at the weights that sampled."""
+    node = request.node
+    assert isinstance(node, TrainNode)
+    ids, entries = align_samples(columns, node.inputs)
+    updates = []
+    for members in split_minibatches(ids, node.minibatches, split_groups=node.unit != "group") * node.epochs:
+        inputs = {
+            value: [column[i] for i in members] for value, column in zip(node.inputs, entries, strict=True)
+        }
+        sequences = _sequences(request, [ids[i] for i in members], inputs)
+        objective = _objective(node, inputs)
+        if objective.needed is not None and not objective.needed.any():
+            objective = replace(objective, needed=np.arange(len(members)) == 0)  # so that there are metrics
+        updates.append(trainer.update(sequences, objective, request.lr))
+    metrics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
+    for name in ("skipped", "nonfinite"):
+        metrics[f"{name}_updates"] = round(metrics.pop(name) * len(updates))
+    if "logprob_gap" in metrics:
+        metrics["logprob_gap"] = updates[0]["logprob_gap"]
+    return metrics | {"lr": request.lr}
+
+
+def sample_keys(stream: str, positions: list[int], samples: int) -> np.ndarray:
+    """A sample's randomness comes from who it is, never from where it runs."""
+    names = (f"{stream}/{position}/{sample}".encode() for position in positions for sample in range(samples))
+    return np.frombuffer(
+        b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names), "<u8"
+    ).copy()
+
+
+def split_minibatches(ids: list[SampleId], count: int, split_groups: bool) -> list[np.ndarray]:
+    """Consecutive runs of rows, as even as can be; of samples, where there are fewer rows than mini-batches."""
+    rows = np.array([row for row, _ in ids])
+    distinct = np.unique(rows)
+    if split_groups and len(distinct) < count:
+        return np.array_split(np.arange(len(ids)), min(count, len(ids)))
+    return [np.flatnonzero(np.isin(rows, run)) for run in np.array_split(distinct, min(count, len(distinct)))]
+
+
+def loss_terms(
+    node: TrainNode, outputs: Outputs, arguments: Mapping[str, list]
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Calls the algorithm's loss, and checks that it gives one term per unit."""
+    tensors = {name: _to(collate(entries), outputs.mask.device) for name, entries in arguments.items()}
+    returned = node.loss(outputs, **tensors)
+    loss, metrics = returned if isinstance(returned, tuple) else (returned, {})
+    samples, tokens = outputs.mask.shape
+    groups = samples // node.sequences.tokens.per_row
+    wanted = {"token": (samples, tokens), "sample": (samples,), "group": (groups,)}[node.unit]
+    if tuple(loss.shape) != wanted:
+        raise ValueError(
+            f"the loss returned the shape {list(loss.shape)}, but with unit={node.unit!r} it must return one "
+            f"term per {node.unit}, here {list(wanted)}. The mean is taken for it, over the whole mini-batch."
+        )
+    return loss, dict(metrics)
+
+
+def _sequences(request: CallRequest, ids: list[SampleId], inputs: Mapping[Value, list]) -> TokenBatch:
+    assert not isinstance(request.node, GenerateNode)
+    handle = request.node.sequences
+    kept = inputs[handle.kept] if handle.kept else None
+    groups = np.array([row for row, _ in ids])
+    return TokenBatch(inputs[handle.tokens], inputs[handle.trained], groups, request.sampling, kept)
+
+
+def _objective(node: TrainNode, inputs: Mapping[Value, list]) -> Objective:
+    def terms(indices: np.ndarray, outputs: Outputs) -> tuple[torch.Tensor, dict]:
+        def pick(value: Value) -> list:
+            return [inputs[value][index] for index in indices]
+
+        loss, metrics = loss_terms(
+            node, outputs, {name: pick(value) for name, value in node.arguments.items()}
+        )
+        if node.sampled_logprobs and outputs.logprobs is not None:
+            sampled = _to(collate(pick(node.sampled_logprobs)), outputs.mask.device)
+            metrics["logprob_gap"] = (outputs.logprobs.detach() - sampled).abs()
+        return loss, metrics
+
+    needed = None if node.needed is None else np.array([np.any(entry) for entry in inputs[node.needed]])
+    return Objective(terms, node.unit, needed, node.skip)
+
+
+def _to(collated: torch.Tensor | list, device: torch.device) -> Any:
+    return upload(collated, device) if isinstance(collated, torch.Tensor) else collated

@@ -1,0 +1,90 @@
+"""One worker's share of a checkpoint: a safetensors file of boxes, each named by where it belongs.
+
+A key is `part|tensor|start:stop,start:stop`, in the logical tensor, so any layout can read what any other wrote.
+"""
+
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from planner.geometry.shards import ShardPiece
+from planner.geometry.transfer import match_pieces
+
+from .reallocate import box_view
+
+
+def write_state(
+    path: Path, state: Mapping[str, Mapping[str, Tensor]], pieces: Sequence[ShardPiece]
+) -> dict[str, Any]:
+    """Returns the file's entry in the manifest."""
+    boxes = {
+        _key(part, piece): box_view(tensors[piece.tensor], piece.at, _size(piece)).cpu().contiguous()
+        for part, tensors in state.items()
+        for piece in pieces
+    }
+    save_file(boxes, path)
+    return seal_file(path)
+
+
+def seal_file(path: Path) -> dict[str, Any]:
+    """Flushes a file to its disk, and describes it so that damage will show."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return {"name": path.name, "bytes": path.stat().st_size, "crc32": _checksum(path)}
+
+
+def is_intact(folder: Path, entry: Mapping[str, Any]) -> bool:
+    path = folder / entry["name"]
+    return path.is_file() and path.stat().st_size == entry["bytes"] and _checksum(path) == entry["crc32"]
+
+
+@torch.no_grad()
+def read_state(
+    paths: Sequence[str], wanted: Sequence[ShardPiece], state: Mapping[str, Mapping[str, Tensor]]
+) -> None:
+    """Fills `state` in place, reading only the boxes that overlap `wanted`."""
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+        keys = [(file, key) for file in files for key in file.keys() if key.startswith("weights|")]  # noqa: SIM118
+        stored = [(file, _piece(key)) for file, key in keys]
+        for route in match_pieces(
+            {index: [piece] for index, (_, piece) in enumerate(stored)}, {-1: wanted}, 1
+        ):
+            file, piece = stored[route.source]
+            box = tuple(slice(at, at + size) for at, size in zip(route.source_at, route.size, strict=True))
+            for part, tensors in state.items():
+                box_view(tensors[route.tensor], route.target_at, route.size).copy_(
+                    file.get_slice(_key(part, piece))[box]
+                )
+
+
+def _key(part: str, piece: ShardPiece) -> str:
+    return f"{part}|{piece.tensor}|{','.join(f'{start}:{stop}' for start, stop in piece.box)}"
+
+
+def _piece(key: str) -> ShardPiece:
+    _, tensor, spans = key.split("|")
+    box = tuple(
+        (int(start), int(stop)) for start, stop in (span.split(":") for span in spans.split(",") if span)
+    )
+    return ShardPiece(tensor, box, (0,) * len(box))
+
+
+def _size(piece: ShardPiece) -> list[int]:
+    return [stop - start for start, stop in piece.box]
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,173 @@
+"""A worker's side of vLLM: the engine actor on its device, which it starts, fills, asks and sends to sleep.
+
+The workers of one DP replica share one engine, and the first of them owns it, so it ends when they do.
+"""
+
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Listener
+from typing import Any
+
+import numpy as np
+import ray
+import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from torch import Tensor
+
+from planner.dataflow import tasks
+from planner.engines import vllm
+from planner.hardware.cluster import format_devices
+
+from ..engines.batching import generation_share
+from ..engines.generation.protocol import GenerationRequest
+from ..engines.messages import Response, SamplingParams
+from ..engines.vllm.engine import VllmEngine, VllmSettings
+from ..engines.vllm.weights import send_weights
+from ..errors import RunError, WorkerLostError
+from ..models.collectives import CommGroup
+
+ERROR_SECONDS = 5.0  # how long an engine may take to say why it hung up
+
+
+class VllmReplica:
+    """This device's part in one engine. All workers of the engine call each method, but for `sleep`."""
+
+    def __init__(
+        self,
+        settings: VllmSettings,
+        devices: range,
+        peers: CommGroup,
+        threads: int,
+        timeout: float,
+        *,
+        device: torch.device,
+        gpu: str | None,
+    ) -> None:
+        self.settings, self.devices, self.peers = settings, devices, peers
+        self._device, self._timeout, self._awake = device, timeout, True
+        self.failed = False
+        # The folder is private to this user, and is gone once the two ends have met.
+        with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights", "AF_UNIX") as listener:
+            offer = (listener.address, gpu, uuid.uuid4().hex[:6])
+            addresses, gpus, tags = zip(*peers.gather_objects(offer), strict=True)
+            name = f"vLLM {tags[0]} devices {format_devices(devices)}"
+            with self._together("start"):
+                if self._leads:
+                    self._actor = _spawn(name)
+                    visible = list(gpus) if device.type == "cuda" else []
+                    self._get(self._actor.start.remote(settings, list(addresses), visible, threads))
+            if not self._leads:
+                self._actor = ray.get_actor(name)
+            self._connection = listener.accept()
+
+    def generate(
+        self,
+        prompts: Sequence[np.ndarray],
+        samples: int,
+        keys: np.ndarray,
+        sampling: SamplingParams,
+        replica: tasks.ReplicaSpec,
+    ) -> Iterator[Response]:
+        """As `builtin.generate`: every worker exhausts the iterator, and the first yields its replica's share."""
+        self._take_device()
+        with self._together("generate"):
+            if self._leads:
+                layout = replica.layout
+                number = layout.coordinates(replica.devices.index(self.devices[0])).dp
+                share = generation_share(
+                    prompts, samples, lambda _: sampling.max_new_tokens, layout.dp, number
+                )
+                requests = [
+                    GenerationRequest(prompt, ids, [int(keys[n]) for n in ids], sampling)
+                    for prompt, ids in share
+                ]
+                for ended in self._actor.generate.remote(requests):
+                    yield from self._get(ended)
+
+    def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:
+        self._take_device()
+        with self._together("wake"):
+            if self._leads:
+                self._get(self._actor.prepare_update.remote())
+        with self._together("take new weights"):
+            update, spec = self._actor.update.remote() if self._leads else None, self.settings.spec
+            try:
+                send_weights(
+                    self._connection,
+                    spec,
+                    vllm.weight_buckets(spec.shape, dtype.itemsize),
+                    gather,
+                    dtype=dtype,
+                    device=self._device,
+                    timeout_seconds=self._timeout,
+                )
+            except (EOFError, OSError):
+                with suppress(ray.exceptions.GetTimeoutError):
+                    ray.get([update] if update else [], timeout=ERROR_SECONDS)
+                raise
+            if update:
+                self._get(update)
+
+    def sleep(self) -> None:
+        """Any one worker may ask for this, since all of them leave the engine's other methods together."""
+        if self._awake:
+            try:
+                self._get(self._actor.sleep.remote())
+            except ray.exceptions.RayError as error:
+                raise self._failure("sleep", _describe(error)) from None
+            self._awake = False
+
+    def close(self) -> None:
+        """Waits for the memory, which whatever comes next may need."""
+        with suppress(RunError):
+            self.sleep()
+        self._connection.close()
+        ray.kill(self._actor)
+
+    @property
+    def _leads(self) -> bool:
+        return self.peers.rank == 0
+
+    def _take_device(self) -> None:
+        """The engine may wake only once each of its workers has ended its last task, and freed its memory."""
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.peers.gather_objects(None)
+        self._awake = True
+
+    @contextmanager
+    def _together(self, what: str) -> Iterator[None]:
+        """All workers leave the block at once, and if one fails then all do."""
+        problem = None
+        try:
+            yield
+        except (ray.exceptions.RayError, EOFError, OSError) as error:
+            problem = _describe(error)
+        if problem := next(filter(None, self.peers.gather_objects(problem)), None):
+            raise self._failure(what, problem)
+
+    def _failure(self, what: str, problem: str) -> RunError:
+        self.failed, self._awake = True, False
+        if hasattr(self, "_actor"):
+            ray.kill(self._actor)
+        kind = RunError if what == "start" else WorkerLostError  # only the latter is worth another try
+        return kind(f"The vLLM engine on devices {format_devices(self.devices)} failed to {what}: {problem}")
+
+    def _get(self, ref: ray.ObjectRef) -> Any:
+        return ray.get(ref, timeout=self._timeout)
+
+
+def _spawn(name: str) -> Any:
+    """The workers hold the devices already, so the engine claims nothing."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    return ray.remote(VllmEngine).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"{error.cause!r:.200}\n{error}"
+    if isinstance(error, TimeoutError):
+        return f"{error}. If it needs that long, raise cluster.call_timeout."
+    return f"its process died, perhaps for lack of memory.\n{error}"

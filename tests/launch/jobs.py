@@ -1,0 +1,104 @@
+"""A small PPO job in files, as a user would write it, and ways to run it and to read what it leaves."""
+
+import json
+import time
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import yaml
+from safetensors.torch import load_file
+
+from rlhf_ray.jobfile import load_job
+from rlhf_ray.launch.controller import LaunchSpec, run_attempt
+from rlhf_ray.output.run_folder import RunFolder, job_identity
+
+from .. import harness
+
+CALLS = ("actor_gen", "ref_inf", "critic_inf", "actor_train", "critic_train")
+STEPS = 6  # three epochs
+
+# A test stops the run inside a step by making the file hold-<step>, and learns from at-<step> that it is there.
+REWARD = """
+import time
+from pathlib import Path
+
+def score(completions, trainer_state, **_):
+    gates, step = Path({gates!r}), trainer_state.global_step + 1
+    (gates / f"at-{{step}}").touch()
+    while (gates / f"hold-{{step}}").exists():
+        time.sleep(0.05)
+    if (gates / "broken").exists():
+        raise KeyError("a slip in the reward")
+    return [sum(letter in "aeiou" for letter in text) + 0.1 * len(text) for text in completions]
+"""
+# The workers can run this loss only if the file reaches them.
+ALGORITHM = """
+import dataclasses
+import rlhf_ray as rr
+
+def build(actor, critic, rewards, generation):
+    graph = rr.algorithms.ppo(actor, rewards, generation, critic, kl_target=0.01, kl_horizon=10)
+    node = graph.definition.nodes["critic_train"]
+    graph.definition.nodes[node.name] = dataclasses.replace(node, loss=lambda *args, **more: node.loss(*args, **more))
+    return graph
+"""
+
+
+def write(folder, models):
+    """Returns the job file. The gates are in `folder`, and the job's own files in a folder below it."""
+    files = folder / "job"
+    files.mkdir()
+    (files / "reward.py").write_text(REWARD.format(gates=str(folder)))
+    (files / "algorithm.py").write_text(ALGORITHM)
+    (files / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in harness.PROMPTS))
+    job = {
+        "algorithm": "algorithm.py:build",
+        "models": {"actor": {"path": models.actor, **harness.OPTIMIZER}, "critic": dict(harness.OPTIMIZER)},
+        "rewards": [{"function": "reward.py:score", "timeout": 500}],
+        "data": {"train": "rows.jsonl"},
+        "generation": harness.GENERATION,
+        "batch_size": 4,
+        "steps": STEPS,
+        "checkpoint_every": 2,
+        "cluster": {"nodes": 2, "devices_per_node": 2, "device": "cpu"},
+        "plan": {name: {"devices": [0]} for name in CALLS},
+        "output": str(folder / "run"),
+    }
+    (files / "job.yaml").write_text(yaml.safe_dump(job))
+    return files / "job.yaml"
+
+
+def orders(file, **changes):
+    job = load_job(file, [f"{key}={json.dumps(value)}" for key, value in changes.items()])
+    experiment = job.experiment()
+    plan = experiment.plan(job.cluster.resolve(), job.plan)
+    experiment.setup.check()
+    return LaunchSpec.of(job, experiment.setup, plan)
+
+
+def run(given, pool, stop_after=None):
+    """The controller, in this process. Returns the steps that it took."""
+    taken, folder = [], RunFolder(Path(given.job.output))
+    with folder.claimed(job_identity(given.job, given.inputs.train.fingerprint)):
+        run_attempt(given, lambda line, _: taken.append(line["step"]), lambda: stop_after in taken, pool=pool)
+    return taken
+
+
+def result(output):
+    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    samples = [row for file in sorted(output.glob("samples/*")) for row in pq.read_table(file).to_pylist()]
+    weights = {file.parent.name: load_file(file) for file in output.glob("export/*/*.safetensors")}
+    assert weights.keys() == {"actor", "critic"}
+    return harness.Result(lines, samples, weights)
+
+
+def checkpoints(output):
+    return sorted(path.name for path in (output / "checkpoints").iterdir())
+
+
+def wait_for(condition, explain=str, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.2)
+    return found

@@ -1,0 +1,66 @@
+"""One run, in which a worker is killed in each kind of task, and another hangs."""
+
+import importlib
+import itertools
+import os
+import signal
+from contextlib import closing
+
+import pytest
+
+from rlhf_ray.driver.pool import WorkerPool
+from rlhf_ray.errors import WorkerLostError
+
+from .. import harness
+from . import jobs
+
+PLAN = {name: {"devices": "0-1", "dp": 2} for name in jobs.CALLS} | {
+    "actor_gen": {"devices": "0-1", "tp": 2},
+    "actor_train": {"devices": "0-1", "dp": 2, "zero": 1},
+}
+# The device, the function in which it fails, its count of calls before that, the signal, and what is then said.
+FAULTS = [
+    (1, "calls.run_generate", 1, signal.SIGKILL, "device 1 died during actor_gen of step 2"),
+    (0, "model_worker.reallocate", 2, signal.SIGKILL, "device 0 died during reallocate .* of step 3"),
+    (1, "state_files.write_state", 1, signal.SIGKILL, "device 1 died during saving critic"),
+    (0, "calls.run_train", 4, signal.SIGKILL, r"device 0 died during \w+_train of step 5"),
+    (1, "calls.run_train", 0, signal.SIGSTOP, r"\w+_train of step 5 did not end within 6 s on device 1\."),
+]
+
+
+def sabotage(worker, target, spared, number):
+    module_name, name = target.split(".")
+    module, count = importlib.import_module(f"rlhf_ray.worker.{module_name}"), itertools.count()
+    original = getattr(module, name)
+
+    def failing(*args, **more):
+        if next(count) == spared:
+            os.kill(os.getpid(), number)
+        return original(*args, **more)
+
+    setattr(module, name, failing)
+    return os.getpid()
+
+
+def test_the_device_and_the_task_are_named_and_the_result_is_that_of_a_straight_run(
+    job_file, straight, pool, tmp_path
+):
+    given = jobs.orders(job_file, plan=PLAN, keep_checkpoints=1)
+    # By value, so that a worker need not import the tests and all that they import.
+    import ray.cloudpickle
+
+    ray.cloudpickle.register_pickle_by_value(importlib.import_module(__name__))
+    for device, target, spared, number, message in FAULTS:
+        with closing(WorkerPool(30, 120)) as doomed:
+            doomed.grow(given.plan.calls, given.plan.cluster)
+            arm = doomed.workers[device].__ray_call__.remote(sabotage, target, spared, number)
+            pid = doomed.gather("arming", {device: arm})[device]
+            if number == signal.SIGSTOP:
+                doomed._call_timeout = 6  # too short for a worker to start in
+                doomed._join()
+            with pytest.raises(WorkerLostError, match=message):
+                jobs.run(given, doomed)
+            if number == signal.SIGSTOP:
+                os.kill(pid, signal.SIGKILL)
+    assert jobs.run(given, pool) == [5, 6]
+    harness.assert_same(jobs.result(tmp_path / "run"), straight)
