@@ -97,7 +97,7 @@ def test_a_lag_of_1_samples_from_the_weights_before_the_last_update_and_corrects
 
 
 def test_only_group_and_batch_scopes_stop_a_stream(models):
-    flow = ppo(models)._dataflow
+    flow = ppo(models).setup.dataflow
     assert {"reward_inf", "ref_inf", "critic_inf", "logged_vowels"} <= streamed_calls(flow).keys()
     assert streamed_calls(flow).keys().isdisjoint({"reward", "Advantages", "actor_train"})
 

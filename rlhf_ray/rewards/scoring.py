@@ -73,9 +73,7 @@ class RetryingScorer:
             pool.shutdown(wait=False, cancel_futures=True)
         self._history.extend(tally.failed.tolist())
         metrics = sorted(tally.metrics.items())
-        return Scores(
-            tally.values, tally.failed, {name: fmean(each) for name, each in metrics}
-        )
+        return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics})
 
     def _check(self, tally: "_Tally") -> None:
         failures, count = len(tally.reasons), len(tally.samples)

@@ -15,6 +15,8 @@ OPTIONS = {
     "kl_horizon": 20,
     "reward_scale": 2.0,
     "reward_clip": 1.0,
+    "clip_high": 0.05,
+    "value_clip": 0.01,
     "gamma": 0.98,
     "gae_lambda": 0.9,
     "minibatches": 2,
@@ -121,10 +123,10 @@ def test_the_update_equals_an_independent_ppo(alone, models):
                 every["advantage"].std(correction=0) + 1e-5
             )
             ratio = (torch.cat([policy(actor, s) for s in part]) - old).exp()
-            loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean()
+            loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.05) * advantage).mean()
             updates.append(plain.update(actor, actor_adam, loss))
             now, target = torch.cat([value(s) for s in part]), (target - mean) / std
-            clipped = before + (now - before).clamp(-0.2, 0.2)
+            clipped = before + (now - before).clamp(-0.01, 0.01)
             plain.update(
                 critic, critic_adam, 0.5 * torch.max((now - target) ** 2, (clipped - target) ** 2).mean()
             )
