@@ -72,7 +72,7 @@ def test_a_job_plans_again_unless_told_not_to_and_its_folder_follows(
 ):
     def move(replanner, *_):
         """In place of the search, whose answer would depend on the load on this machine."""
-        replanner._run.apply(replanner._run._experiment.plan(harness.CLUSTER, TWO))
+        replanner._driver.apply(replanner._driver.setup.plan(harness.CLUSTER, TWO))
         return True
 
     monkeypatch.setattr(Replanner, "_search", move)
@@ -120,7 +120,7 @@ def test_a_full_disk_and_damaged_checkpoints_lose_no_more_than_they_must(job_fil
 def test_a_restart_waits_a_while_for_ray_to_notice_a_dead_node(job_file, pool, monkeypatch):
     given = jobs.orders(job_file)
     whole, rest = given.plan.cluster, rr.Cluster(1, 2)
-    arguments = given.job, given.job.experiment(), given.plan, pool, rr.JobError("too few devices")
+    arguments = given.job, given.job.experiment().setup, given.plan, pool, rr.JobError("too few devices")
     listed = [whole, whole, rest]
     monkeypatch.setattr(recovery, "remaining_cluster", lambda _: listed.pop(0) if listed else whole)
     assert recovery.start_on_the_rest(*arguments)[1].cluster.size == 2
