@@ -105,7 +105,9 @@ def test_the_flash_path(tmp_path, documented_kernel):
 def test_a_kernel_that_ignores_windows_fails_the_check(documented_kernel, monkeypatch):
     kernel = flash.varlen_attention
     monkeypatch.setattr(
-        flash, "kernel", lambda *args, how, **rest: kernel(*args, how=AttentionConfig(how.scale), **rest)
+        flash,
+        "varlen_attention",
+        lambda *args, how, **rest: kernel(*args, how=AttentionConfig(how.scale), **rest),
     )
     with pytest.raises(AssertionError, match="not close"):
         flash.check(CPU, torch.float32, 8)
