@@ -11,7 +11,7 @@ from planner.estimator.call_time import call_seconds
 from planner.estimator.machine import Machine
 from planner.geometry.layout import Layout, Placement
 from planner.geometry.rank_sizes import rank_sizes
-from planner.geometry.shards import rank_pieces
+from planner.geometry.shards import parameter_count, rank_pieces
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import GIB, H100
 from planner.search.planning import estimate
@@ -47,7 +47,7 @@ def state_bytes(plan):
 
 def test_inference_costs_two_flops_per_weight_and_token_with_the_head_on_responses_alone():
     head = LLAMA_8B.vocab * LLAMA_8B.hidden
-    flops = 2 * 64 * (1024 * (LLAMA_8B.parameters - 2 * head) + 512 * head)
+    flops = 2 * 64 * (1024 * (parameter_count(LLAMA_8B) - 2 * head) + 512 * head)
     expected = flops / (H100.tflops * 1e12 * H100.matmul_efficiency)
     assert seconds("infer", hardware=ARITHMETIC) == pytest.approx(expected, rel=0.001)
 
@@ -79,7 +79,7 @@ def test_a_pipeline_pays_its_bubble_and_its_longest_stage():
 
 def test_decoding_one_sequence_reads_the_weights_once_a_token():
     hardware = replace(ARITHMETIC, memory_gb_per_s=1000, bandwidth_efficiency=1, sample_seconds=0)
-    read = 2 * (LLAMA_8B.parameters - LLAMA_8B.vocab * LLAMA_8B.hidden)
+    read = 2 * (parameter_count(LLAMA_8B) - LLAMA_8B.vocab * LLAMA_8B.hidden)
     found = seconds("generate", work=fixed_work(1, 8, 100), hardware=hardware)
     assert found == pytest.approx(100 * read / 1e12, rel=0.01)
 
@@ -109,19 +109,19 @@ def test_experts_cost_by_active_weights_and_take_memory_by_all():
     assert seconds("infer", moe, hardware=ARITHMETIC) == pytest.approx(
         seconds("infer", dense, hardware=ARITHMETIC)
     )
-    assert state_bytes(trainer(moe, tp=4)) == pytest.approx(18 * moe.parameters / 4, rel=0.01)
+    assert state_bytes(trainer(moe, tp=4)) == pytest.approx(18 * parameter_count(moe) / 4, rel=0.01)
 
 
 @pytest.mark.parametrize(("zero", "expected"), [(0, 18), (1, 6 + 12 / 8), (3, 18 / 8)])
 def test_bytes_per_trained_weight(zero, expected):
-    assert state_bytes(trainer(dp=8, zero=zero)) == pytest.approx(expected * LLAMA_8B.parameters)
+    assert state_bytes(trainer(dp=8, zero=zero)) == pytest.approx(expected * parameter_count(LLAMA_8B))
 
 
 def test_float32_has_no_master_copy_and_lora_has_state_for_adapters_alone():
-    assert state_bytes(trainer(TINY, Cluster(1, 1, HOST))) == pytest.approx(16 * TINY.parameters)
+    assert state_bytes(trainer(TINY, Cluster(1, 1, HOST))) == pytest.approx(16 * parameter_count(TINY))
     lora = replace(LLAMA_8B, lora_rank=16)
-    adapters = lora.parameters - LLAMA_8B.parameters
-    assert state_bytes(trainer(lora)) == pytest.approx(2 * LLAMA_8B.parameters + 18 * adapters)
+    adapters = parameter_count(lora) - parameter_count(LLAMA_8B)
+    assert state_bytes(trainer(lora)) == pytest.approx(2 * parameter_count(LLAMA_8B) + 18 * adapters)
 
 
 def test_a_share_is_that_of_the_fullest_rank():
@@ -146,7 +146,7 @@ def test_offload_moves_idle_state_to_the_host_and_pays_for_the_link_twice():
     resident = {call.name: placed() for call in GRPO_4B.placed}
     before = estimate(GRPO_4B, NODE, resident)
     after = estimate(GRPO_4B, NODE, resident | {"ref_inf": placed(offload=True)})
-    size = 2 * QWEN_4B.parameters
+    size = 2 * parameter_count(QWEN_4B)
     assert (before.peak_memory_gib[0] - after.peak_memory_gib[0]) * GIB == pytest.approx(size)
     assert after.host_memory_gib[0] * GIB == pytest.approx(size)
     assert after.step_seconds - before.step_seconds == pytest.approx(2 * size / (H100.host_gb_per_s * 1e9))
@@ -160,7 +160,7 @@ def test_a_transfer_moves_what_is_trained_and_is_slower_between_nodes(rank):
     (near,), (far,) = (
         estimate(flow, cluster, placements).transfers for cluster in (NODE, Cluster(2, 1, "h100"))
     )
-    assert near.bytes == far.bytes == 2 * (model.parameters - QWEN_4B.parameters * bool(rank))
+    assert near.bytes == far.bytes == 2 * (parameter_count(model) - parameter_count(QWEN_4B) * bool(rank))
     assert (near.source, near.target) == ("actor_train", "actor_gen")
     assert far.seconds > near.seconds
 

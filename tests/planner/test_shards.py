@@ -61,7 +61,7 @@ def test_pieces_cover_the_model_and_shard_as_torch_chunks(shape, layout):
 
 
 def test_uneven_heads_share_a_kv_head():
-    assert SMOL.parameters == 134_515_008
+    assert parameter_count(SMOL) == 134_515_008
     rows = [
         [piece.box[0] for piece in shards.layer_pieces(SMOL, Layout(tp=2), rank) if piece.tensor == "qkv"]
         for rank in (0, 1)
