@@ -37,6 +37,8 @@ class TimelineSpan:
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each call runs and in which layout, with the time and memory that are predicted for that."""
+
     calls: dict[str, Placement]
     cluster: Cluster
     step_seconds: float = 0.0  # in the steady state
@@ -47,7 +49,9 @@ class Plan:
     timeline: tuple[TimelineSpan, ...] = ()  # of one step, which may overlap the next
     critical_path: tuple[str, ...] = ()
     peak_memory_gib: tuple[float, ...] = ()  # per device
-    host_memory_gib: tuple[float, ...] = ()  # per node: what is offloaded or, on a CPU, all its devices hold
+    host_memory_gib: tuple[
+        float, ...
+    ] = ()  # per node: samples, and what is offloaded or a CPU's devices hold
     fullest_device_gib: dict[str, float] = field(default_factory=dict)  # its peak, item by item
     chunks: int = 1  # in which responses stream to the calls after generation; 1 is whole calls
 

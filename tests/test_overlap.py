@@ -14,6 +14,8 @@ from rlhf_ray.driver.replanning import Replanner, move_pays_off
 from . import harness, plain, scores
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
 
+pytestmark = pytest.mark.slow
+
 APART = {
     "actor_gen": {"devices": "0-1", "pp": 2},
     "reward_inf": {"devices": [2]},
@@ -50,7 +52,7 @@ def test_streaming_changes_nothing_even_across_a_resume_and_a_change_of_plan(lag
                 )
         found = harness.result(run, steps)
     harness.assert_same(found, wanted)
-    assert [event.task for event in steps[0]._events].count("reward_inf") == 4
+    assert [event.task for event in steps[0].events].count("reward_inf") == 4
     assert [sample["weight_version"] for sample in found.samples] == [
         max(0, sample["step"] - 1 - lag) for sample in found.samples
     ]
@@ -169,4 +171,4 @@ def test_a_task_is_not_charged_for_waiting_on_a_busy_peer():
         TaskEvent("b", 1, None, 1, 2),
         TaskEvent("b", 1, None, 4, 6),
     ]
-    assert task_seconds(events) == {"a": 2, "b": 3}
+    assert task_seconds(events, without_waits=True) == {"a": 2, "b": 3}

@@ -54,10 +54,11 @@ def test_the_fit_finds_known_constants_despite_noise_and_a_disturbed_probe(devic
     assert found.origin == "measured"
 
 
+@pytest.mark.slow
 def test_every_probe_runs_on_two_nodes_and_the_fit_improves_on_the_defaults(models, pool, monkeypatch):
     monkeypatch.setattr(probes, "CPU_LIMITS", probes.ProbeLimits(2**16, 2**16, 2**16, 64, 4, 2**21))
     cluster = rr.Cluster(2, 2, named_hardware("cpu"))
-    (model,) = measure.models_of(rr.Experiment(rr.algorithms.grpo(models.actor, [len]), PROMPTS))
+    (model,) = measure.models_of(rr.Experiment(rr.algorithms.grpo(models.actor, [len]), PROMPTS).setup)
     pool.run("clearing", lambda _, worker: worker.clear.remote())
     measured = measure.measure([model], cluster, pool, seconds=0)
     assert measured.seconds.keys() >= set(probes.call_probes(model.shape, cluster, probes.CPU_LIMITS))

@@ -35,11 +35,25 @@ def single_host_addresses() -> Iterator[None]:
         ray_constants.ENABLE_RAY_CLUSTER = before
 
 
+def has_dashboard() -> bool:
+    from ray._private.worker import get_dashboard_url
+
+    return bool(get_dashboard_url())
+
+
 def data_parallel_trainer() -> Any:
     """Ray Train's trainer class, without a framework's setup of ranks and devices."""
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    return DataParallelTrainer
+    class WithoutCleaner(DataParallelTrainer):
+        """The cleaner asks the dashboard every second whether the run is alive, and warns each time it cannot."""
+
+        def _create_default_callbacks(self) -> list[Any]:
+            callbacks = super()._create_default_callbacks()
+            return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+
+    return DataParallelTrainer if has_dashboard() else WithoutCleaner
 
 
 def running_serve_client() -> Any:
@@ -58,9 +72,9 @@ def keep_serve_replica_on_loopback() -> None:
 
 
 class ServesOwnApp:
-    """A Serve replica that answers with `app`, an ASGI application that it builds when it starts."""
+    """A Serve replica that answers with `asgi_app`, an ASGI application that it builds when it starts."""
 
-    app: Any
+    asgi_app: Any  # Serve itself has `app`
 
     def __serve_build_asgi_app__(self) -> Any:
-        return self.app
+        return self.asgi_app

@@ -39,10 +39,10 @@ class _Host(ray_internals.ServesOwnApp):
         torch.set_num_threads(max(1, int(node["Resources"].get("CPU", 1))))  # Ray's default is one
         if node["NodeManagerAddress"] == "127.0.0.1":
             ray_internals.keep_serve_replica_on_loopback()
-        self.app = load_app(target, options, device)
+        self.asgi_app = load_app(target, options, device)
 
     def check_health(self) -> None:
-        if not self.app.service.healthy:
+        if not self.asgi_app.service.healthy:
             raise RunError("The engine has stopped.")
 
 
