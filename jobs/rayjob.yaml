@@ -1,7 +1,8 @@
-# A KubeRay RayJob: GRPO on two nodes of eight GPUs. It has not been tried on Kubernetes.
+# A KubeRay RayJob: GRPO on two nodes of eight GPUs. It needs KubeRay 1.6, and has not been tried on it.
 #
 # It needs an image with rlhf-ray installed, and a ReadWriteMany volume that holds the job's files and its output.
-# `kubectl apply -f rayjob.yaml` starts it. Applied again after a failure, it resumes from the last checkpoint.
+# `kubectl apply -f rayjob.yaml` starts it. To resume from the last checkpoint after a failure, delete the RayJob and
+# apply it again: Kubernetes does nothing with one that it has already.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -14,7 +15,7 @@ spec:
     env_vars:
       HF_HOME: /shared/huggingface
       RAY_JOB_STOP_WAIT_TIME_S: "600"  # time for one step and one checkpoint after `ray job stop`
-  backoffLimit: 2 # for the loss of the head node; rlhf-ray itself outlives that of a worker node
+  backoffLimit: 2 # new clusters, for the loss of the head node; rlhf-ray itself outlives that of a worker node
   shutdownAfterJobFinishes: true
   rayClusterSpec:
     rayVersion: "2.61.0"

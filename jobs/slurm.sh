@@ -3,7 +3,7 @@
 #
 #   sbatch jobs/slurm.sh JOB.yaml output=/shared/runs/name
 #
-# Ten minutes before the time limit, the run saves and exits. Submitted again, it resumes.
+# Ten or eleven minutes before the time limit, the run saves and exits. Submitted again, it resumes.
 #SBATCH --job-name=rlhf-ray
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -15,7 +15,8 @@
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head_ip=$(hostname --ip-address | cut -d' ' -f1) # this script runs on the first node
+# This script runs on the first node. Its own name may resolve to loopback, which other nodes cannot use.
+head_ip=${HEAD_IP:-$(hostname --all-ip-addresses | cut -d' ' -f1)}
 export RAY_ADDRESS=$head_ip:6379 RAY_AUTH_MODE=token
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN

@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import PositiveInt
-
 from planner.hardware.cluster import Cluster
 from planner.plan import Plan
 
@@ -54,9 +52,9 @@ class Experiment:
         data = settings.parse_settings(settings.DataSettings, data, "data")
         self.setup = ExperimentSetup(  # for the other layers of this package
             data=data,
-            batch_size=settings.parse_settings(PositiveInt, batch_size, "batch_size"),
-            steps=settings.parse_settings(PositiveInt | None, steps, "steps"),
-            epochs=settings.parse_settings(PositiveInt | None, epochs, "epochs"),
+            batch_size=settings.parse_settings(settings.BatchSize, batch_size, "batch_size"),
+            steps=settings.parse_settings(settings.Steps | None, steps, "steps"),
+            epochs=settings.parse_settings(settings.Steps | None, epochs, "epochs"),
             dtype=settings.parse_settings(settings.Dtype, dtype, "dtype"),
             workload=settings.parse_settings(settings.WorkloadSettings, workload or {}, "workload"),
             resolved=ResolvedGraph(graph.definition, seed, data.chat_template),
@@ -83,7 +81,12 @@ class Experiment:
         return self.setup.plan(cluster, how, streaming)
 
     def start(
-        self, plan: Plan | None = None, *, wait_seconds: float = 30, call_timeout: float = 1800
+        self,
+        plan: Plan | None = None,
+        *,
+        wait_seconds: float = 30,
+        call_timeout: float = 1800,
+        host_timeout: float = settings.HOST_TIMEOUT,
     ) -> "Run":
         """Starts workers and loads the models, on the Ray cluster at hand or else on an embedded one.
 
@@ -91,6 +94,7 @@ class Experiment:
             plan: By default, one that is searched for the cluster.
             wait_seconds: How long to wait for the plan's devices.
             call_timeout: Seconds after which a task counts as hung.
+            host_timeout: Seconds after which a host that does not answer counts as lost.
 
         Returns:
             The run. Use it in a `with` block, or close it.
@@ -99,7 +103,7 @@ class Experiment:
             JobError: The data, a model or a reward is wrong, or the devices do not come.
             RunError: A worker fails to start.
         """
-        return Run(self, plan, wait_seconds, call_timeout)
+        return Run(self, plan, wait_seconds, call_timeout, host_timeout=host_timeout)
 
 
 class Run:
@@ -115,12 +119,12 @@ class Run:
         wait_seconds: float,
         call_timeout: float,
         pool: "WorkerPool | None" = None,
+        host_timeout: float = settings.HOST_TIMEOUT,
     ) -> None:
         from .driver.driver import Driver  # it loads Ray and torch, which planning does without
 
-        self.driver = Driver(
-            experiment.setup, plan, wait_seconds, call_timeout, pool
-        )  # as `setup`, not public
+        # Like an experiment's `setup`, it is for the other layers of this package.
+        self.driver = Driver(experiment.setup, plan, wait_seconds, call_timeout, pool, host_timeout)
 
     @property
     def plan(self) -> Plan:

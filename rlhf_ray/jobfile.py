@@ -7,12 +7,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
-import yaml
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from planner.errors import PlanError
 from planner.hardware.cluster import HEADROOM, Cluster
 
 from . import algorithms
@@ -23,17 +23,21 @@ from .data import resolve_source
 from .errors import JobError
 from .graph.builder import Graph
 from .settings import (
+    HOST_TIMEOUT,
+    BatchSize,
     DataSettings,
     Dtype,
     Generation,
     Model,
     Reward,
+    Steps,
     StrictSettings,
     WorkloadSettings,
     parse_settings,
     unknown_name,
 )
 from .util.user_code import load_object, user_traceback
+from .util.yaml_text import MAX_BYTES, MAX_DEPTH, read_yaml
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 
@@ -66,6 +70,16 @@ class ClusterSettings(StrictSettings):
     """How long to wait for the devices, at launch and after a loss. Raise it under an autoscaler."""
     call_timeout: PositiveFloat = 1800
     """Seconds after which a call counts as hung."""
+    host_timeout: PositiveFloat = HOST_TIMEOUT
+    """Seconds after which a host that does not answer counts as lost. Ray gives up on one after about a minute."""
+
+    @pydantic.model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        try:
+            Cluster(self.nodes or 1, self.devices_per_node or 1)
+        except PlanError as error:
+            raise ValueError(str(error)) from None
+        return self
 
     def resolve(self, on_ray: bool = False) -> Cluster:
         """On the Ray cluster that is connected, or else on this machine."""
@@ -90,11 +104,11 @@ class Job(StrictSettings):
     """The training and held-out rows."""
     generation: Generation = Generation()
     """How responses are drawn."""
-    batch_size: PositiveInt = 16
+    batch_size: BatchSize = 16
     """Rows of data in a step. Nothing has to divide it."""
-    steps: PositiveInt | None = None
+    steps: Steps | None = None
     """The length of the run. Batches run on from one epoch into the next."""
-    epochs: PositiveInt | None = None
+    epochs: Steps | None = None
     """The length of the run in passes over the data, in place of `steps`. With neither, it is one epoch. The last
     batch may be short."""
     seed: NonNegativeInt = 0
@@ -179,7 +193,8 @@ class Job(StrictSettings):
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Paths in the file are relative to it; `output`, and paths in overrides, to the working directory."""
     try:
-        raw = _read_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            raw = read_yaml(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise JobError(f"The job file {path} cannot be read: {error.strerror}.") from None
     if not isinstance(raw, dict):
@@ -189,41 +204,14 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise JobError(f"An override is dotted.key=value, but got {override!r}.")
-        _set(raw, key, _anchor(_read_yaml(text, f"The override {key}"), Path.cwd(), key))
+        if key.count(".") > MAX_DEPTH:
+            raise JobError(f"The key of an override has more parts than the limit of {MAX_DEPTH}.")
+        _set(raw, key, _anchor(read_yaml(text, f"The override {key}"), Path.cwd(), key))
         if key in ("steps", "epochs"):  # either replaces the other
             raw.pop("epochs" if key == "steps" else "steps", None)
     raw = {key: value for key, value in raw.items() if value is not None or key == "checkpoint_every"}
     raw["output"] = str(Path(str(raw.get("output", f"runs/{path.stem}"))).expanduser().absolute())
     return parse_settings(Job, raw, "")
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads 1e-5 as a number, which YAML 1.1 takes for text."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
-            seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-
-
-def _read_yaml(text: str | bytes, what: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{what}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise JobError(f"{what}: not valid YAML in UTF-8: {str(error).splitlines()[0]}") from None
 
 
 def _set(raw: dict, dotted: str, value: Any) -> None:

@@ -13,6 +13,14 @@ from .errors import JobError
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
 
+HOST_TIMEOUT = 20.0  # seconds, by default; a link that is down for less costs only that time
+
+# Limits, well above what jobs have. docs/limits.md lists them all.
+MAX_STEP_SAMPLES, MAX_UPDATES, MAX_STALENESS = 2**22, 2**16, 64
+BatchSize = Annotated[int, Field(gt=0, le=2**20)]
+Steps = Annotated[int, Field(gt=0, le=10**9)]
+Tokens = Annotated[int, Field(gt=0, le=2**24)]
+
 
 class StrictSettings(pydantic.BaseModel):
     """Refuses an unknown key with the nearest known one."""
@@ -37,7 +45,7 @@ class StrictSettings(pydantic.BaseModel):
 class LoraSettings(StrictSettings):
     """Low-rank adapters, as in PEFT."""
 
-    rank: PositiveInt
+    rank: Annotated[int, Field(gt=0, le=2**16)]
     """The rank of each adapter."""
     alpha: PositiveFloat | None = None
     """An adapter's output is scaled by `alpha` over `rank`. By default it equals the rank."""
@@ -50,6 +58,8 @@ class Model(StrictSettings):
 
     path: str | None = None
     """A folder or a Hub name. `critic` and `ref` take the actor's by default."""
+    revision: str | None = None
+    """For a Hub name: a branch, a tag or a commit. A run keeps the commit that it began with."""
     trust_remote_code: bool = False
     """Whether to run code that comes with the model."""
     stock: bool = False
@@ -101,9 +111,9 @@ class Model(StrictSettings):
 class Generation(StrictSettings):
     """How responses are drawn. Training scores them under the same distribution."""
 
-    samples_per_prompt: PositiveInt = 1
+    samples_per_prompt: Annotated[int, Field(gt=0, le=2**16)] = 1
     """Responses to each prompt. `grpo` draws 8 by default, and evaluation always draws one."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Tokens = 256
     """A response that reaches this length is cut, gets no EOS, and counts as truncated."""
     min_new_tokens: NonNegativeInt = 0
     """A response cannot stop before it has this many tokens."""
@@ -114,7 +124,10 @@ class Generation(StrictSettings):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Only the likeliest tokens that add up to this probability can be drawn."""
     stop_token_ids: list[NonNegativeInt] = []
-    """Tokens that end a response, beside the tokenizer's EOS and those in `generation_config.json`."""
+    """Tokens that end a response, beside [those of the model and its chat template](data.md#where-a-turn-ends)."""
+    skip_special_tokens: bool = True
+    """Whether rewards and samples get a response without its special tokens. Turn it off if tags such as `<think>` are
+    special. The token that ends a response is left out either way."""
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
 
@@ -142,6 +155,8 @@ class Reward(StrictSettings):
     """Its factor in the sum of rewards."""
     label: int | str | None = None
     """For a model: the class that is scored, by name or index. Of two classes, the second is the default."""
+    revision: str | None = None
+    """For a model: as under `models`."""
     trust_remote_code: bool | None = None
     """For a model: as under `models`."""
     stock: bool | None = None
@@ -153,7 +168,7 @@ class Reward(StrictSettings):
     max_failure_rate: Fraction | None = None
     """For a function or URL: the share of samples that may fail before the run stops. The default is 0.25, and at 1
     the run never stops."""
-    processes: PositiveInt | None = None
+    processes: Annotated[int, Field(gt=0, le=1024)] | None = None
     """For a function: how many processes run it. The default is 1, or one for each core (at most 8) if it has a
     `chunk_size` or takes one sample."""
     kwargs: dict[str, Any] | None = None
@@ -187,7 +202,7 @@ class Reward(StrictSettings):
 
 
 _REWARD_OPTIONS = {
-    "model": {"label", "trust_remote_code", "stock"},
+    "model": {"label", "revision", "trust_remote_code", "stock"},
     "function": {"timeout", "chunk_size", "max_failure_rate", "processes", "kwargs"},
     "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "api_key_env"},
 }
@@ -202,14 +217,17 @@ class DataSettings(StrictSettings):
     """Held-out rows, given in the same way."""
     shuffle: bool | None = None
     """Whether each epoch has a new seeded order. By default it does, unless nothing is trained."""
-    columns: dict[str, str] = {}
-    """Maps our column names to the file's, where its format is not recognised."""
+    columns: dict[str, str | None] = {}
+    """Maps our column names to the file's, where its format is not recognised. With `null`, a column called
+    `system`, `history` or `tools` stays out of the prompt."""
     max_prompt_tokens: PositiveInt | None = None
     """The longest prompt. By default it is whatever leaves room for the response."""
     max_tokens: PositiveInt | None = None
     """The longest sequence. By default it is what the models take."""
     overlong: Literal["error", "drop", "truncate"] = "error"
     """What happens to a longer row: `error`, `drop` or `truncate`."""
+    invalid: Literal["error", "drop"] = "error"
+    """What happens to a row that cannot be used, such as one with an empty answer: `error` or `drop`."""
     chat: bool = False
     """Whether a plain prompt is the user's message, and a plain completion the assistant's."""
     system_prompt: str | None = None
@@ -235,9 +253,9 @@ class DataSettings(StrictSettings):
 class WorkloadSettings(StrictSettings):
     """The lengths and times to plan for. If both lengths are given, planning reads no data."""
 
-    prompt_tokens: PositiveInt | None = None
+    prompt_tokens: Tokens | None = None
     """The mean length of a prompt. By default it is the data's."""
-    new_tokens: PositiveInt | None = None
+    new_tokens: Tokens | None = None
     """The mean length of a response. By default it is `max_new_tokens`, or the data's trained tokens."""
     reward_seconds: NonNegativeFloat = 0.0
     """What each function or URL reward takes for one step's samples."""

@@ -1,5 +1,6 @@
 """One Ray for all tests: two nodes on this host, each with two logical GPUs, and one pool of four CPU workers."""
 
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -12,6 +13,15 @@ _CACHE = tempfile.TemporaryDirectory(prefix="rlhf-ray-cache-")  # no test plans 
 os.environ["RLHF_RAY_CACHE"] = _CACHE.name
 ROOT = Path(__file__).parent.parent
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
+@pytest.fixture
+def said(monkeypatch):
+    """The package's warnings, as a list of texts. A command that another test has run keeps them from `caplog`."""
+    texts, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: texts.append(record.getMessage())
+    monkeypatch.setattr(logging.getLogger("rlhf_ray"), "handlers", [handler])
+    return texts
 
 
 @pytest.fixture(scope="session")

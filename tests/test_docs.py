@@ -16,6 +16,7 @@ from . import harness, plain, scores
 from .conftest import ROOT
 
 
+@pytest.mark.slow
 def test_the_documented_python_example_runs(models, ray_cluster, tmp_path, monkeypatch, capsys):
     code = re.search(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)[1]
     monkeypatch.chdir(tmp_path)

@@ -3,9 +3,13 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from jobs.benchmarks.gpu.__main__ import CHECKS, TIMED, run_stage
 
 from .conftest import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_stage_runs_on_a_cpu_without_ray_vllm_or_pydantic(tmp_path):

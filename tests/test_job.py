@@ -142,6 +142,7 @@ def test_a_saved_plan_is_the_printed_one_and_can_be_used_again(job, command):
 
 
 @pytest.mark.parametrize("name", ["grpo_8b.yaml", "ppo_70b.yaml"])
+@pytest.mark.slow
 def test_the_gpu_recipes_plan_with_no_data_and_no_download(name, command):
     status, out, _ = command("plan", ROOT / "jobs" / name, "--json")
     assert status == 0 and max(json.loads(out)["peak_memory_gib"]) < 80

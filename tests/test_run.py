@@ -13,6 +13,8 @@ from rlhf_ray.driver.checkpoint import DamagedCheckpointError
 from . import harness, plain, scores, tiny
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS
 
+pytestmark = pytest.mark.slow
+
 CALLS = ("actor_gen", "ref_inf", "critic_inf", "actor_train", "critic_train")
 DP = {name: {"devices": "0-1", "dp": 2} for name in CALLS} | {
     "actor_train": {"devices": "0-2", "dp": 3, "zero": 1}

@@ -15,6 +15,7 @@ from .communicators import COMMUNICATOR_BYTES, CommunicatorKey
 from .engine_costs import ENGINE_COSTS
 from .machine import BUILTIN, EngineTraits, Machine
 from .memory import ResidentBytes, rank_sizes_for, resident_bytes, split_by_offload, working_bytes
+from .samples import sample_bytes
 from .simulate import SimulatedRun, UnrolledTasks, device_mask, simulate
 from .transfer_time import TransferEnd, staging_bytes
 
@@ -101,7 +102,9 @@ def _memory(
     copies = replicas_by_call(flow, placements)
     resident: list[MemoryItems] = [{} for _ in range(cluster.size)]
     added: list[list[MemoryItems]] = [[] for _ in range(cluster.size)]
-    hosts = [0.0] * cluster.nodes
+    used = {device // cluster.devices_per_node for at in placements.values() for device in at.devices}
+    samples = sample_bytes(flow)
+    hosts = [samples * (node in used) for node in range(cluster.nodes)]
     groups: list[set[CommunicatorKey]] = [set() for _ in range(cluster.size)]
     for call in flow.placed:
         at, replica = placements[call.name], copies[call.name]

@@ -9,6 +9,7 @@ from ..errors import PlanError
 from .profiles import Hardware, named_hardware
 
 HEADROOM = 0.07  # the memory model's mean error on published runs
+MAX_NODES, MAX_DEVICES_PER_NODE, MAX_DEVICES = 4096, 128, 32768
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Cluster:
             value = getattr(self, key)
             if type(value) is not int or value < 1:
                 raise PlanError(f"The cluster's {key} is {value!r}, and must be a whole number from 1.")
+        if self.nodes > MAX_NODES or self.devices_per_node > MAX_DEVICES_PER_NODE or self.size > MAX_DEVICES:
+            raise PlanError(
+                f"{self.nodes:,} nodes with {self.devices_per_node:,} devices_per_node are over the limits of "
+                f"{MAX_NODES:,} nodes, {MAX_DEVICES_PER_NODE} devices on each, and {MAX_DEVICES:,} in all."
+            )
         if type(self.headroom) not in (int, float) or not 0 <= self.headroom <= 0.9:
             raise PlanError(
                 f"The cluster's headroom is {self.headroom!r}, and must be a share from 0 to 0.9."

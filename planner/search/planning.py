@@ -11,8 +11,10 @@ from ..dataflow.workload import longest_lengths
 from ..errors import PlanError, unknown_name_error
 from ..estimator.estimate import estimate
 from ..estimator.machine import BUILTIN, EngineTraits, Machine
+from ..estimator.samples import sample_bytes
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster
+from ..hardware.profiles import GIB
 from ..pins import PinnedCall, check_pins, parse_pins
 from ..plan import Plan
 from .lower_bound import lower_bound
@@ -43,6 +45,7 @@ def make_plan(
     as a given plan has it, and otherwise on where it gains.
     """
     pins = _pins(flow, cluster, how)
+    _refuse_too_many_samples(flow, cluster)
     symmetric = (search := _Search(flow, cluster, seed, dtype_bytes, engine)).symmetric()
     plans = []
     for chunks in _chunk_counts(flow, how, streaming):
@@ -84,6 +87,7 @@ def sweep(
     """The best plan for each number of such devices, rounded up to whole nodes; None where none fits."""
     rows: list[tuple[Cluster, Plan | None]] = []
     smaller = None
+    _refuse_too_many_samples(flow, cluster)
     for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
         search = _Search(flow, resized, seed, dtype_bytes, BUILTIN)
         plans = [search.best({}), search.symmetric()]
@@ -199,6 +203,16 @@ def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan)
     return pins
 
 
+def _refuse_too_many_samples(flow: Dataflow, cluster: Cluster) -> None:
+    """Every node holds them all, so no plan and no larger cluster would help."""
+    needs, has = sample_bytes(flow) / GIB, cluster.hardware.host_memory_gib
+    if needs >= has:
+        raise PlanError(
+            f"The samples of one step need {needs:,.1f} GiB of host memory on each node, which has {has:,.1f}. "
+            "Lower batch_size, generation.samples_per_prompt or generation.max_new_tokens."
+        )
+
+
 def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[int, ...]:
     if not streamed_calls(flow):
         return (1,)
@@ -278,6 +292,8 @@ def _smallest_cluster(search: _Search, include_own: bool) -> Cluster | None:
     for devices in range(own.devices_per_node + 1, width + 1):
         if fits(cluster := replace(own, nodes=1, devices_per_node=devices)):
             return cluster
+    if own.nodes >= LARGEST_NODES:
+        return None
     wide = replace(own, devices_per_node=width)
     low, high = own.nodes, own.nodes + 1
     while not fits(replace(wide, nodes=high)):

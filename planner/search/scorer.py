@@ -17,6 +17,7 @@ from ..estimator.communicators import COMMUNICATOR_BYTES, CommunicatorKey
 from ..estimator.engine_costs import ENGINE_COSTS
 from ..estimator.machine import Machine
 from ..estimator.memory import split_by_offload
+from ..estimator.samples import sample_bytes
 from ..estimator.simulate import UnrolledTasks, device_mask, simulate
 from ..estimator.transfer_time import (
     TransferEnd,
@@ -58,6 +59,7 @@ class PlanScorer:
     ) -> None:
         self.flow, self.machine, self.calls = flow, machine, flow.placed
         self.pins = [(pins or {}).get(call.name) for call in self.calls]
+        self._sample_bytes = sample_bytes(flow)
         self._indices = {call.name: index for index, call in enumerate(self.calls)}
         # Calls that differ only in name share their prices.
         alike = [
@@ -204,7 +206,7 @@ class PlanScorer:
             comes.append(sum(split.loaded))
             hosted.append(split.host_bytes)
 
-        overflow, host = 0.0, machine.hardware.host_memory_gib * GIB
+        overflow, host = 0.0, max(1.0, machine.hardware.host_memory_gib * GIB - self._sample_bytes)
         if machine.gpu:
             resident = _at_starts(state, stays)
             for device in resident:

@@ -3,6 +3,7 @@
 import logging
 import subprocess
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -57,22 +58,19 @@ def ray_cluster(cpu: bool = False) -> Cluster:
     return Cluster(len(with_cpus), min(cores, MAX_CPU_DEVICES), profiles.cpu_hardware(cores, int(memory)))
 
 
-def remaining_cluster(cluster: Cluster) -> Cluster | None:
-    """The largest part of `cluster` that Ray's live nodes can hold, if any."""
-    import ray
-
+def remaining_cluster(cluster: Cluster, nodes: Iterable[Mapping[str, Any]]) -> Cluster | None:
+    """The largest part of `cluster` that these nodes of Ray can hold, if any."""
     from .placement import resource_bundle
 
     needs = resource_bundle(cluster)
     room = [
         min(int(node["Resources"].get(name, 0) / amount + 1e-6) for name, amount in needs.items())
-        for node in ray.nodes()
-        if node["Alive"]
+        for node in nodes
     ]
     room = sorted((min(each, cluster.devices_per_node) for each in room if each), reverse=True)
     parts = [
-        replace(cluster, nodes=nodes, devices_per_node=each)
-        for nodes, each in enumerate(room[: cluster.nodes], 1)
+        replace(cluster, nodes=count, devices_per_node=each)
+        for count, each in enumerate(room[: cluster.nodes], 1)
     ]
     return max(parts, key=lambda part: part.size, default=None)
 

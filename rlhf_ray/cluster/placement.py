@@ -1,5 +1,6 @@
 """Derives Ray placement groups from a plan, and reserves them."""
 
+import logging
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from planner.hardware.cluster import Cluster, format_devices
 
 from ..errors import JobError
 
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 3.0  # of a wait for devices, before it is announced
 CPUS_PER_WORKER = 0.1  # a token claim: a node may have more CPU devices than cores, and they share them
 
 
@@ -77,7 +81,11 @@ def reserve_cell(cell: DeviceCell, cluster: Cluster, node_id: str, prefix: str) 
 
 
 def wait_for(group: PlacementGroup, cluster: Cluster, wait_seconds: float) -> None:
-    if not group.wait(wait_seconds):
+    if group.wait(min(wait_seconds, QUIET_SECONDS)):
+        return
+    if wait_seconds > QUIET_SECONDS:
+        log.info("Waiting up to %g s for %s.", wait_seconds, cluster)
+    if wait_seconds <= QUIET_SECONDS or not group.wait(wait_seconds - QUIET_SECONDS):
         nodes = sum(node["Alive"] for node in ray.nodes())
         total, free = ray.cluster_resources(), ray.available_resources()
         kind = cluster.hardware.kind.upper()

@@ -5,7 +5,8 @@ from .display import render_example
 from .example import DataOptions, Example, MaskedTokens
 from .order import rows_at
 from .sources import resolve_source
-from .tokenizer import load_tokenizer, stop_token_ids
+from .tokenizer import load_tokenizer
+from .turns import stop_token_ids
 
 __all__ = [
     "DataOptions",

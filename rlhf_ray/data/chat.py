@@ -4,19 +4,36 @@ Rendering turn by turn and joining the pieces is wrong for templates that are no
 drops the reasoning of earlier turns, and Mistral's moves the system prompt to the last one.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
 from itertools import compress, count
 from operator import ne
-from typing import Any
+from typing import Any, NamedTuple
 
 from .example import BrokenRow, Messages
+from .spellings import spellings
+from .survival import MarkedConversation, RowPart
 
 CharSpan = tuple[int, int]  # characters, from the first to one past the last
 
-_STAND_IN = {"role": "assistant", "content": "\U0010fffd"}  # a private character, so no text has it
+STAND_IN = "\U0010fffd"  # a private character, so no text has it
 # What a template may put between its generation prompt and the content: tags, with a word between them.
 _PREAMBLE = re.compile(r"\s*(<[^<>]*>\s*)*(\w+(<[^<>]*>)?)?")
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+class Rendering(NamedTuple):
+    text: str
+    spans: list[CharSpan]  # what the assistant wrote in each trained turn
+    lost: list[RowPart]  # what the template left out
+
+
+def stop_the_clock(tokenizer: Any, now: datetime) -> None:
+    """From now on, a template of this tokenizer that prints the date prints this one."""
+    tokenizer.template_time = now
 
 
 class ChatTemplate:
@@ -29,66 +46,113 @@ class ChatTemplate:
                 "Use plain text, a chat model, or set chat_template"
             )
         self._tokenizer, self._kwargs = tokenizer, kwargs
+        if (now := getattr(tokenizer, "template_time", None)) and "strftime_now" in str(
+            tokenizer.chat_template
+        ):
+            template = tokenizer.get_chat_template(kwargs.get("chat_template"), kwargs.get("tools"))
+            self._kwargs = {**kwargs, "chat_template": _at_time(template, now)}
 
-    def prompt(self, messages: Messages) -> str:
+    def prompt(self, messages: Messages) -> Rendering:
         """The text from which the model goes on. A last message by the assistant is left open."""
-        if messages[-1]["role"] == "assistant":
-            return self.render(messages, continue_final_message=True)
-        return self.render(messages, add_generation_prompt=True)
+        is_open = messages[-1]["role"] == "assistant"
+        how = {"continue_final_message" if is_open else "add_generation_prompt": True}
+        messages, lost = self.spell(messages, len(messages) - 1 if is_open else None, **how)
+        return Rendering(self.render(messages, **how), [], lost)
 
-    def render(self, messages: Messages, **how: bool) -> str:
+    def replies(self, prompt: Messages, completion: Messages, continues: bool = False) -> Rendering:
+        """The whole conversation. With `continues`, the completion's first message goes on with the prompt's last."""
+        prefill = ""
+        if continues:
+            *prompt, begun = prompt
+            prefill = begun["content"]
+            completion = [
+                begun | completion[0] | {"content": prefill + completion[0]["content"]},
+                *completion[1:],
+            ]
+        trained = [
+            index
+            for index, message in enumerate(completion, len(prompt))
+            if message["role"] == "assistant" and message.get("weight") != 0
+        ]
+        if not trained:
+            raise BrokenRow("there is nothing to train: the completion has no message from the assistant")
+        messages, lost = self.spell(prompt + completion, trained[-1])
+        text, prompt = self.render(messages), messages[: len(prompt)]
+        opened = self.render(prompt, add_generation_prompt=True)
+        header = opened[common_length(opened, self.render(prompt)) :]
+        spans: list[CharSpan] = []
+        for index in trained:
+            start, end = self._locate(text, messages, index)
+            opening = text.rfind(header, 0, start) if header else -1
+            if prefill and index == len(prompt):
+                content = prefill + STAND_IN + messages[index]["content"][len(prefill) :]
+                seam = common_length(
+                    text, self._with(messages, index, messages[index] | {"content": content})
+                )
+                start = min(seam, end)
+            elif opening >= 0 and _PREAMBLE.fullmatch(text, opening + len(header), start):
+                start = opening + len(
+                    header
+                )  # all after the generation prompt is the model's, such as <think>
+            if messages[index].get("tool_calls"):
+                end = self._end_of_calls(text, messages, index, (start, end))
+            spans.append((start, end))
+        return Rendering(text, spans, lost)
+
+    def spell(
+        self, messages: Messages, last_reply: int | None, **how: bool
+    ) -> tuple[Messages, list[RowPart]]:
+        """The form of a conversation of which this template loses the least, and what it loses."""
+        found, refusals = [], []
+        for spelt in spellings(messages):
+            marked = MarkedConversation(spelt, self._kwargs.get("tools"), last_reply)
+            try:
+                lost = marked.lost(self.render(marked.messages, tools=marked.tools, **how))
+            except BrokenRow as refusal:
+                refusals.append(refusal)
+                continue
+            if all(part.optional for part in lost):
+                return spelt, lost
+            found.append((spelt, lost))
+        if not found:
+            raise refusals[0]
+        return min(found, key=lambda each: len(each[1]))
+
+    def render(self, messages: Messages, **how: Any) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **{**self._kwargs, **how})
         except Exception as error:  # a template is a program, and may raise anything
             raise BrokenRow(f"the chat template refuses the row: {error}") from error
 
-    def replies(self, prompt: Messages, completion: Messages) -> tuple[str, list[CharSpan]]:
-        """The whole conversation, and what the assistant wrote in each of its turns in `completion`."""
-        messages = prompt + completion
-        text = self.render(messages)
-        opened = self.render(prompt, add_generation_prompt=True)
-        header = opened[common_length(opened, self.render(prompt)) :]
-        spans: list[CharSpan] = []
-        for index, message in enumerate(completion, len(prompt)):
-            if message["role"] != "assistant" or message.get("weight") == 0:
-                continue
-            start, end = self._locate(text, messages, index)
-            # Whatever follows the generation prompt is the model's to write, such as an opening <think>.
-            opening = text.rfind(header, 0, start) if header else -1
-            if opening >= 0 and _PREAMBLE.fullmatch(text, opening + len(header), start):
-                start = opening + len(header)
-            if message.get("tool_calls"):
-                end = self._end_of_calls(text, messages, index, (start, end))
-            spans.append((start, end))
-        if not spans:
-            raise BrokenRow("there is nothing to train: the completion has no message from the assistant")
-        return text, spans
+    def _with(self, messages: Messages, index: int, message: dict[str, Any]) -> str:
+        return self.render([*messages[:index], message, *messages[index + 1 :]])
 
     def _locate(self, text: str, messages: Messages, index: int) -> CharSpan:
         """The part of the text that changes when one message is replaced."""
         try:
-            other = self.render([*messages[:index], _STAND_IN, *messages[index + 1 :]])
+            other = self._with(messages, index, {"role": "assistant", "content": STAND_IN})
         except BrokenRow:  # the template insists on a tool call before a tool's answer
             before = self.render(messages[:index], add_generation_prompt=True)
             through = self.render(messages[: index + 1]).rstrip()
             if not (through.startswith(before) and text.startswith(through)):
                 raise
             return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
-        if _STAND_IN["content"] not in other:
+        if STAND_IN not in other:
             raise BrokenRow(f"the chat template leaves out the text of message {index + 1}")
         start = common_length(text, other)
         return start, len(text) - common_length(text[start:][::-1], other[start:][::-1])
 
     def _end_of_calls(self, text: str, messages: Messages, index: int, span: CharSpan) -> int:
-        """Some templates drop tool calls, and Gemma 4's puts their results inside the assistant's turn."""
+        """Gemma 4's template puts the results of calls inside the assistant's turn."""
         start, end = span
-        if text[start:end].strip() == messages[index]["content"].strip():
-            raise BrokenRow(
-                f"the chat template leaves out the tool calls of message {index + 1}. "
-                "Set a chat_template that supports tools"
-            )
         through = self.render(messages[: index + 1])
         return len(through) - 1 if start < len(through) < end and text.startswith(through) else end
+
+
+@lru_cache(maxsize=8)
+def _at_time(template: str, now: datetime) -> str:
+    """The time is written into the template, since transformers hands it no function of ours."""
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2]), ensure_ascii=False), template)
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:

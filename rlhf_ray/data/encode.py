@@ -5,8 +5,9 @@ starts with one, and a completion an EOS unless it ends in one. Masks come from 
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ import numpy as np
 from .chat import CharSpan, ChatTemplate, common_length
 from .example import BrokenRow, DataOptions, MaskedTokens
 from .formats import RawExample
+from .survival import RowPart
+from .turns import TurnEnd, control_tokens, turn_end
 
 MAX_TEXT_CHARACTERS = 2_000_000  # tokenizing takes about 150 bytes of memory a character
 
@@ -25,6 +28,7 @@ class MarkedText:
     text: str
     spans: Sequence[CharSpan]
     chat: bool
+    lost: Sequence[RowPart] = ()  # what the chat template left out
 
 
 def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -35,11 +39,15 @@ def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
 
 
 class ExampleEncoder:
-    def __init__(self, tokenizer: Any, pairs: bool) -> None:
-        self._tokenizer, self._pairs = tokenizer, pairs
+    def __init__(self, tokenizer: Any, pairs: bool, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        self._tokenizer, self._pairs, self._template_kwargs = tokenizer, pairs, template_kwargs or {}
         self._opening, _ = added_tokens(tokenizer)
-        self._control = set(tokenizer.get_added_vocab().values()) | set(tokenizer.all_special_ids)
+        self._control = control_tokens(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+
+    @cached_property
+    def turn_end(self) -> TurnEnd:
+        return turn_end(self._tokenizer, self._template_kwargs)
 
     def mark(self, draft: RawExample) -> tuple[str, list[MarkedText]]:
         """The prompt as rendered, and the text of each sequence."""
@@ -47,18 +55,25 @@ class ExampleEncoder:
         if isinstance(prompt, str):
             texts = [f"{prompt}{completion}" for completion in draft.completions]
             marked = [MarkedText(text, [(len(prompt), len(text))], False) for text in texts]
+            marked = marked or [MarkedText(prompt, [], False)]
         else:
             chat = ChatTemplate(self._tokenizer, draft.template_kwargs)
             replies = [reply for reply in draft.completions if isinstance(reply, list)]
-            marked = [MarkedText(*chat.replies(prompt, reply), True) for reply in replies]
-            prompt = marked[0].text[: marked[0].spans[0][0]] if marked else chat.prompt(prompt)
-        marked = marked or [MarkedText(prompt, [], not isinstance(draft.prompt, str))]
+            rendered = [chat.replies(prompt, reply, draft.continues) for reply in replies] or [
+                chat.prompt(prompt)
+            ]
+            marked = [MarkedText(text, spans, True, lost) for text, spans, lost in rendered]
+            prompt = marked[0].text[: marked[0].spans[0][0]] if replies else marked[0].text
         for sequence in marked:
             _check_text(sequence.text)
-        # One side of a pair may be an empty reply, which then trains only the end of its turn.
-        if draft.completions and all(start == end for each in marked for start, end in each.spans):
-            raise BrokenRow("there is nothing to train: the assistant's messages are empty")
         return prompt, marked
+
+    def end_tokens(self, tokens: MaskedTokens) -> set[int]:
+        """The tokens with which the turns of a conversation end, or will end once they are sampled."""
+        if not tokens.mask.any():
+            return {self.turn_end.token} if self.turn_end.token is not None else set()
+        is_last = tokens.mask & ~np.append(tokens.mask[1:], False)
+        return set(tokens.ids[is_last].tolist()) & self._control
 
     def encode(self, batch: Sequence[MarkedText]) -> list[MaskedTokens]:
         """Tokenize each text whole: in parts, the tokens at the seams would differ from those in use."""
@@ -86,8 +101,10 @@ class ExampleEncoder:
 
     def _tokens(self, marked: MarkedText, ids: list[int], offsets: list[CharSpan] | None) -> MaskedTokens:
         trained, closed = [], False
-        for span in marked.spans:
-            first, stop, cut = self._token_range(marked.text, ids, offsets, span)
+        for start, end in marked.spans:
+            if marked.chat and marked.text.startswith(self.turn_end.closing, end):
+                end += len(self.turn_end.closing)
+            first, stop, cut = self._token_range(marked.text, ids, offsets, (start, end))
             if marked.chat:
                 stop, closed = self._through_end_of_turn(ids, stop, cut)
             else:
@@ -95,9 +112,10 @@ class ExampleEncoder:
             trained.append((first, stop))
         if trained and closed and self._pairs:
             ids = ids[: trained[-1][1]]  # a score is read at the last token, which in RL is the end of turn
-        elif trained and not closed and self._eos is not None and self._is_blank(ids[trained[-1][1] :]):
-            ids = [*ids, self._eos]
-            trained[-1] = (trained[-1][0], len(ids))
+        elif trained and not closed and self._eos is not None:
+            first, stop = trained[-1]
+            ids = [*(ids if self._is_blank(ids[stop:]) else ids[:stop]), self._eos]
+            trained[-1] = (first, len(ids))
         opening = [] if marked.chat or ids[: len(self._opening)] == self._opening else self._opening
         mask = np.zeros(len(opening) + len(ids), dtype=np.bool_)
         for first, stop in trained:
@@ -138,6 +156,14 @@ def align_pair(chosen: MaskedTokens, rejected: MaskedTokens) -> tuple[MaskedToke
     start = max(1, common_length(chosen.ids[:shared].tolist(), rejected.ids[:shared].tolist()))
     first, second = (MaskedTokens(side.ids, np.arange(len(side.ids)) >= start) for side in (chosen, rejected))
     return first, second
+
+
+def refuse_losses(sequences: Sequence[MarkedText]) -> None:
+    """Raises BrokenRow if the chat template has left out anything but the reasoning of earlier turns."""
+    if lost := [part.name for each in sequences for part in each.lost if not part.optional]:
+        raise BrokenRow(
+            f"the chat template leaves out {lost[0]}. Set a chat_template that keeps it, or remove it from the row"
+        )
 
 
 def _check_text(text: str) -> None:

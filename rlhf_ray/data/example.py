@@ -18,17 +18,25 @@ class BrokenRow(Exception):
     """What is wrong with a row. Whoever knows the row's file and line turns it into a JobError."""
 
 
+class DecodedRow(Row):
+    """A row of an Arrow table, of which some values were stored as JSON or had nulls as padding."""
+
+
 @dataclass(frozen=True)
 class DataOptions:
     """The keys under `data:` in a job file, which docs/data.md describes."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)  # our name -> the file's
+    columns: Mapping[str, str | None] = field(default_factory=dict)  # our name -> the file's, or none
     max_prompt_tokens: int | None = None
     max_tokens: int | None = None
     overlong: Literal["error", "drop", "truncate"] = "error"
     chat: bool = False
     system_prompt: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    invalid: Literal["error", "drop"] = "error"
+    lenient: bool = (
+        False  # for a run that began before rows were checked for what they lose: only tell of that
+    )
 
     def __post_init__(self) -> None:
         if self.overlong not in ("error", "drop", "truncate"):

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import JobError
-from .text_files import Rows, csv_rows, json_rows
+from .example import DecodedRow
+from .text_files import Rows, check_nesting, csv_rows, json_rows
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
 _BATCH_ROWS = 1024
@@ -30,12 +31,22 @@ def read_file(path: Path, header_names: Collection[str]) -> Rows:
 
 def arrow_rows(batches: Iterable[Any], name: str) -> Rows:
     """The rows of Arrow tables or record batches. They have no lines, so rows are counted, from 1."""
+    from .arrow_values import column_decoders
+
     number = 0
     for batch in batches:
+        decoders = column_decoders(batch.schema)
         for start in range(0, len(batch), _BATCH_ROWS):
             for row in batch.slice(start, _BATCH_ROWS).to_pylist():
                 number += 1
-                yield f"{name}:row {number}", row
+                where = f"{name}:row {number}"
+                try:
+                    decoded = {column: decode(row[column]) for column, decode in decoders.items()}
+                except (ValueError, RecursionError) as error:
+                    raise JobError(f"{where}: a value of Arrow's JSON type is not JSON: {error}.") from None
+                if any(value != row[column] for column, value in decoded.items()):
+                    check_nesting(row := DecodedRow(row | decoded), where)
+                yield where, row
 
 
 def _parquet_rows(path: Path, _: Collection[str]) -> Rows:

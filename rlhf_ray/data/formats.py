@@ -1,7 +1,6 @@
 """Recognises the row formats of TRL, verl, OpenRLHF, ReaLHF, Alpaca and ShareGPT."""
 
 import difflib
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ from typing import Any
 
 from ..errors import JobError
 from .chat import common_length
+from .context_columns import CONTEXT_NAMES, ContextColumns
 from .example import BrokenRow, DataKind, DataOptions, Messages, Row
-from .messages import as_messages, without_nulls
+from .messages import as_messages, from_json
 from .text_files import plain_name
 
 Content = str | Messages
@@ -39,6 +39,8 @@ class RawExample:
     completions: tuple[Content, ...]  # none, one, or chosen and rejected
     columns: Row
     template_kwargs: Mapping[str, Any]
+    continues: bool = False  # whether the completions go on with the prompt's last message, a prefill
+    has_context: bool = False  # whether the row's system prompt or history is in the prompt
 
 
 class RowParser:
@@ -47,21 +49,24 @@ class RowParser:
     def __init__(self, kind: DataKind, options: DataOptions) -> None:
         if kind not in _FORMATS:
             raise JobError(f"The kind of data is {kind!r}; choose {', '.join(_FORMATS)}.")
-        for ours in options.columns:
+        for ours, theirs in options.columns.items():
+            if theirs is None and ours not in CONTEXT_NAMES:
+                raise JobError(f"data.columns.{ours} is null, which only {', '.join(CONTEXT_NAMES)} may be.")
             near = difflib.get_close_matches(ours, _NAMES, n=1, cutoff=0.85)
             if near and near[0] != ours:
                 raise JobError(f"data.columns has the key {ours!r}. Did you mean {near[0]!r}?")
         self._kind, self._options = kind, options
+        self._named = {ours: theirs for ours, theirs in options.columns.items() if theirs is not None}
         self._formats: dict[tuple[str, ...], dict[str, str]] = {}
 
     @property
     def header_names(self) -> set[str]:
         known = [name for names in _NAMES.values() for name in names]
-        return {plain_name(name) for name in (*known, *self._options.columns.values())}
+        return {plain_name(name) for name in (*known, *self._named.values())}
 
     def parse(self, row: Row) -> list[RawExample]:
         """One draft, or one for each of the pairs in a ReaLHF row."""
-        named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._options.columns.items()}
+        named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._named.items()}
         row = {**row, **named}
         if (keys := tuple(row)) not in self._formats:
             self._formats[keys] = self._recognise(keys)
@@ -74,7 +79,7 @@ class RowParser:
             found = [self._pair(row, parts, *pair) for pair in _pairs(row, parts)]
         else:
             found = [self._prompt(row, parts) if self._kind == "prompts" else self._text(row, parts)]
-        return [self._draft(prompt, completions, columns) for prompt, *completions in found]
+        return [self._draft(prompt, completions, columns, parts) for prompt, *completions in found]
 
     def _recognise(self, keys: tuple[str, ...]) -> dict[str, str]:
         """The column for each part of the best format: one that the user named, else the most standard."""
@@ -154,23 +159,35 @@ class RowParser:
             )
         return chosen[:shared], chosen[shared:], rejected[shared:]
 
-    def _draft(self, prompt: Content, completions: list[Content], columns: Row) -> RawExample:
+    def _draft(
+        self, prompt: Content, completions: list[Content], columns: Row, parts: dict[str, str]
+    ) -> RawExample:
         """Make every part a list of messages if any is, or if the job asks for chat."""
         options = self._options
         if prompt == []:
             raise BrokenRow("the prompt is empty: no message comes before the assistant's")
+        context = ContextColumns(columns, options.columns.keys() - self._named.keys())
         asked = (options.chat or options.system_prompt is not None) and prompt != ""
         if not asked and all(isinstance(part, str) for part in (prompt, *completions)):
-            return RawExample(prompt, tuple(completions), columns, {})
-        messages = _wrap(prompt, "user")
-        if not any(message["content"].strip() for message in messages):
+            text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is
+            return RawExample(text, tuple(completions), columns, {}, has_context=text != prompt)
+        given = _wrap(prompt, "user")
+        if not any(message["content"].strip() for message in given):
             raise BrokenRow("the prompt is empty")
+        messages = _wrap(context.before(given), "user")
+        has_context = messages != given
         if options.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_prompt}, *messages]
         replies = tuple(_wrap(completion, "assistant") for completion in completions)
-        return RawExample(
-            messages, replies, columns, {**options.chat_template_kwargs, **_template_kwargs(columns)}
+        is_stated = "prompt" in parts or ("messages" in parts and self._kind == "pairs")
+        continues = (
+            is_stated
+            and len(messages) > 1
+            and not messages[-1].get("tool_calls")
+            and all(each["role"] == "assistant" for each in (messages[-1], *(reply[0] for reply in replies)))
         )
+        kwargs = {**options.chat_template_kwargs, **context.template_kwargs()}
+        return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context)
 
 
 def _look_up(row: Row, column: str, ours: str) -> Any:
@@ -208,7 +225,7 @@ def _completion(value: Any, column: str) -> Content:
 
 
 def _conversation(row: Row, column: str) -> Messages:
-    value = _content(_from_json(row[column]), column)
+    value = _content(from_json(row[column]), column)
     if isinstance(value, str):
         raise BrokenRow(f"{column!r} is the text {value!r:.60}, not a list of messages")
     return value
@@ -247,22 +264,3 @@ def _shared_length(chosen: Any, rejected: Any) -> int:
 
 def _wrap(content: Content, role: str) -> Messages:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
-
-
-def _template_kwargs(columns: Row) -> dict[str, Any]:
-    """A row's own tools and template arguments, as TRL and verl read them."""
-    tools, stated = _from_json(columns.get("tools")), _from_json(columns.get("chat_template_kwargs"))
-    kwargs = without_nulls(stated) if isinstance(stated, dict) else {}
-    if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
-        kwargs["tools"] = without_nulls(tools)
-    if isinstance(columns.get("enable_thinking"), bool):
-        kwargs["enable_thinking"] = columns["enable_thinking"]
-    return kwargs
-
-
-def _from_json(value: Any) -> Any:
-    """Nested values of uneven shape are often stored as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        return value

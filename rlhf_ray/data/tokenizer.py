@@ -1,6 +1,5 @@
-"""Loads a model's tokenizer and finds the tokens that end a response."""
+"""Loads a model's tokenizer."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,11 @@ from ..errors import JobError
 
 
 def load_tokenizer(
-    path: str | Path, *, trust_remote_code: bool = False, chat_template: str | None = None
+    path: str | Path,
+    *,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    chat_template: str | None = None,
 ) -> Any:
     """The tokenizer of a model folder or Hub name. `chat_template` is Jinja text, or a file of it."""
     if not Path(path).is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path)):
@@ -17,7 +20,9 @@ def load_tokenizer(
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(path), trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(path), revision=revision, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # the tokenizers library raises plain Exception
         reason = str(error).strip().partition("\n")[0]
         raise JobError(
@@ -32,17 +37,6 @@ def load_tokenizer(
     return tokenizer
 
 
-def stop_token_ids(path: str | Path, tokenizer: Any) -> tuple[int, ...]:
-    """The tokenizer's EOS, then those of generation_config.json, where chat models list their end of turn."""
-    file = _generation_config(path)
-    try:
-        listed = json.loads(file.read_bytes()).get("eos_token_id") if file else None
-    except (ValueError, AttributeError) as error:
-        raise JobError(f"{file} is not a JSON object ({error}). Repair or delete it.") from error
-    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-    return tuple(dict.fromkeys(token for token in ids if token is not None))
-
-
 def _template_text(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
@@ -50,16 +44,3 @@ def _template_text(template: str) -> str:
         return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise JobError(f"chat_template is neither Jinja text nor a readable file: {error}") from error
-
-
-def _generation_config(path: str | Path) -> Path | None:
-    if Path(path).is_dir():
-        file = Path(path) / "generation_config.json"
-        return file if file.is_file() else None
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        return Path(hf_hub_download(str(path), "generation_config.json"))
-    except EntryNotFoundError:
-        return None

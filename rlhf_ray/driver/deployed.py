@@ -24,6 +24,7 @@ from ..models.export import finish_export
 from ..models.spec import ModelSpec
 from ..util.files import atomic_folder
 from ..worker.deployment import Deployment
+from .node_files import refuse_unreadable_models
 from .pool import WorkerPool
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class DeployedModels:
     ) -> None:
         self.pool, self._resolved = pool, resolved
         engine_choice.require_installed(resolved, plan.cluster.hardware.kind)
+        refuse_unreadable_models(pool, resolved, flow, plan)
         pool.grow(plan.calls, plan.cluster)
         self._dtype = pool.dtype(dtype)
         if plan.cluster.hardware.kind == "gpu" and pool.device_type != "cuda":
@@ -57,6 +59,7 @@ class DeployedModels:
         pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
         updates = self.updates()
         holders = list(pool.workers)
+        refuse_unreadable_models(pool, self._resolved, flow, plan)
         pool.grow(plan.calls, plan.cluster)
         plan = self._as_found(flow, plan)
         pool.run("offloading state", lambda _, worker: worker.move_state_to_host.remote(), holders)
@@ -92,9 +95,8 @@ class DeployedModels:
                 lambda _, w: w.export.remote(role, home, files, str(folder)),
                 home.devices,
             )
-            finish_export(
-                spec, folder, {name: file for part in written.values() for name, file in part.items()}
-            )
+            weight_map = {name: file for part in written.values() for name, file in part.items()}
+            finish_export(spec, folder, weight_map, stop_ids=self._resolved.stop_ids(role))
             if self._resolved.chat_template:
                 self._resolved.tokenizers[role].save_pretrained(folder)
 

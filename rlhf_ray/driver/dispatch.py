@@ -118,7 +118,14 @@ class Dispatcher:
         state = copy.deepcopy(self.states.get(node.name, dict(node.state)))
         resolved = self.resolved
         context = MapContext(
-            step, ids, record.examples, resolved.specs, resolved.tokenizers, self.rewards, state
+            step,
+            ids,
+            record.examples,
+            resolved.specs,
+            resolved.tokenizers,
+            resolved.decoders,
+            self.rewards,
+            state,
         )
         try:
             outputs = node.compute(context, *inputs)

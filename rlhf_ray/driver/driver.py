@@ -17,6 +17,7 @@ from ..errors import JobError, RunError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import BATCH, TrainNode
+from ..settings import HOST_TIMEOUT
 from . import checkpoint, summary
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
@@ -43,6 +44,7 @@ class Driver:
         wait_seconds: float,
         call_timeout: float,
         pool: WorkerPool | None = None,
+        host_timeout: float = HOST_TIMEOUT,
     ) -> None:
         self.setup, self._resolved = setup, setup.resolved
         self._schedulers: list[TaskScheduler] = []
@@ -56,7 +58,7 @@ class Driver:
             plan = plan or setup.plan(ray_cluster())
             stack.callback(self._join_threads)
             if pool is None:
-                pool = WorkerPool(wait_seconds, call_timeout)
+                pool = WorkerPool(wait_seconds, call_timeout, host_timeout=host_timeout)
                 stack.callback(pool.close)
             self.deployed = DeployedModels(pool, self._resolved, setup.dataflow, plan, setup.dtype)
             self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them

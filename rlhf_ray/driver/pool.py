@@ -4,7 +4,7 @@ import re
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -18,8 +18,10 @@ from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster, format_devices
 
 from ..cluster import placement
+from ..cluster.hosts import HostWatch, RayNode, host_name
 from ..cluster.ray_internals import ping
 from ..errors import RunError, WorkerLostError
+from ..settings import HOST_TIMEOUT
 from ..worker import health
 from ..worker.actor import Worker
 
@@ -27,7 +29,13 @@ DEATH_NOTICE_SECONDS = 3.0  # how long Ray may take to hear that a process has d
 
 
 class WorkerPool:
-    def __init__(self, wait_seconds: float, call_timeout: float, name: str | None = None) -> None:
+    def __init__(
+        self,
+        wait_seconds: float,
+        call_timeout: float,
+        name: str | None = None,
+        host_timeout: float = HOST_TIMEOUT,
+    ) -> None:
         """The name of each of its placement groups starts with the pool's own."""
         self.name = name or f"rlhf-ray-{uuid.uuid4().hex[:6]}"
         self.workers: dict[int, ActorHandle] = {}  # by device
@@ -35,20 +43,34 @@ class WorkerPool:
         self.gpu_bytes: dict[int, int] = {}  # by device, where it is a GPU
         self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
         self._groups: dict[placement.DeviceCell, PlacementGroup] = {}
-        self._node_ids: dict[int, str] = {}
+        self._nodes: dict[int, RayNode] = {}  # by the plan's number
+        self._host_timeout, self._watch = host_timeout, HostWatch(host_timeout)
+
+    def find_nodes(
+        self,
+        placements: Mapping[str, Placement],
+        cluster: Cluster,
+        avoid: Collection[str] = (),
+        wait_seconds: float | None = None,
+    ) -> dict[int, RayNode]:
+        """The Ray node for each node that a plan uses. Those that the pool lacks are not among the ids to `avoid`."""
+        used = [device // cluster.devices_per_node for device in sorted(_used(placements))]
+        if wanted := Counter(node for node in used if node not in self._nodes):
+            taken = [*avoid, *(node["NodeID"] for node in self._nodes.values())]
+            seconds = self._wait_seconds if wait_seconds is None else wait_seconds
+            found = placement.find_nodes(wanted, cluster, taken, seconds, self.name)
+            listed = {node["NodeID"]: node for node in ray.nodes()}
+            self._nodes |= {number: listed[id] for number, id in found.items()}
+        return {number: self._nodes[number] for number in used}
 
     def grow(self, placements: Mapping[str, Placement], cluster: Cluster) -> None:
         """Adds the devices that a plan uses and the pool lacks. If they do not come, the pool stays as it was."""
         cells = placement.device_cells(placements, cluster, held=self.workers)
         if not cells:
             return
-        wanted = Counter(cell.node for cell in cells for _ in cell.devices if cell.node not in self._node_ids)
-        if wanted:
-            self._node_ids |= placement.find_nodes(
-                wanted, cluster, self._node_ids.values(), self._wait_seconds, self.name
-            )
+        self.find_nodes(placements, cluster)
         groups = {
-            cell: placement.reserve_cell(cell, cluster, self._node_ids[cell.node], self.name)
+            cell: placement.reserve_cell(cell, cluster, self._nodes[cell.node]["NodeID"], self.name)
             for cell in cells
         }
         try:
@@ -57,6 +79,7 @@ class WorkerPool:
         except BaseException:
             for group in groups.values():
                 ray.util.remove_placement_group(group)
+            self._nodes = {cell.node: self._nodes[cell.node] for cell in self._groups}
             raise
         self._groups |= groups
         resources, actor = placement.resource_bundle(cluster), ray.remote(Worker)
@@ -95,7 +118,7 @@ class WorkerPool:
         """The cores of a node are shared evenly among its devices that the plan uses."""
         used = _used(placements)
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        nodes = {device: self._node_ids[cell.node] for cell in self._groups for device in cell.devices}
+        nodes = {device: self._nodes[cell.node]["NodeID"] for cell in self._groups for device in cell.devices}
         sharing = Counter(nodes[device] for device in used)
         return {device: max(1, cores[node] // max(1, sharing[node])) for device, node in nodes.items()}
 
@@ -114,8 +137,11 @@ class WorkerPool:
         pending, results = {ref: device for device, ref in refs.items()}, {}
         deadline = time.monotonic() + self._call_timeout
         while pending:
-            ready, _ = ray.wait(list(pending), timeout=max(0.0, deadline - time.monotonic()))
+            ready, _ = ray.wait(list(pending), timeout=min(1.0, max(0.0, deadline - time.monotonic())))
             if not ready:
+                self._refuse_lost_hosts(what)
+                if time.monotonic() < deadline:
+                    continue
                 raise WorkerLostError(
                     f"{what} did not end within {self._call_timeout:g} s on {_devices(self._hung(pending))}. "
                     "If it needs that long, raise cluster.call_timeout."
@@ -129,11 +155,30 @@ class WorkerPool:
         return dict(sorted(results.items()))
 
     def close(self) -> None:
+        self._watch.close()
         for cell in list(self._groups):
             self._remove(cell)
 
+    def _refuse_lost_hosts(self, what: str) -> None:
+        if lost := self._watch.lost:
+            devices = [device for device in self.workers if self._host_of(device) in lost]
+            raise WorkerLostError(
+                f"The host {', '.join(lost)}{f', with {_devices(devices)},' if devices else ''} did not answer for "
+                f"{self._host_timeout:g} s during {what}. It has lost its power or its link."
+            )
+
+    def _host_of(self, device: int) -> str | None:
+        return next(
+            (host_name(self._nodes[cell.node]) for cell in list(self._groups) if device in cell.devices), None
+        )
+
     def _join(self) -> None:
         """Checks each device, and then each link in a chain through all of them, before it relies on any."""
+        here = ray.get_runtime_context().get_node_id()
+        used = {cell.node for cell in self._groups}
+        self._watch.follow(
+            [node for number, node in self._nodes.items() if number in used and node["NodeID"] != here]
+        )
         devices, timeout = sorted(self.workers), timedelta(seconds=self._call_timeout)
         described = self.run("start-up", lambda _, worker: worker.describe.remote())
         self.device_type = described[devices[0]][0]
@@ -144,6 +189,7 @@ class WorkerPool:
             _, late = ray.wait(list(refs.values()), num_returns=len(refs), timeout=health.SECONDS + 5)
             found = self.gather("start-up", {device: ref for device, ref in refs.items() if ref not in late})
             if late:
+                self._refuse_lost_hosts("start-up")
                 stuck = ", ".join(names[device] for device in devices if device not in found)
                 raise RunError(f"start-up: {what} did not end within a minute on {stuck}.")
             return found
@@ -188,15 +234,20 @@ class WorkerPool:
             try:
                 ray.get(answer)
             except ray.exceptions.RayError as death:
-                return WorkerLostError(f"The worker of device {pings[answer]} died during {what}.\n{death}")
+                return WorkerLostError(
+                    f"The worker of device {pings[answer]} died during {what}, on the host "
+                    f"{self._host_of(pings[answer])}.\n{death}"
+                )
         if not isinstance(error, ray.exceptions.RayTaskError):
-            return WorkerLostError(f"The worker of device {device} was lost during {what}.\n{error}")
+            return WorkerLostError(
+                f"The worker of device {device} was lost during {what}, on the host {self._host_of(device)}.\n{error}"
+            )
         cause = getattr(error, "cause", None)
         if isinstance(cause, RunError):  # the worker has explained it already
             return type(cause)(f"{what}: {cause}")
         if re.search(r"Dist(Backend|Network|Store)Error|gloo/transport", str(error)):
-            # Ray may need half a minute to notice a dead node.
-            return WorkerLostError(f"Device {device} lost its peers during {what}.\n{error}")
+            silent = "".join(f" The host {name} does not answer." for name in self._watch.silent)
+            return WorkerLostError(f"Device {device} lost its peers during {what}.{silent}\n{error}")
         return RunError(f"{what} failed on device {device}:\n{error}")
 
 

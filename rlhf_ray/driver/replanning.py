@@ -12,6 +12,7 @@ from planner.errors import PlanError
 from planner.geometry.shards import parameter_count
 from planner.plan import Plan
 
+from ..errors import JobError
 from .driver import Driver
 from .events import task_seconds
 from .summary import Step
@@ -76,7 +77,11 @@ class Replanner:
             *(step, measured["response_tokens"], now.step_seconds, best.step_seconds),
             *(saving * (self._last_step - step), cost),
         )
-        driver.apply(best)
+        try:
+            driver.apply(best)
+        except JobError as error:  # raised before anything has moved
+            log.warning("The plan stays. %s", error)
+            return False
         self._recent.clear()
         self._warm = False
         return True

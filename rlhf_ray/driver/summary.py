@@ -57,9 +57,7 @@ def step_samples(resolved: ResolvedGraph, record: StepRecord, step: int) -> pa.T
     values = [sampler.output("response"), sampler.output("truncated"), *filter(None, [reward])]
     ids, (responses, truncated, *rewards) = align_samples(record.read(values), values)
     examples = [record.examples[row] for row, _ in ids]
-    texts = resolved.tokenizers[sampler.role].batch_decode(
-        [r.tolist() for r in responses], skip_special_tokens=True
-    )
+    texts = resolved.decoders[sampler.name].texts(examples, responses)
     return pa.table(
         {
             "step": pa.array([step] * len(ids), pa.int64()),

@@ -4,21 +4,27 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.dataflow import graph as flow
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
 from .. import data
+from ..data.chat import stop_the_clock
+from ..data.decoding import ResponseDecoder
 from ..engines.messages import AdamWConfig, SamplingParams
 from ..errors import JobError
 from ..graph.definition import GraphDefinition, ModelDefinition
 from ..graph.nodes import BATCH, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
 from ..models.describe import describe_model
+from ..models.files import generation_config, stated_stop_ids
+from ..models.identity import model_fingerprint
 from ..models.spec import LoraSpec, ModelSpec
+from ..settings import Model
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +40,15 @@ class TokenLengths:
     common: int  # with which all prompts start
 
 
+class CheckedModels(NamedTuple):
+    """The first three are by role."""
+
+    specs: dict[str, ModelSpec]
+    fingerprints: dict[str, str]
+    stated_stops: dict[str, list[int]]
+    started: datetime
+
+
 class ResolvedGraph:
     """Reads no more than is asked of it, so that planning needs only each model's config.json."""
 
@@ -41,6 +56,9 @@ class ResolvedGraph:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
         self.steps: int | None = None  # where learning-rate schedules end
         self.longest_prompt = 0  # tokens, once the data has been read
+        self.end_tokens: tuple[int, ...] = ()  # of the data's turns, likewise
+        self.started = datetime.now()  # what chat templates take for the time
+        self.commits: Mapping[str, str] = {}  # by Hub name: those that a resumed run began with
         self._weights_checked = False
         self.nodes: Mapping[str, Node] = dict(graph.nodes)
         used = {node.role for node in self.nodes.values() if not isinstance(node, MapNode)}
@@ -65,18 +83,13 @@ class ResolvedGraph:
     @cached_property
     def tokenizers(self) -> dict[str, Any]:
         """By role. A model that tokenizes as the lead does, or has no tokenizer, gets the lead's own object."""
-        lead = self.models[self.lead].config
-        shared = data.load_tokenizer(
-            str(lead.path), trust_remote_code=lead.trust_remote_code, chat_template=self.chat_template
-        )
+        lead, shared = self.models[self.lead].config, self._load_tokenizer(self.lead, self.chat_template)
         found = dict.fromkeys(self.models, shared)
         for role, model in self.models.items():
-            if model.config.path == lead.path:
+            if (model.config.path, model.config.revision) == (lead.path, lead.revision):
                 continue
             try:
-                own = data.load_tokenizer(
-                    str(model.config.path), trust_remote_code=model.config.trust_remote_code
-                )
+                own = self._load_tokenizer(role)
             except JobError:
                 if self.specs[role].shape.vocab != self.specs[self.lead].shape.vocab:
                     raise
@@ -98,7 +111,6 @@ class ResolvedGraph:
         found = {}
         for node in self.samplers:
             given, tokenizer = node.generation, self.tokenizers[node.role]
-            own = data.stop_token_ids(str(self.models[node.role].config.path), tokenizer)
             vocab = min(len(tokenizer), self.specs[node.role].shape.vocab)
             if any(token >= vocab for token in given.stop_token_ids):
                 raise JobError(
@@ -110,10 +122,47 @@ class ResolvedGraph:
                 given.temperature,
                 given.top_k,
                 given.top_p,
-                tuple(dict.fromkeys([*own, *given.stop_token_ids])),
+                data.stop_token_ids(
+                    tokenizer, self._stated_stops[node.role], self.end_tokens, given.stop_token_ids
+                ),
                 vocab,
             )
         return found
+
+    @cached_property
+    def decoders(self) -> dict[str, ResponseDecoder]:
+        """By generate call."""
+        return {
+            node.name: ResponseDecoder(
+                self.tokenizers[node.role],
+                self.samplings[node.name].stop_ids,
+                node.generation.skip_special_tokens,
+            )
+            for node in self.samplers
+        }
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """By role, of the model's content."""
+        sources = {(spec.path, spec.commit) for spec in self.specs.values()}
+        found = {source: model_fingerprint(*source) for source in sources}
+        return {role: found[spec.path, spec.commit] for role, spec in self.specs.items()}
+
+    def stop_ids(self, role: str) -> tuple[int, ...]:
+        """Every token at which this model has been trained to stop, or has been stopped."""
+        sampled = [self.samplings[node.name].stop_ids for node in self.samplers if node.role == role]
+        return data.stop_token_ids(self.tokenizers[role], self.end_tokens, *sampled)
+
+    @cached_property
+    def _stated_stops(self) -> dict[str, list[int]]:
+        """Also of models that are only trained, so that no export fails for a file that is out of reach."""
+        roles = {node.role for node in self.samplers} | {
+            r for r in self.trained if self.models[r].head == "lm"
+        }
+        return {
+            role: stated_stop_ids(generation_config(self.specs[role].path, self.specs[role].commit))
+            for role in roles
+        }
 
     @property
     def optimizers(self) -> dict[str, AdamWConfig]:
@@ -141,11 +190,15 @@ class ResolvedGraph:
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
         self._weights_checked = True
-        _ = self.tokenizers, self.samplings
+        _ = self.tokenizers, self.samplings, self._stated_stops, self.fingerprints
 
-    def trust(self, specs: dict[str, ModelSpec]) -> None:
-        """Takes the specs whose weights another process has checked."""
-        self.specs, self._weights_checked = specs, True
+    def checked_models(self) -> CheckedModels:
+        return CheckedModels(self.specs, self.fingerprints, self._stated_stops, self.started)
+
+    def trust(self, checked: CheckedModels) -> None:
+        """Takes what another process has found of the models."""
+        self.specs, self.fingerprints, self._stated_stops, self.started = checked
+        self._weights_checked = True
 
     def dataflow(self, rows: int, lengths: TokenLengths, reward_seconds: float) -> flow.Dataflow:
         """The planner's view of a step of that many rows."""
@@ -197,23 +250,45 @@ class ResolvedGraph:
         path, lora = str(model.config.path), _lora(model)
         if "specs" in vars(self):
             return self.specs[role]
-        if model.config.stock or Path(path).exists() or not (known := known_config(path)):
+        if (
+            model.config.stock
+            or model.config.revision
+            or Path(path).exists()
+            or not (known := known_config(path))
+        ):
             return self._describe(model)
         rank, targets = (lora.rank, lora.targets) if lora else (0, ())
         shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
         return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
+
+    def _load_tokenizer(self, role: str, chat_template: str | None = None) -> Any:
+        spec = self.specs[role]
+        tokenizer = data.load_tokenizer(
+            spec.path,
+            revision=spec.commit,
+            trust_remote_code=spec.trust_remote_code,
+            chat_template=chat_template,
+        )
+        stop_the_clock(tokenizer, self.started)
+        return tokenizer
 
     def _describe(self, model: ModelDefinition) -> ModelSpec:
         config = model.config
         return describe_model(
             str(config.path),
             head=model.head,
+            revision=self.commits.get(hub_name(config), config.revision),
             seed=self.seed,
             lora=_lora(model),
             trust_remote_code=config.trust_remote_code,
             balance_coef=config.balance_coef,
             stock=config.stock,
         )
+
+
+def hub_name(model: Model) -> str:
+    """What a job asks the Hub for."""
+    return f"{model.path}@{model.revision or 'main'}"
 
 
 def _lora(model: ModelDefinition) -> LoraSpec | None:

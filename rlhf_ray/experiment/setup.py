@@ -21,11 +21,11 @@ from .. import settings
 from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
+from ..data.decoding import special_tags
 from ..errors import JobError
-from ..models.spec import ModelSpec
 from ..util.imports import without_collections
 from . import engine_choice
-from .resolved_graph import ResolvedGraph, TokenLengths
+from .resolved_graph import CheckedModels, ResolvedGraph, TokenLengths
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class CheckedInputs:
 
     train: Dataset
     eval: Dataset | None
-    specs: dict[str, ModelSpec]  # by role
+    models: CheckedModels
     engines: dict[str, str]  # by generate call, as last announced
 
 
@@ -58,14 +58,21 @@ class ExperimentSetup:
         self.resolved, self.batch_size, self.dtype = resolved, batch_size, dtype
         self._data, self._steps, self._epochs, self._workload = data, steps, epochs, workload
         self._engines: dict[str, str] = {}
+        self.lenient = False  # as in DataOptions
+        samples = batch_size * sum(node.outputs[0].per_row for node in resolved.samplers)
+        if samples > settings.MAX_STEP_SAMPLES:
+            raise JobError(
+                f"A step would draw {samples:,} samples, over the limit of {settings.MAX_STEP_SAMPLES:,}. "
+                "Lower batch_size or generation.samples_per_prompt."
+            )
 
     def checked_inputs(self) -> CheckedInputs:
         """After `check`."""
-        return CheckedInputs(self.train, self.eval, self.resolved.specs, self._engines)
+        return CheckedInputs(self.train, self.eval, self.resolved.checked_models(), self._engines)
 
     def adopt(self, inputs: CheckedInputs) -> None:
         self.train, self.eval, self._engines = inputs.train, inputs.eval, inputs.engines
-        self.resolved.trust(inputs.specs)
+        self.resolved.trust(inputs.models)
 
     def plan(
         self, cluster: Cluster | None = None, how: PlanRequest = "search", streaming: bool | None = None
@@ -119,6 +126,7 @@ class ExperimentSetup:
     def train(self) -> Dataset:
         if self._data.train is None:
             raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
+        self._warn_of_special_tags()
         return self._load("train")
 
     @cached_property
@@ -151,6 +159,7 @@ class ExperimentSetup:
             _ = self.resolved.specs, self.resolved.tokenizers
         sets = [rows for rows in (self.train, self.eval) if rows is not None]
         self.resolved.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
+        self.resolved.end_tokens = self.train.end_tokens
         with without_collections():
             self.resolved.check_files()
         self.resolved.steps = self.last_step()
@@ -161,6 +170,20 @@ class ExperimentSetup:
                     f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
                 )
         vars(self).pop("dataflow", None)  # it may have taken a model's shape from its name
+
+    def _warn_of_special_tags(self) -> None:
+        resolved = self.resolved
+        skipping = [node.role for node in resolved.samplers if node.generation.skip_special_tokens]
+        if (
+            skipping
+            and resolved.graph.reward_functions
+            and (tags := special_tags(resolved.tokenizers[skipping[0]]))
+        ):
+            log.warning(
+                "Rewards get responses without special tokens, such as %s. To keep them, set "
+                "generation.skip_special_tokens to false.",
+                " and ".join(tags[:2]),
+            )
 
     def _load(self, split: Literal["train", "eval"]) -> Dataset:
         resolved, given = self.resolved, self._data
@@ -182,6 +205,8 @@ class ExperimentSetup:
             given.chat,
             given.system_prompt,
             given.chat_template_kwargs,
+            given.invalid,
+            self.lenient,
         )
         kind = resolved.graph.data_kind
         assert kind is not None
@@ -197,4 +222,6 @@ class ExperimentSetup:
             log.warning(
                 "data.%s: %d overlong rows dropped, %d truncated.", split, loaded.dropped, loaded.truncated
             )
+        for notice in loaded.notices:
+            log.warning("data.%s: %s", split, notice)
         return loaded

@@ -100,7 +100,8 @@ class Graph:
         if config.path is None:
             if like is None:
                 raise JobError(f"models.{role}.path is required.")
-            config = config.but(**like.config.model_dump(include={"path", "trust_remote_code", "stock"}))
+            inherited = {"path", "trust_remote_code", "stock"} | ({"revision"} - config.model_fields_set)
+            config = config.but(**like.config.model_dump(include=inherited))
         if config.ema is not None and (like is None or head != like.head):
             raise JobError(f"models.{role}.ema is for a reference model, which follows the actor.")
         follows = None
@@ -121,7 +122,11 @@ class Graph:
             A handle, whose `infer` gives the reference's log-probs.
         """
         config = settings.parse_settings(settings.Model, model, "models.ref")
-        if actor.config.lora and config.ema is None and config.path in (None, actor.config.path):
+        is_actors = config.path is None or (config.path, config.revision) == (
+            actor.config.path,
+            actor.config.revision,
+        )
+        if actor.config.lora and config.ema is None and is_actors:
             return ModelHandle(self, "ref", actor.config, actor.head, base_of=actor.role)
         return self.model("ref", config, like=actor)
 
@@ -278,6 +283,8 @@ class ModelHandle:
             raise JobError(f"{self.role} cannot generate: only a language model with its own weights can.")
         if prompts != self.graph.prompts:
             raise JobError(f"{self.role}.generate() continues `graph.prompts`.")
+        if max_staleness > settings.MAX_STALENESS:
+            raise JobError(f"max_staleness is {max_staleness:,}, over the limit of {settings.MAX_STALENESS}.")
         if samples is not None:
             changes["samples_per_prompt"] = samples
         config = settings.parse_settings(settings.Generation, generation or {}, "generation").but(**changes)
@@ -367,6 +374,10 @@ class ModelHandle:
             raise JobError(f"{name}: {settings.unknown_name('unit', unit, get_args(LossUnit))}")
         if min(minibatches, epochs) < 1:
             raise JobError(f"{name}: minibatches and epochs must be at least 1.")
+        if minibatches * epochs > settings.MAX_UPDATES:
+            raise JobError(
+                f"{name}: minibatches times epochs is over the limit of {settings.MAX_UPDATES:,} a step."
+            )
         own = isinstance(sequences, Rollout) and sequences.model.role == self.role
         sampled = sequences.logprobs if isinstance(sequences, Rollout) and own else None
         plain = self._plain(sequences, name)

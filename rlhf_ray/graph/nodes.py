@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from ..data import Example
+    from ..data.decoding import ResponseDecoder
     from ..engines.messages import InferOutput, LossUnit
     from ..models.spec import ModelSpec
     from ..rewards import RewardScorer
@@ -118,6 +119,7 @@ class MapContext:
     examples: list[Example]  # the batch's rows
     specs: Mapping[str, ModelSpec]  # by role
     tokenizers: Mapping[str, Any]  # by role; models that tokenize alike share one object
+    decoders: Mapping[str, ResponseDecoder]  # by generate call
     rewards: Mapping[str, RewardScorer]  # by node
     state: dict[str, Any]  # carried from step to step
     metrics: dict[str, float] = field(default_factory=dict)

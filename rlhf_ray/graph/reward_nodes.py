@@ -14,6 +14,8 @@ from .columns import mean_of_known
 from .definition import GraphDefinition, ModelDefinition
 from .nodes import InferNode, MapContext, Sequences, Value
 
+MAX_REWARDS = 128
+
 
 class ScoredRollout(NamedTuple):
     role: str  # of the model that drew it
@@ -23,6 +25,8 @@ class ScoredRollout(NamedTuple):
 
 def add_rewards(graph: GraphDefinition, rollout: ScoredRollout, given: Sequence[Any], log: bool) -> Value:
     configs = settings.parse_settings(list[settings.Reward], given, "rewards")
+    if len(configs) > MAX_REWARDS:
+        raise JobError(f"rewards: there are {len(configs)}, over the limit of {MAX_REWARDS}.")
     if not configs:
         raise JobError("rewards is required: give at least one `model`, `function` or `url`.")
     parts = [(_add_model if config.model else _add_function)(graph, rollout, config) for config in configs]
@@ -48,7 +52,7 @@ def _add_model(
         model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
         graph.models[role] = ModelDefinition(role, model, "classifier")
         graph.reward_models[role] = config
-    encode = partial(_classifier_input, rollout.role, role)
+    encode = partial(_classifier_input, rollout, role)
     tokens, trained = graph.add_map(f"{role}_input", encode, [rollout.tokens, rollout.response], outputs=2)
     node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
     graph.nodes[node.name] = node
@@ -66,34 +70,40 @@ def _add_function(
     )
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
-    compute = partial(_call_scorer, rollout.role, name)
+    compute = partial(_call_scorer, rollout.response.node, name)
     scope: Any = "sample" if config.url or config.chunk_size else "batch"
     return name, graph.add_map(name, compute, [rollout.response], outputs=2, scope=scope)
 
 
-def _samples(context: MapContext, actor: str, responses: list[np.ndarray]) -> list[scorers.RewardSample]:
-    decode = partial(context.tokenizers[actor].batch_decode, [ids.tolist() for ids in responses])
-    texts = zip(decode(skip_special_tokens=True), decode(skip_special_tokens=False), strict=True)
+def _samples(context: MapContext, sampler: str, responses: list[np.ndarray]) -> list[scorers.RewardSample]:
+    decoder, examples = context.decoders[sampler], [context.examples[row] for row, _ in context.ids]
+    texts, whole = decoder.texts(examples, responses), decoder.continuations(responses)
+    messages = decoder.parsed(examples, responses)
     return [
-        scorers.RewardSample(context.examples[row], ids, plain, marked)
-        for (row, _), ids, (plain, marked) in zip(context.ids, responses, texts, strict=True)
+        scorers.RewardSample(*each) for each in zip(examples, responses, texts, whole, messages, strict=True)
     ]
 
 
-def _call_scorer(actor: str, name: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
-    scores = context.rewards[name].score(_samples(context, actor, responses), context.step)
+def _call_scorer(sampler: str, name: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
+    scores = context.rewards[name].score(_samples(context, sampler, responses), context.step)
     context.metrics.update({f"reward/{name}/{key}": value for key, value in scores.metrics.items()})
     return [scores.values.tolist(), scores.failed.tolist()]
 
 
 def _classifier_input(
-    actor: str, role: str, context: MapContext, tokens: list[np.ndarray], responses: list[np.ndarray]
+    rollout: ScoredRollout,
+    role: str,
+    context: MapContext,
+    tokens: list[np.ndarray],
+    responses: list[np.ndarray],
 ) -> list[list]:
-    limit = context.specs[role].shape.max_positions or 2**31
-    if context.tokenizers[role] is context.tokenizers[actor]:
+    spec, tokenizer = context.specs[role], context.tokenizers[role]
+    limit = spec.shape.max_positions or 2**31
+    if tokenizer is context.tokenizers[rollout.role]:
         ids = [sequence[-limit:] for sequence in tokens]
     else:
-        ids = scorers.classifier_ids(_samples(context, actor, responses), context.tokenizers[role], limit)
+        samples = _samples(context, rollout.response.node, responses)
+        ids = scorers.classifier_ids(samples, tokenizer, limit, spec.scores_at_turn_end)
     return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
 
 

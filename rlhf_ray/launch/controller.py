@@ -4,10 +4,12 @@ import logging
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from planner.plan import Plan
 
@@ -21,6 +23,7 @@ from ..jobfile import Job
 from ..output.run_folder import RunFolder
 from ..output.trace import ChromeTrace
 from . import recovery
+from .elasticity import ElasticPlan
 from .link import Progress
 from .monitoring import RayGauges
 from .trackers import Trackers
@@ -55,55 +58,83 @@ def run_attempt(
 
     The launcher itself has the `setup` already.
     """
-    job, folder = launch_spec.job, RunFolder(Path(launch_spec.job.output))
-    limits = job.cluster.wait_seconds, job.cluster.call_timeout
     if setup is None:
-        setup = job.experiment().setup
+        setup = launch_spec.job.experiment().setup
         setup.adopt(launch_spec.inputs)
-    with ExitStack() as stack:
-        if pool is None:
-            recovery.remove_placement_groups(launch_spec.name)
-            pool = stack.enter_context(closing(WorkerPool(*limits, name=f"{launch_spec.name}.{restarts}")))
-        with recovery.diagnosing_failures(pool, lambda: launch_spec.plan):
-            job, plan = _start_workers(launch_spec, setup, pool, restarts)
-            recovery.refuse_unshared(pool, folder.path)
-        with recovery.diagnosing_failures(pool, lambda: plan):
-            driver = stack.enter_context(closing(Driver(setup, plan, *limits, pool)))
-        with recovery.diagnosing_failures(pool, lambda: driver.plan):
-            _resume(driver, folder)
-            folder.write_job(launch_spec.job)
-            folder.write_plan(driver.plan)
-            trackers = stack.enter_context(closing(Trackers(job, folder, driver.step, strict=not restarts)))
-
-            def record(line: dict[str, float]) -> None:
-                folder.append_metrics(line)
-                trackers.log(line)
-                progress(line, driver.last_step)
-
-            _run_steps(job, driver, folder, RayGauges(folder.path.name, pool, restarts), record, should_stop)
-            if driver.step < driver.last_step:
-                log.info("Stopped after step %d. The same command resumes.", driver.step)
+    elastic, limits = ElasticPlan(launch_spec.job, setup, launch_spec.plan), launch_spec.job.cluster
+    for growths in count():
+        with ExitStack() as stack:
+            if (workers := pool) is None:
+                recovery.remove_placement_groups(launch_spec.name)
+                name = f"{launch_spec.name}.{restarts}" + f"+{growths}" * bool(growths)
+                workers = WorkerPool(limits.wait_seconds, limits.call_timeout, name, limits.host_timeout)
+                stack.callback(workers.close)
+            with recovery.diagnosing_failures(workers, lambda: elastic.plan):
+                if restarts or growths:
+                    elastic.start_again(workers)
+                    setup.check()
+                else:
+                    _start_workers(setup, launch_spec.plan, workers)
+            if _run_on(workers, launch_spec.job, setup, elastic, progress, should_stop, restarts) != "grown":
                 return
-            for role in setup.resolved.trained:
-                driver.export(role, folder.path / "export" / role)
-    log.info("Done: %s", folder.path)
 
 
-def _start_workers(
-    launch_spec: LaunchSpec, setup: ExperimentSetup, pool: WorkerPool, restarts: int
-) -> tuple[Job, Plan]:
-    """Returns the job and the plan as they can run. The tokenizers load meanwhile, as both take seconds."""
+def _start_workers(setup: ExperimentSetup, plan: Plan, pool: WorkerPool) -> None:
+    """The tokenizers load meanwhile, as both take seconds."""
     with ThreadPoolExecutor(1) as background:
         checked = background.submit(setup.check)
-        try:
-            pool.grow(launch_spec.plan.calls, launch_spec.plan.cluster)
-        except JobError as shortage:
-            if not restarts:
-                raise
-            checked.result()
-            return recovery.start_on_the_rest(launch_spec.job, setup, launch_spec.plan, pool, shortage)
+        pool.grow(plan.calls, plan.cluster)
         checked.result()
-    return launch_spec.job, launch_spec.plan
+
+
+def _run_on(
+    pool: WorkerPool,
+    job: Job,
+    setup: ExperimentSetup,
+    elastic: ElasticPlan,
+    progress: Progress,
+    should_stop: Callable[[], bool],
+    restarts: int,
+) -> Literal["done", "stopped", "grown"]:
+    folder, limits = RunFolder(Path(job.output)), job.cluster
+    with ExitStack() as stack:
+        with recovery.diagnosing_failures(pool, lambda: elastic.plan):
+            with recovery.explaining_a_full_disk("A new file", folder.path):
+                recovery.refuse_unshared(pool, folder.path)
+            driver = Driver(setup, elastic.plan, limits.wait_seconds, limits.call_timeout, pool)
+            stack.callback(driver.close)
+        stack.enter_context(recovery.diagnosing_failures(pool, lambda: driver.plan))
+        with recovery.explaining_a_full_disk("The run's record", folder.path):
+            _resume(driver, folder)
+            folder.write_job(job)
+            folder.write_plan(driver.plan)
+        trackers = stack.enter_context(Trackers(job, folder, driver.step, strict=not restarts))
+
+        def record(line: dict[str, float]) -> None:
+            folder.append_metrics(line)
+            trackers.log(line)
+            progress(line, driver.last_step)
+
+        first = driver.step
+
+        def pauses() -> bool:
+            return should_stop() or (first < driver.step < driver.last_step and elastic.grows())
+
+        with elastic.watching():
+            _run_steps(
+                elastic.job, driver, folder, RayGauges(folder.path.name, pool, restarts), record, pauses
+            )
+        if driver.step < driver.last_step:
+            trackers.outcome = "stopped"
+            if not should_stop():
+                return "grown"
+            log.info("Stopped after step %d. The same command resumes.", driver.step)
+            return "stopped"
+        for role in setup.resolved.trained:
+            with recovery.explaining_a_full_disk(f"The export of {role}", folder.path):
+                driver.export(role, folder.path / "export" / role)
+    log.info("Done: %s", folder.path)
+    return "done"
 
 
 def _resume(driver: Driver, folder: RunFolder) -> None:
@@ -132,6 +163,7 @@ def _run_steps(
     should_stop: Callable[[], bool],
 ) -> None:
     last, stopping = driver.last_step, should_stop()
+    writing = partial(recovery.explaining_a_full_disk, folder=folder.path)
 
     def due(step: int, every: int | None) -> bool:
         return step == last or bool(every and step % every == 0)
@@ -143,23 +175,22 @@ def _run_steps(
     replanner = Replanner(driver, job.plan, job.streaming, last) if job.replan and searched else None
     while driver.step < last and not stopping:
         # No task of a later step may overlap an evaluation or a save, where its time would go uncounted.
-        pause = next(
-            s
-            for s in range(driver.step + 1, last + 1)
-            if due(s, job.eval_every) or due(s, job.checkpoint_every)
-        )
+        periods = filter(None, [job.eval_every, job.checkpoint_every])
+        pause = min([last, *((driver.step // every + 1) * every for every in periods)])
         for step in driver.steps(pause - driver.step):
             trace.add(step.events)
-            if step.samples is not None:
-                folder.write_samples(step.number, step.samples)
             line = step.metrics | (driver.evaluate() if due(step.number, job.eval_every) else {})
-            record(line)
+            with writing(f"The record of step {step.number}"):
+                if step.samples is not None:
+                    folder.write_samples(step.number, step.samples)
+                record(line)
             monitor.publish(line, step.events, driver.plan)
             if stopping := should_stop():
                 break
             if replanner and replanner.observe(step):
                 folder.write_plan(driver.plan)
         if stopping or due(driver.step, job.checkpoint_every):
-            trace.write()
-            folder.save(driver.step, driver.save, job.keep_checkpoints)
-            stopping = should_stop()
+            with writing(f"The checkpoint of step {driver.step}"):
+                trace.write()
+                folder.save(driver.step, driver.save, job.keep_checkpoints)
+            stopping = stopping or should_stop()

@@ -7,11 +7,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..cluster import connection
-from ..errors import JobError, WorkerLostError
+from ..errors import JobError, RunError, WorkerLostError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
-from ..output.run_folder import RunFolder, job_identity
+from ..output.run_folder import RunFolder
 from . import trackers
 from .controller import LaunchSpec, run_attempt
 from .link import Progress
@@ -31,6 +31,7 @@ def launch(job: Job, progress: Progress) -> None:
             "`ray job submit -- rlhf-ray train ...`."
         )
     setup = job.experiment().setup
+    folder.recall(setup)
     setup.check()
     with started_scorers(setup):
         pass  # they load, and fit the data's columns
@@ -41,7 +42,7 @@ def launch(job: Job, progress: Progress) -> None:
         connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
         plan = setup.plan(cluster, job.plan, job.streaming)
         connection.refuse_beyond_this_machine(cluster, plan.devices[-1])
-        stack.enter_context(folder.claimed(job_identity(job, setup.train.fingerprint)))
+        stack.enter_context(folder.claimed(job, setup))
         log.info(
             "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"
         )
@@ -55,7 +56,11 @@ def launch(job: Job, progress: Progress) -> None:
         # Ray Train takes seconds to import, which wrong input need not wait for.
         from .supervisor import supervise
 
-        supervise(launch_spec, environment, progress)
+        try:
+            supervise(launch_spec, environment, progress)
+        except (RunError, KeyboardInterrupt) as error:
+            trackers.close_for_the_dead(job, folder, "failed" if isinstance(error, RunError) else "stopped")
+            raise
 
 
 def _control_here(launch_spec: LaunchSpec, setup: ExperimentSetup, progress: Progress) -> None:

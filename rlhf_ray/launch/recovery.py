@@ -1,6 +1,5 @@
-"""What a controller does about its cluster's faults: lost nodes, unshared folders and too little memory."""
+"""What a controller does about its cluster's faults: unshared folders, a full disk and too little memory."""
 
-import logging
 import re
 import time
 import uuid
@@ -11,18 +10,11 @@ from pathlib import Path
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from planner.errors import PlanError
-from planner.hardware.cluster import Cluster
 from planner.plan import Plan
 
-from ..cluster.discovery import remaining_cluster
 from ..driver import probes
 from ..driver.pool import WorkerPool
 from ..errors import JobError, RunError, WorkerLostError
-from ..experiment.setup import ExperimentSetup
-from ..jobfile import Job
-
-log = logging.getLogger(__name__)
 
 # torch's allocators, Python's and Ray's memory monitor. Ray lists the kernel's OOM killer among the possible
 # causes of every death, so that says nothing.
@@ -30,7 +22,7 @@ OUT_OF_MEMORY = re.compile(
     r"[^\n]*(OutOfMemoryError|CUDA (error: )?out of memory|DefaultCPUAllocator|MemoryError|low on memory)[^\n]*"
 )
 VISIBLE_SECONDS = 5.0  # for a new file to show on another node
-NODE_DEATH_SECONDS = 45.0  # Ray goes on listing a dead node until it has missed enough heartbeats
+FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 def remove_placement_groups(prefix: str) -> None:
@@ -38,42 +30,6 @@ def remove_placement_groups(prefix: str) -> None:
     for id, group in ray.util.placement_group_table().items():
         if group["name"].startswith(prefix) and group["state"] != "REMOVED":
             ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(id)))
-
-
-def start_on_the_rest(
-    job: Job, setup: ExperimentSetup, plan: Plan, pool: WorkerPool, shortage: JobError
-) -> tuple[Job, Plan]:
-    """`plan`'s devices did not come back. Plans for those that remain, and starts their workers."""
-    while cluster := _smaller_than(plan.cluster):
-        log.warning("Only %s remain. Planning again.", cluster)
-        job, plan = _plan_again(job, setup, cluster)
-        try:
-            pool.grow(plan.calls, plan.cluster)
-        except JobError as error:  # another node may have gone meanwhile
-            shortage = error
-        else:
-            return job, plan
-    raise RunError(f"The run cannot start again. {shortage}")
-
-
-def _smaller_than(cluster: Cluster) -> Cluster | None:
-    """What is left of it, once Ray lists less. None if nothing is left, or if nothing is lost."""
-    deadline = time.monotonic() + NODE_DEATH_SECONDS
-    while (rest := remaining_cluster(cluster)) and rest.size >= cluster.size:
-        if time.monotonic() > deadline:
-            return None
-        time.sleep(0.5)
-    return rest
-
-
-def _plan_again(job: Job, setup: ExperimentSetup, cluster: Cluster) -> tuple[Job, Plan]:
-    try:
-        return job, setup.plan(cluster, job.plan, job.streaming)
-    except PlanError as error:
-        if job.plan == "search":
-            raise RunError(f"Devices were lost, and the job does not fit the rest. {error}") from None
-        log.warning("The job's `plan` does not fit them, so one is searched for. %s", error)
-    return _plan_again(job.but(plan="search"), setup, cluster)
 
 
 def refuse_unshared(pool: WorkerPool, folder: Path) -> None:
@@ -94,6 +50,20 @@ def refuse_unshared(pool: WorkerPool, folder: Path) -> None:
             time.sleep(0.5)
     finally:
         marker.unlink(missing_ok=True)
+
+
+@contextmanager
+def explaining_a_full_disk(what: str, folder: Path) -> Iterator[None]:
+    """Around writes to the run folder, by whichever process."""
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers have errors of their own
+        if not (full := FULL_DISK.search(str(error))):
+            raise
+        raise RunError(
+            f"{what} does not fit in {folder}: {full[0]}. The checkpoints before it are intact. Make room, and the "
+            "same command resumes."
+        ) from None
 
 
 @contextmanager

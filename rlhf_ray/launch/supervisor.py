@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "`ExecutionOptions.exclude_resources` is deprecated")
 
 TRAIN_SETTINGS = {
-    "RAY_TRAIN_ENABLE_STATE_TRACKING": "1",  # lists the run and its attempts in the dashboard's Train API
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # how soon it hears that the controller has ended
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process that would watch the controller's node alone
     "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
@@ -44,10 +43,12 @@ def supervise(launch_spec: "LaunchSpec", environment: dict[str, str], progress: 
     from ..cluster.connection import environment_with
 
     limit, failure = launch_spec.job.max_restarts, None
+    # This lists the run and its attempts in the dashboard's Train API.
+    variables = TRAIN_SETTINGS | {"RAY_TRAIN_ENABLE_STATE_TRACKING": str(int(ray_internals.has_dashboard()))}
     # Ray's own sockets are in this folder, so its processes see it even from another container.
     with tempfile.TemporaryDirectory(prefix="rlhf-", dir=ray.get_runtime_context().get_temp_dir()) as folder:
         launcher = link.LauncherLink(Path(folder), environment, launch_spec, progress, limit)
-        with closing(launcher), stopping_on_sigterm(launcher.ask_to_stop), environment_with(TRAIN_SETTINGS):
+        with closing(launcher), stopping_on_sigterm(launcher.ask_to_stop), environment_with(variables):
             try:
                 _trainer(Path(folder), Path(launch_spec.job.output).name, limit).fit()
             except SystemExit:  # how Ray Train ends a run that it has aborted on Ctrl-C

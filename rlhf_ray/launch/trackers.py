@@ -3,16 +3,20 @@
 import importlib.util
 import logging
 import math
+import re
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, Self
 
 from ..errors import JobError
 from ..jobfile import Job
 from ..output.run_folder import RunFolder
+from ..output.run_record import flatten
 
 log = logging.getLogger(__name__)
+
+Outcome = Literal["finished", "stopped", "failed"]
 
 
 class TensorBoard:
@@ -29,7 +33,7 @@ class TensorBoard:
         for name, value in metrics.items():
             self._writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, outcome: Outcome) -> None:
         self._writer.close()
 
 
@@ -47,8 +51,8 @@ class WeightsAndBiases:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._run.log({"step": step, **metrics})
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, outcome: Outcome) -> None:
+        self._run.finish(exit_code=int(outcome == "failed"))
 
 
 class MLflow:
@@ -73,16 +77,38 @@ class MLflow:
         self._id, self._metric = run.info.run_id, mlflow.entities.Metric
         client.update_run(self._id, "RUNNING")
         self._pending: Any = None
+        self._names: dict[str, str] = {}  # MLflow's for each of ours
+        # A parameter cannot change, so one that a resumed run has changed, such as `steps`, becomes a tag.
+        given = {self._name(key): str(value)[:6000] for key, value in flatten(_settings(job))}
+        stored, entities = run.data.params, mlflow.entities
+        params = [entities.Param(key, value) for key, value in given.items() if key not in stored]
+        changed = [
+            entities.RunTag(key, value) for key, value in given.items() if stored.get(key, value) != value
+        ]
+        client.log_batch(self._id, params=params, tags=changed)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         now = round(time.time() * 1000)
-        batch = [self._metric(name, value, now, step) for name, value in metrics.items()]
+        batch = [self._metric(self._name(name), value, now, step) for name, value in metrics.items()]
         self._pending = self._client.log_batch(self._id, batch, synchronous=False)
 
-    def close(self) -> None:
-        if self._pending:
-            self._pending.wait()
-        self._client.set_terminated(self._id)
+    def close(self, outcome: Outcome) -> None:
+        try:
+            if self._pending:
+                self._pending.wait()
+        finally:
+            status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+            self._client.set_terminated(self._id, status)
+
+    def _name(self, ours: str) -> str:
+        """MLflow refuses a whole batch for one name with another character, or one that is no plain path."""
+        if ours not in self._names:
+            parts = re.sub(r"[^\w. /-]", "_", ours.replace("@", "_at_")[:240]).split("/")
+            name = "/".join(re.sub(r"^\.+|^$", "_", part) for part in parts)
+            while name in self._names.values():
+                name += "_"
+            self._names[ours] = name
+        return self._names[ours]
 
 
 KINDS: dict[str, Any] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "mlflow": MLflow}
@@ -99,13 +125,14 @@ class Trackers:
     """A tracker that fails is dropped with a warning, and the run goes on. With `strict`, each must start."""
 
     def __init__(self, job: Job, folder: RunFolder, step: int, strict: bool) -> None:
+        self.outcome: Outcome = "finished"  # unless its block ends with an error
         self._open = {}
         for name, options in job.trackers.items():
             try:
                 self._open[name] = KINDS[name](job, folder, step, **options)
             except Exception as error:
                 if strict:
-                    self.close()
+                    self._close("failed")
                     raise JobError(f"trackers: {name} did not start: {error}") from None
                 log.warning("%s did not start, and the run goes on without it: %s", name, error)
 
@@ -118,10 +145,25 @@ class Trackers:
                 log.warning("%s failed, and the run goes on without it: %s", name, error)
                 del self._open[name]
 
-    def close(self) -> None:
-        for tracker in self._open.values():
-            with suppress(Exception):
-                tracker.close()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(self.outcome if kind is None else "failed" if issubclass(kind, Exception) else "stopped")
+
+    def _close(self, outcome: Outcome) -> None:
+        for name, tracker in self._open.items():
+            try:
+                tracker.close(outcome)
+            except Exception as error:
+                log.warning("%s may lack the run's last metrics: %s", name, error)
+
+
+def close_for_the_dead(job: Job, folder: RunFolder, outcome: Outcome) -> None:
+    """MLflow takes a run to be running until it is told, which a controller that was killed could not do."""
+    if "mlflow" in job.trackers:
+        with suppress(Exception):
+            MLflow(job, folder, 0, **job.trackers["mlflow"]).close(outcome)
 
 
 def _settings(job: Job) -> dict[str, Any]:

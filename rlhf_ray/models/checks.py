@@ -29,7 +29,7 @@ _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below 
 def check_weights(spec: ModelSpec) -> None:
     """Fetches the weights, and raises JobError unless they are whole and we compute what transformers does."""
     if not spec.shape.splittable:
-        for file in weight_files(spec.path):
+        for file in weight_files(spec.path, spec.commit):
             list_stored(file)
         StockModel.load(spec, "auto")
         return

@@ -9,14 +9,17 @@ from planner.errors import PlanError
 from planner.shapes.model import ModelShape, why_stock
 
 from ..errors import JobError
-from .files import read_config
+from .files import config_file, read_json
 from .spec import HeadKind, LoraSpec, ModelSpec
+
+TRAINED_HERE = "rlhf_ray_scores_at_turn_end"  # a key of an exported classifier's config
 
 
 def describe_model(
     path: str,
     *,
     head: HeadKind,
+    revision: str | None = None,
     seed: int = 0,
     lora: LoraSpec | None = None,
     trust_remote_code: bool = False,
@@ -29,7 +32,10 @@ def describe_model(
     for the stock forward pass. By default the load-balancing loss is on where transformers would add it.
     """
     path = str(Path(path).resolve()) if Path(path).is_dir() else str(path)
-    config = read_config(path)
+    if revision and Path(path).is_dir():
+        raise JobError(f"Model {path} is a folder, so it has no `revision`. That is for a Hub name.")
+    file = config_file(path, revision)
+    config = read_json(file)
     names = _label_names(config)
     if head == "classifier" and not names:
         raise JobError(
@@ -53,6 +59,10 @@ def describe_model(
     spec = ModelSpec(
         path, shape, json.dumps(config), head, fresh, seed, lora, balance_coef, trust_remote_code, names
     )
+    # The first release left no such key, but its exports lie in their runs.
+    in_run = file.parent.parent.name == "export" and (file.parent.parent.parent / "run.json").exists()
+    commit = None if Path(path).is_dir() else file.parent.name
+    spec = replace(spec, commit=commit, scores_at_turn_end=bool(config.get(TRAINED_HERE)) or in_run)
     if reason is None:
         return spec
     from .stock import list_tensors

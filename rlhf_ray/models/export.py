@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from planner.geometry.shards import is_trained
 
-from .files import find_model_file
+from .describe import TRAINED_HERE
+from .files import find_model_file, generation_config, stated_stop_ids
 from .naming import fused_parts, split_name, stored_parts
 from .spec import ModelSpec
 
@@ -74,9 +75,13 @@ def write_shard(
 
 
 def finish_export(
-    spec: ModelSpec, folder: str | Path, weight_map: Mapping[str, str], tokenizer: Any = None
+    spec: ModelSpec,
+    folder: str | Path,
+    weight_map: Mapping[str, str],
+    tokenizer: Any = None,
+    stop_ids: Sequence[int] = (),
 ) -> None:
-    """Write all but the weights. `tokenizer` is by default the model's own."""
+    """Write all but the weights. `tokenizer` is by default the model's own. `stop_ids` end its trained turns."""
     from transformers import AutoTokenizer
 
     folder, config, weight_map = Path(folder), spec.config, dict(weight_map)
@@ -97,17 +102,23 @@ def finish_export(
     config["dtype"] = next(name for kind, name in _DTYPES.items() if kind in kinds)
 
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-        spec.path, trust_remote_code=spec.trust_remote_code
+        spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
     )
     own_pad = tokenizer.pad_token
     if spec.shape.labels:
         config.pop("num_labels", None)
         config["id2label"] = dict(enumerate(spec.label_names))
         config["label2id"] = {name: number for number, name in enumerate(spec.label_names)}
-        config["pad_token_id"] = _pad_id(tokenizer, config)
+        config[TRAINED_HERE] = True
+        config["pad_token_id"] = _pad_id(tokenizer, config, stop_ids)
         tokenizer.pad_token = tokenizer.convert_ids_to_tokens(config["pad_token_id"])
-    elif generation := find_model_file(spec.path, "generation_config.json"):
-        shutil.copyfile(generation, folder / "generation_config.json")
+    else:
+        generation = generation_config(spec.path, spec.commit)
+        stated = stated_stop_ids(generation)
+        if added := [token for token in stop_ids if token not in stated]:
+            generation["eos_token_id"] = stated + added
+        generation.pop("_from_model_config", None)  # with it, transformers may go back to config.json's ids
+        _write(folder / "generation_config.json", generation)
     tokenizer.save_pretrained(folder)
     tokenizer.pad_token = own_pad
     _write(folder / "config.json", config)
@@ -127,10 +138,10 @@ def _adapters(spec: ModelSpec, tensor: str) -> dict[str, slice]:
     return stacked or {f"{tensor}_": slice(None)}
 
 
-def _pad_id(tokenizer: Any, config: Mapping[str, Any]) -> int:
+def _pad_id(tokenizer: Any, config: Mapping[str, Any], stop_ids: Sequence[int]) -> int:
     """transformers scores the last token that is not padding, so padding must not be what ends a text."""
     stated = config.get("eos_token_id")
-    ends = {None, tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])}
+    ends = {None, tokenizer.eos_token_id, *stop_ids, *(stated if isinstance(stated, list) else [stated])}
     for candidate in (tokenizer.pad_token_id, tokenizer.unk_token_id, tokenizer.bos_token_id):
         if candidate not in ends:
             return candidate
@@ -151,7 +162,7 @@ def _finish_stock(spec: ModelSpec, folder: Path, weight_map: dict[str, str]) -> 
         _save(load_file(folder / file) | {name: state[name] for name in names}, folder / "buffers.tmp")
         (folder / "buffers.tmp").replace(folder / file)
         weight_map |= dict.fromkeys(names, file)
-    if spec.trust_remote_code and (config := find_model_file(spec.path, "config.json")):
+    if spec.trust_remote_code and (config := find_model_file(spec.path, "config.json", spec.commit)):
         for code in config.parent.glob("*.py"):
             shutil.copyfile(code, folder / code.name)
     return {"architectures": [type(model).__name__]}
@@ -170,6 +181,7 @@ def _finish_adapter(spec: ModelSpec, folder: Path) -> None:
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.shape.labels else "CAUSAL_LM",
         "base_model_name_or_path": spec.path,
+        "revision": spec.commit,
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.scale * spec.lora.rank,
         "target_modules": sorted(adapted),

@@ -29,7 +29,7 @@ class StoredWeights:
         self._where: dict[str, tuple[Path, str]] = {}
         self._pickled = lru_cache(maxsize=1)(_unpickle)
         base = f"{spec.family.base}."
-        for file in weight_files(spec.path):
+        for file in weight_files(spec.path, spec.commit):
             for stored, dims in list_stored(file).items():
                 name = stored.replace("lm_head", spec.family.head)
                 if not name.startswith((base, spec.family.head, "score")):  # saved from the base model

@@ -40,6 +40,8 @@ class ModelSpec:
     trust_remote_code: bool = False
     label_names: tuple[str, ...] = ()
     notice: str | None = None  # why it runs on the stock path
+    commit: str | None = None  # of a Hub model, so that every node loads the same
+    scores_at_turn_end: bool = False  # a reward model trained here, whose texts end with their end token
 
     @property
     def config(self) -> dict[str, Any]:

@@ -44,7 +44,7 @@ class StockModel(nn.Module):
 
     @classmethod
     def load(cls, spec: ModelSpec, dtype: torch.dtype | str) -> "StockModel":
-        weight_files(spec.path)
+        weight_files(spec.path, spec.commit)
         config = _config(spec)
         # The default kernel would leave out a softcap without a word.
         eager = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
@@ -52,6 +52,7 @@ class StockModel(nn.Module):
             torch.default_generator.manual_seed(spec.seed)
             model, report = _auto_class(spec).from_pretrained(
                 spec.path,
+                revision=spec.commit,
                 config=config,
                 dtype=dtype,
                 trust_remote_code=spec.trust_remote_code,
@@ -179,7 +180,9 @@ def _config(spec: ModelSpec) -> Any:
             "If you trust that code, set `trust_remote_code: true`."
         )
     try:
-        config = AutoConfig.from_pretrained(spec.path, trust_remote_code=spec.trust_remote_code)
+        config = AutoConfig.from_pretrained(
+            spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
+        )
     except (ValueError, OSError) as error:
         raise JobError(f"transformers cannot read the config of {spec.path}: {_first_line(error)}") from None
     if spec.fresh_head:

@@ -6,7 +6,6 @@ import logging
 import math
 import re
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,33 +17,13 @@ import yaml
 
 from planner.plan import Plan
 
-from ..errors import JobError, RunError
+from ..errors import JobError
+from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from ..util.files import atomic_file, flush_to_disk
+from .run_record import RunRecord
 
 log = logging.getLogger(__name__)
-
-VERSION = 1
-
-# What a resumed run may change: none of it alters the steps already taken.
-_FREE_KEYS = {
-    "steps",
-    "epochs",
-    "eval_every",
-    "checkpoint_every",
-    "keep_checkpoints",
-    "max_restarts",
-    "trackers",
-    "output",
-    "cluster",
-    "workload",
-    "plan",
-    "replan",
-    "streaming",
-}
-_FREE_INNER_KEYS = re.compile(
-    r"generation\.engine|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env)"
-)
 
 
 class RunFolder:
@@ -54,7 +33,7 @@ class RunFolder:
     @property
     def id(self) -> str:
         """Stays the same when the run resumes."""
-        return self._record()["id"]
+        return RunRecord.read(self.path).id
 
     def refuse_temporary(self) -> None:
         if "/runtime_resources/working_dir_files/" in f"{self.path.resolve()}/":
@@ -63,8 +42,13 @@ class RunFolder:
                 "other nodes do not see. Give output=/a/folder that all nodes share."
             )
 
+    def recall(self, setup: ExperimentSetup) -> None:
+        """Before an experiment reads its files: gives it the date and the Hub commits that this run began with."""
+        if self._has_begun():
+            RunRecord.read(self.path).apply_to(setup)
+
     @contextmanager
-    def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(self, job: Job, setup: ExperimentSetup) -> Iterator[None]:
         """Holds the folder for one run. One that has another job, or a live run, is refused and left untouched."""
         record = self.path / "run.json"
         try:
@@ -85,11 +69,10 @@ class RunFolder:
                 ) from None
             except OSError as error:
                 log.warning("%s cannot be locked (%s): start no second run in it.", self.path, error.strerror)
-            if record.exists() and (self.checkpoints() or any(line["step"] for line in self.metrics())):
-                self._refuse_other_job(identity)
-            else:
-                fresh = {"version": VERSION, "id": uuid.uuid4().hex, "job": identity}
-                self._write("run.json", json.dumps(fresh, indent=1))
+            stored = RunRecord.read(self.path) if self._has_begun() else None
+            current = RunRecord.of(job, setup)
+            if (kept := stored.resumed_as(current, job, setup, self.path) if stored else current) != stored:
+                self._write("run.json", kept.to_json())
             yield
 
     def write_job(self, job: Job) -> None:
@@ -131,16 +114,7 @@ class RunFolder:
     def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
         """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`."""
         flush_to_disk(self.path / "metrics.jsonl")  # no step of a checkpoint may lose its line
-        try:
-            write(self.checkpoint(step))
-        except (RunError, OSError) as error:
-            full = re.search("No space left on device|Disk quota exceeded|File too large", str(error))
-            if not full:
-                raise
-            raise RunError(
-                f"The checkpoint of step {step} does not fit in {self.path}: {full[0]}. Those before it are "
-                "intact. Make room, and the same command resumes."
-            ) from None
+        write(self.checkpoint(step))
         for path in self.checkpoints()[keep:]:
             _delete(path)
 
@@ -162,51 +136,9 @@ class RunFolder:
             partial.write_text(text, encoding="utf-8")
             flush_to_disk(partial)
 
-    def _record(self) -> dict[str, Any]:
-        path = self.path / "run.json"
-        try:
-            stored = json.loads(path.read_bytes())
-            if (version := stored["version"]) == VERSION:
-                return {"id": stored["id"], "job": dict(stored["job"])}
-        except (ValueError, KeyError, TypeError):
-            raise JobError(f"output: {path} is damaged. Restore it, or choose another folder.") from None
-        raise JobError(f"output: {self.path} has version {version}, and this release reads {VERSION}.")
-
-    def _refuse_other_job(self, identity: Mapping[str, Any]) -> None:
-        stored = self._record()
-        for key in sorted(stored["job"].keys() | identity.keys()):
-            if stored["job"].get(key) != identity.get(key):
-                raise JobError(
-                    f"output: {self.path} holds a different job: its {key} is {stored['job'].get(key, 'the default')}, "
-                    f"and here it is {identity.get(key, 'the default')}. Choose another folder."
-                )
-
-
-def job_identity(job: Job, data_fingerprint: str) -> dict[str, Any]:
-    """What makes two jobs the same, by dotted key. Defaults are left out, so that later releases may add keys.
-
-    A file counts by its name alone, since each Ray job submission unpacks into another folder, and a
-    reward server may move.
-    """
-    given = job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_KEYS)
-    given["data"] = given.get("data", {}) | {
-        "train": f"rows with the fingerprint {data_fingerprint}",
-        "eval": {},
-    }
-    return {
-        key: "a URL" if re.fullmatch(r"rewards\.\d+\.url", key) else value
-        for key, value in _flatten(given, "")
-        if not _FREE_INNER_KEYS.fullmatch(key)
-    }
-
-
-def _flatten(value: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        for name, inner in items:
-            yield from _flatten(inner, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, Path(value).name if isinstance(value, str) and value.startswith("/") else value
+    def _has_begun(self) -> bool:
+        is_run = (self.path / "run.json").exists()
+        return is_run and bool(self.checkpoints() or any(line["step"] for line in self.metrics()))
 
 
 def _delete(checkpoint: Path) -> None:

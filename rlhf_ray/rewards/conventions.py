@@ -11,7 +11,7 @@ from typing import Any
 from ..data.text_files import plain_name
 from ..errors import JobError
 from ..util.user_code import user_traceback
-from .replies import ScoreFailure, ScoreReply, mean_metric, read_reply
+from .replies import ScoreFailure, ScoreReply, is_one_number, joined_replies, mean_metric, read_reply
 from .scores import RewardSample
 
 _LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
@@ -30,13 +30,15 @@ class RewardInput:
     query: str  # prompt and response, special tokens kept
     response_ids: list[int]
     columns: dict[str, Any]
+    message: dict[str, Any]  # the response as a turn of a conversation
 
     @classmethod
     def of(cls, sample: RewardSample) -> "RewardInput":
         example = sample.example
         query = example.prompt_text + sample.response_with_specials
         ids = [int(token) for token in sample.response_ids]
-        return cls(example.prompt, example.prompt_text, sample.response, query, ids, example.columns)
+        message = sample.message or {"role": "assistant", "content": sample.response}
+        return cls(example.prompt, example.prompt_text, sample.response, query, ids, example.columns, message)
 
 
 def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:
@@ -90,6 +92,7 @@ class UserFunction:
         self._sources.update({column: column for column in columns})
         self.per_sample = self._convention == "verl"
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._one_number = False  # OpenRLHF now calls a reward on each sample, and so many return one number
         self._check()
 
     def __call__(self, calls: Sequence[RewardInput], step: int) -> ScoreReply:
@@ -105,13 +108,20 @@ class UserFunction:
                 {f"{key}s": [one[key] for one in each] for key in _VERL}, self._lists(calls)
             )
         elif self._convention == "openrlhf":
-            lists = self._lists(calls)
-            extra = {name: lists[name] for name in list(self._named)[3:] if name in lists}
-            returned = self._function(*openrlhf_arguments(calls, self._columns), **{**extra, **self._kwargs})
+            returned = None if self._one_number else self._call_openrlhf(calls)
+            self._one_number = self._one_number or (len(calls) > 1 and is_one_number(returned))
+            if self._one_number:
+                return joined_replies([read_reply(self._call_openrlhf([call]), 1) for call in calls])
         else:
             returned = self._invoke({**self._lists(calls), **self._trl_arguments(calls, step, logged)}, {})
-        reply = read_reply(self._wait(returned), len(calls))
+        reply = read_reply(self._wait(returned), len(calls), nan_is_none=self._convention == "trl")
         return ScoreReply(reply.scores, reply.metrics + logged)
+
+    def _call_openrlhf(self, calls: Sequence[RewardInput]) -> Any:
+        lists = self._lists(calls)
+        extra = {name: lists[name] for name in list(self._named)[3:] if name in lists}
+        arguments = openrlhf_arguments(calls, self._columns)
+        return self._wait(self._function(*arguments, **{**extra, **self._kwargs}))
 
     def _check(self) -> None:
         names = list(self._named)
@@ -174,10 +184,7 @@ class UserFunction:
         return {
             "prompts": [call.prompt for call in calls],
             "completions": [
-                call.response
-                if isinstance(call.prompt, str)
-                else [{"role": "assistant", "content": call.response}]
-                for call in calls
+                call.response if isinstance(call.prompt, str) else [call.message] for call in calls
             ],
             "completion_ids": [call.response_ids for call in calls],
             # TRL counts the steps that are finished.
@@ -187,11 +194,14 @@ class UserFunction:
         }
 
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
+        extra_info = call.columns.get(self._sources.get("extra_info", "")) or {}
+        if isinstance(extra_info, Mapping):  # verl adds these, and counts the prompt as a turn
+            extra_info = {"num_turns": 2, "rollout_reward_scores": {}, **extra_info}
         return {
             "data_source": call.columns.get(self._sources.get("data_source", "")),
             "solution_str": call.response,
             "ground_truth": label(call, self._labels),
-            "extra_info": call.columns.get(self._sources.get("extra_info", "")) or {},
+            "extra_info": extra_info,
         }
 
     def _one(self, call: RewardInput) -> Any:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ..errors import JobError, RunError
 from .conventions import RewardInput, openrlhf_arguments, timed_out
-from .replies import ScoreFailure, ScoreReply, read_reply
+from .replies import ScoreFailure, ScoreReply, is_one_number, read_reply
 from .scores import RewardSample, Scores
 from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
 
@@ -20,6 +20,10 @@ _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
 _MAX_REPLY_BYTES = 64 * 2**20
 _ABOUT_THE_SAMPLES = (400, 413, 422, 500)  # statuses that one bad sample, or too many, can cause
 _WORTH_RETRYING = (408, 425, 429)  # besides 5xx
+
+
+class _OneNumber(Exception):
+    """The server scores one sample a request, which is how OpenRLHF now asks."""
 
 
 class HttpReward:
@@ -64,7 +68,11 @@ class HttpReward:
         self._closed = False
 
     def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
-        return self._scorer.score(samples, self._attempt, self._chunk_size, _CONNECTIONS)
+        try:
+            return self._scorer.score(samples, self._attempt, self._chunk_size, _CONNECTIONS)
+        except _OneNumber:
+            self._chunk_size = 1
+            return self.score(samples, step)
 
     def close(self) -> None:
         self._closed = True
@@ -105,6 +113,8 @@ class HttpReward:
         if not isinstance(returned, dict) or "rewards" not in returned:
             reason = f'{self._shown} answered {shown!r}, which is not JSON with "rewards".'
             return ScoreFailure(reason, divisible=False), True
+        if count > 1 and is_one_number(returned):
+            raise _OneNumber
         return read_reply(returned, count), False
 
     def _post(self, body: bytes) -> tuple[int, bytes]:

@@ -7,21 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.chat import ChatTemplate
-from ..data.encode import added_tokens
+from ..data.encode import ExampleEncoder, added_tokens
 from ..data.example import BrokenRow
+from ..data.formats import RawExample
 from ..errors import RunError
 from .scores import RewardSample
 
 
 def classifier_ids(
-    samples: Sequence[RewardSample], tokenizer: Any, max_tokens: int | None
+    samples: Sequence[RewardSample], tokenizer: Any, max_tokens: int | None, at_turn_end: bool = False
 ) -> list[NDArray[np.int32]]:
     """Prompt and response as the reward model saw its training data, with special tokens exactly once.
 
-    An overlong text keeps its opening special tokens and its end, where the response is.
+    An overlong text keeps its opening special tokens and its end, where the response is. `at_turn_end` is
+    for a model trained here: its input goes through the encoder of its training data, and ends with the end token.
     """
     if not samples:
         return []
+    if at_turn_end:
+        return [_last(ids, tokenizer, max_tokens) for ids in _as_trained_here(samples, tokenizer)]
     texts, templated = zip(*(_text(sample, tokenizer) for sample in samples), strict=True)
     added, bos = added_tokens(tokenizer), tokenizer.bos_token_id
     encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
@@ -45,6 +49,29 @@ def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np
     if logits.shape[1] == 1:
         return logits[:, 0]
     return np.exp(logits[:, label] - np.logaddexp.reduce(logits, axis=1))
+
+
+def _as_trained_here(samples: Sequence[RewardSample], tokenizer: Any) -> list[NDArray[np.int32]]:
+    encoder, marked = ExampleEncoder(tokenizer, pairs=True), []
+    for sample in samples:
+        prompt = sample.example.prompt
+        if isinstance(prompt, str) or not tokenizer.chat_template:
+            draft = RawExample("", (_text(sample, tokenizer)[0],), {}, {})
+        else:
+            reply = [{"role": "assistant", "content": sample.response}]
+            draft = RawExample(prompt, (reply,), {}, {}, continues=prompt[-1]["role"] == "assistant")
+        try:
+            marked += encoder.mark(draft)[1]
+        except BrokenRow as error:
+            raise RunError(f"{sample.example.where}: for the reward model, {error}.") from None
+    return [tokens.ids for tokens in encoder.encode(marked)]
+
+
+def _last(ids: NDArray[np.int32], tokenizer: Any, count: int | None) -> NDArray[np.int32]:
+    kept = ids[-count:].copy() if count else ids
+    if len(kept) > 1 and ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id):
+        kept[0] = ids[0]
+    return kept
 
 
 def _text(sample: RewardSample, tokenizer: Any) -> tuple[str, bool]:

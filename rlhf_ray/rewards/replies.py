@@ -24,7 +24,7 @@ class ScoreReply:
     metrics: list[tuple[str, float]] = field(default_factory=list)
 
 
-def read_reply(returned: Any, count: int) -> ScoreReply:
+def read_reply(returned: Any, count: int, nan_is_none: bool = False) -> ScoreReply:
     """A list with a number, None, or dict with `score` for each sample; or a dict with `rewards`."""
     metrics: list[tuple[str, float]] = []
     if isinstance(returned, Mapping) and "rewards" in returned:
@@ -47,7 +47,21 @@ def read_reply(returned: Any, count: int) -> ScoreReply:
             metrics += [
                 m for name, value in item.items() if name != "score" for m in mean_metric(name, value)
             ]
+    if nan_is_none:  # as in TRL
+        items = [
+            None if isinstance(one := _plain(item), float) and math.isnan(one) else item for item in items
+        ]
     return ScoreReply([_score(item) for item in items], metrics)
+
+
+def is_one_number(returned: Any) -> bool:
+    """Whether a reply in OpenRLHF's form scores a single sample, whatever it was given."""
+    return _number(returned.get("rewards") if isinstance(returned, Mapping) else returned) is not None
+
+
+def joined_replies(replies: list[ScoreReply]) -> ScoreReply:
+    scores = [score for reply in replies for score in reply.scores]
+    return ScoreReply(scores, [metric for reply in replies for metric in reply.metrics])
 
 
 def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:

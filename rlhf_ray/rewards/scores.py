@@ -16,8 +16,9 @@ class RewardSample:
 
     example: Example
     response_ids: NDArray[Any]  # [tokens]
-    response: str  # special tokens stripped
+    response: str  # by default without special tokens
     response_with_specials: str
+    message: dict[str, Any] | None = None  # the response as its tokenizer parses it, if that can
 
 
 @dataclass(frozen=True, eq=False)

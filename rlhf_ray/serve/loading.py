@@ -33,7 +33,9 @@ def load_app(target: ServedModel, options: ServeOptions, device: str) -> ApiApp:
     replica = Replica(
         target.spec, mesh, dtype=getattr(torch, auto if options.dtype == "auto" else options.dtype)
     )
-    tokenizer = load_tokenizer(target.spec.path, trust_remote_code=target.spec.trust_remote_code)
+    tokenizer = load_tokenizer(
+        target.spec.path, revision=target.spec.commit, trust_remote_code=target.spec.trust_remote_code
+    )
     if target.label is not None:
         return ApiApp(RewardService(target, tokenizer, replica), options)
     batcher = RequestBatcher(_engine_maker(replica, options.max_batch, target.context))

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.encode import ExampleEncoder
+from ..data import stop_token_ids
+from ..data.encode import ExampleEncoder, refuse_losses
 from ..data.example import BrokenRow, Messages
 from ..data.formats import RawExample
 from ..data.messages import as_messages
@@ -128,6 +129,7 @@ class PolicyService:
         """Through the encoder of training data, so that the model sees the special tokens it was trained on."""
         try:
             _, marked = self._encoder.mark(RawExample(prompt, (), {}, switches))
+            refuse_losses(marked)
         except BrokenRow as error:
             raise _refusal(error, "prompt" if isinstance(prompt, str) else "messages") from None
         return self._encoder.encode(marked)[0].ids.tolist()
@@ -148,12 +150,13 @@ class PolicyService:
         return np.array(ids, np.int32)
 
     def _sampling(self, request: SamplingFields, max_new_tokens: int) -> SamplingParams:
+        turn_end = self._encoder.turn_end.token if isinstance(request, ChatCompletionRequest) else None
         return SamplingParams(
             max_new_tokens,
             temperature=request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0.0,
             top_k=max(request.top_k, 0),
             top_p=request.top_p,
-            stop_ids=self._target.stop_ids,
+            stop_ids=stop_token_ids(self._tokenizer, self._target.stop_ids, [turn_end]),
             vocab=self._vocab,
         )
 

@@ -8,7 +8,7 @@ from ..data import load_tokenizer, stop_token_ids
 from ..errors import JobError
 from ..models.checks import check_weights
 from ..models.describe import describe_model
-from ..models.files import read_config
+from ..models.files import generation_config, read_config, stated_stop_ids
 from ..models.spec import ModelSpec
 from .options import MAX_CONTEXT, ServeOptions
 
@@ -36,13 +36,14 @@ def find_target(given: str, options: ServeOptions) -> ServedModel:
         path, head="classifier" if scores else "lm", trust_remote_code=options.trust_remote_code
     )
     name, context, label = options.name or given, _context(spec, options), _label(spec, options.label)
-    tokenizer = load_tokenizer(spec.path, trust_remote_code=spec.trust_remote_code)
+    tokenizer = load_tokenizer(spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code)
     check_weights(spec)
     if scores:
         return ServedModel(name, spec, context, label=label)
     if not spec.shape.splittable:
         log.warning("%s runs on its stock forward pass, so a streamed answer arrives all at once.", given)
-    return ServedModel(name, spec, context, stop_token_ids(spec.path, tokenizer))
+    stated = stated_stop_ids(generation_config(spec.path, spec.commit))
+    return ServedModel(name, spec, context, stop_token_ids(tokenizer, stated))
 
 
 def _export(folder: Path) -> str | None:

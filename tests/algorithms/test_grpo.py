@@ -13,6 +13,8 @@ from .. import harness, plain, scores, tiny
 from ..conftest import ROOT
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
 
+pytestmark = pytest.mark.slow
+
 PLAN = {
     "actor_gen": {"devices": "0-2", "dp": 3},
     "actor_train": {"devices": "0-3", "tp": 2, "pp": 2, "micro_batch_tokens": 24},

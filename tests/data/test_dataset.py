@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from rlhf_ray.data import DataOptions, DatasetLengths, load_dataset, load_tokenizer, rows_at, stop_token_ids
+from rlhf_ray.data import DataOptions, DatasetLengths, load_dataset, load_tokenizer, rows_at
 from rlhf_ray.errors import JobError
 from tests import tiny
 
@@ -91,6 +91,3 @@ def test_tokenizer_and_stop_tokens(tmp_path, tokenizer):
     (tmp_path / "own.jinja").write_text("{{ messages[0].content }}!")
     loaded = load_tokenizer(tmp_path, chat_template=str(tmp_path / "own.jinja"))
     assert shown({"prompt": "Q"}, "prompts", loaded, chat=True) == "Q!"
-    assert stop_token_ids(tmp_path, loaded) == (tiny.EOS_ID,)
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9, 2]}')
-    assert stop_token_ids(tmp_path, loaded) == (2, 9)

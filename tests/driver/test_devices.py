@@ -25,6 +25,8 @@ from rlhf_ray.worker.model_worker import ModelWorker
 
 from .. import harness
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("visible", "gpu", "index"),

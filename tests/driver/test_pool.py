@@ -6,6 +6,8 @@ from planner.geometry.layout import Placement
 from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.errors import WorkerLostError
 
+pytestmark = pytest.mark.slow
+
 GPUS = rr.Cluster(nodes=2, devices_per_node=2, device="h100")
 
 

@@ -20,6 +20,8 @@ from tests import tiny
 
 from . import plain, ranks
 
+pytestmark = pytest.mark.slow
+
 
 def train_and_export(spec, folder, batch):
     """Gives the trained replica. A known family is written in two shards."""

@@ -15,6 +15,8 @@ from tests import tiny
 from . import plain, ranks
 from .pool import Pool
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = [Layout(), Layout(tp=2, pp=2), Layout(dp=2, tp=2), Layout(tp=4), Layout(dp=2, pp=2)]
 
 

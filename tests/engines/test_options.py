@@ -12,6 +12,8 @@ from rlhf_ray.models.spec import LoraSpec
 
 from . import plain, ranks
 
+pytestmark = pytest.mark.slow
+
 ADAMW = AdamWConfig(betas=(0.8, 0.9), eps=1e-3, weight_decay=0.3, max_grad_norm=0.5)
 EVERYTHING = {"recompute": True, "sequence_parallel": True, "offload": True, "micro_batch_tokens": 16}
 PLANS = [

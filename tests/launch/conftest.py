@@ -2,6 +2,8 @@ import pytest
 
 from . import jobs
 
+_results = {}
+
 
 @pytest.fixture
 def job_file(models, tmp_path):
@@ -9,13 +11,8 @@ def job_file(models, tmp_path):
     return jobs.write(tmp_path, models)
 
 
-@pytest.fixture(scope="package")
-def _results():
-    return {}
-
-
 @pytest.fixture
-def straight(_results, models, pool, tmp_path_factory):
+def straight(models, pool, tmp_path_factory):
     """What the job leaves when it runs on one device, and nothing happens to it."""
     if not _results:
         folder = tmp_path_factory.mktemp("straight")

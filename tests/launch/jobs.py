@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from rlhf_ray.jobfile import load_job
 from rlhf_ray.launch.controller import LaunchSpec, run_attempt
-from rlhf_ray.output.run_folder import RunFolder, job_identity
+from rlhf_ray.output.run_folder import RunFolder
 
 from .. import harness
 
@@ -42,6 +42,7 @@ def build(actor, critic, rewards, generation):
     graph.definition.nodes[node.name] = dataclasses.replace(node, loss=lambda *args, **more: node.loss(*args, **more))
     return graph
 """
+_setups = {}  # by the name of a launch
 
 
 def write(folder, models):
@@ -68,18 +69,26 @@ def write(folder, models):
     return files / "job.yaml"
 
 
+def checked(file, *overrides):
+    """The job and its setup, as the launcher has them before it plans."""
+    job = load_job(file, overrides)
+    setup = job.experiment().setup
+    RunFolder(Path(job.output)).recall(setup)
+    setup.check()
+    return job, setup
+
+
 def orders(file, **changes):
-    job = load_job(file, [f"{key}={json.dumps(value)}" for key, value in changes.items()])
-    experiment = job.experiment()
-    plan = experiment.plan(job.cluster.resolve(), job.plan)
-    experiment.setup.check()
-    return LaunchSpec.of(job, experiment.setup, plan)
+    job, setup = checked(file, *(f"{key}={json.dumps(value)}" for key, value in changes.items()))
+    given = LaunchSpec.of(job, setup, setup.plan(job.cluster.resolve(), job.plan))
+    _setups[given.name] = setup
+    return given
 
 
 def run(given, pool, stop_after=None):
     """The controller, in this process. Returns the steps that it took."""
     taken, folder = [], RunFolder(Path(given.job.output))
-    with folder.claimed(job_identity(given.job, given.inputs.train.fingerprint)):
+    with folder.claimed(given.job, _setups[given.name]):
         run_attempt(given, lambda line, _: taken.append(line["step"]), lambda: stop_after in taken, pool=pool)
     return taken
 

@@ -10,10 +10,13 @@ from contextlib import contextmanager, suppress
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 import yaml
 
 from .. import plain
 from . import jobs
+
+pytestmark = pytest.mark.slow
 
 METRICS = {"step", "step_seconds", "predicted_step_seconds", "loss", "grad_norm", "reallocated_bytes"}
 RL_METRICS = {"reward", "kl", "response_tokens", "logprob_gap", "reward_failures"}

@@ -2,18 +2,22 @@
 
 import json
 import resource
+import socket
 import struct
 
 import pytest
 
 import rlhf_ray as rr
+from rlhf_ray.cluster import hosts
 from rlhf_ray.driver.replanning import Replanner
 from rlhf_ray.errors import WorkerLostError
-from rlhf_ray.launch import recovery
+from rlhf_ray.launch import elasticity
 from rlhf_ray.worker import calls
 
 from .. import harness
 from . import jobs
+
+pytestmark = pytest.mark.slow
 
 THREE = {name: {"devices": "0-2", "dp": 3} for name in jobs.CALLS}
 TWO = {name: {"devices": "2-3", "tp": 2} for name in jobs.CALLS}
@@ -117,16 +121,23 @@ def test_a_full_disk_and_damaged_checkpoints_lose_no_more_than_they_must(job_fil
     assert len(jobs.result(output).metrics) == jobs.STEPS
 
 
-def test_a_restart_waits_a_while_for_ray_to_notice_a_dead_node(job_file, pool, monkeypatch):
-    given = jobs.orders(job_file)
-    whole, rest = given.plan.cluster, rr.Cluster(1, 2)
-    arguments = given.job, given.job.experiment().setup, given.plan, pool, rr.JobError("too few devices")
-    listed = [whole, whole, rest]
-    monkeypatch.setattr(recovery, "remaining_cluster", lambda _: listed.pop(0) if listed else whole)
-    assert recovery.start_on_the_rest(*arguments)[1].cluster.size == 2
-    monkeypatch.setattr(recovery, "NODE_DEATH_SECONDS", 0)
-    with pytest.raises(rr.RunError, match=r"cannot start again\. too few devices"):
-        recovery.start_on_the_rest(*arguments)
+def test_a_restart_goes_on_without_a_silent_node_and_gives_up_without_any(job_file, pool, monkeypatch):
+    job, setup = jobs.checked(job_file, "cluster.nodes=3", "cluster.wait_seconds=0")
+    whole = setup.plan(job.cluster.resolve(), {name: {"devices": "0-5", "dp": 6} for name in jobs.CALLS})
+    live, _ = hosts.live_and_silent_nodes()
+    monkeypatch.setattr(elasticity, "LEAST_WAIT_SECONDS", 0.1)
+    with socket.socket() as closed:  # bound, so that nobody else listens there
+        closed.bind(("127.0.0.1", 0))
+        gone = live[0] | {"NodeID": "0" * 56, "NodeManagerPort": closed.getsockname()[1]}
+        monkeypatch.setattr(hosts.ray, "nodes", lambda: [*live, gone])
+        assert hosts.live_and_silent_nodes() == (live, [gone])
+        elastic = elasticity.ElasticPlan(job, setup, whole)
+        elastic.start_again(pool)
+        assert elastic.plan.cluster.size == 4
+
+        monkeypatch.setattr(hosts.ray, "nodes", lambda: [gone])
+        with pytest.raises(rr.RunError, match=r"cannot start again\. cluster: wanted 6"):
+            elasticity.ElasticPlan(job, setup, whole).start_again(pool)
 
 
 def test_a_folder_that_the_workers_do_not_share_is_refused_before_any_step(

@@ -7,7 +7,9 @@ import pytest
 import rlhf_ray as rr
 from rlhf_ray.jobfile import load_job
 from rlhf_ray.launch.launcher import launch as launch_job
-from rlhf_ray.output.run_folder import RunFolder, job_identity
+from rlhf_ray.output.run_folder import RunFolder
+
+from . import jobs
 
 
 @pytest.fixture
@@ -18,10 +20,7 @@ def launch(job_file, monkeypatch):
 
 
 def claimed(job_file, *overrides):
-    job = load_job(job_file, overrides)
-    return RunFolder(job_file.parent.parent / "run").claimed(
-        job_identity(job, job.experiment().setup.train.fingerprint)
-    )
+    return RunFolder(job_file.parent.parent / "run").claimed(*jobs.checked(job_file, *overrides))
 
 
 def contents(folder):

@@ -14,6 +14,8 @@ from rlhf_ray.errors import WorkerLostError
 from .. import harness
 from . import jobs
 
+pytestmark = pytest.mark.slow
+
 PLAN = {name: {"devices": "0-1", "dp": 2} for name in jobs.CALLS} | {
     "actor_gen": {"devices": "0-1", "tp": 2},
     "actor_train": {"devices": "0-1", "dp": 2, "zero": 1},

@@ -21,6 +21,8 @@ from .. import harness
 from ..conftest import ROOT
 from . import jobs
 
+pytestmark = pytest.mark.slow
+
 
 def get(url):
     with open(os.environ["RAY_AUTH_TOKEN_PATH"]) as file:  # noqa: PTH123

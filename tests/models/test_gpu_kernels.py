@@ -17,6 +17,8 @@ from rlhf_ray.models.kernels import compiling, paged_attention
 from tests import tiny
 from tests.engines import ranks
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", int: "i32", float: "fp32"}
 

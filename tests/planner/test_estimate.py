@@ -148,7 +148,7 @@ def test_offload_moves_idle_state_to_the_host_and_pays_for_the_link_twice():
     after = estimate(GRPO_4B, NODE, resident | {"ref_inf": placed(offload=True)})
     size = 2 * parameter_count(QWEN_4B)
     assert (before.peak_memory_gib[0] - after.peak_memory_gib[0]) * GIB == pytest.approx(size)
-    assert after.host_memory_gib[0] * GIB == pytest.approx(size)
+    assert (after.host_memory_gib[0] - before.host_memory_gib[0]) * GIB == pytest.approx(size)
     assert after.step_seconds - before.step_seconds == pytest.approx(2 * size / (H100.host_gb_per_s * 1e9))
 
 

@@ -16,6 +16,8 @@ from planner.search.space import random_placements
 
 from .jobs import GRPO_4B, HOST, LLAMA_8B, LLAMA_70B, QWEN_4B, TINY, TINY_PPO, h100
 
+pytestmark = pytest.mark.slow
+
 SMALL_PPO = ppo(shape("Qwen/Qwen3-0.6B"), shape("Qwen/Qwen3-0.6B"), fixed_work(32, 64, 64))
 
 

@@ -30,6 +30,8 @@ from rlhf_ray.worker.world import ProcessWorld
 
 from ..conftest import ROOT
 
+pytestmark = pytest.mark.slow
+
 WORK = fixed_work(16, 100, 200, samples=4)
 ONE = Placement(range(1), micro_batch_tokens=2048)
 

@@ -5,11 +5,14 @@ import asyncio
 import numpy as np
 import pytest
 
+from rlhf_ray.data.decoding import ResponseDecoder
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import combine_scores
+from rlhf_ray.rewards import RewardSample, combine_scores
 from rlhf_ray.rewards.conventions import RewardInput, UserFunction
 from rlhf_ray.rewards.replies import ScoreFailure, read_reply
 
+from .. import tiny
+from ..data.rows import examples, user
 from .samples import samples
 
 
@@ -124,3 +127,42 @@ def test_missing_is_not_zero():
     failed = [np.array([False, False, True, False, False]), np.zeros(5, bool)]
     np.testing.assert_array_equal(combine_scores(scores, failed, [1, 0.5]), [2, 1, nan, nan, 0])
     assert np.nanmean(combine_scores([np.array([1, nan, 0, 1])], [np.zeros(4, bool)], [1])) == 2 / 3
+
+
+def test_nan_from_a_trl_reward_means_that_it_does_not_apply():
+    assert call(lambda completions: np.array([np.nan, 1.0]), samples("ab")).scores == [None, 1]
+    (failed,) = call(lambda solution_str: float("nan"), samples("a")).scores
+    assert isinstance(failed, ScoreFailure)
+
+
+def test_an_openrlhf_reward_that_returns_one_number_scores_each_sample():
+    def score(queries, prompts, labels):
+        return {"rewards": np.array(len(queries[0])), "extra_logs": {"count": len(queries)}}
+
+    reply = call(score, samples(["a", "bb", "ccc"]))
+    assert (reply.scores, reply.metrics) == ([8, 9, 10], [("count", 1)] * 3)
+
+
+def test_verls_extra_info_counts_turns():
+    given = samples("ab", extra_info=[{"index": 3}, {"num_turns": 7}])
+    assert call(lambda solution_str, extra_info: extra_info["num_turns"], given).scores == [2, 7]
+
+
+def test_trl_gets_the_reply_as_its_tokenizer_parses_it():
+    tokenizer = tiny.tokenizer()
+    tokenizer.response_template = {
+        "defaults": {"role": "assistant"},
+        "start_anchor": "<|im_start|>assistant\n",
+        "fields": {
+            "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+            "content": {"close": tiny.EOS, "content": "text"},
+        },
+    }
+    rows, ids = (
+        examples([{"prompt": [user("Q")]}], "prompts", tokenizer),
+        tokenizer.encode("<think>a</think>b"),
+    )
+    (message,) = ResponseDecoder(tokenizer).parsed(rows, [np.array([*ids, tiny.EOS_ID])])
+    wanted = [[{"role": "assistant", "reasoning_content": "a", "content": "b"}]]
+    given = [RewardSample(rows[0], np.array(ids), "", "", message)]
+    assert call(lambda completions: [completions == wanted], given).scores == [1]

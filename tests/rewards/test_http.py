@@ -100,3 +100,8 @@ def test_an_api_key_comes_from_the_environment(server, monkeypatch):
     monkeypatch.delenv("REWARD_KEY")
     with pytest.raises(JobError, match=r"api_key_env.*is not set"):
         HttpReward(server.url, [], api_key_env="REWARD_KEY")
+
+
+def test_a_server_that_answers_with_one_number_is_asked_for_each_sample(server):
+    server.answer = lambda request: (200, {"rewards": len(request["query"][0])})
+    assert HttpReward(server.url, []).score(samples(["a", "bb", "ccc"]), 1).values.tolist() == [8, 9, 10]

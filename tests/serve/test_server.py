@@ -27,7 +27,8 @@ from rlhf_ray.serve.target import find_target
 from .. import harness, plain, tiny
 from .answers import greedy
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client says of /v1/completions
+# The warning is what the client says of /v1/completions.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEY = "sesame"
 TOKENIZER = tiny.tokenizer(bos=True)

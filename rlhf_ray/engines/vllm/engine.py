@@ -144,7 +144,7 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
     )
     return {
         "hf_overrides": {"max_position_embeddings": spec.shape.max_positions} if stretched else {},
-        "model": str(weight_files(spec.path)[0].parent),
+        "model": str(weight_files(spec.path, spec.commit)[0].parent),
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",
         "dtype": settings.dtype,

@@ -1,0 +1,37 @@
+"""Checks that every node can read the models of its calls, before any of them loads."""
+
+import ray
+
+from planner.dataflow.graph import Dataflow
+from planner.plan import Plan
+
+from ..cluster.hosts import host_name
+from ..errors import JobError
+from ..experiment.resolved_graph import ResolvedGraph
+from ..models.identity import fingerprint_or_problem
+from .pool import WorkerPool
+
+
+def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan) -> None:
+    """A node fetches a Hub model meanwhile, once for all of its workers. The driver's node has done so already."""
+    here, width = ray.get_runtime_context().get_node_id(), plan.cluster.devices_per_node
+    nodes = pool.find_nodes(plan.calls, plan.cluster)
+    read = ray.remote(num_cpus=0, max_retries=0)(fingerprint_or_problem)
+    devices_by_source: dict[tuple[str, str | None], set[int]] = {}
+    for call in flow.placed:
+        spec = resolved.specs[str(call.model)]
+        devices_by_source.setdefault((spec.path, spec.commit), set()).update(plan.calls[call.name].devices)
+    for source, devices in devices_by_source.items():
+        role = next(role for role, spec in resolved.specs.items() if (spec.path, spec.commit) == source)
+        first_devices = {nodes[device // width]["NodeID"]: device for device in sorted(devices, reverse=True)}
+        asked = {
+            device: read.options(label_selector={"ray.io/node-id": node}).remote(*source)
+            for node, device in first_devices.items()
+            if node != here
+        }
+        for device, found in pool.gather(f"reading {source[0]}", asked).items():
+            node = f"The node {host_name(nodes[device // width])}"
+            if isinstance(found, JobError):
+                raise JobError(f"{node} cannot read the {role} model, and runs a call of it. {found}")
+            if found != resolved.fingerprints[role]:
+                raise JobError(f"{node} has another model at {source[0]} than this one has. Copy it again.")
