@@ -1,9 +1,10 @@
 """The columns that go with any format: a system prompt, earlier turns, tools and a template's arguments."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from .example import Messages, Row
+from .example import BrokenRow, Messages, Row
 from .messages import as_messages, from_json, without_nulls
 from .text_files import plain_name
 
@@ -14,12 +15,12 @@ CONTEXT_NAMES = {"system": ("system", "system_prompt"), "history": ("history",),
 class ContextColumns:
     """Those of one row. A column of such a name but of another kind, such as a number, is not one of them."""
 
-    def __init__(self, columns: Row, ignored: Collection[str]) -> None:
-        self._columns, self._ignored = columns, ignored
+    def __init__(self, columns: Row, ignored: Collection[str], lenient: bool) -> None:
+        self._columns, self._ignored, self._lenient = columns, ignored, lenient
 
     def before(self, prompt: str | Messages) -> str | Messages:
         """The prompt, after the row's system prompt and history. Plain text is joined with blank lines."""
-        system, history = self._value("system"), _history(self._value("history"))
+        system, history = self._value("system"), _history(self._list("history"))
         system = system if isinstance(system, str) and system.strip() else ""
         if isinstance(prompt, str):
             earlier = [message["content"] for message in history]
@@ -38,7 +39,7 @@ class ContextColumns:
 
     def template_kwargs(self) -> dict[str, Any]:
         """As TRL and verl read them."""
-        tools, stated = from_json(self._value("tools")), from_json(self._columns.get("chat_template_kwargs"))
+        tools, stated = self._list("tools"), from_json(self._columns.get("chat_template_kwargs"))
         kwargs = without_nulls(stated) if isinstance(stated, dict) else {}
         if isinstance(tools, list) and tools and all(isinstance(tool, dict) for tool in tools):
             kwargs["tools"] = [without_nulls(tool) for tool in tools]
@@ -46,15 +47,22 @@ class ContextColumns:
             kwargs["enable_thinking"] = self._columns["enable_thinking"]
         return kwargs
 
+    def _list(self, ours: str) -> Any:
+        value = from_json(self._value(ours))
+        if isinstance(value, str) and re.match(r"\s*\[\s*[\[({]", value) and not self._lenient:
+            raise BrokenRow(
+                f"{ours!r} starts like a list but is not JSON, which has double quotes: {value!r:.60}"
+            )
+        return value
+
     def _value(self, ours: str) -> Any:
         names = () if ours in self._ignored else CONTEXT_NAMES[ours]
         found = (value for name in names for key, value in self._columns.items() if plain_name(key) == name)
         return self._columns.get(ours) or next(filter(None, found), None) if names else None
 
 
-def _history(value: Any) -> Messages:
+def _history(turns: Any) -> Messages:
     """From Alpaca's pairs of a question and its answer, or from messages."""
-    turns = from_json(value)
     if not isinstance(turns, list) or not turns:
         return []
     if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):

@@ -126,6 +126,9 @@ class _Builder:
 
     def __init__(self, kind: DataKind, options: DataOptions, encoder: ExampleEncoder, tokenizer: Any) -> None:
         self._kind, self._options, self._encoder = kind, options, encoder
+        self._drops_invalid = (
+            options.invalid == "drop" or options.lenient
+        )  # such a run must be able to resume
         self._template = str(tokenizer.chat_template)
         self._records, self._hash = RecordStore(), hashlib.sha256()
         self._columns: dict[str, None] = {}
@@ -140,7 +143,7 @@ class _Builder:
     @property
     def gives_up(self) -> bool:
         """Whether the data will be refused anyway, and enough rows have been counted."""
-        invalid = self.invalid.count if self._options.invalid == "error" else 0
+        invalid = 0 if self._drops_invalid else self.invalid.count
         return self._overlong.count + invalid >= _MAX_COUNTED
 
     def add(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
@@ -239,7 +242,7 @@ class _Builder:
             raise JobError(
                 self.invalid.first + f" None of {self.invalid} is valid." * (self.invalid.count > 1)
             )
-        if self.invalid.count and self._options.invalid == "error":
+        if self.invalid.count and not self._drops_invalid:
             raise JobError(
                 f"{self.invalid.first} {at_least}{self.invalid} cannot be used. To go on without them, set "
                 "data.invalid to drop."

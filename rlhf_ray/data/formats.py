@@ -166,7 +166,7 @@ class RowParser:
         options = self._options
         if prompt == []:
             raise BrokenRow("the prompt is empty: no message comes before the assistant's")
-        context = ContextColumns(columns, options.columns.keys() - self._named.keys())
+        context = ContextColumns(columns, options.columns.keys() - self._named.keys(), options.lenient)
         asked = (options.chat or options.system_prompt is not None) and prompt != ""
         if not asked and all(isinstance(part, str) for part in (prompt, *completions)):
             text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is

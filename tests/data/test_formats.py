@@ -120,6 +120,13 @@ def test_chat_and_system_prompt(tokenizer):
         ({"prompt": [{"content": "Q"}]}, "prompts", "message 1 of 'prompt' has no role"),
         ({"prompt": [user([{"type": "image"}])]}, "prompts", "only text is supported"),
         ({"prompt": [{"role": "usr", "content": "Q"}]}, "prompts", "has the role 'usr'"),
+        (
+            {"prompt": "Q", "history": "[['a', 'b']]"},
+            "prompts",
+            "'history' starts like a list but is not JSON",
+        ),
+        ({"prompt": [user("Q"), {"from": "function_call", "value": "tide()"}]}, "prompts", "a tool call is"),
+        ({"prompt": [user("Q")] * 5000}, "prompts", "over the limit of 4,096"),
         ({"prompt": "Q"}, "texts", "needs prompt . completion"),
         ({"prompt": "Q", "completion": float("nan")}, "texts", "'completion' is nan"),
         ({"messages": [user("Q")]}, "texts", "nothing to train"),

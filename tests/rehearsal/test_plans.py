@@ -135,6 +135,20 @@ def test_a_gpu_without_fast_paths_is_traced_and_priced_without_them():
         )
 
 
+@pytest.mark.parametrize(("call", "option"), [("actor_train", "recompute"), ("ref_inf", "offload")])
+def test_a_memory_option_lowers_the_traced_peak(call, option):
+    model = spec("Qwen/Qwen3-0.6B", num_hidden_layers=8, vocab_size=1024)
+    plain = dict.fromkeys(("actor_gen", "ref_inf"), ONE) | {
+        "actor_train": replace(ONE, micro_batch_tokens=8192)
+    }
+    before, after = (
+        play_rank(script(model, placements, Cluster(1, 1, "h100")), 0).tensor_bytes
+        for placements in (plain, plain | {call: replace(plain[call], **{option: True})})
+    )
+    weights = 2 * 8 * 15_000_000  # in bfloat16; the activations of 8,192 tokens take more
+    assert before - after > weights
+
+
 def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monkeypatch):
     blocks, queries, allocate, kernel = [], [], KVCache.allocate, flash.varlen_attention
     monkeypatch.setattr(
