@@ -24,6 +24,8 @@ import yaml
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models
 
+from .startup import end_tree
+
 LETTERS = "abcdefghijklmnopqrstuvwxyz "
 REWARD = "def score(completions, **_):\n    return [text.count('a') for text in completions]\n"
 PLAN = {
@@ -79,8 +81,7 @@ def train(job: Path, output: Path, kills: list[int]) -> dict[int, tuple[float, f
                 continue
             step, moved = now, time.monotonic()
             with suppress(psutil.Error, OSError, ValueError):
-                started = launcher.children(recursive=True)
-                workers = [each for each in started if _is_worker(each)]
+                workers = [each for each in launcher.children(recursive=True) if _is_worker(each)]
                 fullest = max(each.memory_info().rss for each in workers)
                 memory[step] = launcher.memory_info().rss / 2**30, fullest / 2**30
                 if kills and step >= kills[0]:
@@ -88,11 +89,11 @@ def train(job: Path, output: Path, kills: list[int]) -> dict[int, tuple[float, f
                     if killed % 3:
                         workers[killed % len(workers)].kill()
                     else:
-                        _end([launcher, *started])
+                        end_tree(launcher)
                         launcher = psutil.Popen(command, stderr=subprocess.DEVNULL)
     finally:
         if launcher.poll() is None:
-            _end([launcher, *launcher.children(recursive=True)])
+            end_tree(launcher)
     if launcher.returncode or kills:
         raise SystemExit(f"The run ended with status {launcher.returncode}, before the kills at {kills}.")
     return memory
@@ -101,13 +102,6 @@ def train(job: Path, output: Path, kills: list[int]) -> dict[int, tuple[float, f
 def _is_worker(process: psutil.Process) -> bool:
     """Of Ray's actors and idle workers, only ours have loaded torch."""
     return process.name().startswith("ray::") and "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()
-
-
-def _end(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs(processes, timeout=10)
 
 
 def main() -> None:
