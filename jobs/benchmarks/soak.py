@@ -8,13 +8,14 @@ samples and weights. Memory and step time are the medians of each run's first an
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
+from subprocess import DEVNULL
 
 import psutil
 import pyarrow.parquet as pq
@@ -69,7 +70,8 @@ def write_job(folder: Path, steps: int) -> Path:
 def train(job: Path, output: Path, kills: list[int]) -> dict[int, tuple[float, float]]:
     """Returns, by step, the GiB that the launcher and that its fullest worker hold."""
     command = [sys.executable, "-m", "rlhf_ray", "train", str(job), f"output={output}"]
-    launcher, memory, kills = psutil.Popen(command, stderr=subprocess.DEVNULL), {}, list(kills)
+    launch = partial(psutil.Popen, command, stdout=DEVNULL, stderr=DEVNULL)
+    launcher, memory, kills = launch(), {}, list(kills)
     step, moved, killed = 0, time.monotonic(), 0
     try:
         while launcher.poll() is None:
@@ -90,7 +92,7 @@ def train(job: Path, output: Path, kills: list[int]) -> dict[int, tuple[float, f
                         workers[killed % len(workers)].kill()
                     else:
                         end_tree(launcher)
-                        launcher = psutil.Popen(command, stderr=subprocess.DEVNULL)
+                        launcher = launch()
     finally:
         if launcher.poll() is None:
             end_tree(launcher)

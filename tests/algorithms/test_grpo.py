@@ -24,6 +24,7 @@ VARIANTS = {
     "grpo": {"kl_coef": 0.04, "reduction": "sample"},
     "dr_grpo": {"normalize_std": False, "reduction": "constant"},
     "dapo": {"clip_high": 0.28, "minibatches": 2},
+    "two passes": {"update_epochs": 2},
     "rloo": {"baseline": "leave_one_out", "normalize_std": False, "reduction": "constant"},
     "gspo": {"ratio": "sequence", "reduction": "sample", "clip": 0.02, "minibatches": 2},
     "importance weights": {"importance_cap": 0.5, "minibatches": 2},  # on policy, only a cap below 1 acts
@@ -49,7 +50,8 @@ def check(found, models, advantages, options, ema=None):
             for sample, advantage in zip(batch, advantages(batch, actor), strict=True):
                 sample.update(advantage=advantage, old=policy(actor, sample), ref=policy(ref, sample))
         updates = []
-        for part in (batch[:12], batch[12:]) if options.get("minibatches") else (batch,):
+        parts = [batch[:12], batch[12:]] if options.get("minibatches") else [batch]
+        for part in parts * options.get("update_epochs", 1):
             terms = []
             for s in part:
                 now = policy(actor, s)

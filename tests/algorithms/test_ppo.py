@@ -80,7 +80,8 @@ def alone(cache, models, pool):
     return cache["result"]
 
 
-def test_the_update_equals_an_independent_ppo(alone, models):
+def check(found, models, epochs=1, importance=1.0):
+    """Replays the run's samples through an independent PPO."""
     actor, ref = plain.language_model(models.actor), plain.language_model(models.actor)
     critic, reward = plain.classifier(models.critic), plain.classifier(models.reward)
     actor_adam, critic_adam = plain.adamw(actor), plain.adamw(critic)
@@ -92,7 +93,7 @@ def test_the_update_equals_an_independent_ppo(alone, models):
     def value(s):
         return plain.head(critic, s["prompt_ids"] + s["response_ids"])[len(s["prompt_ids"]) - 1 : -1]
 
-    for batch, metrics in zip(plain.by_step(alone.samples), alone.metrics, strict=True):
+    for batch, metrics in zip(plain.by_step(found.samples), found.metrics, strict=True):
         with torch.no_grad():
             for s in batch:
                 score = plain.head(reward, s["prompt_ids"] + s["response_ids"])[-1]
@@ -115,7 +116,7 @@ def test_the_update_equals_an_independent_ppo(alone, models):
         mean, std = moments[0] / weight, (moments[1] / weight - (moments[0] / weight) ** 2) ** 0.5
 
         updates = []
-        for part in (batch[:6], batch[6:]):  # three prompts, then two
+        for part in (batch[:6], batch[6:]) * epochs:  # three prompts, then two
             old, before, advantage, target = (
                 torch.cat([s[key] for s in part]) for key in ("old", "value", "advantage", "return")
             )
@@ -124,7 +125,7 @@ def test_the_update_equals_an_independent_ppo(alone, models):
             )
             ratio = (torch.cat([policy(actor, s) for s in part]) - old).exp()
             loss = -torch.min(ratio * advantage, ratio.clamp(0.8, 1.05) * advantage).mean()
-            updates.append(plain.update(actor, actor_adam, loss))
+            updates.append(plain.update(actor, actor_adam, importance * loss))
             now, target = torch.cat([value(s) for s in part]), (target - mean) / std
             clipped = before + (now - before).clamp(-0.01, 0.01)
             plain.update(
@@ -136,10 +137,19 @@ def test_the_update_equals_an_independent_ppo(alone, models):
         assert metrics["kl"] == pytest.approx(every["kl"].mean().item(), abs=1e-4)
         assert metrics["kl_coef"] == pytest.approx(kl_coef)
 
+    harness.assert_weights(found.weights["actor"], actor)
+    harness.assert_weights(found.weights["critic"], critic)
+
+
+def test_the_update_equals_an_independent_ppo(alone, models):
+    check(alone, models)
     assert len({len(s["response_ids"]) for s in alone.samples}) > 3
     assert max(metrics["clip_fraction"] for metrics in alone.metrics) > 0
-    harness.assert_weights(alone.weights["actor"], actor)
-    harness.assert_weights(alone.weights["critic"], critic)
+
+
+def test_so_does_one_of_two_passes_with_importance_weights(models, pool):
+    graph = experiment(models, update_epochs=2, importance_cap=0.5)  # on policy, only a cap below 1 acts
+    check(harness.train(graph, pool, steps=1), models, epochs=2, importance=0.5)
 
 
 @pytest.mark.parametrize("name", PLANS)

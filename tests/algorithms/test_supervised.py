@@ -104,3 +104,22 @@ def test_a_reward_models_export_is_ppos_reward_and_critic(models, pool, tmp_path
         wanted = plain.head(model, sample["prompt_ids"] + sample["response_ids"])[-1]
         assert sample["reward"] == pytest.approx(wanted.item(), abs=1e-4)
     harness.assert_weights(found.weights["critic"], model)
+
+
+def test_a_models_settings_reach_its_optimizer(models, pool):
+    adam = {"betas": (0.5, 0.8), "weight_decay": 0.5, **OPTIMIZER}
+    graph = rr.algorithms.sft({"path": models.actor, "max_grad_norm": 0.1, "warmup_steps": 3, **adam})
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
+    found = harness.train(rr.Experiment(graph, rows, batch_size=len(rows)), pool, steps=2)
+
+    actor = plain.language_model(models.actor)
+    matrices, vectors = ([each for each in actor.parameters() if each.ndim == ndim] for ndim in (2, 1))
+    optimizer = torch.optim.AdamW([{"params": matrices}, {"params": vectors, "weight_decay": 0}], **adam)
+    warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: (done + 1) / 3)
+    for _ in range(2):
+        optimizer.zero_grad()
+        torch.cat([-plain.logprobs(actor, *sides(row)[0]) for row in PAIRS]).mean().backward()
+        torch.nn.utils.clip_grad_norm_(actor.parameters(), 0.1)
+        optimizer.step()
+        warmup.step()
+    harness.assert_weights(found.weights["actor"], actor)
