@@ -149,6 +149,19 @@ def test_a_memory_option_lowers_the_traced_peak(call, option):
     assert before - after > weights
 
 
+def test_an_offloaded_optimizer_makes_room_for_another_models_training():
+    model = spec("Qwen/Qwen3-0.6B", num_hidden_layers=8, vocab_size=1024)
+    flow = ppo(model.shape, model.shape, fixed_work(8, 20, 20))
+
+    def peak(offload):
+        placements = {
+            call.name: replace(ONE, offload=offload and call.name.endswith("_train")) for call in flow.placed
+        }
+        return play_rank(script(model, placements, Cluster(1, 1, "h100"), flow), 0).tensor_bytes
+
+    assert peak(False) - peak(True) > 12 * 8 * 15_000_000  # float32 masters, and Adam's two moments
+
+
 def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monkeypatch):
     blocks, queries, allocate, kernel = [], [], KVCache.allocate, flash.varlen_attention
     monkeypatch.setattr(
