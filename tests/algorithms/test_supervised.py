@@ -1,6 +1,7 @@
 """SFT, DPO and the reward model."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ PAIRS = [
         ("out:", "of time", "of luck", 0.1),
     ]
 ]
+TEXTS = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
 LAYOUT = {"devices": "0-3", "dp": 2, "pp": 2, "micro_batch_tokens": 12}
 
 
@@ -47,15 +49,14 @@ def check(graph, rows, pool, pins, role, model, loss):
     return found, evaluated
 
 
+def sft_loss(actor):
+    return -torch.cat([plain.logprobs(actor, *sides(row)[0]) for row in PAIRS]).mean()
+
+
 def test_sft(models, pool):
     actor = plain.language_model(models.actor)
-    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
-
-    def loss():
-        return -torch.cat([plain.logprobs(actor, *sides(row)[0]) for row in PAIRS]).mean()
-
     graph = rr.algorithms.sft({"path": models.actor, **OPTIMIZER})
-    check(graph, rows, pool, {"actor_train": LAYOUT}, "actor", actor, loss)
+    check(graph, TEXTS, pool, {"actor_train": LAYOUT}, "actor", actor, partial(sft_loss, actor))
 
 
 def test_dpo(models, pool):
@@ -109,8 +110,7 @@ def test_a_reward_models_export_is_ppos_reward_and_critic(models, pool, tmp_path
 def test_a_models_settings_reach_its_optimizer(models, pool):
     adam = {"betas": (0.5, 0.8), "weight_decay": 0.5, **OPTIMIZER}
     graph = rr.algorithms.sft({"path": models.actor, "max_grad_norm": 0.1, "warmup_steps": 3, **adam})
-    rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
-    found = harness.train(rr.Experiment(graph, rows, batch_size=len(rows)), pool, steps=2)
+    found = harness.train(rr.Experiment(graph, TEXTS, batch_size=len(TEXTS)), pool, steps=2)
 
     actor = plain.language_model(models.actor)
     matrices, vectors = ([each for each in actor.parameters() if each.ndim == ndim] for ndim in (2, 1))
@@ -118,7 +118,7 @@ def test_a_models_settings_reach_its_optimizer(models, pool):
     warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: (done + 1) / 3)
     for _ in range(2):
         optimizer.zero_grad()
-        torch.cat([-plain.logprobs(actor, *sides(row)[0]) for row in PAIRS]).mean().backward()
+        sft_loss(actor).backward()
         torch.nn.utils.clip_grad_norm_(actor.parameters(), 0.1)
         optimizer.step()
         warmup.step()
