@@ -49,6 +49,7 @@ class Call:
     base_only: bool = False  # reads a LoRA model without its adapters, so never waits for an update
     engine: EngineName = "builtin"  # of a generate call
     per_sample: bool = False  # a map that may get a step's samples in parts
+    fp8_cache: bool = False  # of a generate call on vLLM
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,8 @@ from ..engines.paging import concurrent_samples
 from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes, rank_sizes
 from ..shapes.model import ModelShape
-from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
-from .machine import BUILTIN, Machine
-
-OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
-TENSORS_PER_LAYER = 8
+from .machine import Machine
+from .pass_time import pipeline_seconds, token_seconds, update_seconds
 
 
 def call_seconds(
@@ -31,8 +28,8 @@ def _call_seconds(
     part = rank_sizes(shape, layout.tp, layout.pp, machine.engine.balanced_stages)
     batches = micro_batches(kind, shape, work, at)
     if kind == "train":
-        return update_count(work) * _update_seconds(machine, part, batches, at)
-    forward = _pipeline_seconds(machine, part, batches, at, backward=False)
+        return update_count(work) * update_seconds(machine, part, batches, at)
+    forward = pipeline_seconds(machine, part, batches, at, backward=False)
     if kind == "infer":
         return forward
     sequences = rank_sequences(work.sequences, layout)
@@ -56,83 +53,6 @@ def micro_batches(kind: CallKind, shape: ModelShape, work: CallWorkload, at: Pla
     )
 
 
-def adds_in_place(machine: Machine, shape: ModelShape, at: Placement) -> bool:
-    """Whether products add their weights' gradients to the sums themselves."""
-    widens = machine.gpu and machine.engine == BUILTIN and not machine.lacks("float32_products")
-    return (machine.dtype_bytes == 4 or widens) and shape.splittable and not at.shards_weights
-
-
-def _update_seconds(machine: Machine, part: RankSizes, batches: MicroBatchSizes, at: Placement) -> float:
-    """One mini-batch: a pipeline flush, the reduction of gradients and the optimizer's step."""
-    layout = at.layout
-    seconds = _pipeline_seconds(machine, part, batches, at, backward=True)
-    trained = max(stage.trained for stage, _ in part.kinds)
-    gradient_bytes = trained * machine.engine.gradient_bytes
-    if at.zero < 3:
-        group = machine.spread(layout.dp, layout.tp, layout.size)
-        reduction = 2 * machine.gather_seconds(gradient_bytes, group)
-        if at.zero and machine.gpu and machine.engine.scatters_gradients:
-            reduction = machine.scatter_seconds(gradient_bytes, group)
-        # Only the last micro-batch's backward pass can hide it.
-        seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
-        if at.zero == 1:
-            seconds += machine.all_gather_seconds(trained * machine.dtype_bytes, group)
-        if at.zero == 1 and not machine.gpu:  # each tensor is gathered by itself, with two copies
-            tensors = TENSORS_PER_LAYER * max(stage.layers for stage, _ in part.kinds)
-            seconds += tensors * machine.gather_seconds(0, group)
-            seconds += 3 * trained * machine.dtype_bytes / machine.bandwidth
-    shape = part.shape
-    if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:
-        embedding = part.outputs * shape.hidden * machine.engine.gradient_bytes
-        # Both ends send their gradient. A GPU's link carries the two directions at once.
-        seconds += (2 - machine.gpu) * machine.send_seconds(embedding, layout.size > machine.devices_per_node)
-    return seconds + OPTIMIZER_BYTES * trained / (layout.dp if at.zero else 1) / machine.bandwidth
-
-
-def _pipeline_seconds(
-    machine: Machine, part: RankSizes, batches: MicroBatchSizes, at: Placement, backward: bool
-) -> float:
-    """The first micro-batch crosses every stage, and the rest follow at the pace of the slowest."""
-    layout = at.layout
-    split = at.sequence_parallel and layout.tp > 1
-    layer = layer_seconds(machine, part, batches.tokens, batches.pairs, split)
-    head = head_seconds(machine, part, batches.scored)
-    per_layer, per_head = layer.forward, head.forward
-    if backward:
-        per_layer += layer.backward + at.recompute * layer.forward
-        per_head += head.backward
-    activation = batches.tokens * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
-    hop = _hop_seconds(machine, layout, activation) * (1 + backward) * machine.engine.virtual_stages
-    group = machine.spread(layout.dp, layout.tp, layout.size)
-
-    total = slowest = 0.0
-    for stage, count in part.kinds:
-        seconds = stage.layers * per_layer + stage.last * per_head + hop
-        seconds += machine.serial(machine.hardware.pass_seconds) * (1 + 2 * backward)
-        dense = not (machine.gpu or part.shape.lora_rank or adds_in_place(machine, part.shape, at))
-        if backward and stage.first and dense:
-            # The embedding's gradient starts as a whole table of zeros, which is added to a tied head's.
-            touches = 4 if stage.last and part.shape.tied else 1
-            seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
-        if at.shards_weights:
-            # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
-            units = stage.layers + 1
-            traffic = machine.all_gather_seconds(stage.weights * machine.dtype_bytes / units, group)
-            if backward:
-                gradients = stage.trained * machine.engine.gradient_bytes / units
-                traffic = 2 * traffic + machine.scatter_seconds(gradients, group)
-            seconds += machine.exposed(units * traffic, seconds)
-            seconds += (1 + 2 * backward) * 2 * stage.weights * machine.dtype_bytes / machine.bandwidth
-            if not machine.gpu:  # FSDP's hooks cost about as much as issuing a layer twice
-                seconds += (1 + 2 * backward) * 2 * units * machine.serial(machine.hardware.launch_seconds)
-        if backward and (not at.shards_weights or not machine.gpu):
-            # Each micro-batch's gradient is added to the float32 sum.
-            apart = 0 if adds_in_place(machine, part.shape, at) else machine.dtype_bytes
-            seconds += stage.trained * (apart + 8) / machine.bandwidth
-        total, slowest = total + count * seconds, max(slowest, seconds)
-    return batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
-
-
 @lru_cache(maxsize=1 << 16)
 def _decode_seconds(
     machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, slots: int
@@ -149,33 +69,12 @@ def _decode_seconds(
     waves = cut * ceil(sequences / slots) + (1 - cut) * sequences / slots
     batch = sequences / waves
     age = mean * (1 - cut / 2)
-    seconds = (waves - 1) * mean * _token_seconds(machine, part, layout, batch, prompt + age)
+    seconds = (waves - 1) * mean * token_seconds(machine, part, layout, batch, prompt + age)
 
     steps = spread.longest_of(batch * min(layout.dp, max(1, work.sequences)))
     slices = 1 if spread.scale == inf else 6
     for index in range(slices):
         length = (index + 0.5) * steps / slices
         alive = max(1.0, batch * spread.surviving(length))
-        seconds += (steps - 1) / slices * _token_seconds(machine, part, layout, alive, prompt + length)
+        seconds += (steps - 1) / slices * token_seconds(machine, part, layout, alive, prompt + length)
     return seconds
-
-
-def _token_seconds(
-    machine: Machine, part: RankSizes, layout: Layout, sequences: float, context: float
-) -> float:
-    """One more token for every live sequence. A pipeline keeps a group of them in flight per stage."""
-    groups = min(layout.pp, sequences)
-    batch = sequences / groups
-    layer = decode_layer_seconds(machine, part, batch, context)
-    head = draw_seconds(machine, part, batch)
-    hop = _hop_seconds(machine, layout, batch * part.shape.hidden * machine.dtype_bytes)
-    stages = [(stage.layers * layer + stage.last * head + hop, count) for stage, count in part.kinds]
-    return max(sum(seconds * count for seconds, count in stages), groups * max(stages)[0])
-
-
-def _hop_seconds(machine: Machine, layout: Layout, size_bytes: float) -> float:
-    """Handing activations to the next stage, which the host issues even between CUDA graphs."""
-    if layout.pp == 1:
-        return 0.0
-    send = machine.send_seconds(size_bytes, layout.size > machine.devices_per_node)
-    return send + machine.hardware.launch_seconds / 4

@@ -106,9 +106,9 @@ class VllmCosts:
     kept_label = "vLLM process"
 
     def machine_for(self, machine: Machine, call: Call) -> Machine:
-        return (
-            _with_overheads(machine, on_vllm=True) if machine.gpu and machine.engine == BUILTIN else machine
-        )
+        if machine.gpu and machine.engine == BUILTIN:
+            machine = _with_overheads(machine, on_vllm=True)
+        return _with_fp8_cache(machine) if call.fp8_cache else machine
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return machine.hardware.reserved_gib * GIB + VLLM_OWN_BYTES
@@ -163,3 +163,8 @@ def _with_overheads(machine: Machine, on_vllm: bool) -> Machine:
     }
     traits = VLLM_TRAITS if on_vllm else BUILTIN
     return replace(machine, hardware=replace(machine.hardware, **scaled), engine=traits)
+
+
+@lru_cache(maxsize=64)
+def _with_fp8_cache(machine: Machine) -> Machine:
+    return replace(machine, fp8_cache=True)

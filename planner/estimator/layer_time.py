@@ -62,7 +62,12 @@ def decode_layer_seconds(machine: Machine, share: RankSizes, sequences: float, c
     keys = sequences * context
     attention = machine.roofline(
         4 * keys * share.query / (machine.peak_flops * machine.hardware.decode_attention_efficiency),
-        2 * keys * share.key * machine.dtype_bytes / machine.bandwidth * _passes(machine, "paged_attention"),
+        2
+        * keys
+        * share.key
+        * machine.cache_dtype_bytes
+        / machine.bandwidth
+        * _passes(machine, "paged_attention"),
     )
     graphed = has_graphs(machine, share.shape) and sequences <= GRAPH_ROWS
     seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention

@@ -36,6 +36,7 @@ class Machine:
     speed: float = 1.0  # of a CPU worker, against one core
     engine: EngineTraits = BUILTIN
     usable_share: float = 1.0  # of a device's memory
+    fp8_cache: bool = False
 
     @classmethod
     def of(
@@ -73,6 +74,10 @@ class Machine:
     def chunk_logits(self) -> float:
         """The most logits that the head makes at once."""
         return CHUNK_LOGITS[self.hardware.kind] if self.engine.chunked_head else inf
+
+    @cached_property
+    def cache_dtype_bytes(self) -> int:
+        return 1 if self.fp8_cache else self.dtype_bytes
 
     @cached_property
     def gpu(self) -> bool:

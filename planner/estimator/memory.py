@@ -11,9 +11,10 @@ from ..engines.paging import concurrent_samples, kv_bytes_per_token, worst_case_
 from ..geometry.layout import Placement
 from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
 from ..shapes.model import ModelShape
-from .call_time import adds_in_place, micro_batches, rank_sequences
+from .call_time import micro_batches, rank_sequences
 from .layer_time import has_graphs
 from .machine import BUILTIN, Machine
+from .pass_time import adds_in_place
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
 SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
@@ -74,7 +75,7 @@ def offload_seconds(machine: Machine, held: ResidentBytes, weights: bool, optimi
 
 
 def cache_bytes_per_token(machine: Machine, part: RankSizes, stage: StageSizes) -> int:
-    return kv_bytes_per_token(stage.layers, part.key, machine.dtype_bytes)
+    return kv_bytes_per_token(stage.layers, part.key, machine.cache_dtype_bytes)
 
 
 def working_bytes(
