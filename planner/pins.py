@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .dataflow.graph import Dataflow
-from .dataflow.workload import longest_lengths
+from .dataflow.graph import Call, Dataflow
+from .dataflow.lengths import longest_lengths
 from .engines.rules import ENGINE_RULES
 from .errors import PlanError, unknown_name_error
 from .geometry.layout import Layout, Placement
 from .hardware.cluster import Cluster, format_devices
 
 DEGREES = ("dp", "tp", "pp")
-SWITCHES = ("recompute", "sequence_parallel", "offload")
-OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens")
+SWITCHES = ("recompute", "sequence_parallel", "offload", "queue")
+OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens", "tail_replicas", "tail_share")
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,33 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 f"plan.{name} has zero: 3, which would gather every weight for every token. "
                 "Split a generate call with tp or pp instead."
             )
+        if tail := pin.options.get("tail_replicas"):
+            if problem := tail_problem(flow, call):
+                raise PlanError(f"plan.{name} has tail_replicas, but {problem}. Leave it out.")
+            if tail >= pin.layout.dp:
+                raise PlanError(
+                    f"plan.{name}.tail_replicas is {tail}, which frees none of its {pin.layout.dp} DP replicas. "
+                    "Lower it, or leave it out."
+                )
         tokens = sum(longest_lengths(call.work))
         if call.kind == "generate" and pin.options.get("kv_cache_tokens", tokens) < tokens:
             raise PlanError(
                 f"plan.{name}.kv_cache_tokens is {pin.options['kv_cache_tokens']}, and one sequence may need "
                 f"{tokens}. Raise it, or leave it out."
             )
+
+
+def tail_problem(flow: Dataflow, call: Call) -> str | None:
+    """Why a call cannot gather its stragglers onto fewer replicas; None if it can."""
+    if call.kind != "generate":
+        return "only a generate call has stragglers"
+    if call.work.slices > 1:
+        return "partial rollouts leave the stragglers to the next step"
+    if any(other.staleness for other in flow.calls):
+        return (
+            "with max_staleness, generation runs a step ahead of the calls that the freed devices would take"
+        )
+    return None
 
 
 def _parse_pin(name: str, entry: Any) -> PinnedCall:
@@ -81,6 +102,10 @@ def _parse_pin(name: str, entry: Any) -> PinnedCall:
             valid, wanted = isinstance(value, bool), "true or false"
         elif key == "zero":
             valid, wanted = type(value) is int and value in (0, 1, 3), "0, 1 or 3"
+        elif key == "tail_replicas":
+            valid, wanted = type(value) is int and value >= 0, "a whole number from 0"
+        elif key == "tail_share":
+            valid, wanted = type(value) is float and 0 < value < 1, "a number between 0 and 1"
         else:
             valid, wanted = key == "devices" or (type(value) is int and value > 0), "a whole number from 1"
         if not valid:

@@ -36,6 +36,14 @@ class TimelineSpan:
 
 
 @dataclass(frozen=True)
+class GenerationBound:
+    """What most of a generate call's decoding is spent on."""
+
+    name: str  # "cache size", "cache bandwidth", "longest sample", "weights" or "arithmetic"
+    share: float  # of the time
+
+
+@dataclass(frozen=True)
 class Plan:
     """Where each call runs and in which layout, with the time and memory that are predicted for that."""
 
@@ -54,6 +62,8 @@ class Plan:
     ] = ()  # per node: samples, and what is offloaded or a CPU's devices hold
     fullest_device_gib: dict[str, float] = field(default_factory=dict)  # its peak, item by item
     chunks: int = 1  # in which responses stream to the calls after generation; 1 is whole calls
+    colocated_step_seconds: float | None = None  # of the on-policy baseline; None if that does not fit
+    generation_bounds: dict[str, GenerationBound] = field(default_factory=dict)  # by generate call
 
     @property
     def devices(self) -> list[int]:
@@ -76,6 +86,7 @@ class Plan:
             "cluster": self.cluster.to_dict(),
             "step_seconds": self.step_seconds,
             "symmetric_step_seconds": self.symmetric_step_seconds,
+            "colocated_step_seconds": self.colocated_step_seconds,
             "lower_bound_seconds": self.lower_bound_seconds,
             "calls": {
                 name: {
@@ -87,6 +98,7 @@ class Plan:
                 for name, at in self.calls.items()
             },
             "chunks": self.chunks,
+            "generation_bounds": {name: asdict(bound) for name, bound in self.generation_bounds.items()},
             "transfers": [
                 {"model": t.model, "from": t.source, "to": t.target, "bytes": t.bytes, "seconds": t.seconds}
                 for t in self.transfers
@@ -133,6 +145,8 @@ class Plan:
             tuple(stored.get("host_memory_gib", ())),
             dict(stored.get("fullest_device_gib", {})),
             chunks,
+            stored.get("colocated_step_seconds"),
+            {name: GenerationBound(**bound) for name, bound in stored.get("generation_bounds", {}).items()},
         )
 
     def save(self, path: str | Path) -> None:

@@ -45,7 +45,7 @@ class Experiment:
         epochs: int | None = None,
         seed: int = 0,
         dtype: settings.Dtype = "auto",
-        workload: Mapping[str, float] | settings.WorkloadSettings | None = None,
+        workload: Mapping[str, Any] | settings.WorkloadSettings | None = None,
     ) -> None:
         if steps is not None and epochs is not None:
             raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
@@ -68,7 +68,8 @@ class Experiment:
         Args:
             cluster: The devices to plan for; by default, this machine's. A profile that `rlhf-ray profile` has
                 cached for the hardware is used.
-            how: "search", "symmetric", a dict that pins some calls, or a plan or plan file to estimate again.
+            how: "search", "symmetric", "colocated", a dict that pins some calls, or a plan or plan file to
+                estimate again.
             streaming: Whether responses go on to later calls in chunks; by default, where that gains.
 
         Returns:

@@ -131,8 +131,8 @@ class Job(StrictSettings):
     """The devices."""
     workload: WorkloadSettings | None = None
     """Lengths to plan for."""
-    plan: Literal["search", "symmetric"] | str | dict[str, Any] = "search"
-    """`search`, `symmetric`, the path of a saved plan, or [pinned calls](planner.md#pinning-calls)."""
+    plan: Literal["search", "symmetric", "colocated"] | str | dict[str, Any] = "search"
+    """`search`, `symmetric`, `colocated`, the path of a saved plan, or [pinned calls](planner.md#pinning-calls)."""
     replan: bool = True
     """Whether the run may [change its plan](overlap.md#replanning) as it measures itself."""
     streaming: bool | None = None
@@ -253,4 +253,6 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return str(here) if ".py:" in value else value
     if key == "data.chat_template" and value.endswith(".jinja"):
         return str(here)
-    return str(here) if key == "plan" and value not in ("search", "symmetric") else value
+    if key == "workload.new_tokens" and not value.strip().isdigit():
+        return os.path.normpath(here)
+    return str(here) if key == "plan" and value not in ("search", "symmetric", "colocated") else value

@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
@@ -130,6 +131,12 @@ class Generation(StrictSettings):
     special. The token that ends a response is left out either way."""
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
+    partial_rollouts: bool = False
+    """Whether a step trains the groups that are complete, and [unfinished samples go on](long-tail.md#partial-rollouts)
+    under the new weights. It needs `algorithm.max_staleness`."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` is the weights' type. [`fp8`](long-tail.md#an-fp8-cache) takes half the memory of 16 bits, and needs
+    vLLM."""
 
     @pydantic.model_validator(mode="after")
     def _lengths(self) -> Self:
@@ -137,6 +144,8 @@ class Generation(StrictSettings):
             raise ValueError(
                 f"min_new_tokens ({self.min_new_tokens}) is more than max_new_tokens ({self.max_new_tokens})"
             )
+        if self.kv_cache_dtype == "fp8" and self.engine == "builtin":
+            raise ValueError("kv_cache_dtype is fp8, which only vLLM has, but engine is builtin")
         return self
 
 
@@ -255,10 +264,32 @@ class WorkloadSettings(StrictSettings):
 
     prompt_tokens: Tokens | None = None
     """The mean length of a prompt. By default it is the data's."""
-    new_tokens: Tokens | None = None
-    """The mean length of a response. By default it is `max_new_tokens`, or the data's trained tokens."""
+    new_tokens: Any = None
+    """The lengths of responses: their mean, quantiles such as `{0.5: 465, 0.9: 1041, 0.99: 2711}`, or the folder of
+    an earlier run. By default all have `max_new_tokens`, or they are the data's trained tokens."""
+    group_correlation: Fraction | None = None
+    """The correlation of those lengths within a prompt's group. By default it is the earlier run's, or 0."""
     reward_seconds: NonNegativeFloat = 0.0
     """What each function or URL reward takes for one step's samples."""
+
+    @pydantic.field_validator("new_tokens")
+    @classmethod
+    def _lengths(cls, given: Any) -> int | dict[float, float] | str | None:
+        given = _as_path(given)
+        if given is None or (isinstance(given, str) and not given.strip().isdigit()):
+            return given
+        if not isinstance(given, Mapping):
+            return parse_settings(Tokens, given, "")
+        kind = dict[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(ge=1, le=2**24)]]
+        quantiles = dict(sorted(parse_settings(kind, given, "").items()))
+        if len(quantiles) < 2:
+            raise ValueError("give two quantiles or more, such as {0.5: 465, 0.9: 1041}, or just the mean")
+        for (low, shorter), (high, longer) in pairwise(quantiles.items()):
+            if longer < shorter:
+                raise ValueError(
+                    f"quantiles cannot fall, but {low} has {shorter:g} tokens and {high} has {longer:g}"
+                )
+        return quantiles
 
 
 def parse_settings(kind: Any, given: Any, where: str) -> Any:

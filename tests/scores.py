@@ -8,3 +8,8 @@ def vowels(completions, **_):
 def logged_vowels(completions, log_metric, **_):
     log_metric("length", sum(map(len, completions)) / len(completions))
     return vowels(completions)
+
+
+def odd_rows_only(completions, answer, **_):
+    """None is a reward that does not apply."""
+    return [score if row % 2 else None for score, row in zip(vowels(completions), answer, strict=True)]

@@ -7,7 +7,6 @@ import torch
 
 import rlhf_ray as rr
 from planner.dataflow.streaming import streamed_calls
-from planner.search.planning import lagged_step_seconds
 from rlhf_ray.driver.events import TaskEvent, task_seconds
 from rlhf_ray.driver.replanning import Replanner, move_pays_off
 
@@ -104,7 +103,7 @@ def test_only_group_and_batch_scopes_stop_a_stream(models):
     assert streamed_calls(flow).keys().isdisjoint({"reward", "Advantages", "actor_train"})
 
 
-def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
+def test_the_planner_streams_where_lengths_spread():
     def experiment(new_tokens):
         grader = {"function": scores.vowels, "chunk_size": 8}
         graph = rr.algorithms.grpo("meta-llama/Llama-3.1-8B-Instruct", [grader], {"max_new_tokens": 4096})
@@ -113,12 +112,11 @@ def test_the_planner_streams_where_lengths_spread_and_prices_a_lag():
 
     cluster, tailed = rr.Cluster(1, 4, "h100"), experiment(512)
     plan, whole = tailed.plan(cluster), tailed.plan(cluster, streaming=False)
-    assert (plan.chunks, whole.chunks, experiment(4096).plan(cluster).chunks) == (4, 1, 1)
+    assert (plan.chunks, whole.chunks, experiment(4096).plan(cluster).chunks) == (5, 1, 1)
     assert plan.lower_bound_seconds <= plan.step_seconds < whole.step_seconds
     assert tailed.plan(cluster, rr.Plan.from_dict(plan.to_dict())).step_seconds == pytest.approx(
         plan.step_seconds
     )
-    assert lagged_step_seconds(tailed.setup.dataflow, plan) < plan.step_seconds
 
 
 def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(models, pool):

@@ -1,65 +1,119 @@
-"""Simulated steps on H100s with long-tailed responses: streaming, a lag of 1 and planning again.
+"""Simulated GRPO steps on H100s with long-tailed responses, against the colocated plan.
 
-    python -m jobs.benchmarks.long_tail
+    python -m jobs.benchmarks.long_tail [gains | accuracy] [--only A E]
 
-The baseline is in ReaL's manner: a searched plan of whole calls. Every column is searched for itself.
+`gains` searches a plan for each column. `accuracy` runs those plans through a simulation of single samples.
+Generation is on vLLM, and rewards take no time. docs/long-tail.md has the sources of the lengths.
 """
 
-from collections.abc import Callable
+import argparse
+from dataclasses import replace
+from statistics import geometric_mean
+from typing import NamedTuple
 
-from planner.dataflow.graph import CallWorkload, Dataflow
+from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel
+from planner.dataflow.lengths import with_quantiles
 from planner.hardware.cluster import Cluster
-from planner.search.planning import estimate, make_plan
+from planner.search.planning import make_plan
 
-from .flows import grpo, ppo, shape
-from .placements import MODELS
+from .flows import shape
+from .step_events import simulated_step_seconds
 
-PROMPT_TOKENS, MAX_NEW_TOKENS = 512, 16384
-EARLY_TOKENS, LATE_TOKENS = 512, 4096  # mean response lengths, before and after the model has learnt
-GRADER_SECONDS = 0.05  # a sample
-
-Job = Callable[[float, int], Dataflow]  # from the mean response length and the lag
-
-
-def _work(prompts: int, samples: int, mean: float) -> CallWorkload:
-    return CallWorkload(prompts, samples, PROMPT_TOKENS, mean, PROMPT_TOKENS, MAX_NEW_TOKENS)
+DAPO = {0.001: 20, 0.1: 180, 0.5: 465, 0.9: 1041, 0.99: 2711, 0.99988: 10112, 0.999999: 20480}
+DEEPCODER = {0.001: 200, 0.1: 2000, 0.25: 4800, 0.5: 9900, 0.85: 16384}
+INTERN_S1 = {0.001: 300, 0.1: 2500, 0.5: 8174, 0.9: 18416, 0.99: 26505, 0.999: 32768}
+SHORTER_S1 = {share: tokens * 0.625 for share, tokens in INTERN_S1.items()}
 
 
-def ppo_job(actor: str, prompts: int) -> Job:
-    return lambda mean, lag: ppo(shape(MODELS[actor]), shape(MODELS["8B"]), _work(prompts, 1, mean), lag)
+class Workload(NamedTuple):
+    model: str
+    gpus: int
+    prompts: int
+    samples: int
+    prompt_tokens: int
+    cap: int
+    quantiles: dict
+    correlation: float
+    updates: int = 1
+    reference: bool = False
+
+    @property
+    def cluster(self) -> Cluster:
+        return Cluster(self.gpus // 8, 8, "h100")
+
+    def flow(self, lag: int = 0, carry: int = 0, fp8: bool = False) -> Dataflow:
+        """Off-policy samples with several updates a step need a pass for their importance weights."""
+        sizes = self.prompt_tokens, self.cap, self.prompt_tokens, self.cap
+        work = CallWorkload(self.prompts, self.samples, *sizes)
+        work = with_quantiles(work, tuple(self.quantiles.items()), self.correlation)
+        scorers = ["ref"] * self.reference + ["actor"] * bool(self.updates > 1 and (lag or carry or fp8))
+        generate = Call(
+            "actor_gen", "generate", "actor", (), ("rollout",), replace(work, slices=carry + 1), lag
+        )
+        train = Call("actor_train", "train", "actor", ("rollout", "advantage", *scorers), per_group=True)
+        calls = (
+            replace(generate, engine="vllm", fp8_cache=fp8),
+            Call("advantages", "map", None, ("rollout",), ("advantage",), per_group=True),
+            *(Call(f"{role}_inf", "infer", role, ("rollout",), (role,), work) for role in scorers),
+            replace(train, work=replace(work, minibatches=self.updates)),
+        )
+        return Dataflow({role: DataflowModel(shape(self.model)) for role in ("actor", *scorers)}, calls)
 
 
-def grpo_job(actor: str, prompts: int) -> Job:
-    return lambda mean, lag: grpo(
-        shape(MODELS[actor]), _work(prompts, 8, mean), 8 * prompts * GRADER_SECONDS, lag
-    )
+WORKLOADS = {
+    "A": Workload("Qwen/Qwen3-8B", 8, 128, 8, 512, 16384, DEEPCODER, 0.92, reference=True),
+    "B": Workload("Qwen/Qwen3-8B", 32, 128, 8, 512, 16384, DEEPCODER, 0.92, reference=True),
+    "C": Workload("Qwen/Qwen2.5-32B", 128, 512, 16, 256, 20480, DAPO, 0.06, updates=16),
+    "D": Workload("Qwen/Qwen2.5-32B", 128, 512, 16, 256, 20480, SHORTER_S1, 0.6, updates=16),
+    "E": Workload("Qwen/Qwen3-30B-A3B", 64, 128, 8, 512, 32768, INTERN_S1, 0.6),
+    "G": Workload("Qwen/Qwen2.5-32B", 128, 128, 8, 256, 20480, SHORTER_S1, 0.6),
+}
+OPTIONS: dict[str, dict] = {
+    "Same result": {},
+    "Lag of 1": {"lag": 1},
+    "Partial rollouts, staleness 1": {"carry": 1},
+    "Partial rollouts, staleness 4": {"carry": 4},
+    "That, and an FP8 cache": {"carry": 4, "fp8": True},
+}
 
 
-JOBS = (
-    ("PPO 8B, 512 samples", ppo_job("8B", 512), 16),
-    ("PPO 70B, 2,048 samples", ppo_job("70B", 2048), 128),
-    ("GRPO 8B, 1,024 samples", grpo_job("8B", 128), 16),
-    ("GRPO 32B, 2,048 samples", grpo_job("32B", 256), 64),
-)
+def gains(workload: Workload) -> dict[str, float]:
+    """The colocated plan's seconds, and then each option's gain over it."""
+    baseline = make_plan(workload.flow(), workload.cluster, "colocated").step_seconds
+    plans = {name: make_plan(workload.flow(**option), workload.cluster) for name, option in OPTIONS.items()}
+    return {"Colocated, seconds": baseline} | {
+        name: baseline / plan.step_seconds for name, plan in plans.items()
+    }
 
 
-def compare(job: Job, cluster: Cluster) -> tuple[float, list[float]]:
-    """The whole-call step at the late lengths, and what each of the three gains there."""
-    late = job(LATE_TOKENS, 0)
-    whole = make_plan(late, cluster, streaming=False).step_seconds
-    streamed = make_plan(late, cluster).step_seconds
-    lagged = make_plan(job(LATE_TOKENS, 1), cluster, streaming=False).step_seconds
-    early = make_plan(job(EARLY_TOKENS, 0), cluster, streaming=False)
-    kept = estimate(late, cluster, early.calls).step_seconds
-    return whole, [whole / streamed, whole / lagged, kept / min(kept, whole)]
+def errors(workload: Workload) -> dict[str, float]:
+    """The planner's step over that of the simulation of single samples."""
+    found = {}
+    for name in (
+        "Colocated",
+        "Same result",
+        "Partial rollouts, staleness 1",
+        "Partial rollouts, staleness 4",
+    ):
+        flow = workload.flow(**OPTIONS.get(name, {}))
+        plan = make_plan(flow, workload.cluster, "search" if name in OPTIONS else "colocated")
+        seeds = range(1 if "Partial" in name else 8)  # with partial rollouts, one seed runs many steps
+        found[name] = plan.step_seconds / simulated_step_seconds(flow, plan, seeds)
+    return found
 
 
 def main() -> None:
-    print("| Job | GPUs | Whole calls | Streaming | Lag of 1 | Planning again |\n|---" + "|--:" * 5 + "|")
-    for title, job, gpus in JOBS:
-        whole, gains = compare(job, Cluster(gpus // 8, 8, "h100"))
-        cells = " | ".join(f"{gain:.2f}x" for gain in gains)
-        print(f"| {title} | {gpus} | {whole:.0f} s | {cells} |", flush=True)
+    reports = {"gains": gains, "accuracy": errors}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=list(reports), default="gains")
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    arguments = parser.parse_args()
+    columns = [reports[arguments.part](WORKLOADS[name]) for name in arguments.only]
+    print(f"| | {' | '.join(arguments.only)} | Geometric mean |\n|---{'|--:' * (len(columns) + 1)}|")
+    for row in columns[0]:
+        values = [column[row] for column in columns]
+        form = "{:.0f}" if "seconds" in row else "{:.2f}x"
+        print(f"| {row} | {' | '.join(map(form.format, [*values, geometric_mean(values)]))} |")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ from math import inf
 from planner.dataflow.graph import Dataflow
 from planner.estimator.machine import Machine
 from planner.hardware.cluster import Cluster
+from planner.search.colocated import best_degrees
 from planner.search.planning import estimate, make_plan
-from planner.search.scorer import PlanScorer, SearchState
+from planner.search.scorer import PlanScorer
 
 from .flows import fixed_work, ppo, shape
 
@@ -29,40 +30,11 @@ TOKENS_PER_GPU = 2**16  # a step; half are prompt and half response
 PARTITIONS = 12  # the most promising, which are tuned in full
 
 
-def best_degrees(scorer: PlanScorer, cluster: Cluster, meshes: Mapping[str, range]) -> float:
-    """Each model on its mesh, in one layout for generation and one for the rest, by coordinate descent."""
-    groups: dict[tuple[str, bool], list[int]] = {}
-    for index, call in sorted(enumerate(scorer.calls), key=lambda item: item[1].kind != "train"):
-        groups.setdefault((str(call.model), call.kind == "generate"), []).append(index)
-    settings = []
-    for (model, _), members in groups.items():
-        mesh = meshes[model]
-        ways = product(scorer.ranked(members[0], mesh), (False, True))
-        settings.append(
-            [{i: scorer.choice(i, mesh, *way, offload) for i in members} for way, offload in ways]
-        )
-    if not all(settings):
-        return inf
-
-    def state_of(chosen: list[dict]) -> SearchState:
-        merged = {index: choice for setting in chosen for index, choice in setting.items()}
-        return tuple(merged[index] for index in range(len(merged)))
-
-    def merit(chosen: list[dict]) -> tuple[float, float]:
-        plan_score = scorer.full_score(state_of(chosen))
-        return plan_score.overflow, plan_score.score
-
-    best = inf
-    for start in (0, 1):  # from each group's fastest layout, resident and offloaded
-        chosen, before = [options[start] for options in settings], None
-        while chosen != before:
-            before = chosen
-            for group, options in enumerate(settings):
-                changed = ([*chosen[:group], option, *chosen[group + 1 :]] for option in options)
-                chosen = min([chosen, *changed], key=merit)
-        plan = estimate(scorer.flow, cluster, scorer.placements(state_of(chosen)))
-        best = min(best, plan.step_seconds if plan.fits else inf)
-    return best
+def tuned_seconds(scorer: PlanScorer, cluster: Cluster, meshes: Mapping[str, range]) -> float:
+    plans = (
+        estimate(scorer.flow, cluster, scorer.placements(state)) for state in best_degrees(scorer, meshes)
+    )
+    return min((plan.step_seconds for plan in plans if plan.fits), default=inf)
 
 
 def partitions(scorer: PlanScorer, cluster: Cluster) -> Iterator[dict[str, range]]:
@@ -97,8 +69,8 @@ def compare(flow: Dataflow, cluster: Cluster) -> tuple[float, float, list[float]
     """The searched step, its lower bound, and the symmetric, colocated and separate steps."""
     plan = make_plan(flow, cluster)
     scorer = PlanScorer(flow, Machine.of(cluster))
-    colocated = best_degrees(scorer, cluster, dict.fromkeys(flow.models, range(cluster.size)))
-    separate = min(best_degrees(scorer, cluster, meshes) for meshes in partitions(scorer, cluster))
+    colocated = tuned_seconds(scorer, cluster, dict.fromkeys(flow.models, range(cluster.size)))
+    separate = min(tuned_seconds(scorer, cluster, meshes) for meshes in partitions(scorer, cluster))
     return (
         plan.step_seconds,
         plan.lower_bound_seconds,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -13,6 +13,7 @@ from ..shapes.model import ModelShape
 
 CallKind = Literal["generate", "infer", "train", "map"]
 EngineName = Literal["builtin", "vllm"]
+Quantiles = tuple[tuple[float, float], ...]  # rising pairs: a share of the responses, and their most tokens
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class CallWorkload:
     seconds: float = 0.0  # of a map, which the estimator cannot derive
     slowdown: float = 1.0  # of a placed call: its time as a run measured it, over its estimate
     common_tokens: int = 0  # with which all prompts start, such as a system prompt
+    quantiles: Quantiles = ()  # of the responses' lengths, where more than their mean is known
+    correlation: float = 0.0  # of those lengths within a group
+    slices: int = 1  # with partial rollouts: the most steps over which a generate call spreads a sample
 
     @property
     def sequences(self) -> int:
@@ -49,6 +53,8 @@ class Call:
     base_only: bool = False  # reads a LoRA model without its adapters, so never waits for an update
     engine: EngineName = "builtin"  # of a generate call
     per_sample: bool = False  # a map that may get a step's samples in parts
+    per_group: bool = False  # a map or a train call that may get them in parts, if those are whole groups
+    off_policy: bool = False  # an infer call that only importance weights need
     fp8_cache: bool = False  # of a generate call on vLLM
 
 
@@ -98,6 +104,22 @@ class Dataflow:
     def placed(self) -> tuple[Call, ...]:
         """The calls that run a model, and so need a placement."""
         return tuple(call for call in self.calls if call.kind != "map")
+
+    def uncut(self) -> "Dataflow":
+        """The same calls without partial rollouts."""
+        return replace(
+            self, calls=tuple(replace(call, work=replace(call.work, slices=1)) for call in self.calls)
+        )
+
+    def on_policy(self) -> "Dataflow":
+        """The same step with no lag and no partial rollouts, and so without the calls that correct for them."""
+        unused = {output for call in self.calls if call.off_policy for output in call.outputs}
+        calls = (
+            replace(call, inputs=tuple(value for value in call.inputs if value not in unused), staleness=0)
+            for call in self.uncut().calls
+            if not call.off_policy
+        )
+        return replace(self, calls=tuple(calls))
 
     def call(self, name: str) -> Call:
         return self.graph.nodes[name]["call"]

@@ -17,7 +17,7 @@ import networkx as nx
 from ..geometry.layout import Placement
 from ..geometry.shards import Sharding
 from .graph import Call, Dataflow, EngineName
-from .streaming import streamed_calls
+from .streaming import TAIL_CHUNKS, streamed_calls
 
 END = "end"  # the task that ends a step
 
@@ -38,7 +38,10 @@ class ReplicaSpec(Sharding):
 
 
 class StreamChunk(NamedTuple):
-    """A generate call holds its devices from its first chunk on; its later chunks only wait for responses."""
+    """A generate call holds its devices from its first chunk on; its later chunks only wait for responses.
+
+    But with a tail, or with partial rollouts, its second chunk starts a second round.
+    """
 
     number: int
     total: int
@@ -59,6 +62,15 @@ class Task:
     source: ReplicaSpec | None = None
     target: ReplicaSpec | None = None
     chunk: StreamChunk | None = None  # where the call runs in parts
+    replicas: tuple[int, ...] | None = None  # the DP replicas that run this part, if not all do
+    root: str | None = None  # the generate call with a tail that feeds this part, or is it
+    waits: bool = False  # for more responses of the round that an earlier chunk started
+
+    def after_tail(self, placements: Mapping[str, Placement]) -> "Task":
+        """A part for freed devices, once all are free: inference takes them all, and training leaves it to its last."""
+        assert self.call
+        devices = (placements[self.call.name].devices,) if self.call.kind == "infer" else ()
+        return replace(self, devices=devices, replicas=None)
 
 
 def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dict[str, ReplicaSpec]:
@@ -66,10 +78,18 @@ def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dic
     sharing: dict[tuple, list[Call]] = {}
     for call in sorted(flow.placed, key=lambda call: call.kind != "train"):
         at = placements[call.name]
-        key = (str(call.model), at.devices, at.layout, at.shards_weights, call.engine, call.staleness)
+        key = (
+            str(call.model),
+            at.devices,
+            at.layout,
+            at.shards_weights,
+            call.engine,
+            call.staleness,
+            call.fp8_cache,
+        )
         sharing.setdefault(key, []).append(call)
     found: dict[str, ReplicaSpec] = {}
-    for (model, devices, layout, sharded, engine, _), calls in sharing.items():
+    for (model, devices, layout, sharded, engine, *_), calls in sharing.items():
         changes = flow.trainer(model) is not None or flow.models[model].follows is not None
         home = changes and all(other.model != model for other in found.values())
         names = tuple(call.name for call in calls)
@@ -112,7 +132,16 @@ def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.Mu
         if name != END:
             tasks.add_edge(name, END, lag=0)
             tasks.add_edge(END, name, lag=1 if name in writers.values() else 1 + ahead)
-    return _in_chunks(tasks, streamed_calls(flow), flow.chunks) if flow.chunks > 1 else tasks
+    return _in_chunks(tasks, flow, placements)
+
+
+def chunk_count(flow: Dataflow, placements: Mapping[str, Placement]) -> int:
+    """A tail needs chunks."""
+    return (
+        TAIL_CHUNKS
+        if flow.chunks == 1 and any(at.tail_replicas for at in placements.values())
+        else flow.chunks
+    )
 
 
 def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
@@ -128,19 +157,28 @@ def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
     return dag
 
 
-def _in_chunks(whole: nx.MultiDiGraph, roots: Mapping[str, str], count: int) -> nx.MultiDiGraph:
+def _in_chunks(
+    whole: nx.MultiDiGraph, flow: Dataflow, placements: Mapping[str, Placement]
+) -> nx.MultiDiGraph:
     """Each streamed call becomes a chain of tasks. The last keeps its name, so that still means "all done"."""
-    chains = {name: [name] for name in whole}
-    for name in roots:
-        earlier_chunks = [f"{name}#{number}" for number in range(count - 1)]
-        chains[name] = [*earlier_chunks, name]
-    tasks = nx.MultiDiGraph()
+    count, tails = (
+        chunk_count(flow, placements),
+        frozenset(name for name, at in placements.items() if at.tail_replicas),
+    )
+    roots = streamed_calls(flow, tails) if count > 1 else {}
+    tasks, chains = nx.MultiDiGraph(), {}
     for name, task in whole.nodes(data="task"):
-        for number, link in enumerate(chains[name]):
-            tasks.add_node(
-                link,
-                task=replace(task, name=link, chunk=StreamChunk(number, count)) if name in roots else task,
-            )
+        if name in roots and roots[name] in tails:
+            chain = _around_tail(task, roots[name], count, placements)
+        elif name in roots:
+            generates = task.call.kind == "generate"
+            chain = [replace(link, waits=generates and n > 0) for n, link in enumerate(_chain(task, count))]
+        else:
+            chain = _chain(task, 2) if task.call and task.call.work.slices > 1 else [task]
+        if len(chain) == 1:
+            roots.pop(name, None)
+        chains[name] = [link.name for link in chain]
+        tasks.add_nodes_from((link.name, {"task": link}) for link in chain)
         tasks.add_edges_from(pairwise(chains[name]), lag=0)
     for source, target, lag in whole.edges(data="lag"):
         if not lag and source in roots and roots[source] == roots.get(target):
@@ -148,6 +186,28 @@ def _in_chunks(whole: nx.MultiDiGraph, roots: Mapping[str, str], count: int) -> 
         else:
             tasks.add_edge(source, chains[target][0], lag=lag)
     return tasks
+
+
+def _chain(task: Task, count: int) -> list[Task]:
+    names = [*(f"{task.name}#{number}" for number in range(count - 1)), task.name]
+    return [replace(task, name=name, chunk=StreamChunk(number, count)) for number, name in enumerate(names)]
+
+
+def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Placement]) -> list[Task]:
+    """While the tail's replicas generate, other calls run on their DP replicas that have no device among those."""
+    chain = [replace(link, root=root) for link in _chain(task, count)]
+    tail = tuple(range(placements[root].tail_replicas))
+    busy = placements[root].replica_devices(tail)
+    if task.name == root:
+        later = (replace(link, devices=busy, replicas=tail, waits=n > 0) for n, link in enumerate(chain[1:]))
+        return [chain[0], *later]
+    at = placements.get(task.name)
+    if at and not at.shards_weights and (free := at.replicas_outside(busy)):
+        return [
+            *(replace(link, devices=at.replica_devices(free), replicas=free) for link in chain[:-1]),
+            chain[-1],
+        ]
+    return [task] if task.call and task.call.kind == "train" else chain
 
 
 def _add_transfer(

@@ -1,10 +1,11 @@
-"""How a call's sequences fall into micro-batches, and how their lengths spread."""
+"""How a call's sequences fall into micro-batches."""
 
 from functools import lru_cache
-from math import ceil, exp, inf, log
+from math import ceil
 from typing import NamedTuple
 
 from .graph import CallWorkload
+from .lengths import longest_lengths, response_lengths
 
 WORTH_SHARING = (
     32  # a prefix that saves under this fraction of the tokens saves less than its attention costs
@@ -14,18 +15,12 @@ WORTH_SHARING = (
 class MicroBatchSizes(NamedTuple):
     """The micro-batches of the busiest DP rank in one mini-batch. Sizes are those of the mean one."""
 
-    passes: int
+    passes: float
     tokens: float
     scored: float  # tokens that reach the head
     pairs: float  # (query, key) pairs in attention
     peak_tokens: float  # of the largest one that may occur
     repeated: float  # prompt tokens whose keys and values are copied for a further sample of their group
-
-
-def longest_lengths(work: CallWorkload) -> tuple[int, int]:
-    """The longest prompt and response."""
-    prompt = max(work.max_prompt_tokens, ceil(work.prompt_tokens), 1)
-    return prompt, max(work.max_response_tokens, ceil(work.response_tokens))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -50,8 +45,7 @@ def pack_micro_batches(
     else:
         count = prompts = groups * ceil(group / max(1, int((budget - prompt) / response)))
         count = prompts = min(count, sequences)
-    # The mean of a squared length exceeds the square of the mean, by up to 2 for an exponential spread.
-    spread = 2 - response / max_response if response else 1.0
+    spread = response_lengths(work).mean_square / response**2 if 0 < response < max_response else 1.0
     pairs = prompts * prompt**2 / 2 + sequences * response * (prompt + spread * response / 2)
     most = groups * max_prompt + sequences * max_response
     peak = max(max_prompt + max_response, min(budget, most))
@@ -61,29 +55,3 @@ def pack_micro_batches(
     tokens -= saved if saved * WORTH_SHARING >= tokens else 0
     repeated = (sequences - prompts) * prompt if response else 0.0
     return MicroBatchSizes(count, tokens / count, scored / count, pairs / count, peak, repeated / count)
-
-
-class LengthDistribution(NamedTuple):
-    """Response lengths: exponential with mean `scale`, cut off at `limit`."""
-
-    scale: float
-    limit: int
-
-    def surviving(self, tokens: float) -> float:
-        """The share of responses that reach this length."""
-        return exp(-tokens / self.scale)
-
-    def longest_of(self, count: float) -> float:
-        return min(self.limit, self.scale * (log(count) + 0.577 + 0.423 / count))
-
-
-@lru_cache(maxsize=256)
-def length_distribution(mean: float, limit: int) -> LengthDistribution:
-    """The one such distribution with that mean and limit."""
-    if mean >= 0.999 * limit:
-        return LengthDistribution(inf, limit)
-    low, high = max(mean, 1.0), 1000.0 * limit
-    for _ in range(40):
-        scale = (low * high) ** 0.5
-        low, high = (scale, high) if scale * (1 - exp(-limit / scale)) < mean else (low, scale)
-    return LengthDistribution(low, limit)

@@ -1,40 +1,53 @@
 """Seconds for one call under one placement, on its slowest rank."""
 
+from dataclasses import replace
 from functools import lru_cache
-from math import ceil, inf
+from math import ceil
 
 from ..dataflow.graph import CallKind, CallWorkload
-from ..dataflow.workload import MicroBatchSizes, length_distribution, longest_lengths, pack_micro_batches
-from ..engines.paging import concurrent_samples
+from ..dataflow.lengths import longest_lengths, response_lengths
+from ..dataflow.workload import MicroBatchSizes, pack_micro_batches
 from ..geometry.layout import Layout, Placement
-from ..geometry.rank_sizes import RankSizes, rank_sizes
+from ..geometry.rank_sizes import rank_sizes
 from ..shapes.model import ModelShape
+from .generation_time import generation_seconds
 from .machine import Machine
-from .pass_time import pipeline_seconds, token_seconds, update_seconds
+from .pass_time import pipeline_seconds, update_seconds
 
 
 def call_seconds(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
 ) -> float:
     """Without dispatch and offload, which depend on the rest of the plan."""
-    return work.slowdown * _call_seconds(machine, kind, shape, work, at)
-
-
-def _call_seconds(
-    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
-) -> float:
-    layout = at.layout
-    machine = machine.on(at.devices, layout.tp)
-    part = rank_sizes(shape, layout.tp, layout.pp, machine.engine.balanced_stages)
-    batches = micro_batches(kind, shape, work, at)
+    machine = machine.on(at.devices, at.layout.tp)
+    part = rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    if kind == "generate":
+        return work.slowdown * generation_seconds(machine, part, work, at)
+    updates = update_count(work) if kind == "train" else 1
+    batches = _uneven(micro_batches(kind, shape, work, at), shape, work, updates, at.layout)
     if kind == "train":
-        return update_count(work) * update_seconds(machine, part, batches, at)
-    forward = pipeline_seconds(machine, part, batches, at, backward=False)
-    if kind == "infer":
-        return forward
-    sequences = rank_sequences(work.sequences, layout)
-    running = concurrent_samples(shape, work, sequences, at.kv_cache_tokens)
-    return forward + _decode_seconds(machine, part, work, layout, running)
+        return work.slowdown * updates * update_seconds(machine, part, batches, at)
+    return work.slowdown * pipeline_seconds(machine, part, batches, at, backward=False)
+
+
+def part_seconds(
+    machine: Machine,
+    kind: CallKind,
+    shape: ModelShape,
+    work: CallWorkload,
+    at: Placement,
+    share: float,
+    replicas: int,
+) -> float:
+    """The passes for a share of an infer call's tokens, or of one mini-batch's, on some of the DP replicas."""
+    machine = machine.on(at.devices, at.layout.tp)
+    part = rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    groups = share * work.groups / (update_count(work) if kind == "train" else 1)
+    some = replace(work, groups=max(1, round(groups)), minibatches=1)
+    layout = replace(at.layout, dp=replicas)
+    batches = _uneven(micro_batches(kind, shape, some, replace(at, layout=layout)), shape, some, 1, layout)
+    seconds = pipeline_seconds(machine, part, batches, at, backward=kind == "train")
+    return work.slowdown * seconds * groups / some.groups
 
 
 def update_count(work: CallWorkload) -> int:
@@ -53,28 +66,27 @@ def micro_batches(kind: CallKind, shape: ModelShape, work: CallWorkload, at: Pla
     )
 
 
-@lru_cache(maxsize=1 << 16)
-def _decode_seconds(
-    machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, slots: int
-) -> float:
-    """Slots are refilled while sequences wait. Then the batch drains, until the longest response ends."""
-    limit = longest_lengths(work)[1]
-    if limit <= 1:  # prefill gives the first token
-        return 0.0
-    sequences = rank_sequences(work.sequences, layout)
-    spread = length_distribution(work.response_tokens, limit)
-    prompt, mean = work.prompt_tokens, max(work.response_tokens, 1.0)
-    # Responses of one length go in whole waves, and mixed lengths keep every slot busy.
-    cut = spread.surviving(limit)
-    waves = cut * ceil(sequences / slots) + (1 - cut) * sequences / slots
-    batch = sequences / waves
-    age = mean * (1 - cut / 2)
-    seconds = (waves - 1) * mean * token_seconds(machine, part, layout, batch, prompt + age)
+def _uneven(
+    batches: MicroBatchSizes, shape: ModelShape, work: CallWorkload, updates: int, layout: Layout
+) -> MicroBatchSizes:
+    """With as many mean micro-batches as would take as long as the real ones.
 
-    steps = spread.longest_of(batch * min(layout.dp, max(1, work.sequences)))
-    slices = 1 if spread.scale == inf else 6
-    for index in range(slices):
-        length = (index + 0.5) * steps / slices
-        alive = max(1.0, batch * spread.surviving(length))
-        seconds += (steps - 1) / slices * token_seconds(machine, part, layout, alive, prompt + length)
-    return seconds
+    A sequence is never cut. So the longest keeps its rank busy however many ranks there are, and it sets how long a
+    pipeline takes to fill and to drain.
+    """
+    if layout.dp * layout.pp == 1 or work.response_tokens >= longest_lengths(work)[1]:
+        return batches
+    tokens, pairs_per_token = (
+        _longest_sequence(work, updates),
+        6 * shape.hidden,
+    )  # at which both cost the same
+    longest = (tokens + tokens**2 / 2 / pairs_per_token) / (batches.tokens + batches.pairs / pairs_per_token)
+    passes = (batches.passes**6 + (layout.dp > 1) * longest**6) ** (1 / 6)
+    return batches._replace(passes=passes + (layout.pp - 1) * max(0.0, longest - 1))
+
+
+@lru_cache(maxsize=256)
+def _longest_sequence(work: CallWorkload, updates: int) -> float:
+    return work.prompt_tokens + response_lengths(work).longest_of(
+        max(1 / work.group_size, work.groups / updates)
+    )

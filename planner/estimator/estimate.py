@@ -2,22 +2,24 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import fields
+from functools import lru_cache
 
-from ..dataflow.graph import Call, CallWorkload, Dataflow
-from ..dataflow.streaming import chunk_of, generated_by
-from ..dataflow.tasks import ReplicaSpec, StreamChunk, Task, lower_to_tasks, replicas_by_call
+from ..dataflow.graph import Call, Dataflow
+from ..dataflow.tasks import ReplicaSpec, Task, chunk_count, lower_to_tasks, replicas_by_call
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB
 from ..plan import Plan, PlannedTransfer, TimelineSpan
-from .call_time import call_seconds
 from .communicators import COMMUNICATOR_BYTES, CommunicatorKey
 from .engine_costs import ENGINE_COSTS
+from .generation_time import generation_bound
 from .machine import BUILTIN, EngineTraits, Machine
-from .memory import ResidentBytes, rank_sizes_for, resident_bytes, split_by_offload, working_bytes
+from .memory import ResidentBytes, split_by_offload, working_bytes
 from .samples import sample_bytes
-from .simulate import SimulatedRun, UnrolledTasks, device_mask, simulate
-from .transfer_time import TransferEnd, staging_bytes
+from .simulate import SimulatedRun, UnrolledTasks
+from .task_time import TaskPrices, transfer_end
+from .transfer_time import staging_bytes
 
 MemoryItems = dict[str, float]  # bytes, by what they hold
 
@@ -30,76 +32,74 @@ def estimate(
     engine: EngineTraits = BUILTIN,
 ) -> Plan:
     """Predicts time and memory, without a search and whether or not the plan `fits`."""
-    used = {device for at in placements.values() for device in at.devices}
-    workers = max(Counter(device // cluster.devices_per_node for device in used).values())
-    machine = Machine.of(cluster, dtype_bytes, workers, engine)
-    copies = replicas_by_call(flow, placements)
+    machine = machine_of_plan(cluster, placements, dtype_bytes, engine)
+    prices = TaskPrices(machine, flow, placements)
     schedule = UnrolledTasks(lower_to_tasks(flow, placements))
-    seconds, transfers = {}, []
-    for task in schedule.tasks:
-        seconds[task.name] = 0.0 if task.kind == "end" else machine.dispatch_seconds(len(_devices(task)))
-        if task.source and task.target:
-            shape = flow.models[task.source.model].shape
-            engine_costs = ENGINE_COSTS[task.target.engine]
-            move = engine_costs.fill(machine, shape, _end(task.source), _end(task.target), routed=True)
-            seconds[task.name] += move.seconds
-            names = task.source.name, task.target.name
-            transfers.append(PlannedTransfer(task.target.model, *names, move.bytes, seconds[task.name]))
-        elif call := task.call:
-            seconds[task.name] += _call_seconds(machine, flow, call, task.chunk, placements)
-            if task.devices and not (call.kind == "generate" and task.chunk and task.chunk.number):
-                seconds[task.name] += _offload_seconds(machine, flow, call, placements[call.name], copies)
-
-    trace = simulate(schedule, list(seconds.values()), [_mask(task) for task in schedule.tasks])
-    peaks, hosts = _memory(machine, flow, cluster, placements, schedule.tasks)
+    trace, tasks, each = prices.run(schedule)
+    seconds = {task.name: own for task, own in zip(tasks, each, strict=True)}
+    transfers = [
+        PlannedTransfer(
+            target.model, source.name, target.name, prices.transfer(source, target).bytes, seconds[task.name]
+        )
+        for task in tasks
+        if (source := task.source) and (target := task.target)
+    ]
+    bounds = {
+        call.name: generation_bound(
+            ENGINE_COSTS[call.engine].machine_for(machine, call),
+            flow.shape(call),
+            call.work,
+            placements[call.name],
+        )
+        for call in flow.placed
+        if call.kind == "generate"
+    }
+    peaks, hosts = _memory(prices, cluster, schedule.tasks)
     fullest = max(peaks, key=lambda items: sum(items.values()))
     return Plan(
         calls={call.name: placements[call.name] for call in flow.placed},
         cluster=cluster,
         step_seconds=trace.step_seconds,
-        chunks=flow.chunks,
+        chunks=chunk_count(flow, placements),
         call_seconds={
             call.name: sum(seconds[task.name] for task in schedule.tasks if task.call == call)
             for call in flow.placed
         },
         transfers=tuple(transfers),
-        timeline=_timeline(trace, seconds),
+        timeline=_timeline(trace, tasks, seconds),
         critical_path=_from_step_start(trace),
         peak_memory_gib=tuple(sum(items.values()) / GIB for items in peaks),
         host_memory_gib=tuple(size / GIB for size in hosts),
         fullest_device_gib={name: size / GIB for name, size in fullest.items() if size},
+        generation_bounds=bounds,
     )
 
 
-def _call_seconds(
-    machine: Machine,
-    flow: Dataflow,
-    call: Call,
-    chunk: StreamChunk | None,
-    placements: Mapping[str, Placement],
-) -> float:
-    def price(work: CallWorkload) -> float:
-        if call.kind == "map":
-            return work.seconds
-        driven = ENGINE_COSTS[call.engine].machine_for(machine, call)
-        return call_seconds(driven, call.kind, flow.shape(call), work, placements[call.name])
-
-    if chunk is None:
-        return price(call.work)
-    if call.kind != "generate":
-        return price(chunk_of(call.work, *chunk))
-    before = price(generated_by(call.work, chunk.number - 1, chunk.total)) if chunk.number else 0.0
-    return max(0.0, price(generated_by(call.work, *chunk)) - before)
+def machine_of_plan(
+    cluster: Cluster, placements: Mapping[str, Placement], dtype_bytes: int | None, engine: EngineTraits
+) -> Machine:
+    used = {device for at in placements.values() for device in at.devices}
+    workers = max(Counter(device // cluster.devices_per_node for device in used).values())
+    return shared_machine(cluster, dtype_bytes, workers, engine)
 
 
-def _memory(
-    machine: Machine, flow: Dataflow, cluster: Cluster, placements: Mapping[str, Placement], tasks: list[Task]
-) -> tuple[list[MemoryItems], list[float]]:
+def shared_machine(cluster: Cluster, dtype_bytes: int | None, workers: int, engine: EngineTraits) -> Machine:
+    """One object for all machines that are alike, since prices are cached by it."""
+    machine = Machine.of(cluster, dtype_bytes, workers, engine)
+    return _machine(*(getattr(machine, field.name) for field in fields(machine)))
+
+
+_machine = lru_cache(maxsize=64)(Machine)
+
+
+def _memory(prices: TaskPrices, cluster: Cluster, tasks: list[Task]) -> tuple[list[MemoryItems], list[float]]:
     """Each device's peak, and each node's host memory.
 
     A device runs one task at a time, so its peak is what stays on it plus the most that any task adds.
     """
+    machine, flow, placements = prices.machine, prices.flow, prices.placements
     copies = replicas_by_call(flow, placements)
+    pending = _pending_gradients(prices, tasks)
     resident: list[MemoryItems] = [{} for _ in range(cluster.size)]
     added: list[list[MemoryItems]] = [[] for _ in range(cluster.size)]
     used = {device // cluster.devices_per_node for at in placements.values() for device in at.devices}
@@ -111,7 +111,7 @@ def _memory(
         shape, engine, owns_weights = flow.shape(call), ENGINE_COSTS[call.engine], call.name == replica.name
         driven, width = engine.machine_for(machine, call), len(at.devices) // at.layout.pp
         keys = engine.communicators(call, shape, at) if machine.gpu and machine.engine == BUILTIN else ()
-        for index, held in enumerate(_held(machine, flow, call, at)):
+        for index, held in enumerate(prices.held(call)):
             # A CPU device's memory is the host's, so offloading frees none of it.
             split = split_by_offload(
                 held, owns_weights, replica.offload and machine.gpu, at.offload and machine.gpu
@@ -126,11 +126,14 @@ def _memory(
                 groups[device].update(keys)
                 resident[device] |= {"process and libraries": machine.hardware.reserved_gib * GIB} | stays
                 resident[device]["NCCL buffers"] = len(groups[device]) * COMMUNICATOR_BYTES
-                added[device].append(comes)
+                beside = pending.get(device, {}).items()
+                added[device].append(
+                    comes | {name: size for name, (size, skips) in beside if call.name not in skips}
+                )
                 hosts[device // cluster.devices_per_node] += split.host_bytes
     for task in tasks:
         for replica in filter(None, [task.source, task.target]):
-            staging = staging_bytes(machine, flow.models[replica.model].shape, _end(replica))
+            staging = staging_bytes(machine, flow.models[replica.model].shape, transfer_end(replica))
             for device in replica.devices:
                 added[device].append({f"{task.name} staging": staging})
 
@@ -144,17 +147,19 @@ def _memory(
     return peaks, hosts
 
 
-def _offload_seconds(
-    machine: Machine, flow: Dataflow, call: Call, at: Placement, copies: Mapping[str, ReplicaSpec]
-) -> float:
-    replica, engine = copies[call.name], ENGINE_COSTS[call.engine]
-    shared = any(
-        other != replica and device_mask(other.devices) & device_mask(at.devices) for other in copies.values()
-    )
-    return max(
-        engine.offload_seconds(machine, flow, call, held, replica.offload, at.offload, shared)
-        for held in _held(machine, flow, call, at)
-    )
+def _pending_gradients(prices: TaskPrices, tasks: list[Task]) -> dict[int, dict[str, tuple[float, set[str]]]]:
+    """By device, those that an offloading call keeps from one part to the next, and the calls that never meet them."""
+    found: dict[int, dict[str, tuple[float, set[str]]]] = {}
+    for task in tasks:
+        call = task.call
+        if not (call and call.kind == "train" and task.root and task.replicas and prices.machine.gpu):
+            continue
+        if prices.placements[call.name].offload:
+            size = max(held.gradients for held in prices.held(call))
+            own = prices.flow.call(task.root).model == call.model  # then generation waits for the update
+            for device in _devices(task):
+                found.setdefault(device, {})[f"{call.name} gradients"] = size, {call.name, task.root * own}
+    return found
 
 
 def _named(held: ResidentBytes, replica: ReplicaSpec, call: Call) -> MemoryItems:
@@ -162,23 +167,14 @@ def _named(held: ResidentBytes, replica: ReplicaSpec, call: Call) -> MemoryItems
     return {name: size for name, size in zip(names, held, strict=True) if size}
 
 
-def _held(machine: Machine, flow: Dataflow, call: Call, at: Placement) -> list[ResidentBytes]:
-    model = flow.models[str(call.model)]
-    stages = rank_sizes_for(machine, model.shape, at).stages
-    return [resident_bytes(machine, call.kind, stage, at, model.follows is not None) for stage in stages]
-
-
 def _step_ends(trace: SimulatedRun) -> dict[str, float]:
-    """When each task ends in one step of the steady state."""
-    schedule = trace.schedule
-    first = (schedule.first + schedule.measured) * len(schedule.tasks)
-    return {task.name: trace.ends[first + index] for index, task in enumerate(schedule.tasks)}
+    return {task.name: end for task, end in zip(trace.schedule.tasks, trace.step_ends(), strict=True)}
 
 
-def _timeline(trace: SimulatedRun, seconds: Mapping[str, float]) -> tuple[TimelineSpan, ...]:
+def _timeline(trace: SimulatedRun, ran: list[Task], seconds: Mapping[str, float]) -> tuple[TimelineSpan, ...]:
     """Time starts with the first task on a device. A map that ended before then, well ahead, is left out."""
     ends = _step_ends(trace)
-    tasks = [task for task in trace.schedule.tasks if task.kind != "end"]
+    tasks = [task for task in ran if task.kind != "end"]
     zero = min(ends[task.name] - seconds[task.name] for task in tasks if task.devices)
     spans = [
         TimelineSpan(_label(task), _devices(task), max(0.0, end - seconds[task.name] - zero), end - zero)
@@ -200,13 +196,5 @@ def _label(task: Task) -> str:
     return task.call.name if task.call else task.name
 
 
-def _end(replica: ReplicaSpec) -> TransferEnd:
-    return TransferEnd(replica.devices, replica.layout, replica.sharded, replica.offload)
-
-
 def _devices(task: Task) -> tuple[int, ...]:
     return tuple(sorted({device for mesh in task.devices for device in mesh}))
-
-
-def _mask(task: Task) -> int:
-    return device_mask(task.devices[0]) | device_mask(task.devices[-1]) if task.devices else 0

@@ -5,9 +5,10 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from ..dataflow.graph import CallKind, CallWorkload
-from ..dataflow.workload import longest_lengths
+from ..dataflow.lengths import longest_lengths
 from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
-from ..engines.paging import concurrent_samples, kv_bytes_per_token, worst_case_tokens
+from ..engines.paging import kv_bytes_per_token, worst_case_tokens
+from ..engines.rollouts import concurrent_samples
 from ..geometry.layout import Placement
 from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
 from ..shapes.model import ModelShape

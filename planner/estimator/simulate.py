@@ -30,12 +30,13 @@ class UnrolledTasks:
         for (step, source), (later, target) in unroll(graph, range(self.steps)).edges:
             self.successors[step * count + index[source]].append(later * count + index[target])
             self.waits[later * count + index[target]] += 1
-        # By the first chunk of a generate call, the later ones: they are one run on its devices.
-        self.continued = {
-            i: range(i + 1, i + task.chunk.total)
-            for i, task in enumerate(self.tasks)
-            if task.call and task.call.kind == "generate" and task.chunk and task.chunk.number == 0
-        }
+        # By the chunk that starts a round of generation, those that wait for more of it: all are one run.
+        self.continued: dict[int, list[int]] = {}
+        for i, task in enumerate(self.tasks):
+            if not task.waits:
+                first = i
+            else:
+                self.continued.setdefault(first, []).append(i)
         self.sources = [event for event, waits in enumerate(self.waits) if not waits]
 
 
@@ -53,6 +54,12 @@ class SimulatedRun:
         count = len(schedule.tasks)
         first = schedule.first * count + schedule.end
         return (self.ends[first + schedule.measured * count] - self.ends[first]) / schedule.measured
+
+    def step_ends(self) -> list[float]:
+        """When each task ends in one step of the steady state."""
+        count = len(self.schedule.tasks)
+        first = (self.schedule.first + self.schedule.measured) * count
+        return self.ends[first : first + count]
 
     def critical_path(self) -> list[Task]:
         """The tasks that wait for each other, step after step, and so set the period."""

@@ -16,6 +16,13 @@ from ..plan import Plan, TimelineSpan
 
 WIDTH = 100
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
+BOUNDS = {
+    "cache size": "the size of the KV cache",
+    "cache bandwidth": "the bandwidth that reads the KV cache",
+    "longest sample": "its longest sample",
+    "weights": "the fixed cost of each token, such as reading the weights",
+    "arithmetic": "arithmetic",
+}
 BASIS = {
     "fitted": "constants fitted to published measurements",
     "datasheet": "datasheet figures, not checked against any run",
@@ -74,13 +81,14 @@ def explain_sweep(rows: Sequence[tuple[Cluster, Plan | None]], steps: int = 1000
     )
 
 
-def explain_lag(plan: Plan, lagged_seconds: float) -> str:
-    if lagged_seconds > 0.99 * plan.step_seconds:
-        return "Letting generation lag by a step (algorithm.max_staleness: 1) would gain nothing here."
-    return (
-        f"With generation a step behind training (algorithm.max_staleness: 1), a step would take "
-        f"{format_seconds(lagged_seconds)}: {plan.step_seconds / lagged_seconds:.2f}x as fast."
-    )
+def explain_options(plan: Plan, options: Sequence[tuple[str, float]]) -> RenderableType:
+    """Each is the lines to add to the job, and the seconds of a step with them."""
+    gains = [plan.step_seconds / seconds for _, seconds in options]
+    rows = [
+        (lines, format_seconds(seconds), f"{gain:.2f}x" if gain > 1.01 else "none")
+        for (lines, seconds), gain in zip(options, gains, strict=True)
+    ]
+    return Group("", text_table(("Changes the result: add to the job", ">Step", ">Gain"), rows))
 
 
 def summary_lines(plan: Plan) -> list[str]:
@@ -94,7 +102,19 @@ def summary_lines(plan: Plan) -> list[str]:
         )
     elif plan.lower_bound_seconds:
         lines.append("No symmetric plan fits.")
-    if plan.chunks > 1:
+    if colocated := plan.colocated_step_seconds:
+        lines.append(
+            f"{colocated / seconds:.2f}x as fast as the colocated plan ({format_seconds(colocated)})."
+        )
+    for name, limit in plan.generation_bounds.items():
+        lines.append(f"{name} is bound by {BOUNDS[limit.name]}: {limit.share:.0%} of its decoding.")
+    tails = {name: at for name, at in plan.calls.items() if at.tail_replicas}
+    for name, at in tails.items():
+        kept = ", ".join(map(format_devices, at.replica_devices(range(at.tail_replicas))))
+        lines.append(
+            f"The last {100 * at.tail_share:g}% of {name}'s samples move to devices {kept}, which frees the others."
+        )
+    if plan.chunks > 1 and not tails:
         lines.append(f"Responses stream to the calls after generation, in {plan.chunks} chunks.")
     if bound := plan.lower_bound_seconds:
         lines.append(
@@ -133,6 +153,7 @@ def format_options(at: Placement) -> str:
         "recompute": at.recompute,
         "seq. parallel": at.sequence_parallel,
         "offload": at.offload,
+        "dealt in advance": not at.queue and at.layout.dp > 1,
     }
     return ", ".join(word for word, shown in words.items() if shown)
 

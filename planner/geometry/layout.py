@@ -1,6 +1,8 @@
 """Where and how one call runs: its mesh of devices, its parallel layout and its memory options."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 
@@ -49,6 +51,30 @@ class Placement:
     sequence_parallel: bool = False
     offload: bool = False  # between calls, weights and optimizer state wait in host memory
     kv_cache_tokens: int | None = None  # per DP replica of a generate call; None holds every sequence at once
+    queue: bool = (
+        True  # a generate call's replicas take samples from one queue; otherwise each is dealt its share
+    )
+    tail_replicas: int = 0  # its first so many take over the stragglers, and the others are freed; 0 is never
+    tail_share: float = 0.1  # of its samples, that are unfinished then
+
+    def replica_devices(self, replicas: Iterable[int]) -> tuple[range, ...]:
+        """Those of some DP replicas, in runs."""
+        layout = self.layout
+        firsts = sorted(layout.rank(dp, 0, pp) for dp, pp in product(replicas, range(layout.pp)))
+        runs: list[range] = []
+        for first in firsts:
+            own = self.devices[first : first + layout.tp]
+            runs.append(range(runs.pop().start, own.stop) if runs and runs[-1].stop == own.start else own)
+        return tuple(runs)
+
+    def replicas_outside(self, busy: Iterable[range]) -> tuple[int, ...]:
+        """The DP replicas that have none of those devices."""
+        start, stop = self.devices.start, self.devices.stop
+        ranks = (
+            device - start for run in busy for device in range(max(run.start, start), min(run.stop, stop))
+        )
+        taken = {self.layout.coordinates(rank).dp for rank in ranks}
+        return tuple(dp for dp in range(self.layout.dp) if dp not in taken)
 
     @property
     def shards_weights(self) -> bool:

@@ -11,9 +11,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ..dataflow.graph import Call, DataflowModel
-from ..dataflow.workload import longest_lengths
+from ..dataflow.lengths import longest_lengths
 from ..engines.paging import BLOCK_TOKENS, worst_case_tokens
-from ..estimator.call_time import call_seconds, micro_batches, rank_sequences
+from ..engines.rollouts import replica_samples
+from ..estimator.call_time import call_seconds, micro_batches
 from ..estimator.communicators import COMMUNICATOR_BYTES
 from ..estimator.engine_costs import ENGINE_COSTS
 from ..estimator.machine import Machine
@@ -89,7 +90,7 @@ class CallOptions:
             splits = splits[-1:]
         cache = None
         if call.kind == "generate":
-            cache = worst_case_tokens(self.shape, call.work, rank_sequences(call.work.sequences, base.layout))
+            cache = worst_case_tokens(self.shape, call.work, replica_samples(call.work, base.layout.dp))
         found: dict[tuple, Placement] = {}
         for budget in BUDGETS[self.machine.hardware.kind]:
             for split in splits:

@@ -2,29 +2,33 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import product
 from math import inf
 from typing import Any
 
 from ..dataflow.graph import Dataflow
-from ..dataflow.streaming import CHUNKS, can_gain, streamed_calls
-from ..dataflow.workload import longest_lengths
+from ..dataflow.lengths import longest_lengths
+from ..dataflow.streaming import CHUNKS, TAIL_CHUNKS, can_gain, streamed_calls
 from ..errors import PlanError, unknown_name_error
-from ..estimator.estimate import estimate
-from ..estimator.machine import BUILTIN, EngineTraits, Machine
+from ..estimator.estimate import estimate, machine_of_plan, shared_machine
+from ..estimator.machine import BUILTIN, EngineTraits
 from ..estimator.samples import sample_bytes
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB
 from ..pins import PinnedCall, check_pins, parse_pins
 from ..plan import Plan
+from .colocated import best_degrees
 from .lower_bound import lower_bound
 from .mcmc import MarkovChain, leanest_state
 from .scorer import PlanScore, PlanScorer, SearchState
 from .space import candidate_meshes
 from .symmetric import symmetric_state
+from .tail import tail_candidates, with_best_tail
 
-__all__ = ["estimate", "lagged_step_seconds", "make_plan", "sweep"]
+__all__ = ["estimate", "make_plan", "quick_step_seconds", "sweep"]
 
+PLAN_KINDS = ("search", "symmetric", "colocated")
 FINALISTS = 4
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
 
@@ -39,45 +43,51 @@ def make_plan(
     engine: EngineTraits = BUILTIN,
     streaming: bool | None = None,
 ) -> Plan:
-    """`how` is "search", "symmetric", pinned calls as in a job file, or a plan to check and predict again.
+    """`how` is one of PLAN_KINDS, pinned calls as in a job file, or a plan to check and predict again.
 
     `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU. `streaming` is by default
     as a given plan has it, and otherwise on where it gains.
     """
     pins = _pins(flow, cluster, how)
     _refuse_too_many_samples(flow, cluster)
-    symmetric = (search := _Search(flow, cluster, seed, dtype_bytes, engine)).symmetric()
+    whole = search = _Search(flow, cluster, seed, dtype_bytes, engine)
+    symmetric, colocated = whole.symmetric(), whole.colocated()
     plans = []
-    for chunks in _chunk_counts(flow, how, streaming):
-        if chunks > 1:
-            search = _Search(replace(flow, chunks=chunks), cluster, seed, dtype_bytes, engine)
-        plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
-    if not pins and not streaming and symmetric.fits:
-        plans.append(symmetric)
+    if how == "colocated":
+        plans.append(colocated or symmetric)
+    else:
+        for chunks in _chunk_counts(flow, how, streaming):
+            search = (
+                whole
+                if chunks == 1
+                else _Search(replace(flow, chunks=chunks), cluster, seed, dtype_bytes, engine)
+            )
+            plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
+    if how != "colocated" and not pins and not streaming:
+        plans += [plan for plan in (symmetric, how == "search" and colocated) if plan and plan.fits]
+    if how not in ("symmetric", "colocated") and streaming is not False:
+        plans += whole.with_tails(plans, pins)
     plan = min(plans, key=_merit)
     if not plan.fits:
-        raise PlanError(
-            _refusal(search, plan, "symmetric plan" if how == "symmetric" else "plan", bool(pins))
-        )
+        what = f"{how} plan" if how in ("symmetric", "colocated") else "plan"
+        raise PlanError(_refusal(search, plan, what, bool(pins)))
+    if (on_policy := flow.on_policy()) != flow:
+        colocated = _Search(on_policy, cluster, seed, dtype_bytes, engine).colocated()
     return replace(
         plan,
         symmetric_step_seconds=_to_compare(symmetric, plan),
-        lower_bound_seconds=min(plan.step_seconds, *map(search.bound, search.sizes)),
+        colocated_step_seconds=_to_compare(colocated, plan) if colocated else None,
+        lower_bound_seconds=search.bound_for(plan),
     )
 
 
-def lagged_step_seconds(
-    flow: Dataflow, plan: Plan, *, seed: int = 0, dtype_bytes: int | None = None
+def quick_step_seconds(
+    flow: Dataflow, cluster: Cluster, *, seed: int = 0, dtype_bytes: int | None = None
 ) -> float | None:
-    """What a step would take, on the best plan of a short search, if generation lagged by one step.
-
-    None where it lags already, nothing that generates is trained, or no such plan fits.
-    """
-    lagging = [call for call in flow.calls if call.kind == "generate" and flow.trainer(str(call.model))]
-    if not lagging or any(call.staleness for call in lagging):
-        return None
-    calls = tuple(replace(call, staleness=1) if call in lagging else call for call in flow.calls)
-    best = _Search(replace(flow, calls=calls), plan.cluster, seed, dtype_bytes, BUILTIN, effort=0.25).best({})
+    """The step of the best plan that a short search finds; None if that does not fit."""
+    search = _Search(flow, cluster, seed, dtype_bytes, BUILTIN, effort=0.1)
+    plans = [search.best({}), *filter(None, [search.colocated(dealt=False)])]
+    best = min(plans + search.with_tails(plans, {}), key=_merit)
     return best.step_seconds if best.fits else None
 
 
@@ -91,14 +101,17 @@ def sweep(
     for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
         search = _Search(flow, resized, seed, dtype_bytes, BUILTIN)
         plans = [search.best({}), search.symmetric()]
+        colocated = search.colocated()
+        plans += [colocated] if colocated else []
         if smaller:
             plans.append(estimate(flow, resized, smaller.calls, dtype_bytes))
-        best = min(plans, key=_merit)
+        best = min(plans + search.with_tails(plans, {}), key=_merit)
         smaller = None
         if best.fits:
             symmetric = _to_compare(plans[1], best)
-            bound = min(best.step_seconds, *map(search.bound, search.sizes))
-            smaller = replace(best, symmetric_step_seconds=symmetric, lower_bound_seconds=bound)
+            smaller = replace(
+                best, symmetric_step_seconds=symmetric, lower_bound_seconds=search.bound_for(best)
+            )
         rows.append((resized, smaller))
     return rows
 
@@ -126,7 +139,7 @@ class _Search:
 
     def scorer(self, size: int, pins: Mapping[str, PinnedCall] | None = None) -> PlanScorer:
         """Sizes share a scorer and its caches, unless the number of workers changes a CPU device's speed."""
-        machine = Machine.of(
+        machine = shared_machine(
             self.cluster, self.dtype_bytes, min(size, self.cluster.devices_per_node), self.engine
         )
         key = (machine.speed, bool(pins))
@@ -138,6 +151,44 @@ class _Search:
         if size not in self._bounds:
             self._bounds[size] = lower_bound(self.scorer(size), candidate_meshes(self.cluster.resized(size)))
         return self._bounds[size]
+
+    def bound_for(self, plan: Plan) -> float:
+        """Freed devices may hide all that follows generation, so with a tail only that call counts."""
+        if tails := [name for name, at in plan.calls.items() if at.tail_replicas]:
+            scorer, everywhere = self.scorer(self.cluster.size), range(self.cluster.size)
+            index = scorer.calls.index(self.flow.call(tails[0]))
+            ways = scorer.ranked(index, everywhere)[:1]
+            fastest = [scorer.call_options(index, everywhere, *way).alone.seconds for way in ways]
+            return min(plan.call_seconds[tails[0]], plan.step_seconds, *fastest)
+        return min(plan.step_seconds, *map(self.bound, self.sizes))
+
+    def colocated(self, dealt: bool = True, most_zero: int = 3) -> Plan | None:
+        """None if some call fits in no layout. The baseline has its samples `dealt` out in advance."""
+        scorer = self.scorer(self.cluster.size)
+        if dealt:
+            scorer = scorer.with_samples_dealt()
+        states = best_degrees(scorer, dict.fromkeys(self.flow.models, range(self.cluster.size)), most_zero)
+        return min((self._estimate(scorer.placements(state)) for state in states), key=_merit, default=None)
+
+    def with_tails(self, plans: list[Plan], pins: Mapping[str, PinnedCall]) -> list[Plan]:
+        """Each of the plans, with the tail that suits it best."""
+        names = tail_candidates(self.flow, pins)
+        if names and not pins:  # a replica that shares its weights with the others cannot work without them
+            plans = [*plans, *filter(None, [self.colocated(dealt=False, most_zero=1)])]
+        bases = {tuple(plan.calls.items()): plan.calls for plan in plans if plan.fits}
+        found: list[tuple[float, dict[str, Placement]]] = []
+        for calls, name in product(bases.values(), names):
+            if pins or calls[name].queue:
+                machine = machine_of_plan(self.cluster, calls, self.dtype_bytes, self.engine)
+                found += filter(None, [with_best_tail(self.flow, machine, calls, name, pins.get(name))])
+        fastest = min((plan.step_seconds for plan in plans if plan.keeps_headroom), default=inf)
+        flow = replace(self.flow, chunks=TAIL_CHUNKS)
+        tails = [
+            estimate(flow, self.cluster, calls, self.dtype_bytes, self.engine)
+            for seconds, calls in found
+            if seconds < fastest
+        ]
+        return [*plans, *tails]
 
     def symmetric(self) -> Plan:
         scorer = self.scorer(self.cluster.size)
@@ -186,8 +237,8 @@ def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan)
     if not flow.placed:
         raise PlanError("The graph has no call on a model, so there is nothing to plan.")
     if isinstance(how, str):
-        if how not in ("search", "symmetric"):
-            raise unknown_name_error("kind of plan", how, ("search", "symmetric"))
+        if how not in PLAN_KINDS:
+            raise unknown_name_error("kind of plan", how, PLAN_KINDS)
         return {}
     if isinstance(how, Plan):  # a cache that cannot hold one of this job's sequences is sized again
         needs = {call.name: sum(longest_lengths(call.work)) for call in flow.placed}
@@ -214,6 +265,8 @@ def _refuse_too_many_samples(flow: Dataflow, cluster: Cluster) -> None:
 
 
 def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[int, ...]:
+    if isinstance(how, Plan) and any(at.tail_replicas for at in how.calls.values()):
+        return (how.chunks,)
     if not streamed_calls(flow):
         return (1,)
     if streaming is not None:

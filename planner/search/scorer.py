@@ -57,13 +57,14 @@ class PlanScorer:
     def __init__(
         self, flow: Dataflow, machine: Machine, pins: Mapping[str, PinnedCall] | None = None
     ) -> None:
+        self._dealt = False
         self.flow, self.machine, self.calls = flow, machine, flow.placed
         self.pins = [(pins or {}).get(call.name) for call in self.calls]
         self._sample_bytes = sample_bytes(flow)
         self._indices = {call.name: index for index, call in enumerate(self.calls)}
         # Calls that differ only in name share their prices.
         alike = [
-            (flow.models[str(c.model)], c.kind, c.engine, c.work, pin)
+            (flow.models[str(c.model)], c.kind, c.engine, c.fp8_cache, c.work, pin)
             for c, pin in zip(self.calls, self.pins, strict=True)
         ]
         self._twins = [alike.index(key) for key in alike]
@@ -76,6 +77,15 @@ class PlanScorer:
         self._shares: dict[str, float] = {}  # of its call's time, by the task of a chunk
         self._moves: dict[tuple, tuple[float, float]] = {}
         self._scores: dict[SearchState, PlanScore] = {}
+
+    def with_samples_dealt(self) -> "PlanScorer":
+        """One for plans whose generation deals out its samples in advance. Other calls keep their prices."""
+        other = PlanScorer(self.flow, self.machine)
+        other._dealt = True
+        other._call_options = {
+            key: each for key, each in self._call_options.items() if each.call.kind != "generate"
+        }
+        return other
 
     def choice(
         self, index: int, devices: range, layout: Layout, zero: int = 0, offload: bool = False
@@ -92,7 +102,15 @@ class PlanScorer:
             if ENGINE_RULES[call.engine].always_offloads:
                 offload = self.machine.gpu
             base = Placement(devices, layout, zero)
-            replica = (call.model, devices, layout, base.shards_weights, call.engine, call.staleness)
+            replica = (
+                call.model,
+                devices,
+                layout,
+                base.shards_weights,
+                call.engine,
+                call.staleness,
+                call.fp8_cache,
+            )
             number = self._replicas.setdefault(replica, len(self._replicas))
             keys = ENGINE_COSTS[call.engine].communicators(call, self.flow.shape(call), base)
             bits = sum(1 << self._communicators.setdefault(key, len(self._communicators)) for key in keys)
@@ -108,7 +126,10 @@ class PlanScorer:
         if key not in self._call_options:
             call, pin = self.calls[index], self.pins[index]
             model, base = self.flow.models[str(call.model)], Placement(devices, layout, zero)
-            self._call_options[key] = CallOptions(self.machine, model, call, base, pin.options if pin else {})
+            fixed = (
+                {"queue": False} if self._dealt and call.kind == "generate" else pin.options if pin else {}
+            )
+            self._call_options[key] = CallOptions(self.machine, model, call, base, fixed)
         return self._call_options[key]
 
     def ranked(self, index: int, devices: range) -> list[tuple[Layout, int]]:

@@ -4,7 +4,7 @@ import random
 from functools import lru_cache
 
 from ..dataflow.graph import Call, Dataflow
-from ..dataflow.workload import longest_lengths
+from ..dataflow.lengths import longest_lengths
 from ..engines.rules import ENGINE_RULES
 from ..estimator.call_time import rank_sequences
 from ..geometry.layout import Layout, Placement

@@ -67,7 +67,7 @@ def grpo(
         log_kl(rollout, extra["ref"])
     else:
         extra = {"needed": advantages}  # an advantage of 0 gives no gradient
-    cap = importance_cap_for(importance_cap, max_staleness)
+    cap = importance_cap_for(importance_cap, max_staleness, generation)
     loss = PolicyLoss(clip, clip_high, ratio, reduction, generation.max_new_tokens, kl_coef, cap)
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
     return graph

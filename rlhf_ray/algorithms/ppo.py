@@ -82,7 +82,9 @@ def ppo(
         name=NORMALISER_STATE,
     )
 
-    loss = PolicyLoss(clip, clip_high, importance_cap=importance_cap_for(importance_cap, max_staleness))
+    loss = PolicyLoss(
+        clip, clip_high, importance_cap=importance_cap_for(importance_cap, max_staleness, generation)
+    )
     skip = None if max_ratio is None else partial(ratio_exploded, max_ratio)
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, skip=skip)
     baseline.train(

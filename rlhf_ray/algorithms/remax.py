@@ -30,9 +30,11 @@ def remax(
     policy = graph.model("actor", actor)
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
-    greedy = policy.generate(
-        graph.prompts, generation, samples=1, temperature=0, max_staleness=max_staleness, label="greedy"
-    )
+    lag = (
+        0 if generation.partial_rollouts else max_staleness
+    )  # it answers the rows that the rollout completes
+    one_best = generation.but(samples_per_prompt=1, temperature=0, partial_rollouts=False)
+    greedy = policy.generate(graph.prompts, one_best, max_staleness=lag, label="greedy")
     reward = graph.reward(rollout, rewards)
     baseline = graph.reward(greedy, rewards, log=False)
     graph.log("greedy_reward", baseline)
@@ -42,7 +44,9 @@ def remax(
     if kl_coef:
         extra["ref"] = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, extra["ref"])
-    loss = PolicyLoss(clip, kl_coef=kl_coef, importance_cap=importance_cap_for(importance_cap, max_staleness))
+    loss = PolicyLoss(
+        clip, kl_coef=kl_coef, importance_cap=importance_cap_for(importance_cap, max_staleness, generation)
+    )
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=1, **extra)
     return graph
 

@@ -4,14 +4,21 @@ from typing import Any
 
 from ..graph.builder import Rollout
 from ..graph.nodes import Value
+from ..settings import Generation
 from .losses import PolicyLoss
 
 STALE_IMPORTANCE_CAP = 2.0
 
 
-def importance_cap_for(cap: float | None, max_staleness: int) -> float | None:
-    """Returns the job's own `cap` or, if it has none and its samples are off-policy, a cap of 2."""
-    return STALE_IMPORTANCE_CAP if cap is None and max_staleness else cap
+def importance_cap_for(
+    cap: float | None, max_staleness: int, generation: Generation | None = None
+) -> float | None:
+    """Returns the job's own `cap` or, if it has none and its samples are off-policy, a cap of 2.
+
+    They are off-policy if they may be stale, or if `generation` quantises its cache.
+    """
+    off_policy = max_staleness or (generation and generation.kv_cache_dtype != "auto")
+    return STALE_IMPORTANCE_CAP if cap is None and off_policy else cap
 
 
 def train_policy(

@@ -53,7 +53,7 @@ def plan(
     elif as_json:
         print(json.dumps(found.to_dict(), indent=1))
     else:
-        _print_plan(job, setup, found)
+        _print_plan(job_file, overrides or [], job, setup, found)
 
 
 def _print_sweep(job: "Job", setup: "ExperimentSetup", sizes: list[int], as_json: bool) -> None:
@@ -91,13 +91,13 @@ def _write_files(found: "Plan", setup: "ExperimentSetup", out: Path | None, html
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
 
 
-def _print_plan(job: "Job", setup: "ExperimentSetup", found: "Plan") -> None:
-    from planner.explain.terminal import explain, explain_lag
-    from planner.search.planning import lagged_step_seconds
+def _print_plan(
+    job_file: Path, overrides: list[str], job: "Job", setup: "ExperimentSetup", found: "Plan"
+) -> None:
+    from planner.explain.terminal import explain, explain_options
+
+    from .plan_options import option_seconds
 
     Console().print(explain(found, setup.dataflow))
-    if job.plan != "search":
-        return
-    flow = setup.flow_on(found.cluster)
-    if lagged := lagged_step_seconds(flow, found, seed=job.seed, dtype_bytes=setup.dtype_bytes):
-        Console().print(f"\n{explain_lag(found, lagged)}", markup=False, highlight=False)
+    if job.plan == "search" and (options := list(option_seconds(job_file, overrides, setup, found))):
+        Console().print(explain_options(found, options))

@@ -29,6 +29,7 @@ class ActorGroup:
             .call.options(name=f"{name} rank {rank}")
             .remote(request, *tables)
             for rank, device in enumerate(self.replica.devices)
+            if request.replicas is None or self.replica.layout.coordinates(rank).dp in request.replicas
         }
 
         def wait() -> tuple[list[TaskReport], list[ray.ObjectRef]]:

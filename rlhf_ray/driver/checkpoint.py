@@ -3,6 +3,9 @@
 manifest.json              the version, the step, each map's state, and each file's size and checksum
 <role>-<rank>.safetensors  boxes of weights and Adam's moments, in float32 (see worker/state_files.py)
 ahead-<step>-<call>.arrow  responses that lagging generation had drawn for a step not yet trained
+carried.arrow              with partial rollouts, the samples of rows that have begun and are not yet trained
+
+Version 1 is version 2 without partial rollouts.
 """
 
 import json
@@ -17,16 +20,20 @@ import ray
 from planner.geometry import shards
 
 from ..errors import JobError, RunError
-from ..graph.nodes import BATCH, MapNode
+from ..graph.columns import from_tables, to_table
+from ..graph.nodes import BATCH, GenerateNode, MapNode
 from ..util.files import atomic_folder
 from ..worker import state_files
+from .backlog import Backlog
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
-from .record import StepRecord
+from .drafts import Drafts, shifted
+from .record import CarriedRows, StepRecord
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
+_BACKLOG_KEYS = ("next_row", "longest", "reserve")
 
 
 class DamagedCheckpointError(JobError):
@@ -34,7 +41,12 @@ class DamagedCheckpointError(JobError):
 
 
 def save_checkpoint(
-    path: Path, deployed: DeployedModels, dispatcher: Dispatcher, step: int, states: dict[str, Any]
+    path: Path,
+    deployed: DeployedModels,
+    dispatcher: Dispatcher,
+    step: int,
+    states: dict[str, Any],
+    carried: CarriedRows | None,
 ) -> None:
     pool, resolved = deployed.pool, dispatcher.resolved
     with atomic_folder(path) as folder:
@@ -52,11 +64,8 @@ def save_checkpoint(
             files = {}
             for node in lagging:
                 if number - step <= node.staleness:
-                    file = folder / f"ahead-{number}-{node.name}.arrow"
                     table = pa.concat_tables(ray.get(record.tables[node.outputs[0].key], timeout=600))
-                    with pa.ipc.new_file(str(file), table.schema) as writer:
-                        writer.write_table(table)
-                    files[node.name] = state_files.seal_file(file)
+                    files[node.name] = _write_table(folder / f"ahead-{number}-{node.name}.arrow", table)
             if files:
                 ahead.append(
                     {
@@ -74,6 +83,8 @@ def save_checkpoint(
             "updates": deployed.updates(),
             "models": models,
             "ahead": ahead,
+            "carried": carried
+            and _save_carried(folder, carried, dispatcher.rollouts.sizes(carried.drafts.node)),
         }
         try:
             manifest["crc32"] = _checksum(json.loads(json.dumps(manifest)))
@@ -94,6 +105,13 @@ def restore_checkpoint(
         raise JobError(f"The checkpoint {path} holds other models than this job trains ({', '.join(homes)}).")
     files = [file for model in manifest["models"].values() for file in model["files"]]
     files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
+    carried, sampler = manifest.get("carried"), dispatcher.resolved.partial_sampler
+    if carried and carried["sizes"] != (sampler and dispatcher.rollouts.sizes(sampler)):
+        raise JobError(
+            f"The checkpoint {path} holds partial rollouts, which need the generation.partial_rollouts, batch_size, "
+            "samples_per_prompt and max_staleness that it was made with."
+        )
+    files += carried["files"] if carried else []
     shares = {device: files[index :: len(pool.workers)] for index, device in enumerate(pool.workers)}
     checked = pool.run("checking a checkpoint", lambda device, w: w.verify.remote(str(path), shares[device]))
     damaged = [name for names in checked.values() for name in names]
@@ -118,10 +136,41 @@ def restore_checkpoint(
         record.metrics.update(entry["metrics"])
         done[BATCH] = entry["step"]
         for name, file in entry["files"].items():
-            table = ray.put(pa.ipc.open_file(pa.py_buffer((path / file["name"]).read_bytes())).read_all())
+            table = ray.put(_read_table(path / file["name"]))
             record.tables.update({value.key: [table] for value in dispatcher.nodes[name].outputs})
             done[name] = entry["step"]
+    dispatcher.rollouts.carried = _load_carried(path, carried, sampler) if carried and sampler else None
     return manifest["step"], manifest["states"], done
+
+
+def _save_carried(folder: Path, carried: CarriedRows, sizes: list[int]) -> dict[str, Any]:
+    """In the file, rows count from the oldest."""
+    backlog, drafts = carried
+    table = to_table(shifted(drafts.columns, -min(backlog.rows))) if backlog.rows else None
+    return {
+        "sizes": sizes,
+        "rows": list(backlog.rows.items()),
+        **{key: getattr(backlog, key) for key in _BACKLOG_KEYS},
+        "files": [] if table is None else [_write_table(folder / "carried.arrow", table)],
+    }
+
+
+def _load_carried(path: Path, stored: dict[str, Any], node: GenerateNode) -> CarriedRows:
+    backlog = Backlog(
+        stored["sizes"][0], node.carry, dict(stored["rows"]), *(stored[key] for key in _BACKLOG_KEYS)
+    )
+    columns = from_tables(_read_table(path / file["name"]) for file in stored["files"])
+    return CarriedRows(backlog, Drafts(node, shifted(columns, min(backlog.rows, default=0))))
+
+
+def _write_table(file: Path, table: pa.Table) -> dict[str, Any]:
+    with pa.ipc.new_file(str(file), table.schema) as writer:
+        writer.write_table(table)
+    return state_files.seal_file(file)
+
+
+def _read_table(file: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all()
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -132,9 +181,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise DamagedCheckpointError(
             f"The checkpoint {path} has no readable manifest.json: {error}"
         ) from None
-    if version != VERSION:
+    if version not in (1, VERSION):
         raise JobError(
-            f"The checkpoint {path} has version {version}; this release reads {VERSION}. Upgrade it."
+            f"The checkpoint {path} has version {version}; this release reads 1 and {VERSION}. Upgrade it."
         )
     if missing := {"step", "states", "updates", "models", "ahead", "crc32"} - manifest.keys():
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
@@ -145,7 +194,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 def _checksum(manifest: dict[str, Any]) -> int:
     """Of the parts that cannot be checked against the job or the files."""
-    return zlib.crc32(json.dumps([manifest[key] for key in ("step", "states", "updates", "ahead")]).encode())
+    keys = ("step", "states", "updates", "ahead", "carried")
+    return zlib.crc32(json.dumps([manifest[key] for key in keys if key in manifest]).encode())
 
 
 def _tensors(deployed: DeployedModels, role: str) -> dict[str, list[int]]:

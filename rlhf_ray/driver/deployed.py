@@ -7,12 +7,14 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+import networkx as nx
+
 from planner.dataflow import tasks
-from planner.dataflow.graph import Dataflow
-from planner.engines.paging import concurrent_samples
-from planner.estimator.call_time import rank_sequences
+from planner.dataflow.graph import CallWorkload, Dataflow
+from planner.engines.rollouts import concurrent_samples, replica_samples
 from planner.estimator.estimate import estimate
 from planner.geometry import shards
+from planner.geometry.layout import Placement
 from planner.hardware.profiles import FAST_PATHS, GIB
 from planner.plan import Plan
 
@@ -70,6 +72,10 @@ class DeployedModels:
         pool.shrink(plan.calls)
         self._deploy(flow, plan)
         self.updates(updates)
+
+    def uncut_tasks(self) -> nx.MultiDiGraph:
+        """The task graph without partial rollouts."""
+        return tasks.lower_to_tasks(self.flow.uncut(), self.plan.calls)
 
     def updates(self, counts: dict[str, int] | None = None) -> dict[str, int]:
         """Adam's count of updates by role, after setting them if they are given."""
@@ -137,7 +143,8 @@ class DeployedModels:
         self.load_seconds = time.monotonic() - start
 
     def _follow(self, flow: Dataflow, plan: Plan) -> None:
-        self.plan, self.tasks = plan, tasks.lower_to_tasks(replace(flow, chunks=plan.chunks), plan.calls)
+        self.plan, self.flow = plan, replace(flow, chunks=plan.chunks)
+        self.tasks = tasks.lower_to_tasks(self.flow, plan.calls)
 
     def _describe(self, flow: Dataflow, plan: Plan) -> Deployment:
         resolved = self._resolved
@@ -164,9 +171,7 @@ class DeployedModels:
         tokens = resolved.longest_prompt + max(sampling.max_new_tokens for sampling in samplings)
         calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
         sequences = max(
-            concurrent_samples(
-                spec.shape, work, rank_sequences(work.sequences, at.layout), at.kv_cache_tokens
-            )
+            concurrent_samples(spec.shape, work, _most_samples(work, at), at.kv_cache_tokens)
             for work, at in calls
         )
         return VllmSettings(
@@ -179,7 +184,14 @@ class DeployedModels:
             kv_cache_tokens=max(at.kv_cache_tokens or sequences * tokens for at in placements),
             micro_batch_tokens=max(at.micro_batch_tokens for at in placements),
             trained=replica.model in resolved.trained,
+            fp8_cache=flow.call(replica.name).fp8_cache,
         )
+
+
+def _most_samples(work: CallWorkload, at: Placement) -> int:
+    """That one replica may get. With partial rollouts the count changes from step to step."""
+    stragglers = math.ceil(at.tail_share * work.sequences / at.tail_replicas) if at.tail_replicas else 0
+    return max(stragglers, replica_samples(work, at.layout.dp) * min(2, work.slices))
 
 
 def _export_files(spec: ModelSpec, devices: int) -> list[list[str]]:

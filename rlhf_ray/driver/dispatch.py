@@ -12,19 +12,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from planner.dataflow.tasks import StreamChunk, Task
+from planner.dataflow.tasks import Task
 
 from ..data import Example
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples
-from ..graph.nodes import BATCH, GenerateNode, MapContext, MapNode, Node, PlacedNode, TrainNode
+from ..graph.nodes import BATCH, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
 from ..rewards import RewardScorer
 from ..worker.calls import CallRequest
 from .actor_group import ActorGroup
 from .deployed import DeployedModels
 from .events import TaskEvent
 from .record import SampleStore, StepRecord
+from .rollouts import RolloutDispatcher
 from .scheduler import WaitForTask
 
 
@@ -34,15 +35,14 @@ class Dispatcher:
 
     resolved: ResolvedGraph
     nodes: Mapping[str, Node]
-    stream: str  # names its randomness
     take: Callable[[int], list[Example]]  # the batch at a position
     deployed: DeployedModels
+    rollouts: RolloutDispatcher
     rewards: Mapping[str, RewardScorer]
     states: dict[str, dict[str, Any]]  # the newest of each map, and the batch's position
     records: dict[int, StepRecord] = field(default_factory=dict)  # by step
 
     versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
-    _streams: dict[str, Callable] = field(default_factory=dict)  # waits for a generate call's next chunk
 
     def __call__(self, step: int, task: Task) -> WaitForTask:
         record = self.records.setdefault(step, StepRecord())
@@ -52,18 +52,29 @@ class Dispatcher:
             return lambda: record.note(task.name, step, moved())
         assert task.call
         if task.name == BATCH:
+            if any(isinstance(node, GenerateNode) and node.carry for node in self.nodes.values()):
+                return _nothing  # partial rollouts pick the step's rows
             return lambda: self.read_batch(record, self.states[BATCH]["position"])
         node, chunk = self.nodes[task.call.name], task.chunk
-        finish: WaitForTask = _nothing
         if isinstance(node, GenerateNode):
-            new = record if chunk is None else record.new_part(node, chunk.number)
-            finish = self._call(node, step, record, new, chunk)
+            if not (
+                chunk and chunk.number
+            ):  # workers keep the order of dispatch, so it will find this version
+                replica = self.deployed.deployment.replicas[node.name]
+                version = self.versions.get(node.role if replica.home else replica.name, 0)
+                record.metrics[node.name] = {"weight_version": version}
+            return self.rollouts.start(node, task, step, record, self.states)
+        if task.replicas and self.nodes[str(task.root)].outputs[0] in record:  # its tail has ended already
+            task = task.after_tail(self.deployed.plan.calls)
+        if isinstance(node, TrainNode):
+            return self._train(node, task, step, record)
+        finish: WaitForTask = _nothing
         # Where generation ran whole, before a checkpoint or a change of plan, the last chunk takes it all.
-        elif part := record.part_for(node, chunk):
+        if part := record.part_for(node, chunk):
             finish = (
                 partial(self._map, node, step, record, part)
                 if isinstance(node, MapNode)
-                else self._call(node, step, record, part)
+                else self._call(node, step, record, part, task.replicas)
             )
 
         def finish_and_join() -> None:
@@ -77,33 +88,35 @@ class Dispatcher:
         record.fill(position, self.take(position)[:rows])
         self.states[BATCH] = record.states[BATCH]
 
+    def _train(self, node: TrainNode, task: Task, step: int, record: StepRecord) -> WaitForTask:
+        """An early chunk accumulates the gradients of its groups, as far as they are in the first mini-batch."""
+        done = record.accumulated.get(node.name, frozenset())
+        if task.chunk is None or task.chunk.last:
+            self.versions[node.role] = step
+            return self._call(node, step, record, record, None, done)
+        part, count = record.part_for(node, task.chunk), len(record.examples)
+        if not (part and task.replicas) or count < node.minibatches:
+            return _nothing
+        ids = part.read([node.sequences.tokens])[node.sequences.tokens.key]
+        if not (rows := frozenset(row for row, _ in ids if row < -(-count // node.minibatches))):
+            return _nothing
+        record.accumulated[node.name] = done | rows
+        return self._call(node, step, record, part, task.replicas, rows)
+
     def _call(
         self,
-        node: PlacedNode,
+        node: InferNode | TrainNode,
         step: int,
         record: StepRecord,
         part: SampleStore,
-        chunk: StreamChunk | None = None,
+        replicas: tuple[int, ...] | None,
+        accumulated: frozenset[int] = frozenset(),
     ) -> WaitForTask:
-        """A generate call is submitted with its first chunk; its later ones only wait."""
-        replica = self.deployed.deployment.replicas[node.name]
-        if not (chunk and chunk.number):
-            sampler = node.name if isinstance(node, GenerateNode) else node.sequences.sampler
-            sampling = self.resolved.samplings[sampler] if sampler else None
-            lr = self.resolved.lr_at(node.role, step) if isinstance(node, TrainNode) else 0.0
-            request = CallRequest(
-                node, sampling, self.stream, record.position, lr, chunk.total if chunk else 1
-            )
-            self._streams[node.name] = ActorGroup(self.deployed.pool, replica).call(
-                request, step, part.share(node.inputs)
-            )
-            # Workers keep the order of dispatch, so this is the version that the call will find.
-            if isinstance(node, TrainNode):
-                self.versions[node.role] = step
-            elif isinstance(node, GenerateNode):
-                version = self.versions.get(node.role if replica.home else replica.name, 0)
-                record.metrics[node.name] = {"weight_version": version}
-        wait = self._streams[node.name]
+        sampling = self.resolved.samplings[node.sequences.sampler] if node.sequences.sampler else None
+        lr = self.resolved.lr_at(node.role, step) if isinstance(node, TrainNode) else 0.0
+        request = CallRequest(node, sampling, lr=lr, replicas=replicas, accumulated=accumulated)
+        group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])
+        wait = group.call(request, step, part.share(node.inputs))
 
         def finish() -> None:
             reports, tables = wait()
@@ -137,7 +150,7 @@ class Dispatcher:
             part.columns[value.key] = dict(zip(ids, entries, strict=True))
         if node.state or state:
             self.states[node.name] = record.states[node.name] = state
-        part.metrics[node.name] = context.metrics
+        part.metrics[node.name], part.weights[node.name] = context.metrics, context.weights
         record.events.append(TaskEvent(node.name, step, None, start, time.time()))
 
 

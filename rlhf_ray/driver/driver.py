@@ -23,7 +23,8 @@ from .deployed import DeployedModels
 from .dispatch import Dispatcher
 from .evaluation import Evaluation
 from .pool import WorkerPool
-from .record import StepRecord
+from .record import CarriedRows, StepRecord
+from .rollouts import RolloutDispatcher
 from .scheduler import TaskScheduler
 from .summary import Step
 
@@ -62,13 +63,13 @@ class Driver:
                 stack.callback(pool.close)
             self.deployed = DeployedModels(pool, self._resolved, setup.dataflow, plan, setup.dtype)
             self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them
-            stream = f"{self._resolved.seed}/train"
+            self._carried: CarriedRows | None = None  # likewise
             self._dispatcher = Dispatcher(
                 self._resolved,
                 self._resolved.nodes,
-                stream,
                 setup.take,
                 self.deployed,
+                RolloutDispatcher(setup, self.deployed, f"{self._resolved.seed}/train"),
                 rewards,
                 dict(self._states),
             )
@@ -97,7 +98,8 @@ class Driver:
             now = time.monotonic()
             seconds, self._since = now - self._since, now
             record = self._dispatcher.records.pop(number)
-            self._states = record.states
+            self._states, self._carried = record.states, record.carried
+            self._dispatcher.rollouts.observe(record)
             times = {
                 "step": number,
                 "step_seconds": seconds,
@@ -111,7 +113,7 @@ class Driver:
 
     def evaluate(self) -> dict[str, float]:
         """`eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
-        rows, evaluation = self.setup.eval, Evaluation(self._resolved, self.deployed.tasks)
+        rows, evaluation = self.setup.eval, Evaluation(self._resolved, self.deployed.uncut_tasks())
         if rows is None or evaluation.tasks is None:
             return {}
         size = self.setup.batch_size * max((s.outputs[0].per_row for s in self._resolved.samplers), default=1)
@@ -120,9 +122,9 @@ class Driver:
             dispatcher = Dispatcher(
                 self._resolved,
                 evaluation.nodes,
-                f"{self._resolved.seed}/eval",
                 lambda position: rows.take(range(position, min(position + size, len(rows)))),
                 self.deployed,
+                RolloutDispatcher(self.setup, self.deployed, f"{self._resolved.seed}/eval"),
                 self._dispatcher.rewards,
                 self._states | {BATCH: {"position": 0}},
             )
@@ -144,7 +146,7 @@ class Driver:
         """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder."""
         with self.paused():
             checkpoint.save_checkpoint(
-                Path(path).absolute(), self.deployed, self._dispatcher, self.step, self._states
+                Path(path).absolute(), self.deployed, self._dispatcher, self.step, self._states, self._carried
             )
 
     def restore(self, path: str | os.PathLike) -> None:
@@ -153,6 +155,7 @@ class Driver:
             step, self._states, done = checkpoint.restore_checkpoint(
                 Path(path).absolute(), self.deployed, self._dispatcher
             )
+            self._carried = self._dispatcher.rollouts.carried
             self._schedule({END: step, **done})
 
     def close(self) -> None:
@@ -216,7 +219,7 @@ class Driver:
                     f"The log-probs of {sampler} differ from the trainer's by {gap:.2g} a token, so the weights "
                     "did not arrive in vLLM, or it builds this model differently. Use generation.engine=builtin."
                 )
-            if gap > MAX_LOGPROB_GAP:
+            if gap > MAX_LOGPROB_GAP and not self.deployed.flow.call(sampler).fp8_cache:
                 log.warning(
                     "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
                     "If the engine is vLLM, try generation.engine=builtin.",

@@ -24,7 +24,7 @@ class Evaluation:
         self.nodes: dict[str, Node] = dict(resolved.nodes)
         for node in resolved.samplers:
             self.nodes[node.name] = replace(
-                node, generation=node.generation.but(samples_per_prompt=1), staleness=0
+                node, generation=node.generation.but(samples_per_prompt=1), staleness=0, carry=0
             )
         self._reward = resolved.graph.logs.get("reward")
         self._train = resolved.nodes.get(f"{resolved.lead}_train")

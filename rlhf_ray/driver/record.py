@@ -5,9 +5,8 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import ray
 
 from planner.dataflow.tasks import StreamChunk
@@ -16,9 +15,18 @@ from ..data import Example
 from ..graph.columns import Columns, from_tables, merge_columns, to_table
 from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, Value
 from ..worker.model_worker import TaskReport
+from .backlog import Backlog
+from .drafts import Drafts
 from .events import TaskEvent
 
 FETCH_SECONDS = 600
+
+
+class CarriedRows(NamedTuple):
+    """With partial rollouts, the rows that have begun and are not trained yet, by their places in the stream."""
+
+    backlog: Backlog
+    drafts: Drafts
 
 
 @dataclass
@@ -29,6 +37,7 @@ class SampleStore:
     columns: Columns = field(default_factory=dict)  # those that the driver has
     tables: dict[str, list[ray.ObjectRef]] = field(default_factory=dict)  # those in the object store
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)  # by task
+    weights: dict[str, dict[str, int]] = field(default_factory=dict)  # of those metrics, as in MapContext
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __contains__(self, value: Value) -> bool:
@@ -63,6 +72,11 @@ class StepRecord(SampleStore):
     states: dict[str, dict[str, Any]] = field(default_factory=dict)  # as each map left its own
     events: list[TaskEvent] = field(default_factory=list)
     sent_bytes: int = 0
+    accumulated: dict[str, frozenset[int]] = field(
+        default_factory=dict
+    )  # by train call, the rows it has begun on
+    carried: CarriedRows | None = None  # into the next step
+    weight_versions: list[int] = field(default_factory=list)  # by row, where they differ
     parts: dict[tuple[str, int], SampleStore] = field(
         default_factory=dict
     )  # by each streamed node, and chunk
@@ -114,9 +128,11 @@ class StepRecord(SampleStore):
                 self.tables[key] = [ref for part in parts for ref in part.tables[key]]
             return
         self.columns.update(merge_columns({key: part.columns[key] for key in keys} for part in parts))
-        reported = [(part.metrics[node.name], len(part.columns[keys[0]])) for part in parts]
-        for name in dict.fromkeys(name for metrics, _ in reported for name in metrics):
-            values, counts = zip(
-                *((metrics[name], count) for metrics, count in reported if name in metrics), strict=True
-            )
-            self.metrics.setdefault(node.name, {})[name] = float(np.average(values, weights=counts))
+        found = self.metrics.setdefault(node.name, {})
+        for name in dict.fromkeys(name for part in parts for name in part.metrics[node.name]):
+            having = [part for part in parts if name in part.metrics[node.name]]
+            values = [part.metrics[node.name][name] for part in having]
+            counts = [part.weights[node.name].get(name, len(part.columns[keys[0]])) for part in having]
+            total = sum(value * count for value, count in zip(values, counts, strict=True) if count)
+            mean = total / sum(counts) if any(counts) else float("nan")
+            found[name] = sum(values) if all(type(value) is int for value in values) else mean

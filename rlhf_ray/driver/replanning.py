@@ -2,17 +2,21 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
 
+import pyarrow as pa
+
 from planner.dataflow.graph import Dataflow
+from planner.dataflow.lengths import with_quantiles
 from planner.errors import PlanError
 from planner.geometry.shards import parameter_count
 from planner.plan import Plan
 
 from ..errors import JobError
+from ..experiment.run_lengths import lengths_of
 from .driver import Driver
 from .events import task_seconds
 from .summary import Step
@@ -34,6 +38,7 @@ class Replanner:
     ) -> None:
         self._driver, self._how, self._streaming, self._last_step = driver, how, streaming, last_step
         self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
+        self._samples: deque[pa.Table] = deque(maxlen=WINDOW)
         self._searched_at: dict[str, float] = {}
         self._warm = False
 
@@ -49,6 +54,8 @@ class Replanner:
             "response_tokens": step.metrics.get("response_tokens", 0.0),
         }
         self._recent.append(seen | totals)
+        if step.samples is not None:
+            self._samples.append(step.samples.select(["row", "response_ids"]))
         if len(self._recent) < WINDOW or self._last_step - step.number < WINDOW:
             return False
         typical = {name: median(each.get(name, 0.0) for each in self._recent) for name in self._recent[-1]}
@@ -61,7 +68,7 @@ class Replanner:
     def _search(self, step: int, measured: Mapping[str, float]) -> bool:
         driver, setup, cluster = self._driver, self._driver.setup, self._driver.plan.cluster
         try:
-            flow = with_lengths(setup.dataflow, measured["response_tokens"])
+            flow = with_lengths(setup.dataflow, self._samples)
             flow = with_times(flow, setup.plan_flow(flow, cluster, driver.plan, None), measured)
             now = setup.plan_flow(flow, cluster, driver.plan, None)
             best = setup.plan_flow(flow, cluster, self._how, self._streaming)
@@ -107,14 +114,13 @@ def move_pays_off(now_seconds: float, best_seconds: float, move_seconds: float, 
     return saving >= GAIN * now_seconds and saving * steps_left > PAYBACK * move_seconds
 
 
-def with_lengths(flow: Dataflow, response_tokens: float) -> Dataflow:
-    """The longest response stays as it is, so a plan still has the memory for it."""
-    if not response_tokens:
+def with_lengths(flow: Dataflow, samples: Sequence[pa.Table]) -> Dataflow:
+    """Those of some steps' samples. The limit stays as it is, so a plan still has the memory for it."""
+    if not samples:
         return flow
+    measured = lengths_of(samples)
     calls = (
-        replace(
-            call, work=replace(call.work, response_tokens=min(response_tokens, call.work.max_response_tokens))
-        )
+        replace(call, work=with_quantiles(call.work, *measured)) if call.model else call
         for call in flow.calls
     )
     return replace(flow, calls=tuple(calls))

@@ -39,7 +39,8 @@ def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float
         columns = record.read([response, truncated])
         found["response_tokens"] = mean_of_known(map(len, columns[response.key].values()))
         found["truncation_rate"] = mean_of_known(columns[truncated.key].values())
-        if sampler.staleness and "logprob_gap" in found:  # the trainer's is from weights that have moved on
+        stale = sampler.staleness or sampler.carry
+        if stale and "logprob_gap" in found:  # the trainer's is from weights that have moved on
             found["staleness_gap"] = found["logprob_gap"]
         found |= record.metrics[sampler.name]
         if resolved.trained:
@@ -58,6 +59,8 @@ def step_samples(resolved: ResolvedGraph, record: StepRecord, step: int) -> pa.T
     ids, (responses, truncated, *rewards) = align_samples(record.read(values), values)
     examples = [record.examples[row] for row, _ in ids]
     texts = resolved.decoders[sampler.name].texts(examples, responses)
+    oldest = int(record.metrics[sampler.name]["weight_version"])
+    versions = record.weight_versions or [oldest] * len(record.examples)
     return pa.table(
         {
             "step": pa.array([step] * len(ids), pa.int64()),
@@ -68,8 +71,6 @@ def step_samples(resolved: ResolvedGraph, record: StepRecord, step: int) -> pa.T
             "response_ids": pa.array(responses, pa.list_(pa.int32())),
             "reward": pa.array(rewards[0] if rewards else [None] * len(ids), pa.float64(), from_pandas=True),
             "truncated": truncated,
-            "weight_version": pa.array(
-                [record.metrics[sampler.name]["weight_version"]] * len(ids), pa.int64()
-            ),
+            "weight_version": pa.array([versions[row] for row, _ in ids], pa.int64()),
         }
     )

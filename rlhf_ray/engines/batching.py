@@ -10,7 +10,6 @@ import numpy as np
 from planner.dataflow.workload import WORTH_SHARING
 
 _WORTH_SPLITTING = 0.95  # groups are cut between ranks only to take more than 5% off the slowest
-_PREFILL_COST = 0.1  # of a prompt token, in generated tokens
 
 
 class PrefixGroup(NamedTuple):
@@ -63,29 +62,6 @@ def deal_to_ranks(
             if (seconds := max(sum(map(cost, share)) for share in other)) < slowest:
                 best, slowest = other, seconds * _WORTH_SPLITTING
     return best
-
-
-def generation_share(
-    prompts: Sequence[np.ndarray], samples: int, room: Callable[[np.ndarray], int], parts: int, part: int
-) -> list[tuple[np.ndarray, tuple[int, ...]]]:
-    """One DP replica's prompts, each with the indices of the samples that it draws for it.
-
-    `room` gives a prompt's most new tokens. A group stays whole where it can, since it needs only one prefill.
-    """
-
-    def prompt(prefix_group: PrefixGroup) -> np.ndarray:
-        return prompts[prefix_group.members[0] // samples]
-
-    def cost(prefix_group: PrefixGroup) -> float:
-        return len(prompt(prefix_group)) * _PREFILL_COST + len(prefix_group.members) * max(
-            0, room(prompt(prefix_group))
-        )
-
-    groups = [PrefixGroup(tuple(range(row * samples, (row + 1) * samples))) for row in range(len(prompts))]
-    return [
-        (prompt(prefix_group), prefix_group.members)
-        for prefix_group in deal_to_ranks(groups, cost, parts, divisible=True)[part]
-    ]
 
 
 def packed_batches(

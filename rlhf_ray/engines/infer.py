@@ -1,5 +1,7 @@
 """Inference: log-probs, values or scores of given sequences."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
@@ -21,11 +23,12 @@ def infer(
     placement: Placement,
     *,
     base_only: bool = False,
+    replicas: Sequence[int] | None = None,
 ) -> dict[int, np.ndarray]:
     """By sequence index: float32 [trained tokens], or raw logits [labels] for scores.
 
     Every rank of the mesh gets the whole batch. One rank of each DP replica gives that replica's share, and
-    the others give nothing. `base_only` leaves out the LoRA adapters.
+    the others give nothing. `base_only` leaves out the LoRA adapters. With `replicas`, only those DP replicas run.
     """
     spec, mesh = replica.spec, replica.mesh
     if (output == "logprobs") == bool(spec.shape.labels):
@@ -34,7 +37,8 @@ def infer(
         raise JobError(f"{spec.path} scores whole sequences only, so it cannot be a critic. Give a decoder.")
     replica.onload()
     options = ForwardOptions(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
-    batches, pipe, finished = MicroBatches(replica, sequences, placement), PipelineChannel(mesh), []
+    batches = MicroBatches(replica, sequences, placement, replicas=replicas)
+    pipe, finished = PipelineChannel(mesh), []
     for number in range(len(batches)):
         batch = batches[number]
         _, result, _ = batch.forward(pipe, options)

@@ -35,10 +35,11 @@ class SamplingParams:
 @dataclass(frozen=True)
 class Response:
     index: int  # prompt index * samples per prompt + sample index
-    tokens: np.ndarray  # int32 [new], with its stop id if it drew one
+    tokens: np.ndarray  # int32 [new], with its stop id if it drew one; without those it was resumed from
     logprobs: np.ndarray  # float32 [new]
     kept: np.ndarray | None  # int32 [new], how many tokens top-k and top-p left; None when both are off
     truncated: bool
+    finished: bool = True  # otherwise it was paused, and any engine can go on with it
 
 
 @dataclass(frozen=True)

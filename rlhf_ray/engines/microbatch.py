@@ -133,7 +133,9 @@ class MicroBatches:
         placement: Placement,
         needed: np.ndarray | None = None,
         whole_groups: bool = False,
+        replicas: Sequence[int] | None = None,
     ) -> None:
+        """`replicas` are the DP replicas that share the work, if not all do."""
         shape, dp, packs = replica.spec.shape, replica.mesh.dp, replica.backend.packs_sequences
         self.replica, self.sequences = replica, sequences
         self.inputs = [_input(replica, *pair) for pair in zip(sequences.tokens, sequences.mask, strict=True)]
@@ -150,7 +152,10 @@ class MicroBatches:
             pairs -= (len(prefix_group.members) - 1) * prefix_group.prefix**2
             return prefix_group.tokens(lengths) + pairs / (12 * shape.hidden)
 
-        shares = batching.deal_to_ranks(groups, cost, dp.size, not whole_groups)
+        ranks = replicas or range(dp.size)
+        shares = dict(
+            zip(ranks, batching.deal_to_ranks(groups, cost, len(ranks), not whole_groups), strict=True)
+        )
         cut = batching.packed_batches if packs else batching.padded_batches
         batches = {
             rank: cut(shares[rank], lengths, placement.micro_batch_tokens, not whole_groups)

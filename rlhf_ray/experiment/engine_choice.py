@@ -40,6 +40,10 @@ def choose_engines(
         problem = _job_problem(node, flow, cluster.hardware.kind)
         if asked == "vllm" and problem:
             raise JobError(f"generation.engine is vllm, but {problem}. Change that, or use engine: builtin.")
+        if node.generation.kv_cache_dtype == "fp8":
+            if problem:
+                raise JobError(f"generation.kv_cache_dtype is fp8, which needs vLLM, but {problem}.")
+            asked = "vllm"
         if asked != "auto":
             found[node.name] = EngineChoice(asked, "the job asks for it")
             continue
@@ -62,13 +66,14 @@ def with_engines(flow: Dataflow, choices: Mapping[str, EngineChoice]) -> Dataflo
 
 def require_installed(resolved: ResolvedGraph, kind: str | None = None) -> None:
     """A job can be planned for vLLM anywhere, but it runs only where vLLM does."""
-    if any(node.generation.engine == "vllm" for node in resolved.samplers) and (
-        problem := install_problem(kind)
-    ):
-        raise JobError(
-            f"generation.engine is vllm, but {problem}. For GPUs, run `{INSTALL}` in a clone of "
-            "rlhf-ray, on every node. Or use engine: builtin."
-        )
+    for given in (node.generation for node in resolved.samplers):
+        fp8 = given.kv_cache_dtype == "fp8"
+        if (fp8 or given.engine == "vllm") and (problem := install_problem(kind)):
+            asked = "kv_cache_dtype is fp8" if fp8 else "engine is vllm"
+            raise JobError(
+                f"generation.{asked}, but {problem}. For GPUs, run `{INSTALL}` in a clone of rlhf-ray, on every "
+                f"node. Or {'leave that key out' if fp8 else 'use engine: builtin'}."
+            )
 
 
 @cache

@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from planner.dataflow import graph as flow
+from planner.dataflow.lengths import with_quantiles
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
@@ -38,6 +39,8 @@ class TokenLengths:
     response: float | None  # None where only `max_new_tokens` bounds it
     max_response: int | None
     common: int  # with which all prompts start
+    quantiles: flow.Quantiles = ()  # of responses, in place of their mean
+    correlation: float = 0.0  # of their lengths within a group
 
 
 class CheckedModels(NamedTuple):
@@ -67,6 +70,13 @@ class ResolvedGraph:
             raise JobError("The graph calls no model: add a generate, infer or train call.")
         self.trained = [node.role for node in self.nodes.values() if isinstance(node, TrainNode)]
         self.samplers = [node for node in self.nodes.values() if isinstance(node, GenerateNode)]
+        self.partial_sampler = next((node for node in self.samplers if node.carry), None)
+        for node in self.samplers:
+            if self.partial_sampler not in (None, node) and (node.carry or node.staleness):
+                raise JobError(
+                    f"{node.name} answers the rows that the partial rollouts of another call complete, so it can "
+                    "have neither partial_rollouts nor max_staleness."
+                )
         # The model whose tokenizer reads the data, and whose metrics need no prefix.
         self.lead = "actor" if "actor" in used else [*self.trained, *self.models][0]
 
@@ -207,26 +217,37 @@ class ResolvedGraph:
         for node in self.nodes.values():
             inputs = tuple(dict.fromkeys(value.key for value in node.inputs))
             outputs = tuple(value.key for value in node.outputs)
+            picker = self.partial_sampler
+            if picker and node is not picker and set(inputs) & set(source):  # it picks the step's rows
+                inputs = tuple(dict.fromkeys([*inputs, picker.outputs[0].key]))
+            call = flow.Call(node.name, "map", None, inputs, outputs)
             if isinstance(node, MapNode):
                 work = flow.CallWorkload(seconds=reward_seconds * (node.name in self.graph.reward_functions))
-                calls.append(
-                    flow.Call(
-                        node.name, "map", None, inputs, outputs, work, per_sample=node.scope == "sample"
-                    )
+                call = replace(
+                    call, work=work, per_sample=node.scope == "sample", per_group=node.scope == "group"
                 )
-                continue
-            kind: flow.CallKind = {GenerateNode: "generate", InferNode: "infer", TrainNode: "train"}[
-                type(node)
-            ]  # type: ignore[assignment]
-            work = self._work(node, rows, lengths)
-            staleness = node.staleness if isinstance(node, GenerateNode) else 0
-            base_only = isinstance(node, InferNode) and node.base_only
-            calls.append(flow.Call(node.name, kind, node.role, inputs, outputs, work, staleness, base_only))
+            else:
+                call = self._placed(
+                    replace(call, model=node.role, work=self._work(node, rows, lengths)), node
+                )
+            calls.append(call)
         models = {
             role: flow.DataflowModel(self.outline(role).shape, model.follows)
             for role, model in self.models.items()
         }
         return flow.Dataflow(models, tuple(calls))
+
+    def _placed(self, call: flow.Call, node: GenerateNode | InferNode | TrainNode) -> flow.Call:
+        if isinstance(node, GenerateNode):
+            work, fp8 = replace(call.work, slices=node.carry + 1), node.generation.kv_cache_dtype == "fp8"
+            return replace(call, kind="generate", work=work, staleness=node.staleness, fp8_cache=fp8)
+        if isinstance(node, TrainNode):  # the load-balancing loss cannot be scaled afterwards with the rest
+            balances = self.models[node.role].config.balance_coef or self.outline(node.role).balance_coef
+            return replace(call, kind="train", per_group=not balances)
+        stale = any(each.role == node.role and (each.staleness or each.carry) for each in self.samplers)
+        train = self.nodes.get(f"{node.role}_train")
+        corrects = stale and isinstance(train, TrainNode) and train.arguments.get("old") == node.outputs[0]
+        return replace(call, kind="infer", base_only=node.base_only, off_policy=corrects)
 
     def _work(
         self, node: GenerateNode | InferNode | TrainNode, rows: int, lengths: TokenLengths
@@ -242,7 +263,9 @@ class ResolvedGraph:
         )
         response = lengths.response or most
         sizes = lengths.prompt, response, lengths.max_prompt, most
-        return flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
+        work = flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
+        work = replace(work, correlation=lengths.correlation)
+        return with_quantiles(work, lengths.quantiles, lengths.correlation) if lengths.quantiles else work
 
     def outline(self, role: str) -> ModelSpec:
         """Until a model's files are needed anyway, a well-known one is taken by its name, with no download."""

@@ -3,18 +3,18 @@
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 
-from planner.dataflow.graph import Dataflow
+from planner.dataflow.graph import Dataflow, Quantiles
 from planner.hardware.cluster import Cluster
 from planner.pins import parse_pins
 from planner.plan import Plan
-from planner.search.planning import make_plan
+from planner.search.planning import PLAN_KINDS, make_plan
 
 from .. import data as datasets
 from .. import settings
@@ -26,6 +26,7 @@ from ..errors import JobError
 from ..util.imports import without_collections
 from . import engine_choice
 from .resolved_graph import CheckedModels, ResolvedGraph, TokenLengths
+from .run_lengths import lengths_in_folder
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,7 @@ class ExperimentSetup:
         self, cluster: Cluster | None = None, how: PlanRequest = "search", streaming: bool | None = None
     ) -> Plan:
         """As `Experiment.plan`."""
-        if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in ("search", "symmetric")):
+        if isinstance(how, os.PathLike) or (isinstance(how, str) and how not in PLAN_KINDS):
             how = Plan.load(os.fspath(how))
         if cluster is None and isinstance(how, Plan):
             return self.plan_flow(self.dataflow, how.cluster, how, streaming)
@@ -110,17 +111,31 @@ class ExperimentSetup:
 
     @cached_property
     def dataflow(self) -> Dataflow:
+        return self.resolved.dataflow(self.batch_size, self.lengths, self._workload.reward_seconds)
+
+    @cached_property
+    def lengths(self) -> TokenLengths:
+        """Those to plan for."""
         given, generates = self._workload, bool(self.resolved.samplers)
         prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
-        response: tuple[float | None, int | None] = (given.new_tokens, given.new_tokens)
-        common = 0
+        response: tuple[float | None, int | None] = (None, None)
+        quantiles: Quantiles = ()
+        common, correlation = 0, 0.0
         if not given.prompt_tokens:
             found = self.train.lengths
             prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
-        if not given.new_tokens and not generates:
+        if isinstance(given.new_tokens, str):
+            quantiles, correlation = lengths_in_folder(given.new_tokens)
+        elif isinstance(given.new_tokens, dict):
+            quantiles = tuple(given.new_tokens.items())
+        elif given.new_tokens:
+            response = given.new_tokens, given.new_tokens
+        elif not generates:
             response = self.train.lengths.trained_mean, self.train.lengths.trained_max
-        lengths = TokenLengths(*prompt, *response, common)
-        return self.resolved.dataflow(self.batch_size, lengths, given.reward_seconds)
+        if quantiles and not generates:
+            response = None, math.ceil(quantiles[-1][1])
+        correlation = correlation if given.group_correlation is None else given.group_correlation
+        return TokenLengths(*prompt, *response, common, quantiles, correlation)
 
     @cached_property
     def train(self) -> Dataset:
@@ -144,13 +159,21 @@ class ExperimentSetup:
             return self._steps
         return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
 
+    def rows_left(self, position: int) -> int | None:
+        """In the stream, if it has an end that lies ahead."""
+        return left if (left := (self._last_row or 0) - position) > 0 else None
+
     def take(self, position: int) -> list[Example]:
         """Batches run on across epochs. Only the last batch of the last epoch may be short."""
-        left = (self._last_row or 0) - position
-        count = min(self.batch_size, left) if left > 0 else self.batch_size
+        count = min(self.batch_size, self.rows_left(position) or self.batch_size)
+        return self.examples_at(range(position, position + count))
+
+    def examples_at(self, positions: Sequence[int]) -> list[Example]:
+        """The rows at those places of the stream, which rise."""
         shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
-        rows: np.ndarray = datasets.rows_at(position, count, len(self.train), self.resolved.seed, shuffle)
-        return self.train.take(rows)
+        first, count = positions[0], positions[-1] - positions[0] + 1
+        rows: np.ndarray = datasets.rows_at(first, count, len(self.train), self.resolved.seed, shuffle)
+        return self.train.take(rows[np.asarray(positions) - first])
 
     def check(self) -> None:
         """Finds all that can be wrong with the data and the models' files."""

@@ -269,7 +269,8 @@ class ModelHandle:
             prompts: `graph.prompts`.
             generation: Settings as under `generation` in a job file.
             samples: Short for the setting `samples_per_prompt`.
-            max_staleness: By how many steps the weights that generate may lag behind training.
+            max_staleness: By how many steps the weights that generate may lag behind training. With
+                `partial_rollouts` they do not lag, and it is the most steps that a trained token may be old.
             label: Tells two such calls apart, as `<role>_<label>_gen`.
             **changes: Settings that replace those of `generation`, such as `temperature=0`.
 
@@ -288,12 +289,18 @@ class ModelHandle:
         if samples is not None:
             changes["samples_per_prompt"] = samples
         config = settings.parse_settings(settings.Generation, generation or {}, "generation").but(**changes)
+        if config.partial_rollouts and max_staleness < 1:
+            raise JobError(
+                "generation.partial_rollouts needs algorithm.max_staleness of 1 or more: the most steps that a "
+                "trained token may be old."
+            )
         node = GenerateNode(
             self.graph.definition.call_name(self.role, "gen", label),
             self.role,
             prompts.tokens,
             config,
-            max_staleness,
+            staleness=0 if config.partial_rollouts else max_staleness,
+            carry=max_staleness if config.partial_rollouts else 0,
         )
         self.graph.definition.nodes[node.name] = node
         tokens, trained, response, logprobs, kept, truncated = node.outputs

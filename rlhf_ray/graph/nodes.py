@@ -56,7 +56,8 @@ class GenerateNode:
     role: str
     prompts: Value
     generation: Generation
-    staleness: int
+    staleness: int  # steps by which its weights lag
+    carry: int = 0  # with partial rollouts: the most steps into which an unfinished sample goes on
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -122,7 +123,10 @@ class MapContext:
     decoders: Mapping[str, ResponseDecoder]  # by generate call
     rewards: Mapping[str, RewardScorer]  # by node
     state: dict[str, Any]  # carried from step to step
-    metrics: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(
+        default_factory=dict
+    )  # over chunks, an int is summed and a float averaged
+    weights: dict[str, int] = field(default_factory=dict)  # of a metric that is not a mean over all samples
 
 
 @dataclass(frozen=True)

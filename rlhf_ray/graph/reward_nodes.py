@@ -33,7 +33,7 @@ def add_rewards(graph: GraphDefinition, rollout: ScoredRollout, given: Sequence[
     names = [name for name, _ in parts]
     compute = partial(_total, names, [config.weight for config in configs], log)
     inputs = [value for _, values in parts for value in values]
-    (total,) = graph.add_map("reward", compute, inputs, scope="batch")
+    (total,) = graph.add_map("reward", compute, inputs, scope="group")
     if log:
         graph.logs["reward"] = total
     return total
@@ -121,7 +121,7 @@ def _total(
     if log:
         context.metrics["reward_failures"] = int(np.sum(failed))
     if log and len(names) > 1:
-        context.metrics.update(
-            {f"reward/{name}": mean_of_known(part) for name, part in zip(names, scores, strict=True)}
-        )
+        for name, part in zip(names, scores, strict=True):
+            context.metrics[f"reward/{name}"] = mean_of_known(part)
+            context.weights[f"reward/{name}"] = int((~np.isnan(part)).sum())
     return [scorers.combine_scores(scores, failed, weights).tolist()]

@@ -12,7 +12,7 @@ import numpy as np
 
 from planner.dataflow import tasks
 from planner.dataflow.graph import Call, Dataflow
-from planner.dataflow.workload import longest_lengths
+from planner.dataflow.lengths import longest_lengths
 from planner.estimator.call_time import rank_sequences, update_count
 from planner.plan import Plan
 
@@ -60,7 +60,8 @@ class RehearsalScript:
     @cached_property
     def order(self) -> list[tasks.Task]:
         """The tasks that take devices, in one of the orders in which the driver may send them."""
-        graph = tasks.lower_to_tasks(replace(self.flow, chunks=1), self.plan.calls)
+        whole = {name: replace(at, tail_replicas=0) for name, at in self.plan.calls.items()}
+        graph = tasks.lower_to_tasks(replace(self.flow.uncut(), chunks=1), whole)
         later: dict[str, list[str]] = {}
         same_step = nx.DiGraph((source, target) for source, target, lag in graph.edges(data="lag") if not lag)
         for name, task in graph.nodes(data="task"):

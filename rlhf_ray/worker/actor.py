@@ -74,7 +74,7 @@ class Worker(ModelWorker):
     def call(self, request: calls.CallRequest, *tables: pa.Table) -> Iterator[TaskReport | pa.Table]:
         """For each chunk a report and then, if it has one, a table."""
         start = time.time()
-        columns = from_tables(tables, [value.key for value in request.node.inputs])
+        columns = from_tables(tables, request.keys)
         for metrics, results in self.run(request, columns):
             table, end = to_table(results) if results else None, self._now()
             yield TaskReport(self.number, start, end, table is not None, metrics)

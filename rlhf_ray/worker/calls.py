@@ -1,16 +1,16 @@
 """What a worker does for one call: from columns to an engine's arguments, and back."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from planner.dataflow.streaming import finished_share
 from planner.geometry.layout import Placement
 
+from ..engines.generation.queue import GenerationRound
 from ..engines.infer import infer as run_forward
 from ..engines.messages import Objective, Outputs, Response, SamplingParams, TokenBatch
 from ..engines.replica import Replica
@@ -19,10 +19,12 @@ from ..graph.columns import Columns, align_samples, collate, mean_of_known
 from ..graph.nodes import GenerateNode, InferNode, SampleId, TrainNode, Value
 from ..models.devices import upload
 
-# An engine on one rank: responses as they end, given prompts, samples per prompt and each sample's key.
-GenerateFunction = Callable[[Sequence[np.ndarray], int, np.ndarray, SamplingParams], Iterator[Response]]
+# An engine on one rank: responses as they end, given prompts, samples per prompt, each sample's key, the
+# sampling and a `round`.
+GenerateFunction = Callable[..., Iterator[Response]]
 
 GAP_ROWS = 2
+RESUMED_FIELDS = ("response", "logprobs", "kept")  # what a generate call needs of a sample that it resumes
 
 
 @dataclass(frozen=True)
@@ -34,40 +36,58 @@ class CallRequest:
     stream: str = ""  # names the random stream: the seed, and training or evaluation
     position: int = 0  # of the batch's first row in that stream
     lr: float = 0.0
-    chunks: int = 1  # in which a generate call returns its responses
+    chunk_shares: tuple[float, ...] = ()  # of a generate call's samples, after which it returns a chunk early
+    round: GenerationRound = field(default_factory=GenerationRound)  # of a generate call, without its samples
+    replicas: tuple[int, ...] | None = None  # the DP replicas that run it, if not all do
+    accumulated: frozenset[int] = (
+        frozenset()
+    )  # rows that train ahead of their update: now if `replicas`, or earlier
+
+    @property
+    def keys(self) -> list[str]:
+        """Of the columns that it reads."""
+        node, values = self.node, list(self.node.inputs)
+        if isinstance(node, GenerateNode):
+            values += map(node.output, ("budget", *RESUMED_FIELDS))
+        return [value.key for value in values]
 
 
 def run_generate(
     draw: GenerateFunction, request: CallRequest, columns: Columns, share: float
 ) -> Iterator[Columns]:
-    """Yields every chunk, empty or not. `share` is how much of the batch this rank returns, roughly."""
+    """Yields every chunk, empty or not. `share` is how much of the batch this rank returns, roughly.
+
+    If `columns` has budgets, only those samples run, each from the tokens that it has there.
+    """
     node = request.node
     assert isinstance(node, GenerateNode) and request.sampling
-    ids, (prompts,) = align_samples(columns, [node.prompts])
-    samples = node.generation.samples_per_prompt
-    keys = sample_keys(f"{request.stream}/{node.name}", [request.position + row for row, _ in ids], samples)
-    quotas = [
-        finished_share(chunk, request.chunks) * share * len(keys) for chunk in range(request.chunks - 1)
-    ]
-    if not share:  # the driver waits for every rank's chunk, and must not wait for those of a mere helper
-        yield from ({} for _ in quotas)
-        quotas = []
-    results: Columns = {}
-    for count, response in enumerate(draw(prompts, samples, keys, request.sampling), 1):
+    ids, (prompts,) = align_samples({node.prompts.key: {}} | columns, [node.prompts])
+    samples, places = node.generation.samples_per_prompt, {row: place for place, (row, _) in enumerate(ids)}
+    keys = sample_keys(f"{request.stream}/{node.name}", [request.position + row for row in places], samples)
+
+    def by_index(name: str) -> dict[int, Any]:
+        column = columns.get(node.output(name).key, {})
+        return {places[row] * samples + sample: entry for (row, sample), entry in column.items()}
+
+    earlier, budgets = {name: by_index(name) for name in RESUMED_FIELDS}, by_index("budget") or None
+    round = replace(request.round, budgets=budgets, drawn=earlier["response"])
+    # The driver waits for every rank's chunk, and must not wait for those of a mere helper.
+    quotas = [int(each * share * len(budgets or keys)) for each in request.chunk_shares]
+    yield from ({} for quota in quotas if not quota)
+    quotas, results = list(filter(None, quotas)), Columns()
+    for count, response in enumerate(draw(prompts, samples, keys, request.sampling, round=round), 1):
         row, sample = divmod(response.index, samples)
-        tokens = np.concatenate([prompts[row], response.tokens])
-        fields = {
-            "tokens": tokens,
-            "trained": np.arange(len(tokens)) >= len(prompts[row]),
-            "response": response.tokens,
-            "logprobs": response.logprobs,
-            "kept": response.kept,
-            "truncated": response.truncated,
-        }
+        fields: dict[str, Any] = {"truncated": response.truncated, "finished": response.finished}
+        for name, new in zip(
+            RESUMED_FIELDS, (response.tokens, response.logprobs, response.kept), strict=True
+        ):
+            if new is not None:
+                fields[name] = np.concatenate([earlier[name].get(response.index, new[:0]), new])
+        fields["tokens"] = np.concatenate([prompts[row], fields["response"]])
+        fields["trained"] = np.arange(len(fields["tokens"])) >= len(prompts[row])
         for name, entry in fields.items():
-            if entry is not None:
-                results.setdefault(node.output(name).key, {})[ids[row][0], sample] = entry
-        if quotas and count >= quotas[0]:
+            results.setdefault(node.output(name).key, {})[ids[row][0], sample] = entry
+        while quotas and count >= quotas[0]:
             yield results
             results, quotas = {}, quotas[1:]
     yield from [results, *({} for _ in quotas)]
@@ -83,7 +103,7 @@ def sampler_gap(
     node = request.node
     assert isinstance(node, GenerateNode)
     fields = [drawn.get(node.output(name).key, {}) for name in ("tokens", "trained", "logprobs", "kept")]
-    mine = {id: [field.get(id) for field in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
+    mine = {id: [each.get(id) for each in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
     probes = sorted(item for part in replica.mesh.all.gather_objects(mine) for item in part.items())
     tokens, trained, logprobs, kept = zip(*(entries for _, entries in probes), strict=True)
     sequences = TokenBatch(
@@ -103,7 +123,9 @@ def run_infer(replica: Replica, placement: Placement, request: CallRequest, colu
     assert isinstance(node, InferNode)
     ids, entries = align_samples(columns, node.inputs)
     sequences = _sequences(request, ids, dict(zip(node.inputs, entries, strict=True)))
-    outputs = run_forward(replica, sequences, node.output, placement, base_only=node.base_only)
+    outputs = run_forward(
+        replica, sequences, node.output, placement, base_only=node.base_only, replicas=request.replicas
+    )
     return {node.outputs[0].key: {ids[index]: output for index, output in outputs.items()}} if outputs else {}
 
 
@@ -112,16 +134,26 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     node = request.node
     assert isinstance(node, TrainNode)
     ids, entries = align_samples(columns, node.inputs)
-    updates = []
-    for members in split_minibatches(ids, node.minibatches, split_groups=node.unit != "group") * node.epochs:
+    early = np.array([row in request.accumulated for row, _ in ids])
+
+    def minibatch(members: np.ndarray) -> tuple[TokenBatch, Objective]:
         inputs = {
             value: [column[i] for i in members] for value, column in zip(node.inputs, entries, strict=True)
         }
-        sequences = _sequences(request, [ids[i] for i in members], inputs)
-        objective = _objective(node, inputs)
-        if objective.needed is not None and not objective.needed.any():
-            objective = replace(objective, needed=np.arange(len(members)) == 0)  # so that there are metrics
-        updates.append(trainer.update(sequences, objective, request.lr))
+        return _sequences(request, [ids[i] for i in members], inputs), _objective(node, inputs)
+
+    if request.replicas:
+        trainer.accumulate(*minibatch(np.flatnonzero(early)), request.replicas)
+        return {}
+    updates: list[dict[str, float]] = []
+    for members in split_minibatches(ids, node.minibatches, split_groups=node.unit != "group") * node.epochs:
+        sequences, objective = minibatch(members)
+        needed = np.ones(len(members), bool) if objective.needed is None else objective.needed
+        if not needed.any():
+            needed = np.arange(len(members)) == 0  # so that there are metrics
+        elif not updates:
+            needed = needed & ~early[members]
+        updates.append(trainer.update(sequences, replace(objective, needed=needed), request.lr))
     metrics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
     for name in ("skipped", "nonfinite"):
         metrics[f"{name}_updates"] = round(metrics.pop(name) * len(updates))

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -113,23 +113,21 @@ class ModelWorker:
         node = request.node
         placement, copy = self._deployment.placements[node.name], self._deployment.replicas[node.name]
         self._vllm.make_room(keep=copy.name)
+        request = replace(request, round=replace(request.round, store=self._world.store))
+        replicas = request.round.replicas or copy.layout.dp
         if copy.engine == "vllm":
             leads = copy.layout.coordinates(copy.devices.index(self.number)).tp == 0
             draw = partial(self._vllm[copy.name].generate, replica=copy)
-            yield from (
-                ({}, chunk) for chunk in calls.run_generate(draw, request, columns, leads / copy.layout.dp)
-            )
+            yield from (({}, chunk) for chunk in calls.run_generate(draw, request, columns, leads / replicas))
             return
         replica, metrics, results = self._replicas[copy.name], {}, {}
-        replica.onload()
         if isinstance(node, TrainNode):
-            self._trainers[node.role].onload()
             metrics = calls.run_train(self._trainers[node.role], request, columns)
         elif isinstance(node, GenerateNode):
             draw, drawn = partial(builtin.generate, replica, placement=placement), []
-            for results in calls.run_generate(draw, request, columns, replica.mesh.reports / copy.layout.dp):
+            for results in calls.run_generate(draw, request, columns, replica.mesh.reports / replicas):
                 drawn.append(results)
-                if len(drawn) < request.chunks:
+                if len(drawn) <= len(request.chunk_shares):
                     yield {}, results
             if node.staleness:
                 metrics = calls.sampler_gap(replica, placement, request, merge_columns(drawn))

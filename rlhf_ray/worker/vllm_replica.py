@@ -20,8 +20,7 @@ from planner.dataflow import tasks
 from planner.engines import vllm
 from planner.hardware.cluster import format_devices
 
-from ..engines.batching import generation_share
-from ..engines.generation.protocol import GenerationRequest
+from ..engines.generation.queue import GenerationRound, ReplicaShare
 from ..engines.messages import Response, SamplingParams
 from ..engines.vllm.engine import VllmEngine, VllmSettings
 from ..engines.vllm.weights import send_weights
@@ -68,6 +67,7 @@ class VllmReplica:
         samples: int,
         keys: np.ndarray,
         sampling: SamplingParams,
+        round: GenerationRound,
         replica: tasks.ReplicaSpec,
     ) -> Iterator[Response]:
         """As `builtin.generate`: every worker exhausts the iterator, and the first yields its replica's share."""
@@ -76,15 +76,13 @@ class VllmReplica:
             if self._leads:
                 layout = replica.layout
                 number = layout.coordinates(replica.devices.index(self.devices[0])).dp
-                share = generation_share(
-                    prompts, samples, lambda _: sampling.max_new_tokens, layout.dp, number
+                share = ReplicaShare(prompts, samples, keys, sampling, round, layout.dp, number)
+                yield from share.draw(
+                    lambda requests: self._get(self._actor.turn.remote(requests)),
+                    lambda: self._get(self._actor.withdraw.remote()),
                 )
-                requests = [
-                    GenerationRequest(prompt, ids, [int(keys[n]) for n in ids], sampling)
-                    for prompt, ids in share
-                ]
-                for ended in self._actor.generate.remote(requests):
-                    yield from self._get(ended)
+                if number >= round.resuming:
+                    self._get(self._actor.end_call.remote())
 
     def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:
         self._take_device()

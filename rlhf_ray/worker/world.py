@@ -55,6 +55,7 @@ class ProcessWorld:
         # for each group, and those outside a gloo group would wait forever for the members, which do not.
         backend = "gloo" if self.device.type == "cpu" else "nccl"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+        self.store = store  # which also holds the queues of generate calls
 
     def connect(self) -> None:
         """NCCL wants all ranks in a group's first call, and transfers involve only some."""

@@ -5,7 +5,7 @@ import torch
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation import cuda_graphs
 from rlhf_ray.engines.generation.builtin import BuiltinEngine, generate
-from rlhf_ray.engines.generation.protocol import GenerationRequest, run_to_end
+from rlhf_ray.engines.generation.protocol import EngineSession, GenerationRequest
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.sampling import sample_tokens
@@ -118,7 +118,7 @@ def test_a_preempted_sample_resumes_with_the_same_tokens(model, family):
     ]
     for cache_tokens in (1000, 240):
         engine = BuiltinEngine(replica, max_samples=6, max_tokens=105, cache_tokens=cache_tokens)
-        found.append({one.index: one for ended in run_to_end(engine, requests) for one in ended})
+        found.append({one.index: one for one in EngineSession(engine).turn(requests, 10**6)})
         assert (engine.scheduler.preemptions > 0) == (cache_tokens == 240)
     for index, expected in found[0].items():
         assert found[1][index].tokens.tolist() == expected.tokens.tolist()

@@ -5,8 +5,9 @@ import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo, shape
 from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel
-from planner.dataflow.workload import length_distribution, pack_micro_batches
-from planner.engines.paging import concurrent_samples, worst_case_tokens
+from planner.dataflow.workload import pack_micro_batches
+from planner.engines.paging import worst_case_tokens
+from planner.engines.rollouts import concurrent_samples
 from planner.estimator.call_time import call_seconds
 from planner.estimator.machine import Machine
 from planner.geometry.layout import Layout, Placement
@@ -92,8 +93,6 @@ def test_a_small_cache_decodes_in_waves():
 def test_a_long_tail_is_slower_than_its_mean_and_faster_than_its_limit():
     tail = seconds("generate", work=replace(WORK, max_response_tokens=4096))
     assert 2 * seconds("generate") < tail < seconds("generate", work=fixed_work(64, 512, 4096))
-    spread = length_distribution(512, 4096)
-    assert sum(spread.surviving(token + 0.5) for token in range(4096)) == pytest.approx(512, rel=0.001)
 
 
 def test_a_prompt_counts_once_for_each_micro_batch_that_holds_part_of_its_group():
@@ -176,7 +175,7 @@ def test_cpu_workers_share_the_cores_that_the_plan_uses():
 def test_a_paged_cache_holds_more_samples_than_their_worst_case():
     work = CallWorkload(64, 8, 512, 200, 512, 4000)  # most responses end long before the limit
     assert worst_case_tokens(LLAMA_8B, work, 16) == 2 * (512 + 8 * 4000)
-    assert 200 < concurrent_samples(LLAMA_8B, work, 512, 100_000) < 100_000 / 200
+    assert 100_000 / 400 < concurrent_samples(LLAMA_8B, work, 512, 100_000) <= 512
     assert concurrent_samples(replace(LLAMA_8B, splittable=False), work, 512, 100_000) == 100_000 // 4512
 
 

@@ -68,7 +68,7 @@ def respond(path, stock):
         engine.update()
     engine._llm.apply_model(repack_experts)
     requests = [GenerationRequest(np.array(PROMPT), [0, 1], [10, 20], SamplingParams(12, temperature=0.7))]
-    return [each for ended in engine.generate(requests) for each in ended]
+    return engine.turn(requests)
 
 
 @pytest.mark.parametrize("family, stock", [*((family, False) for family in tiny.FAMILIES), ("qwen2", True)])

@@ -1,24 +1,30 @@
 """The built-in generation engine: a scheduler, a block allocator and a model runner."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks
 from planner.geometry.layout import Placement
 
-from ..batching import generation_share
+from ..mesh import Mesh
 from ..messages import Response, SamplingParams
 from ..replica import Replica
 from .blocks import BlockAllocator
-from .protocol import GenerationRequest, SampledToken, check_request, run_to_end
+from .protocol import EngineSession, GenerationRequest, SampledToken, check_request
+from .queue import GenerationRound, QueueAnswer, ReplicaShare
 from .runner import ModelRunner
 from .samples import samples_of
 from .scheduler import BatchScheduler, ScheduledBatch
 from .stock import StockEngine
+
+TURN_TOKENS = 4  # that each sample draws between two looks at the queue
 
 
 class BuiltinEngine:
@@ -95,6 +101,7 @@ def generate(
     keys: np.ndarray,
     sampling: SamplingParams,
     placement: Placement,
+    round: GenerationRound | None = None,
 ) -> Iterator[Response]:
     """Yields responses as they end. A sample's tokens depend on its key, its prompt and the weights alone.
 
@@ -107,34 +114,60 @@ def generate(
     for prompt in prompts:
         replica.check_tokens(prompt)
 
-    def room(prompt: np.ndarray) -> int:
-        return min(sampling.max_new_tokens, last - len(prompt))
-
-    share = generation_share(prompts, samples, room, mesh.dp.size, mesh.dp.rank)
-    if not share:
+    share = ReplicaShare(
+        prompts, samples, keys, sampling, round or GenerationRound(), mesh.dp.size, mesh.dp.rank
+    )
+    if not (requests := share.possible):
         return
-    count = sum(len(members) for _, members in share)
-    longest = max(len(prompt) + room(prompt) for prompt, _ in share)
-    engine: BuiltinEngine | StockEngine
-    if replica.spec.shape.splittable:
-        worst = BLOCK_TOKENS * sum(group_blocks(len(one), room(one), len(members)) for one, members in share)
-        engine = BuiltinEngine(
-            replica,
-            max_samples=count,
-            max_tokens=longest,
-            cache_tokens=min(worst, placement.kv_cache_tokens or worst),
-            prefill_tokens=placement.micro_batch_tokens,
-            sampling=sampling,
-        )
-    else:
-        engine = StockEngine(
+    with closing(_engine_for(replica, requests, last, placement)) as engine:
+        session, relay = EngineSession(engine), _QueueRelay(mesh)
+        turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size)
+        yield from (ended for ended in share.draw(turn, session.withdraw, relay.agree) if mesh.reports)
+        relay.drain()
+
+
+def _engine_for(
+    replica: Replica, requests: Sequence[GenerationRequest], last: int, placement: Placement
+) -> BuiltinEngine | StockEngine:
+    count = sum(len(request.ids) for request in requests)
+    longest = max(len(request.prompt) + request.room(last) for request in requests)
+    if not replica.spec.shape.splittable:
+        return StockEngine(
             replica, max(1, (placement.kv_cache_tokens or count * longest) // longest), longest
         )
-    requests = [
-        GenerationRequest(prompt, members, [int(keys[n]) for n in members], sampling)
-        for prompt, members in share
-    ]
-    with closing(engine):
-        for ended in run_to_end(engine, requests):
-            if mesh.reports:
-                yield from ended
+    worst = BLOCK_TOKENS * sum(
+        group_blocks(len(one.prompt), one.room(last), len(one.ids)) for one in requests
+    )
+    return BuiltinEngine(
+        replica,
+        max_samples=count,
+        max_tokens=longest,
+        cache_tokens=min(worst, placement.kv_cache_tokens or worst),
+        prefill_tokens=placement.micro_batch_tokens,
+        sampling=requests[0].sampling,
+    )
+
+
+class _QueueRelay:
+    """A replica's first rank asks the queue, and tells the others. It does not wait, so a pipeline stays full."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        layout, self._mesh = mesh.layout, mesh
+        self._ranks = [
+            layout.rank(mesh.dp.rank, tp, pp) for pp in range(layout.pp) for tp in range(layout.tp)
+        ]
+        self._sent: list[Any] = []
+
+    def agree(self, ask: Callable[[], QueueAnswer]) -> QueueAnswer:
+        group, (first, *others) = self._mesh.all.handle, self._ranks
+        if self._mesh.rank != first:
+            dist.recv(message := torch.zeros(3, dtype=torch.int64), group=group, group_src=first)
+            return QueueAnswer(*message.tolist())
+        self.drain()
+        message = torch.tensor(answer := ask(), dtype=torch.int64)
+        self._sent = [dist.isend(message, group=group, group_dst=other) for other in others]
+        return answer
+
+    def drain(self) -> None:
+        while self._sent:
+            self._sent.pop().wait()

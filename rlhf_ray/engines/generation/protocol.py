@@ -1,8 +1,8 @@
 """What a generation engine does, whether it is the built-in one, transformers' loop or vLLM. Loads no torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -20,6 +20,23 @@ class GenerationRequest:
     ids: Sequence[int]
     keys: Sequence[int]  # unsigned, 64 bits
     sampling: SamplingParams
+    drawn: Mapping[int, np.ndarray] = field(
+        default_factory=dict
+    )  # by id, the tokens of a sample that resumes
+    budgets: Mapping[int, int] = field(default_factory=dict)  # by id, the most tokens that it may draw now
+    interruptible: bool = False  # if it is cancelled, every token that it has drawn is wanted
+
+    def earlier(self, id: int) -> list[int]:
+        return self.drawn[id].tolist() if id in self.drawn else []
+
+    def room(self, max_tokens: int) -> int:
+        """The most tokens that a response may have."""
+        return min(self.sampling.max_new_tokens, max_tokens - len(self.prompt))
+
+    def limit(self, id: int, max_tokens: int) -> int:
+        """The length at which a response stops for now."""
+        room = self.room(max_tokens)
+        return min(room, len(self.drawn.get(id, ())) + self.budgets.get(id, room))
 
 
 class SampledToken(NamedTuple):
@@ -56,30 +73,50 @@ def check_request(request: GenerationRequest, max_tokens: int) -> None:
         )
 
 
-def run_to_end(engine: GenerationEngine, requests: Sequence[GenerationRequest]) -> Iterator[list[Response]]:
-    """Runs requests to their end, and yields the responses that end together. An id becomes an `index`."""
-    samplings = {id: request.sampling for request in requests for id in request.ids}
-    for request in requests:
-        if len(request.prompt) < engine.max_tokens and request.sampling.max_new_tokens > 0:
-            engine.add(request)
-        else:
-            yield [_response(id, [], request.sampling) for id in request.ids]
-    drawn: dict[int, list[SampledToken]] = defaultdict(list)
-    while engine.busy:
+class EngineSession:
+    """Turns an engine's tokens into responses. An id becomes an `index`."""
+
+    def __init__(self, engine: GenerationEngine) -> None:
+        self._engine = engine
+        self._requests: dict[int, GenerationRequest] = {}  # of the samples that the engine has
+        self._tokens: dict[int, list[SampledToken]] = defaultdict(list)
+
+    def turn(self, requests: Sequence[GenerationRequest], steps: int) -> list[Response]:
+        """Adds requests, and gives the responses that end or use up their budget within that many steps."""
+        engine, ended = self._engine, list[Response]()
+        for request in requests:
+            self._requests |= dict.fromkeys(request.ids, request)
+            if request.room(engine.max_tokens) > 0:
+                engine.add(request)
+            else:
+                ended += map(self._response, request.ids)
+        for _ in range(steps):
+            if not engine.busy:
+                break
+            for token in engine.step():
+                self._tokens[token.id].append(token)
+                if token.finish:
+                    ended.append(self._response(token.id))
+        return ended
+
+    def withdraw(self) -> list[Response]:
+        """Pauses every sample, and gives what each has drawn."""
+        for id in self._requests:
+            self._engine.cancel(id)
         ended = []
-        for token in engine.step():
-            drawn[token.id].append(token)
-            if token.finish:
-                ended.append(_response(token.id, drawn.pop(token.id), samplings[token.id]))
-        if ended:
-            yield ended
+        while self._engine.busy:
+            ended += self.turn([], 1)
+        return ended + [self._response(id) for id in list(self._requests)]
 
-
-def _response(index: int, tokens: Sequence[SampledToken], sampling: SamplingParams) -> Response:
-    return Response(
-        index,
-        np.array([token.token for token in tokens], np.int32),
-        np.array([token.logprob for token in tokens], np.float32),
-        np.array([token.kept for token in tokens], np.int32) if sampling.truncates else None,
-        truncated=not tokens or tokens[-1].finish == "length",
-    )
+    def _response(self, id: int) -> Response:
+        request, tokens = self._requests.pop(id), self._tokens.pop(id, [])
+        stopped = bool(tokens) and tokens[-1].finish == "stop"
+        full = len(request.drawn.get(id, ())) + len(tokens) >= request.room(self._engine.max_tokens)
+        return Response(
+            id,
+            np.array([token.token for token in tokens], np.int32),
+            np.array([token.logprob for token in tokens], np.float32),
+            np.array([token.kept for token in tokens], np.int32) if request.sampling.truncates else None,
+            truncated=full and not stopped,
+            finished=full or stopped,
+        )

@@ -50,8 +50,8 @@ class SampleState:
 def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
     prompt, length, sampling = SharedPrompt(request.prompt), len(request.prompt), request.sampling
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
-    limit = min(sampling.max_new_tokens, max_tokens - length)
-    return [
-        SampleState(int(id), key, sampling, prompt, limit, length)
-        for id, key in zip(request.ids, keys, strict=True)
-    ]
+    samples = []
+    for id, key in zip(request.ids, keys, strict=True):
+        tokens, limit = request.earlier(id), request.limit(id, max_tokens)
+        samples.append(SampleState(int(id), key, sampling, prompt, limit, length + len(tokens), tokens))
+    return samples

@@ -71,13 +71,13 @@ def _batch(replica: Replica, rows: Sequence[SampleState]) -> list[SampledToken]:
     stock: Any = replica.model
     stock.options = ForwardOptions()
     stock.model.generation_config = GenerationConfig()  # the checkpoint's may hold penalties
-    prompts = np.stack([row.prompt.tokens for row in rows])
+    prompts = np.stack([row.sequence for row in rows])
     ids = torch.as_tensor(prompts, dtype=torch.long, device=replica.mesh.device)
     with quiet_transformers():
         stock.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=max(row.limit for row in rows),
+            max_new_tokens=max(row.limit - len(row.tokens) for row in rows),
             logits_processor=[choose],
             stopping_criteria=[done],
             use_cache=True,

@@ -54,9 +54,12 @@ class GradientBuffers:
         self._launched, self._pending = 0, list[Any]()
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Sums the backward passes inside it, and then sums over DP."""
-        self.flat.zero_()
+    def collecting(self, earlier: float = 0.0, reduce: bool = True) -> Iterator[None]:
+        """Adds the backward passes inside it to `earlier` times the sums, and then sums over DP."""
+        if not earlier:
+            self.flat.zero_()
+        elif earlier != 1:
+            self.flat.mul_(earlier)
         self._ready, self._launched, self._pending = None, 0, []
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._add, name))
@@ -72,6 +75,8 @@ class GradientBuffers:
                 del vars(parameter)["gradient_sum"]
             for hook in hooks:
                 hook.remove()
+        if not reduce:
+            return
         self._ready = set(self._parameters)
         self._launch()
         for work in self._pending:

@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +52,9 @@ class Trainer:
             load_pieces(spec, pieces, self._state["weights"])
         self._offloader = CpuOffloader(tensor for part in self._state.values() for tensor in part.values())
         self._scratch = CpuOffloader([self._gradients.flat], keep=False)
+        self._accumulated: tuple[int, MetricSums] | None = (
+            None  # what the gradients were divided by, and metrics
+        )
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """ "weights", "exp_avg" and "exp_avg_sq", which may be overwritten in place before a `refresh`."""
@@ -60,9 +65,10 @@ class Trainer:
         return state if "weights" in state else state | {"weights": self._own_weights()}
 
     def offload(self) -> None:
-        """Move the state to the host and free the gradients. The replica has an `offload` of its own."""
+        """Move the state to the host and free the gradients, unless some are pending. The replica offloads itself."""
         self._offloader.leave()
-        self._scratch.leave()
+        if not self._accumulated:
+            self._scratch.leave()
 
     def onload(self) -> None:
         self._offloader.come_back()
@@ -87,6 +93,20 @@ class Trainer:
                 padded[: len(mine)] = mine
                 tensor.copy_(mesh.dp.gather(padded)[: len(tensor)])
 
+    def accumulate(self, sequences: TokenBatch, objective: Objective, replicas: Sequence[int]) -> None:
+        """Computes a part of the next update's mini-batch ahead of it, on these DP replicas alone.
+
+        That update gets the whole mini-batch, in which these sequences are not `needed`.
+        """
+        if self.replica.sharded or self.replica.spec.balance_coef:
+            raise ValueError(
+                "A replica cannot accumulate by itself under ZeRO 3, or with a load-balancing loss."
+            )
+        self.replica.onload()
+        self._scratch.come_back()
+        units = self._accumulated[0] if self._accumulated else max(1, _count_units(sequences, objective))
+        self._accumulated = units, self._collect(sequences, objective, units, replicas)
+
     def update(self, sequences: TokenBatch, objective: Objective, lr: float) -> dict[str, float]:
         """Every rank gets the whole mini-batch, and gives the same metrics.
 
@@ -94,9 +114,8 @@ class Trainer:
         """
         self.replica.onload()
         self.onload()
-        allocator = sparing_memory() if self.placement.recompute else nullcontext()
-        with torch.enable_grad(), allocator, self._gradients.collecting():
-            sums_by_metric = self._passes(sequences, objective)
+        sums_by_metric = self._collect(sequences, objective, max(1, _count_units(sequences, objective)), None)
+        self._accumulated = None
         self.replica.reshard()
         # The update's one wait for the device.
         square, *totals = torch.stack(
@@ -119,16 +138,36 @@ class Trainer:
             self._step(lr, norm)
         return metrics | {"skipped": float(skipped)}
 
-    def _passes(self, sequences: TokenBatch, objective: Objective) -> MetricSums:
+    def _collect(
+        self, sequences: TokenBatch, objective: Objective, units: int, replicas: Sequence[int] | None
+    ) -> MetricSums:
+        """A mini-batch's count of units is known only at its end, so what came earlier is scaled to `units`."""
+        zero = partial(torch.zeros, (), dtype=torch.float64, device=self.replica.mesh.device)
+        before, sums_by_metric = self._accumulated or (0, defaultdict(lambda: [zero(), 0]))
+        if "loss" in sums_by_metric:
+            sums_by_metric["loss"][0] *= before / units
+        allocator = sparing_memory() if self.placement.recompute else nullcontext()
+        with (
+            torch.enable_grad(),
+            allocator,
+            self._gradients.collecting(before / units, reduce=replicas is None),
+        ):
+            self._passes(sequences, objective, units, replicas, sums_by_metric)
+        return sums_by_metric
+
+    def _passes(
+        self,
+        sequences: TokenBatch,
+        objective: Objective,
+        units: int,
+        replicas: Sequence[int] | None,
+        sums_by_metric: MetricSums,
+    ) -> None:
         replica, placement = self.replica, self.placement
-        mesh, spec = replica.mesh, replica.spec
-        batches = MicroBatches(replica, sequences, placement, objective.needed, objective.unit == "group")
+        mesh, spec, whole_groups = replica.mesh, replica.spec, objective.unit == "group"
+        batches = MicroBatches(replica, sequences, placement, objective.needed, whole_groups, replicas)
         options = ForwardOptions(
             True, placement.recompute, placement.sequence_parallel, bool(spec.shape.experts)
-        )
-        units = max(1, _count_units(sequences, objective))
-        sums_by_metric: MetricSums = defaultdict(
-            lambda: [torch.zeros((), dtype=torch.float64, device=mesh.device), 0]
         )
         pipe, waiting = PipelineChannel(mesh), {}
 
@@ -157,11 +196,10 @@ class Trainer:
             if is_forward:
                 waiting[number] = forward(batches[number])
                 continue
-            if number == len(batches) - 1:
+            if number == len(batches) - 1 and replicas is None:
                 self._gradients.last_pass()
             backward(*waiting.pop(number))
         pipe.drain()
-        return sums_by_metric
 
     @torch.no_grad()
     def _step(self, lr: float, norm: float) -> None:

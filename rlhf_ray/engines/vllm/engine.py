@@ -1,16 +1,16 @@
 """One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
 
+import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
-from planner.shapes.model import ModelShape
 
 from ...models.files import weight_files
 from ...models.spec import ModelSpec
-from ..generation.protocol import GenerationRequest, SampledToken, check_request, run_to_end
+from ..generation.protocol import EngineSession, GenerationRequest, SampledToken, check_request
 from ..messages import Response, SamplingParams
 
 ENVIRONMENT = {
@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
 }
 CPU_BLOCK_TOKENS = 32
+TURN_STEPS = 16  # between two answers to the worker, each of which leaves the device idle for a moment
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class VllmSettings:
     kv_cache_tokens: int
     micro_batch_tokens: int
     trained: bool  # an update comes before the first call
+    fp8_cache: bool = False
 
     @property
     def replaced(self) -> bool:
@@ -71,6 +73,7 @@ class VllmEngine:
         self._awake: Literal["all", "weights", "none"] = "all"
         self._has_weights = not settings.replaced
         self._unused_updates = 0
+        self._session = EngineSession(self)
 
     def sleep(self) -> None:
         """Weights that a call will still read wait in host memory. Any others are dropped.
@@ -97,10 +100,15 @@ class VllmEngine:
         self._has_weights = True
         self._unused_updates += 1
 
-    def generate(self, requests: Sequence[GenerationRequest]) -> Iterator[list[Response]]:
-        """One call. The loop runs here, so only finished responses cross to the worker."""
+    def turn(self, requests: Sequence[GenerationRequest]) -> list[Response]:
+        """The steps run here, so only whole responses cross to the worker."""
+        return self._session.turn(requests, TURN_STEPS)
+
+    def withdraw(self) -> list[Response]:
+        return self._session.withdraw()
+
+    def end_call(self) -> None:
         self._unused_updates = max(0, self._unused_updates - 1)
-        yield from run_to_end(self, requests)
 
     @property
     def busy(self) -> bool:
@@ -113,18 +121,22 @@ class VllmEngine:
         if self._awake != "all":
             self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
             self._awake = "all"
-        sampling, prompt = request.sampling, {"prompt_token_ids": request.prompt.tolist()}
-        room = min(sampling.max_new_tokens, self.max_tokens - len(request.prompt))
         for id, key in zip(request.ids, request.keys, strict=True):
-            self._llm.llm_engine.add_request(str(id), prompt, _parameters(sampling, room, key))
-            self._samplings[id] = sampling
+            earlier = request.earlier(id)
+            parameters = _parameters(request, key, len(earlier), request.limit(id, self.max_tokens))
+            prompt = {"prompt_token_ids": request.prompt.tolist() + earlier}
+            self._llm.llm_engine.add_request(str(id), prompt, parameters)
+            self._samplings[id] = request.sampling
 
     def step(self) -> list[SampledToken]:
-        """A sample's tokens all come when it ends, which spares vLLM an output for each."""
-        ended = {int(one.request_id): one.outputs[0] for one in self._llm.llm_engine.step() if one.finished}
-        return [
-            token for id, output in ended.items() for token in _tokens(id, output, self._samplings.pop(id))
-        ]
+        """Unless a sample is interruptible, its tokens all come when it ends, which spares vLLM an output for each."""
+        tokens = []
+        for one in self._llm.llm_engine.step():
+            id = int(one.request_id)
+            tokens += _tokens(id, one.outputs[0], self._samplings[id], one.finished)
+            if one.finished:
+                del self._samplings[id]
+        return tokens
 
     def cancel(self, id: int) -> None:
         if self._samplings.pop(id, None):
@@ -160,7 +172,8 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         "enable_chunked_prefill": gpu,
         "enable_prefix_caching": True,
         "block_size": block,
-        "kv_cache_memory_bytes": blocks * block * _cache_bytes(spec.shape, settings.tp, settings.dtype),
+        "kv_cache_memory_bytes": blocks * block * _cache_bytes(settings),
+        "kv_cache_dtype": "fp8" if settings.fp8_cache else "auto",
         "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only what must be free at the start
         "enable_sleep_mode": gpu,
         "enforce_eager": not gpu,
@@ -168,35 +181,38 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
     }
 
 
-def _cache_bytes(shape: ModelShape, tp: int, dtype: str) -> int:
+def _cache_bytes(settings: VllmSettings) -> int:
     """For one token on one rank."""
-    kv_width = max(1, shape.kv_heads // tp) * shape.head_dim
-    return kv_bytes_per_token(shape.layers, kv_width, 4 if dtype == "float32" else 2)
+    shape, size = settings.spec.shape, 1 if settings.fp8_cache else 4 if settings.dtype == "float32" else 2
+    return kv_bytes_per_token(shape.layers, max(1, shape.kv_heads // settings.tp) * shape.head_dim, size)
 
 
-def _parameters(sampling: SamplingParams, room: int, key: int) -> Any:
+def _parameters(request: GenerationRequest, key: int, drawn: int, limit: int) -> Any:
     """For one sample. With `n`, vLLM would seed a prompt's samples by their place in this replica's share."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
+    if drawn:  # with the same seed, it would use again the random numbers that chose its first tokens
+        key = int.from_bytes(hashlib.blake2b(f"{key}/{drawn}".encode(), digest_size=8).digest(), "little")
+    sampling = request.sampling
     return SamplingParams(
         seed=key >> 1,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
-        max_tokens=room,
-        min_tokens=min(sampling.min_new_tokens, room),
+        max_tokens=limit - drawn,
+        min_tokens=max(0, min(sampling.min_new_tokens, limit) - drawn),
         stop_token_ids=list(sampling.stop_ids),
         ignore_eos=True,  # the model's own are among the stop ids
         logprobs=0,
         flat_logprobs=True,
         detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA if request.interruptible else RequestOutputKind.FINAL_ONLY,
     )
 
 
-def _tokens(id: int, output: Any, sampling: SamplingParams) -> list[SampledToken]:
+def _tokens(id: int, output: Any, sampling: SamplingParams, finished: bool) -> list[SampledToken]:
     flat = output.logprobs  # a position's entries start with the token that was drawn
     drawn = zip(output.token_ids, flat.start_indices, strict=True)
-    *tokens, last = (
-        SampledToken(id, token, flat.logprobs[start], sampling.top_k, None) for token, start in drawn
-    )
-    return [*tokens, last._replace(finish="stop" if last.token in sampling.stop_ids else "length")]
+    tokens = [SampledToken(id, token, flat.logprobs[start], sampling.top_k, None) for token, start in drawn]
+    if finished:
+        tokens[-1] = tokens[-1]._replace(finish="stop" if tokens[-1].token in sampling.stop_ids else "length")
+    return tokens

@@ -1,0 +1,145 @@
+"""Seconds for a generate call: as a whole, chunk by chunk, and what bounds it."""
+
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from ..dataflow.graph import CallWorkload
+from ..dataflow.lengths import longest_lengths, response_lengths
+from ..dataflow.streaming import finished_share, released_share
+from ..dataflow.workload import MicroBatchSizes, pack_micro_batches
+from ..engines.rollouts import Cohorts, concurrent_samples, piece_size, replica_samples, step_cohorts
+from ..geometry.layout import Layout, Placement
+from ..geometry.rank_sizes import RankSizes, rank_sizes
+from ..plan import GenerationBound
+from ..shapes.model import ModelShape
+from .decode_time import DecodeCourse, decode_course
+from .machine import Machine
+from .pass_time import pipeline_seconds, token_seconds
+
+
+class GenerationChunks(NamedTuple):
+    seconds: list[float]
+    token_shares: list[float]  # with a tail: of the step's tokens, in the whole groups of each chunk
+
+
+def generation_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
+    """Without a tail."""
+    prefill = _prefill_seconds(machine, part, work, at)
+    if work.slices == 1 and response_lengths(work).fixed:
+        return prefill + _wave_seconds(machine, part, work, at.layout, at.kv_cache_tokens)
+    course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
+    return prefill + float(course.seconds[-1])
+
+
+def generation_chunks(
+    machine: Machine, shape: ModelShape, work: CallWorkload, at: Placement, chunks: int
+) -> GenerationChunks:
+    machine, part = _on_mesh(machine, shape, at)
+    whole = generation_seconds(machine, part, work, at)
+    course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
+    prefill, shares = max(0.0, whole - course.seconds[-1]), []
+    if work.slices > 1:  # the second round is seldom needed
+        ends = [whole] * chunks
+    elif not at.tail_replicas:
+        steps = [course.step_at(finished_share(chunk, chunks)) for chunk in range(chunks - 1)]
+        ends = [*(min(whole, prefill + course.seconds_at(step)) for step in steps), whole]
+    else:
+        steps = [course.step_at(1 - at.tail_share * (1 - n / (chunks - 1))) for n in range(chunks - 1)]
+        ends = [prefill + course.seconds_at(steps[0])] * chunks
+        stragglers = course.unfinished_at(steps[0])
+        if stragglers.samples.sum() > 0.01:
+            tail = decode_course(machine, part, work, at, stragglers, at.tail_replicas)
+            start = ends[0] + _resume_seconds(machine, part, work, at, stragglers, at.tail_replicas)
+            ends[1:] = [start + tail.seconds_at(tail.step_at(n / (chunks - 1))) for n in range(1, chunks)]
+        shares = _token_shares(work, course, steps)
+    return GenerationChunks([work.slowdown * (end - start) for start, end in pairwise([0.0, *ends])], shares)
+
+
+def generation_bound(
+    machine: Machine, shape: ModelShape, work: CallWorkload, at: Placement
+) -> GenerationBound:
+    """Of what would make decoding faster, that which would save the most."""
+    machine, part = _on_mesh(machine, shape, at)
+    course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
+    roomy = _course(machine, part, work, at.layout, None, at.queue)
+    cohorts = step_cohorts(work)
+    longest = min(cohorts.left.max(), response_lengths(work).longest_of(work.groups))
+    alone = float(longest * token_seconds(machine, part, at.layout, 1, 0.0))
+    others = float(roomy.seconds[-1]) - roomy.cache_seconds
+    weights = alone if response_lengths(work).fixed else 0.0  # no sample is longer than another
+    parts = {
+        "cache size": float(course.seconds[-1] - roomy.seconds[-1]),
+        "cache bandwidth": roomy.cache_seconds,
+        "longest sample": alone - weights,
+        "weights": weights,
+        "arithmetic": others - alone,
+    }
+    name = max(parts, key=parts.__getitem__)
+    return GenerationBound(name, min(1.0, parts[name] / float(course.seconds[-1])))
+
+
+def _on_mesh(machine: Machine, shape: ModelShape, at: Placement) -> tuple[Machine, RankSizes]:
+    machine = machine.on(at.devices, at.layout.tp)
+    return machine, rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+
+
+@lru_cache(maxsize=1 << 13)
+def _course(
+    machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, cache: int | None, queue: bool
+) -> DecodeCourse:
+    at = Placement(range(layout.size), layout, kv_cache_tokens=cache, queue=queue)
+    return decode_course(machine, part, work, at, step_cohorts(work), layout.dp)
+
+
+def _token_shares(work: CallWorkload, course: DecodeCourse, steps: list[float]) -> list[float]:
+    lengths, samples = response_lengths(work), course.cohorts.samples
+    complete, shares = np.append(0, lengths.complete_shares(work.prompt_tokens)), list[float]()
+    for chunk, step in enumerate(steps):
+        reached = np.searchsorted(lengths.tokens, step - course.delays + 1e-6)
+        ready = float(complete[reached] @ samples / samples.sum()) - sum(shares)
+        shares.append(ready * released_share(chunk, len(steps) + 1))
+    return [*shares, max(0.0, 1 - sum(shares))]
+
+
+def _prefill_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
+    dp = at.layout.dp
+    seconds = _resume_seconds(machine, part, work, at, step_cohorts(work), dp) if work.slices > 1 else 0.0
+    if at.queue and (piece := piece_size(work, dp)) < work.group_size:
+        work = replace(work, groups=work.sequences // piece, group_size=piece)
+    batches = pack_micro_batches(
+        work,
+        max(1, ceil(work.sequences / dp)),
+        at.micro_batch_tokens,
+        responses=False,
+        shared=part.shape.splittable,
+    )
+    return seconds + pipeline_seconds(machine, part, batches, at, backward=False)
+
+
+def _resume_seconds(
+    machine: Machine, part: RankSizes, work: CallWorkload, at: Placement, cohorts: Cohorts, replicas: int
+) -> float:
+    """The prefill of the samples that have tokens already."""
+    samples, lengths = cohorts.samples * (cohorts.drawn > 0), work.prompt_tokens + cohorts.drawn
+    tokens, pairs = float(samples @ lengths) / replicas, float(samples @ lengths**2) / 2 / replicas
+    if tokens < 1:
+        return 0.0
+    passes = max(1.0, tokens / max(at.micro_batch_tokens, 2 * pairs / tokens))
+    sizes = MicroBatchSizes(passes, tokens / passes, 1.0, pairs / passes, 0.0, 0.0)
+    return pipeline_seconds(machine, part, sizes, at, backward=False)
+
+
+@lru_cache(maxsize=1 << 16)
+def _wave_seconds(
+    machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, cache: int | None
+) -> float:
+    """Responses of one length go in whole waves. Prefill gives the first token."""
+    sequences, limit = replica_samples(work, layout.dp), longest_lengths(work)[1]
+    waves = ceil(sequences / concurrent_samples(part.shape, work, sequences, cache))
+    step = token_seconds(machine, part, layout, sequences / waves, work.prompt_tokens + limit / 2)
+    return (waves * limit - 1) * step if limit > 1 else 0.0

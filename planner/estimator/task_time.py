@@ -1,0 +1,132 @@
+"""Seconds for the tasks of one plan, and their run through the simulator."""
+
+from collections.abc import Mapping
+from functools import cache
+
+from ..dataflow.graph import Call, Dataflow
+from ..dataflow.streaming import chunk_of
+from ..dataflow.tasks import ReplicaSpec, Task, replicas_by_call
+from ..geometry.layout import Placement
+from .call_time import call_seconds, part_seconds
+from .engine_costs import ENGINE_COSTS
+from .generation_time import GenerationChunks, generation_chunks
+from .machine import Machine
+from .memory import ResidentBytes, rank_sizes_for, resident_bytes
+from .simulate import SimulatedRun, UnrolledTasks, device_mask, simulate
+from .transfer_time import TransferCost, TransferEnd
+
+
+class TaskPrices:
+    def __init__(self, machine: Machine, flow: Dataflow, placements: Mapping[str, Placement]) -> None:
+        self.machine, self.flow, self.placements = machine, flow, placements
+        self._copies = replicas_by_call(flow, placements)
+        self._chunks = cache(self._generation_chunks)
+
+    def run(
+        self, schedule: UnrolledTasks, routed: bool = True
+    ) -> tuple[SimulatedRun, list[Task], list[float]]:
+        """The simulation, with the tasks as they ran and their seconds.
+
+        Work for freed devices that is still waiting when the tail ends goes to all of its call's devices.
+        """
+        tasks = schedule.tasks
+        trace, seconds = self._simulate(schedule, tasks, routed)
+        ends = dict(zip((task.name for task in tasks), trace.step_ends(), strict=True))
+        late = [
+            task.name
+            for task, own in zip(tasks, seconds, strict=True)
+            if task.replicas and task.call and task.root and task.call.name != task.root
+            if ends[task.name] - own >= ends[task.root]
+        ]
+        if late:
+            tasks = [task.after_tail(self.placements) if task.name in late else task for task in tasks]
+            trace, seconds = self._simulate(schedule, tasks, routed)
+        return trace, tasks, seconds
+
+    def transfer(self, source: ReplicaSpec, target: ReplicaSpec, routed: bool = True) -> TransferCost:
+        shape, engine = self.flow.models[source.model].shape, ENGINE_COSTS[target.engine]
+        return engine.fill(self.machine, shape, transfer_end(source), transfer_end(target), routed)
+
+    def held(self, call: Call) -> list[ResidentBytes]:
+        """By stage."""
+        model, at = self.flow.models[str(call.model)], self.placements[call.name]
+        stages = rank_sizes_for(self.machine, model.shape, at).stages
+        return [
+            resident_bytes(self.machine, call.kind, stage, at, model.follows is not None) for stage in stages
+        ]
+
+    def _simulate(
+        self, schedule: UnrolledTasks, tasks: list[Task], routed: bool
+    ) -> tuple[SimulatedRun, list[float]]:
+        masks = [task_mask(task) for task in tasks]
+        seconds = []
+        for task, mask in zip(tasks, masks, strict=True):
+            own = 0.0 if task.kind == "end" else self.machine.dispatch_seconds(mask.bit_count())
+            if task.source and task.target:
+                own += self.transfer(task.source, task.target, routed).seconds
+            elif task.call:
+                own += self.call_seconds(task, task.call, tasks)
+                own += self._offload_seconds(task, task.call) if task.devices and not task.waits else 0.0
+            seconds.append(own)
+        return simulate(schedule, seconds, masks), seconds
+
+    def call_seconds(self, task: Task, call: Call, tasks: list[Task]) -> float:
+        """Of a call, or of one chunk of it, among those tasks."""
+        work, chunk, shares = call.work, task.chunk, []
+        if chunk and call.kind == "generate":
+            return self._chunks(call.name, chunk.total).seconds[chunk.number]
+        if chunk and task.root:
+            shares = self._chunks(task.root, chunk.total).token_shares
+        elif chunk:
+            work = chunk_of(work, *chunk)
+        if call.kind == "map":
+            return work.seconds * (shares[chunk.number] if chunk and shares else 1)
+        at = self.placements[call.name]
+        priced = (
+            ENGINE_COSTS[call.engine].machine_for(self.machine, call),
+            call.kind,
+            self.flow.shape(call),
+            work,
+            at,
+        )
+        if not (chunk and shares):
+            return call_seconds(*priced)
+        if call.kind == "infer" or not chunk.last:
+            replicas = len(task.replicas or range(at.layout.dp))
+            return part_seconds(*priced, shares[chunk.number], replicas) if task.devices else 0.0
+        early = sum(
+            shares[one.chunk.number] for one in tasks if one.call == call and one.chunk and one.replicas
+        )
+        saved = part_seconds(*priced, 1, at.layout.dp) - part_seconds(*priced, 1 - early, at.layout.dp)
+        return call_seconds(*priced) - saved
+
+    def _generation_chunks(self, name: str, count: int) -> GenerationChunks:
+        call = self.flow.call(name)
+        driven = ENGINE_COSTS[call.engine].machine_for(self.machine, call)
+        return generation_chunks(driven, self.flow.shape(call), call.work, self.placements[name], count)
+
+    def _offload_seconds(self, task: Task, call: Call) -> float:
+        at, replica, chunk = self.placements[call.name], self._copies[call.name], task.chunk
+        if call.kind == "generate" and chunk and chunk.number and (call.engine == "vllm" or not task.root):
+            return 0.0  # vLLM stays awake for a second round, and that of partial rollouts is mostly empty
+        shared = any(
+            other != replica and device_mask(other.devices) & device_mask(at.devices)
+            for other in self._copies.values()
+        )
+        state = at.offload and (chunk is None or chunk.last)  # accumulating needs no optimizer state
+        engine = ENGINE_COSTS[call.engine]
+        return max(
+            engine.offload_seconds(self.machine, self.flow, call, held, replica.offload, state, shared)
+            for held in set(self.held(call))
+        )
+
+
+def transfer_end(replica: ReplicaSpec) -> TransferEnd:
+    return TransferEnd(replica.devices, replica.layout, replica.sharded, replica.offload)
+
+
+def task_mask(task: Task) -> int:
+    mask = 0
+    for mesh in task.devices:
+        mask |= device_mask(mesh)
+    return mask

@@ -1,0 +1,48 @@
+"""Whether and when a generate call gathers its stragglers, and onto how many replicas.
+
+This is decided last, for a few plans whose calls are placed already.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..dataflow.graph import Dataflow
+from ..dataflow.streaming import TAIL_CHUNKS, can_gain
+from ..dataflow.tasks import lower_to_tasks
+from ..estimator.machine import Machine
+from ..estimator.simulate import UnrolledTasks
+from ..estimator.task_time import TaskPrices
+from ..geometry.layout import Placement
+from ..pins import PinnedCall, tail_problem
+
+TAIL_SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.45)  # of the samples
+REPLICA_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
+
+
+def tail_candidates(flow: Dataflow, pins: Mapping[str, PinnedCall]) -> list[str]:
+    """The generate calls for which a tail might gain, and is not pinned."""
+    return [
+        call.name
+        for call in flow.placed
+        if not tail_problem(flow, call) and flow.shape(call).splittable
+        if call.name not in pins or "tail_replicas" not in pins[call.name].options
+        if can_gain(flow, frozenset([call.name]))
+    ]
+
+
+def with_best_tail(
+    flow: Dataflow, machine: Machine, placements: Mapping[str, Placement], name: str, pin: PinnedCall | None
+) -> tuple[float, dict[str, Placement]] | None:
+    """Its rough step time and its placements. None if the call has only one replica."""
+    at, flow, found = placements[name], replace(flow, chunks=TAIL_CHUNKS), []
+    shares = [at.tail_share] if pin and "tail_share" in pin.options else TAIL_SHARES
+    for replicas in sorted({max(1, int(share * at.layout.dp)) for share in REPLICA_SHARES} - {at.layout.dp}):
+        tried = [
+            {**placements, name: replace(at, tail_replicas=replicas, tail_share=share)} for share in shares
+        ]
+        schedule = UnrolledTasks(lower_to_tasks(flow, tried[0]), warmup=1, measured=1)
+        found += [
+            (TaskPrices(machine, flow, each).run(schedule, routed=False)[0].step_seconds, each)
+            for each in tried
+        ]
+    return min(found, key=lambda pair: pair[0], default=None)

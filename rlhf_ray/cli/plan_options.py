@@ -1,0 +1,59 @@
+"""What `rlhf-ray plan` says of the options that change a job's result: each is planned for, as a job of its own."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from planner.errors import PlanError
+from planner.plan import Plan
+from planner.search.planning import quick_step_seconds
+
+from ..errors import JobError
+from ..experiment.setup import ExperimentSetup
+from ..jobfile import load_job
+
+PARTIAL = "generation.partial_rollouts=true"
+
+
+def option_seconds(
+    job_file: Path, overrides: Sequence[str], setup: ExperimentSetup, plan: Plan
+) -> Iterator[tuple[str, float]]:
+    """For each option that the job could take, the keys to add and the step that it would give."""
+    for keys in _options(setup, plan):
+        try:
+            other = load_job(job_file, [*overrides, *keys]).experiment().setup
+            other.lengths = setup.lengths  # so that the data is not read again
+            flow = other.flow_on(plan.cluster)
+            seconds = quick_step_seconds(
+                flow, plan.cluster, seed=other.resolved.seed, dtype_bytes=other.dtype_bytes
+            )
+        except (JobError, PlanError):  # this algorithm or model has no such option
+            continue
+        if seconds:
+            yield "\n".join(_as_lines(keys)), seconds
+
+
+def _options(setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]]:
+    resolved = setup.resolved
+    if not resolved.samplers:
+        return
+    sampler = resolved.samplers[0]
+    if sampler.role in resolved.trained:
+        if not sampler.staleness and not sampler.carry:
+            yield ["algorithm.max_staleness=1"]
+        for steps in sorted({sampler.staleness or 1, 4}):
+            if steps > sampler.carry:
+                yield [PARTIAL, f"algorithm.max_staleness={steps}"]
+    if plan.cluster.hardware.kind == "gpu" and sampler.generation.kv_cache_dtype == "auto":
+        yield [
+            "generation.kv_cache_dtype=fp8",
+            *["generation.engine=vllm"] * (sampler.generation.engine == "builtin"),
+        ]
+
+
+def _as_lines(keys: Sequence[str]) -> Iterator[str]:
+    """As in a job file."""
+    sections: dict[str, list[str]] = {}
+    for key in keys:
+        section, _, setting = key.partition(".")
+        sections.setdefault(section, []).append(setting.replace("=", ": "))
+    return (f"{section}: {{{', '.join(settings)}}}" for section, settings in sections.items())
