@@ -21,8 +21,8 @@ UNEVEN = {
     "stop_token_ids": list(range(20, 45)),
     "samples_per_prompt": 3,
 }
-# One response in thirty runs for hundreds of tokens, which leaves the freed devices time to work.
-TAILED = UNEVEN | {"max_new_tokens": 200, "stop_token_ids": list(range(20, 27))}
+# Longer ones, which leave the freed devices time to work.
+TAILED = UNEVEN | {"max_new_tokens": 80, "stop_token_ids": list(range(20, 32))}
 REWARDS = [
     {"function": scores.logged_vowels, "chunk_size": 64, "processes": 1},
     {"function": scores.odd_rows_only, "chunk_size": 64, "processes": 1},
@@ -41,9 +41,14 @@ TAILS = {
     },
     "pipelines with a queue": {
         "actor_gen": {"devices": "0-3", "dp": 2, "pp": 2, "tail_replicas": 1, "tail_share": 0.4}
-        | {"kv_cache_tokens": 288},
+        | {"kv_cache_tokens": 160},
         "ref_inf": {"devices": "0-3", "dp": 2, "pp": 2},
         "actor_train": {"devices": "0-3", "dp": 2, "pp": 2, "zero": 1},
+    },
+    "sharded beside the tail": {
+        "actor_gen": EVERYWHERE | {"tail_replicas": 2, "tail_share": 0.4},
+        "ref_inf": {"devices": "2-3", "dp": 2, "zero": 3},
+        "actor_train": {"devices": "2-3", "dp": 2, "zero": 3, "offload": True},
     },
     "sharded": {
         "actor_gen": EVERYWHERE | {"tail_replicas": 2, "tail_share": 0.4},
@@ -57,7 +62,7 @@ _ON_ONE_DEVICE = []
 def grpo(models, generation, rewards=REWARDS, batch_size=8, epochs=None, **options):
     graph = rr.algorithms.grpo({"path": models.actor, **OPTIMIZER}, rewards, generation, **options)
     data = {"train": PROMPTS, "eval": PROMPTS[:3]}
-    return rr.Experiment(graph, data, batch_size=batch_size, epochs=epochs, workload={"new_tokens": 40})
+    return rr.Experiment(graph, data, batch_size=batch_size, epochs=epochs, workload={"new_tokens": 25})
 
 
 def trained_during_generation(step):
@@ -85,7 +90,7 @@ def test_a_tail_equals_one_device(name, tailed, pool, tmp_path):
             assert "eval_reward" in run.evaluate()
         found = harness.result(run, steps)
     harness.assert_same(found, wanted)
-    freed = {"dp": {1, 2, 3}, "split": {2, 3}, "pipelines with a queue": {1, 3}, "sharded": set()}[name]
+    freed = {"dp": {1, 2, 3}, "pipelines with a queue": {1, 3}, "sharded": set()}.get(name, {2, 3})
     early = set().union(*map(trained_during_generation, steps))
     assert early <= freed and bool(early) == bool(freed)
 
@@ -104,7 +109,7 @@ def test_a_tail_keeps_mini_batches_epochs_and_the_samples_that_need_no_pass(mode
 def test_one_queue_equals_one_device(layout, tailed, pool):
     experiment, wanted = tailed
     pins = harness.one_device(experiment) | {
-        "actor_gen": {"devices": "0-3", **layout, "kv_cache_tokens": 224}
+        "actor_gen": {"devices": "0-3", **layout, "kv_cache_tokens": 112}
     }
     harness.assert_same(harness.train(experiment, pool, pins, steps=3), wanted)
 

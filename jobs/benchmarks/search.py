@@ -26,6 +26,10 @@ from planner.search.space import candidate_layouts, candidate_meshes, zero_stage
 from .flows import fixed_work, grpo, ppo, shape
 
 SEEDS = range(5)
+TIMED = (  # nodes, batch, and the most and the mean of new tokens
+    *((16, 512, 1024, 1024), (16, 4096, 1024, 1024), (16, 1024, 7168, 7168), (16, 1024, 7168, 1792)),
+    *((128, 4096, 1024, 1024), (128, 8192, 7168, 7168), (128, 8192, 7168, 1792)),
+)
 JOB = {
     "algorithm": {"name": "ppo", "minibatches": 8},
     "models": {"actor": {"path": "meta-llama/Llama-3.1-70B"}, "critic": {"path": "meta-llama/Llama-3.1-8B"}},
@@ -98,18 +102,26 @@ def report_optimum() -> None:
 def report_time() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    print("| GPUs | Batch | CPU seconds | Step | Lower bound |\n|--:|--:|--:|--:|--:|")
-    for nodes, batch in ((16, 512), (16, 4096), (128, 4096)):
+    print("| GPUs | Batch | New tokens | CPU seconds | Step | Lower bound |\n|--:|--:|--:|--:|--:|--:|")
+    for nodes, batch, cap, mean in TIMED:
         cluster = {"nodes": nodes, "devices_per_node": 8, "device": "h100"}
         with tempfile.TemporaryDirectory() as folder:
             job = Path(folder, "job.yaml")
-            job.write_text(json.dumps(JOB | {"batch_size": batch, "cluster": cluster}))
+            sizes = {
+                "generation": {"max_new_tokens": cap},
+                "workload": {"prompt_tokens": 1024, "new_tokens": mean},
+            }
+            job.write_text(json.dumps(JOB | sizes | {"batch_size": batch, "cluster": cluster}))
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
             command = [sys.executable, "-m", "rlhf_ray", "plan", str(job), "--json"]
             plan = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
             seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
         step, bound = plan["step_seconds"], plan["lower_bound_seconds"]
-        print(f"| {8 * nodes:,} | {batch:,} | {seconds:.1f} | {step:.1f} s | {bound:.1f} s |", flush=True)
+        tokens = f"{cap:,}" if mean == cap else f"{mean:,}, up to {cap:,}"
+        print(
+            f"| {8 * nodes:,} | {batch:,} | {tokens} | {seconds:.1f} | {step:.1f} s | {bound:.1f} s |",
+            flush=True,
+        )
 
 
 def main() -> None:

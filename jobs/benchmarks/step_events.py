@@ -119,7 +119,7 @@ class SampledPrices(TaskPrices):
     def _partial(self) -> tuple[list[float], list[list[Sample]]]:
         """The mean ends of both rounds, over some steps after the first few."""
         work, replicas = self._work, self._at.layout.dp
-        backlog, warmup, ends = Backlog(work.groups, work.slices - 1), 2 * work.slices, []
+        backlog, warmup, ends = Backlog(work.groups, work.slices - 1), 3 * work.slices, []
         lengths: dict[int, np.ndarray] = {}
         drawn: dict[int, int] = {}
 

@@ -202,7 +202,8 @@ def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Pla
         later = (replace(link, devices=busy, replicas=tail, waits=n > 0) for n, link in enumerate(chain[1:]))
         return [chain[0], *later]
     at = placements.get(task.name)
-    if at and not at.shards_weights and (free := at.replicas_outside(busy)):
+    free = at.replicas_outside(busy) if at else ()
+    if at and free and (len(free) == at.layout.dp or not at.shards_weights):  # ZeRO 3 needs them all
         return [
             *(replace(link, devices=at.replica_devices(free), replicas=free) for link in chain[:-1]),
             chain[-1],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from ..geometry.rank_sizes import rank_sizes
@@ -9,6 +10,8 @@ from ..geometry.shards import Sharding
 from ..geometry.transfer import BUCKET_BYTES, route_traffic
 from ..shapes.model import ModelShape
 from .machine import Machine
+
+MOST_ROUTES = 1024  # for each tensor, that are worth finding for a price
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,16 @@ class TransferCost(NamedTuple):
     bytes: int  # those that leave their device
 
 
-def routed_transfer(machine: Machine, shape: ModelShape, source: Sharding, target: Sharding) -> TransferCost:
-    """From the routes that the runtime follows. The busiest device sets the time."""
-    node = machine.devices_per_node
+@lru_cache(maxsize=256)
+def routed_transfer(
+    machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd
+) -> TransferCost:
+    """From the routes that the runtime follows, unless they are very many. The busiest device sets the time."""
+    node, senders = machine.devices_per_node, -(-_parts(source) // _parts(target))
+    if senders * len(target.devices) > MOST_ROUTES:
+        kept = len(set(source.devices) & set(target.devices)) / senders
+        size = round(shard_bytes(machine, shape, target) * (len(target.devices) - kept))
+        return TransferCost(rough_transfer_seconds(machine, shape, source, target), size)
     # Bytes by (device, whether it sends): copied in place, inside the node, and between nodes.
     # A CPU's cores do the sending and the receiving, so there the two add up.
     loads: dict[tuple[int, bool], list[float]] = defaultdict(lambda: [0, 0, 0])
@@ -72,6 +82,11 @@ def staging_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> floa
 def shard_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> float:
     trained = max(stage.trained for stage, _ in rank_sizes(shape, end.layout.tp, end.layout.pp).kinds)
     return trained * machine.dtype_bytes / (end.layout.dp if end.sharded else 1)
+
+
+def _parts(end: TransferEnd) -> int:
+    """Into which it cuts the model."""
+    return end.layout.size // (1 if end.sharded else end.layout.dp)
 
 
 def _device_seconds(machine: Machine, local: float, inside: float, between: float) -> float:

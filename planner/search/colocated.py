@@ -8,14 +8,16 @@ from .scorer import CallChoice, PlanScorer, SearchState
 Setting = dict[int, CallChoice]  # of the calls that share a layout
 
 
-def best_degrees(scorer: PlanScorer, meshes: Mapping[str, range], most_zero: int = 3) -> list[SearchState]:
+def best_degrees(
+    scorer: PlanScorer, meshes: Mapping[str, range], most_zero: int = 3, generate_on: range | None = None
+) -> list[SearchState]:
     """Each model on its mesh, tuned by coordinate descent from two starts. Empty if some call fits in no layout."""
     groups: dict[tuple[str, bool], list[int]] = {}
     for index, call in sorted(enumerate(scorer.calls), key=lambda item: item[1].kind != "train"):
         groups.setdefault((str(call.model), call.kind == "generate"), []).append(index)
     settings: list[list[Setting]] = []
-    for (model, _), members in groups.items():
-        mesh = meshes[model]
+    for (model, generates), members in groups.items():
+        mesh = generate_on if generates and generate_on else meshes[model]
         ways = product((way for way in scorer.ranked(members[0], mesh) if way[1] <= most_zero), (False, True))
         settings.append(
             [{i: scorer.choice(i, mesh, *way, offload) for i in members} for way, offload in ways]

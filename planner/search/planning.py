@@ -30,6 +30,10 @@ __all__ = ["estimate", "make_plan", "quick_step_seconds", "sweep"]
 
 PLAN_KINDS = ("search", "symmetric", "colocated")
 FINALISTS = 4
+PROPOSALS = (
+    3200,
+    1200,
+)  # for each call. On 64 devices or more the chain starts at the colocated plan, and needs fewer
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
 
 
@@ -57,11 +61,7 @@ def make_plan(
         plans.append(colocated or symmetric)
     else:
         for chunks in _chunk_counts(flow, how, streaming):
-            search = (
-                whole
-                if chunks == 1
-                else _Search(replace(flow, chunks=chunks), cluster, seed, dtype_bytes, engine)
-            )
+            search = whole if chunks == 1 else whole.in_chunks(chunks)
             plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
     if how != "colocated" and not pins and not streaming:
         plans += [plan for plan in (symmetric, how == "search" and colocated) if plan and plan.fits]
@@ -147,6 +147,15 @@ class _Search:
             self._scorers[key] = PlanScorer(self.flow, machine, pins)
         return self._scorers[key]
 
+    def in_chunks(self, chunks: int) -> "_Search":
+        flow, effort = (
+            replace(self.flow, chunks=chunks),
+            self.effort / (2 if self._bounds and self.cluster.size >= 64 else 1),
+        )
+        other = _Search(flow, self.cluster, self.seed, self.dtype_bytes, self.engine, effort)
+        other._scorers = {key: scorer.variant(flow) for key, scorer in self._scorers.items()}
+        return other
+
     def bound(self, size: int) -> float:
         if size not in self._bounds:
             self._bounds[size] = lower_bound(self.scorer(size), candidate_meshes(self.cluster.resized(size)))
@@ -160,21 +169,22 @@ class _Search:
             ways = scorer.ranked(index, everywhere)[:1]
             fastest = [scorer.call_options(index, everywhere, *way).alone.seconds for way in ways]
             return min(plan.call_seconds[tails[0]], plan.step_seconds, *fastest)
-        return min(plan.step_seconds, *map(self.bound, self.sizes))
+        return min(plan.step_seconds, self.bound(self.cluster.size), *self._bounds.values())
 
     def colocated(self, dealt: bool = True, most_zero: int = 3) -> Plan | None:
         """None if some call fits in no layout. The baseline has its samples `dealt` out in advance."""
         scorer = self.scorer(self.cluster.size)
         if dealt:
-            scorer = scorer.with_samples_dealt()
+            scorer = scorer.variant(self.flow, dealt=True)
         states = best_degrees(scorer, dict.fromkeys(self.flow.models, range(self.cluster.size)), most_zero)
         return min((self._estimate(scorer.placements(state)) for state in states), key=_merit, default=None)
 
     def with_tails(self, plans: list[Plan], pins: Mapping[str, PinnedCall]) -> list[Plan]:
         """Each of the plans, with the tail that suits it best."""
         names = tail_candidates(self.flow, pins)
-        if names and not pins:  # a replica that shares its weights with the others cannot work without them
-            plans = [*plans, *filter(None, [self.colocated(dealt=False, most_zero=1)])]
+        if names and not pins:
+            # A replica that shares its weights with the others cannot work while some of those generate.
+            plans = [*plans, *filter(None, [self.colocated(dealt=False, most_zero=1), self._beside_tail()])]
         bases = {tuple(plan.calls.items()): plan.calls for plan in plans if plan.fits}
         found: list[tuple[float, dict[str, Placement]]] = []
         for calls, name in product(bases.values(), names):
@@ -190,6 +200,15 @@ class _Search:
         ]
         return [*plans, *tails]
 
+    def _beside_tail(self) -> Plan | None:
+        """The colocated plan, but with an eighth of the nodes left to generation alone."""
+        size, node = self.cluster.size, self.cluster.devices_per_node
+        if size < 8 * node:
+            return None
+        scorer, rest = self.scorer(size), range(-(-size // node // 8) * node, size)
+        states = best_degrees(scorer, dict.fromkeys(self.flow.models, rest), generate_on=range(size))
+        return min((self._estimate(scorer.placements(state)) for state in states), key=_merit, default=None)
+
     def symmetric(self) -> Plan:
         scorer = self.scorer(self.cluster.size)
         return self._estimate(scorer.placements(symmetric_state(scorer, self.cluster.size)[0]))
@@ -201,6 +220,8 @@ class _Search:
         for size in self.sizes:
             fastest = min((plan.step_seconds for plan in plans if plan.keeps_headroom), default=inf)
             if plans and (self.bound(size) >= fastest or len(pinned) > size):
+                if size > self.cluster.devices_per_node:  # fewer whole nodes would do worse still
+                    break
                 continue
             scorer = self.scorer(size, pins)
             for rank, (state, plan_score) in enumerate(self._finalists(scorer, size)):
@@ -220,14 +241,15 @@ class _Search:
             meshes = [pin.devices] if pin else [mesh for mesh in free if scorer.ranked(index, mesh)]
             allowed.append(meshes or [range(size)])
         chain = MarkovChain(scorer, allowed, self.seed)
-        iterations = len(scorer.calls) * min(int(3200 * self.effort), 100 * size * size)
+        iterations = len(scorer.calls) * min(int(PROPOSALS[size >= 64] * self.effort), 100 * size * size)
         if self.bound(size) == inf or all(scorer.pins):
             iterations = min(iterations, 1000)
         symmetric, plan_score = symmetric_state(scorer, size)
-        chain.run(
-            [chain.fastest(), leanest_state(scorer, size) if plan_score.overflow else symmetric], iterations
-        )
-        return chain.best(FINALISTS if size <= 128 else 1)
+        starts = [chain.fastest(), leanest_state(scorer, size) if plan_score.overflow else symmetric]
+        if size >= 64 and not any(scorer.pins):
+            starts += best_degrees(scorer, dict.fromkeys(self.flow.models, range(size)))[:1]
+        chain.run(starts, iterations)
+        return chain.best(FINALISTS if size < 64 else 2 if size <= 128 else 1)
 
     def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
         return estimate(self.flow, self.cluster, placements, self.dtype_bytes, self.engine)

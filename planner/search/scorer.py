@@ -78,13 +78,20 @@ class PlanScorer:
         self._moves: dict[tuple, tuple[float, float]] = {}
         self._scores: dict[SearchState, PlanScore] = {}
 
-    def with_samples_dealt(self) -> "PlanScorer":
-        """One for plans whose generation deals out its samples in advance. Other calls keep their prices."""
-        other = PlanScorer(self.flow, self.machine)
-        other._dealt = True
-        other._call_options = {
-            key: each for key, each in self._call_options.items() if each.call.kind != "generate"
-        }
+    def variant(self, flow: Dataflow, dealt: bool = False) -> "PlanScorer":
+        """For the same calls in other chunks, or with their samples `dealt` out in advance. It keeps the prices."""
+        other = PlanScorer(
+            flow,
+            self.machine,
+            {call.name: pin for call, pin in zip(self.calls, self.pins, strict=True) if pin},
+        )
+        other._dealt = dealt
+        if dealt:
+            other._call_options = {
+                key: each for key, each in self._call_options.items() if each.call.kind != "generate"
+            }
+        else:
+            other._call_options, other._ranked = self._call_options, self._ranked
         return other
 
     def choice(
@@ -254,8 +261,11 @@ class PlanScorer:
         options = []
         for choice, room, loaded in zip(state, free, comes, strict=True):
             room -= loaded
-            # Rounding lets `CallOptions` answer from its cache.
-            option = choice.call_options.within(room if exact else room - room % (capacity / 256))
+            # Rounding lets `CallOptions` answer from its cache. A KV cache is priced anew for each size.
+            grain = capacity / (
+                64 if choice.call_options.call.kind == "generate" and room > capacity / 8 else 256
+            )
+            option = choice.call_options.within(room if exact else room - room % grain)
             if option.working_bytes > room:
                 overflow += (option.working_bytes - room) / capacity
             options.append(option)

@@ -5,6 +5,7 @@ This is decided last, for a few plans whose calls are placed already.
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from ..dataflow.graph import Dataflow
 from ..dataflow.streaming import TAIL_CHUNKS, can_gain
@@ -34,15 +35,26 @@ def with_best_tail(
     flow: Dataflow, machine: Machine, placements: Mapping[str, Placement], name: str, pin: PinnedCall | None
 ) -> tuple[float, dict[str, Placement]] | None:
     """Its rough step time and its placements. None if the call has only one replica."""
-    at, flow, found = placements[name], replace(flow, chunks=TAIL_CHUNKS), []
+    at, flow = placements[name], replace(flow, chunks=TAIL_CHUNKS)
+    counts = sorted({max(1, int(share * at.layout.dp)) for share in REPLICA_SHARES} - {at.layout.dp})
     shares = [at.tail_share] if pin and "tail_share" in pin.options else TAIL_SHARES
-    for replicas in sorted({max(1, int(share * at.layout.dp)) for share in REPLICA_SHARES} - {at.layout.dp}):
-        tried = [
-            {**placements, name: replace(at, tail_replicas=replicas, tail_share=share)} for share in shares
-        ]
-        schedule = UnrolledTasks(lower_to_tasks(flow, tried[0]), warmup=1, measured=1)
-        found += [
-            (TaskPrices(machine, flow, each).run(schedule, routed=False)[0].step_seconds, each)
-            for each in tried
-        ]
-    return min(found, key=lambda pair: pair[0], default=None)
+    if not counts:
+        return None
+
+    def placed(replicas: int, share: float) -> dict[str, Placement]:
+        return {**placements, name: replace(at, tail_replicas=replicas, tail_share=share)}
+
+    @cache
+    def schedule(replicas: int) -> UnrolledTasks:
+        return UnrolledTasks(lower_to_tasks(flow, placed(replicas, at.tail_share)), warmup=0, measured=1)
+
+    @cache
+    def seconds(replicas: int, share: float) -> float:
+        prices = TaskPrices(machine, flow, placed(replicas, share))
+        return prices.run(schedule(replicas), routed=False)[0].step_seconds
+
+    replicas = counts[(len(counts) - 1) // 2]
+    for _ in range(2):  # one choice at a time
+        share = min(shares, key=partial(seconds, replicas))
+        replicas = min(counts, key=lambda count: seconds(count, share))
+    return seconds(replicas, share), placed(replicas, share)

@@ -3,7 +3,7 @@
 All of it follows from token counts and the order of rows, never from the clock or the plan.
 
 A sample draws one slice of tokens in each step, and all that is left in the last step that its staleness allows. A
-slice is the longest response divided over those steps. Beside a batch, a reserve of rows is under way, a little
+slice is the longest response divided over those steps. Beside a batch, a reserve of rows is under way, somewhat
 more than are unfinished at a time. So a batch of them is nearly always complete, and a second round finishes any
 that it lacks.
 """
@@ -68,6 +68,7 @@ class Backlog:
             unfinished = sum(max(0, tokens - 1) // size for tokens in ended.values())
         elif ended and step > self.carry + 1:  # until then, the long ones have not had the time to end
             longest += SMOOTHING * (max(1, *ended.values()) - longest)
-        reserve = max(unfinished + ceil(2 * unfinished**0.5) + 1, self.reserve - ceil(self.batch_size / 32))
+        wanted = ceil(1.25 * unfinished + 2 * unfinished**0.5 + self.batch_size / 8)
+        reserve = max(wanted, self.reserve - ceil(self.batch_size / 32))
         rows = {row: began for row, began in self.rows.items() if row not in trained}
         return replace(self, rows=rows, longest=longest, reserve=reserve)

@@ -91,9 +91,10 @@ class ExperimentSetup:
         placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
         choices = engine_choice.choose_engines(self.resolved, flow, cluster, placed)
         flow = engine_choice.with_engines(flow, choices)
-        plan = make_plan(
-            flow, cluster, how, seed=self.resolved.seed, dtype_bytes=self.dtype_bytes, streaming=streaming
-        )
+        with without_collections():
+            plan = make_plan(
+                flow, cluster, how, seed=self.resolved.seed, dtype_bytes=self.dtype_bytes, streaming=streaming
+            )
         for name, (engine, reason) in choices.items():
             if self._engines.get(name) != engine:
                 self._engines[name] = engine

@@ -98,9 +98,11 @@ class Trainer:
 
         That update gets the whole mini-batch, in which these sequences are not `needed`.
         """
-        if self.replica.sharded or self.replica.spec.balance_coef:
+        if self.replica.spec.balance_coef or (
+            self.replica.sharded and len(replicas) < self.replica.mesh.dp.size
+        ):
             raise ValueError(
-                "A replica cannot accumulate by itself under ZeRO 3, or with a load-balancing loss."
+                "Accumulating needs all replicas under ZeRO 3, and takes no load-balancing loss."
             )
         self.replica.onload()
         self._scratch.come_back()
@@ -116,7 +118,6 @@ class Trainer:
         self.onload()
         sums_by_metric = self._collect(sequences, objective, max(1, _count_units(sequences, objective)), None)
         self._accumulated = None
-        self.replica.reshard()
         # The update's one wait for the device.
         square, *totals = torch.stack(
             [self._gradients.finish(), *(t for t, _ in sums_by_metric.values())]
@@ -153,6 +154,7 @@ class Trainer:
             self._gradients.collecting(before / units, reduce=replicas is None),
         ):
             self._passes(sequences, objective, units, replicas, sums_by_metric)
+        self.replica.reshard()
         return sums_by_metric
 
     def _passes(
