@@ -16,7 +16,8 @@ from statistics import mean
 
 import numpy as np
 
-from .runs import Prediction, Row, measured_seconds, predict, software, table
+from .runs import Prediction, measured_seconds, predict, table
+from .sources import Row, software_name
 
 Predicted = Sequence[tuple[Row, Prediction]]
 
@@ -37,9 +38,9 @@ def errors(predicted: Predicted) -> Iterator[tuple[str, list[float]]]:
     trusted = [(row, error) for row, error in timed if row.get("suspect") != "1"]
     if len(trusted) < len(timed):
         yield "time, not suspect", [error for _, error in trusted]
-    if len(sources := dict.fromkeys(software(row) for row, _ in trusted)) > 1:
+    if len(sources := dict.fromkeys(software_name(row) for row, _ in trusted)) > 1:
         for source in sources:
-            yield f"  {source}", [error for row, error in trusted if software(row) == source]
+            yield f"  {source}", [error for row, error in trusted if software_name(row) == source]
     yield (
         "memory",
         [

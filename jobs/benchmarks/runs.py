@@ -1,6 +1,5 @@
 """Rows of published measurements, turned into the planner's own calls and placements, and priced."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from math import ceil
 from typing import Any, Literal, NamedTuple
@@ -18,41 +17,14 @@ from planner.search.planning import estimate, make_plan
 from planner.shapes.model import ModelShape
 
 from .flows import fixed_work, grpo, ppo
+from .sources import RECOMPUTING, Row, Software, software_of
 
-Row = Mapping[str, str]
 Table = Literal["training", "generation", "rlhf", "grpo"]
-
-# What each source says of its software. Any other gets the first.
-ENGINE = EngineTraits(chunked_head=False, lean_layers=False)
-ENGINES = {
-    "ultrascale": replace(ENGINE, balanced_stages=True, scatters_gradients=False),
-    "llm_foundry": replace(ENGINE, gradient_bytes=2),
-    "real_v1": replace(ENGINE, cuda_graphs=False, gradient_bytes=2),
-}
-# Factors on a GPU's default constants for one source's software and network, from `jobs.benchmarks.fit`.
-FACTORS = {
-    "ultrascale": {"attention_efficiency": 0.63, "launch_seconds": 1.29, "network_gb_per_s": 0.431},
-    "llm_foundry": {"matmul_efficiency": 1.01, "attention_efficiency": 0.754},
-    "megatron_2205": {"matmul_efficiency": 1.1},
-    "llm_inference_bench/vLLM": {"kernel_seconds": 1.35, "sample_seconds": 4.32, "link_seconds": 0.841},
-    "llm_inference_bench/TensorRT-LLM": {
-        "kernel_seconds": 1.09,
-        "sample_seconds": 0.86,
-        "link_seconds": 0.566,
-    },
-    "trtllm_docs/TensorRT-LLM": {"sample_seconds": 0.692},
-    "real_v1": {"launch_seconds": 2.12, "matmul_efficiency": 0.663},
-}
 
 
 class Prediction(NamedTuple):
     seconds: float
     memory_gib: float
-
-
-class Setting(NamedTuple):
-    hardware: Hardware
-    engine: EngineTraits
 
 
 def table(row: Row) -> Table:
@@ -66,10 +38,6 @@ def measured_seconds(row: Row) -> float | None:
     return float(text) if text else None
 
 
-def software(row: Row) -> str:
-    return "/".join(part for part in (row.get("source"), row.get("framework")) if part)
-
-
 def gpu(row: Row) -> Hardware:
     hardware = recognise_gpu(f"{row['gpu']} {_whole(row, 'gpu_mem_gb', 80)}GB")
     if hardware is None:
@@ -77,16 +45,14 @@ def gpu(row: Row) -> Hardware:
     return hardware
 
 
-def setting(row: Row, hardware: Hardware, factors: Mapping[str, float]) -> Setting:
-    scaled: dict[str, Any] = {key: getattr(hardware, key) * factor for key, factor in factors.items()}
-    return Setting(replace(hardware, **scaled), ENGINES.get(row.get("source", ""), ENGINE))
-
-
-def predict(row: Row, on: Setting | None = None) -> Prediction | None:
-    """None for a row of another RLHF system, which gives no placement."""
-    hardware, engine = on or setting(row, gpu(row), FACTORS.get(software(row), {}))
+def predict(
+    row: Row, hardware: Hardware | None = None, software: Software | None = None
+) -> Prediction | None:
+    """By default on the shipped constants. None for a row of another RLHF system, which gives no placement."""
+    hardware = hardware or gpu(row)
+    engine, step_seconds = software or software_of(row)
     if table(row) == "grpo":
-        return _of_plan(_grpo_plan(row, hardware, engine))
+        return _of_plan(_grpo_plan(row, hardware, engine), step_seconds)
     if table(row) == "rlhf":
         if not row.get("tp") and "search" not in row.get("system", ""):
             return None
@@ -125,8 +91,8 @@ def predict(row: Row, on: Setting | None = None) -> Prediction | None:
     )
 
 
-def _of_plan(plan: Plan) -> Prediction:
-    return Prediction(plan.step_seconds, max(plan.peak_memory_gib))
+def _of_plan(plan: Plan, fixed_seconds: float = 0.0) -> Prediction:
+    return Prediction(plan.step_seconds + fixed_seconds, max(plan.peak_memory_gib))
 
 
 def _tensor_gib(
@@ -158,7 +124,11 @@ def _rlhf_plan(row: Row, hardware: Hardware, engine: EngineTraits) -> Plan:
 
 
 def _grpo_plan(row: Row, hardware: Hardware, engine: EngineTraits) -> Plan:
-    """Whole calls on all devices, at the row's degrees. Lengths spread from their mean up to the cap."""
+    """Whole calls on all devices, at the row's degrees. Lengths spread from their mean up to the cap.
+
+    Unlike ours, such a step computes the old log-probs in a pass of its own. A micro-batch holds one sequence of
+    the greatest length, and the models leave the device to the generation engine between their calls.
+    """
     batch, new = _whole(row, "batch_seqs"), _whole(row, "mean_gen_len")
     prompt, cluster = _whole(row, "implied_mean_total_len") - new, _cluster(row, hardware)
     updates = batch // _whole(row, "minibatch_seqs", batch)
@@ -168,8 +138,17 @@ def _grpo_plan(row: Row, hardware: Hardware, engine: EngineTraits) -> Plan:
         tp, pp = _whole(row, f"{kind}_tp"), _whole(row, f"{kind}_pp")
         return {"devices": f"0-{cluster.size - 1}", "dp": cluster.size // (tp * pp), "tp": tp, "pp": pp}
 
-    pins = {"actor_gen": pin("gen"), "ref_inf": pin("train"), "actor_train": pin("train")}
-    return make_plan(grpo(_shape(row), work), cluster, pins, streaming=False, engine=engine)
+    passes = pin("train") | {"micro_batch_tokens": _whole(row, "max_seq_len")}
+    pins = {"actor_gen": pin("gen"), "old_inf": passes} | dict.fromkeys(
+        ("ref_inf", "actor_train"), passes | {"offload": True}
+    )
+    if row.get("recompute") == "full" or (row.get("source"), row.get("model")) in RECOMPUTING:
+        pins["actor_train"] = pins["actor_train"] | {"recompute": True}
+    flow = grpo(_shape(row), work)
+    *before, train = flow.calls
+    old = Call("old_inf", "infer", "actor", ("rollout",), ("old_logprobs",), work)
+    flow = replace(flow, calls=(*before, old, replace(train, inputs=train.inputs + old.outputs)))
+    return make_plan(flow, cluster, pins, streaming=False, engine=engine)
 
 
 def _cluster(row: Row, hardware: Hardware) -> Cluster:

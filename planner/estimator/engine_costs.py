@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..dataflow.graph import Call, Dataflow, EngineName
 from ..engines import vllm
@@ -11,8 +11,9 @@ from ..geometry.shards import parameter_count
 from ..hardware.profiles import GIB
 from ..shapes.model import ModelShape
 from .communicators import CommunicatorKey, communicator_keys
-from .machine import BUILTIN, EngineTraits, Machine
+from .machine import EngineTraits, Machine
 from .memory import ResidentBytes, graph_bytes, offload_seconds
+from .overheads import VLLM_OVERHEADS
 from .transfer_time import (
     TransferCost,
     TransferEnd,
@@ -21,9 +22,7 @@ from .transfer_time import (
     routed_transfer,
 )
 
-# On a GPU's constants, from `jobs.benchmarks.fit` on the vLLM runs of LLM-Inference-Bench.
-VLLM_FACTORS = {"kernel_seconds": 1.35, "sample_seconds": 4.32, "link_seconds": 0.841}
-VLLM_TRAITS = EngineTraits(chunked_head=False)
+VLLM_TRAITS = EngineTraits(native_attention=True, chunked_head=False, overheads=VLLM_OVERHEADS)
 # These two are assumed, not measured.
 VLLM_OWN_BYTES = GIB  # beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
 VLLM_SLEEP_SECONDS = 0.5  # to give its GPU memory back and to map it again
@@ -67,9 +66,7 @@ class BuiltinCosts:
     kept_label = "CUDA graphs"
 
     def machine_for(self, machine: Machine, call: Call) -> Machine:
-        """No measurement shows it to generate faster than vLLM, so it bears vLLM's overheads too."""
-        generates_on_gpu = call.kind == "generate" and machine.gpu and machine.engine == BUILTIN
-        return _with_overheads(machine, on_vllm=False) if generates_on_gpu else machine
+        return machine
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return graph_bytes(machine, call.kind, shape, call.work, at)
@@ -106,8 +103,8 @@ class VllmCosts:
     kept_label = "vLLM process"
 
     def machine_for(self, machine: Machine, call: Call) -> Machine:
-        if machine.gpu and machine.engine == BUILTIN:
-            machine = _with_overheads(machine, on_vllm=True)
+        if machine.builtin_gpu:
+            machine = _on_vllm(machine)
         return _with_fp8_cache(machine) if call.fp8_cache else machine
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
@@ -156,13 +153,8 @@ ENGINE_COSTS: dict[EngineName, EngineCosts] = {"builtin": BuiltinCosts(), "vllm"
 
 
 @lru_cache(maxsize=64)
-def _with_overheads(machine: Machine, on_vllm: bool) -> Machine:
-    scaled: dict[str, Any] = {
-        key: getattr(machine.hardware, key) * (factor if on_vllm else max(1, factor))
-        for key, factor in VLLM_FACTORS.items()
-    }
-    traits = VLLM_TRAITS if on_vllm else BUILTIN
-    return replace(machine, hardware=replace(machine.hardware, **scaled), engine=traits)
+def _on_vllm(machine: Machine) -> Machine:
+    return replace(machine, engine=VLLM_TRAITS)
 
 
 @lru_cache(maxsize=64)

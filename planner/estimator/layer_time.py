@@ -6,13 +6,13 @@ from typing import NamedTuple
 from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, SMALL_WEIGHT
 from ..geometry.rank_sizes import RankSizes
 from ..shapes.model import ModelShape
-from .machine import BUILTIN, Machine
+from .machine import Machine
 
 # Reads and writes of an activation by the norms, residuals, rotary embedding and FFN gate of a layer.
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
-UNFUSED = 3  # times the passes over memory, where a GPU falls back from a fused kernel; assumed
+ATTENTION_TOUCHES = 4  # of queries and keys, which stand for values and results too, by a GPU's kernel
 
 
 class PassSeconds(NamedTuple):
@@ -28,17 +28,31 @@ def product_seconds(
     activations = tokens * (inputs + outputs) / machine.activation_bandwidth
     stock = stock or inputs * outputs < SMALL_WEIGHT
     flops = machine.flops * (machine.hardware.stock_matmul_share if stock else 1)
-    return machine.roofline(
+    return machine.hardware.product_seconds + machine.roofline(
         2 * tokens * inputs * outputs / flops, (weights + activations) * machine.dtype_bytes
     )
 
 
-def attention_seconds(machine: Machine, share: RankSizes, pairs: float) -> float:
-    flops = 4 * pairs * share.query
+def attention_seconds(machine: Machine, share: RankSizes, tokens: float, pairs: float) -> float:
+    """Over whole sequences, in which queries meet keys `pairs` times."""
+    flops, seconds = 4 * pairs * share.query, machine.hardware.attention_seconds
+    if machine.hardware.bare_kernels:
+        touched = ATTENTION_TOUCHES * tokens * (share.query + share.key)
+        seconds += touched * machine.dtype_bytes / machine.bandwidth
     if machine.engine.attention == "fused" and not _masks_attention(machine, share):
-        return flops / (machine.peak_flops * machine.hardware.attention_efficiency)
+        return seconds + flops / machine.attention_flops
     scores = 2 * pairs * share.query / share.shape.head_dim * machine.dtype_bytes
-    return 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
+    return seconds + 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
+
+
+def decode_attention_seconds(machine: Machine, share: RankSizes, keys: float) -> float:
+    """One query of each sequence against its cache, which holds `keys` tokens over all of them."""
+    hardware = machine.hardware
+    width = share.key + (machine.overheads.grouped_queries - 1) * (share.query - share.key)
+    return hardware.attention_seconds + machine.roofline(
+        4 * keys * share.query / (machine.peak_flops * hardware.decode_attention_efficiency),
+        2 * keys * width * machine.cache_dtype_bytes / machine.cache_bandwidth,
+    )
 
 
 @lru_cache(maxsize=1 << 16)
@@ -47,8 +61,8 @@ def layer_seconds(
 ) -> PassSeconds:
     """Whole sequences through a layer, issued kernel by kernel."""
     products, rest, traffic = _layer_parts(machine, share, tokens, sequence_parallel)
-    attention = attention_seconds(machine, share, pairs)
-    launch = _launch_seconds(machine, share, sequence_parallel)
+    attention = attention_seconds(machine, share, tokens, pairs)
+    launch = _launch_seconds(machine, share, sequence_parallel) * machine.overheads.launch
     # Backward finds the gradients of inputs and, unless they are frozen, of weights. Fused attention
     # computes its scores again.
     backward = products * (1 if share.shape.lora_rank else 2) + 2 * rest + traffic
@@ -59,25 +73,18 @@ def layer_seconds(
 
 def decode_layer_seconds(machine: Machine, share: RankSizes, sequences: float, context: float) -> float:
     """One new token of each sequence through a layer, against `context` cached tokens."""
-    keys = sequences * context
-    attention = machine.roofline(
-        4 * keys * share.query / (machine.peak_flops * machine.hardware.decode_attention_efficiency),
-        2
-        * keys
-        * share.key
-        * machine.cache_dtype_bytes
-        / machine.bandwidth
-        * _passes(machine, "paged_attention"),
-    )
+    attention = decode_attention_seconds(machine, share, sequences * context)
     graphed = has_graphs(machine, share.shape) and sequences <= GRAPH_ROWS
     seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention
-    return seconds if graphed else machine.issued(seconds, _launch_seconds(machine, share, False))
+    if graphed:
+        return seconds
+    return machine.issued(seconds, _launch_seconds(machine, share, False) * machine.overheads.decode_launch)
 
 
 def has_graphs(machine: Machine, shape: ModelShape) -> bool:
     """Whether decode steps are recorded as CUDA graphs."""
     able = machine.gpu and machine.engine.cuda_graphs and not machine.lacks("paged_attention")
-    return able and shape.splittable
+    return able and (shape.splittable or not machine.builtin_gpu)
 
 
 def head_seconds(machine: Machine, share: RankSizes, tokens: float) -> PassSeconds:
@@ -85,7 +92,7 @@ def head_seconds(machine: Machine, share: RankSizes, tokens: float) -> PassSecon
     logits = tokens * share.outputs
     chunks, stock = max(1.0, logits / machine.chunk_logits), not share.shape.splittable
     product = product_seconds(machine, tokens, share.shape.hidden, share.outputs, chunks, stock)
-    touches = LOGIT_TOUCHES * _passes(machine, "compile", "float32_products")
+    touches = LOGIT_TOUCHES * machine.logit_passes
     softmax = touches * 4 * logits / machine.bandwidth + _end_seconds(machine)
     forward = product + softmax + machine.gather_seconds(16 * tokens * share.tp, _tp_group(machine, share))
     backward = product * (1 if share.shape.lora_rank else 2) + softmax
@@ -100,33 +107,30 @@ def draw_seconds(machine: Machine, share: RankSizes, sequences: float) -> float:
     stock = not share.shape.splittable
     seconds = product_seconds(machine, sequences, share.shape.hidden, share.outputs, stock=stock)
     seconds += machine.all_gather_seconds(
-        logits * (4 if machine.engine == BUILTIN else machine.dtype_bytes), _tp_group(machine, share)
+        logits * (4 if machine.builtin_gpu or not machine.gpu else machine.dtype_bytes),
+        _tp_group(machine, share),
     )
     seconds += LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
-    return seconds + sequences * machine.serial(machine.hardware.sample_seconds)
-
-
-def _passes(machine: Machine, *fast_paths: str) -> int:
-    return UNFUSED if any(map(machine.lacks, fast_paths)) else 1
+    hardware, overheads = machine.hardware, machine.overheads
+    host = sequences * hardware.sample_seconds * overheads.sampling
+    return seconds + machine.serial(host + hardware.launch_seconds * overheads.scheduling)
 
 
 def _masks_attention(machine: Machine, share: RankSizes) -> bool:
     """Whether a GPU runs attention over whole sequences without its flash kernel."""
     shape = share.shape
-    unfit = machine.gpu and machine.engine == BUILTIN and not shape.takes_flash(machine.dtype_bytes)
+    unfit = machine.builtin_gpu and not shape.takes_flash(machine.dtype_bytes)
     return shape.splittable and (unfit or machine.lacks("flash_attention"))
 
 
 def _ungrouped(machine: Machine) -> bool:
     """Whether a GPU's experts run without grouped products."""
-    return machine.lacks("grouped_experts") or (machine.gpu and machine.dtype_bytes == 4)
+    return machine.lacks("grouped_experts") or (machine.builtin_gpu and machine.dtype_bytes == 4)
 
 
 def _end_seconds(machine: Machine) -> float:
     """The fixed cost of the embedding and the head, which is about that of a layer."""
-    return machine.hardware.kernel_seconds + (
-        0 if machine.gpu else machine.serial(machine.hardware.launch_seconds)
-    )
+    return machine.kernel_seconds + (0 if machine.gpu else machine.serial(machine.hardware.launch_seconds))
 
 
 @lru_cache(maxsize=1 << 16)
@@ -151,8 +155,8 @@ def _layer_parts(
         touched += 4 * routed * shape.hidden
     if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
         touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
-    rest = touched * machine.dtype_bytes / machine.activation_bandwidth * _passes(machine, "compile")
-    rest += machine.hardware.kernel_seconds * _kernels(share)
+    rest = touched * machine.dtype_bytes / machine.activation_bandwidth * machine.elementwise_passes
+    rest += machine.kernel_seconds * _kernels(share)
 
     sent = tokens * shape.hidden * machine.dtype_bytes, _tp_group(machine, share)
     if sequence_parallel:

@@ -8,6 +8,9 @@ from typing import Literal
 from ..engines.builtin import CHUNK_LOGITS
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB, Hardware
+from .overheads import BUILTIN_OVERHEADS, NO_OVERHEADS, Overheads
+
+UNFUSED = 3  # times the passes over memory, where a GPU falls back from a fused kernel; assumed
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class EngineTraits:
 
     cuda_graphs: bool = True
     attention: Literal["fused", "stored", "recomputed"] = "fused"  # unfused scores pass through memory
+    native_attention: bool = False  # its fused kernel is written for this GPU, and is not FlashAttention-2
     chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
@@ -23,6 +27,7 @@ class EngineTraits:
     overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
     virtual_stages: int = 1  # interleaved pipeline stages per device
     balanced_stages: bool = False  # the head counts when layers are dealt to stages
+    overheads: Overheads = BUILTIN_OVERHEADS
 
 
 BUILTIN = EngineTraits()
@@ -83,9 +88,19 @@ class Machine:
     def gpu(self) -> bool:
         return self.hardware.kind == "gpu"
 
+    @cached_property
+    def builtin_gpu(self) -> bool:
+        """Whether the built-in engines drive a GPU."""
+        return self.gpu and self.engine == BUILTIN
+
+    @cached_property
+    def overheads(self) -> Overheads:
+        """The software's, unless the hardware's constants hold them already, as a CPU's do."""
+        return self.engine.overheads if self.hardware.bare_kernels else NO_OVERHEADS
+
     def lacks(self, fast_path: str) -> bool:
         """Whether a GPU falls back from it. A CPU's constants are those of the plain paths."""
-        return self.gpu and self.engine == BUILTIN and fast_path in self.hardware.lacks
+        return self.builtin_gpu and fast_path in self.hardware.lacks
 
     @cached_property
     def capacity_bytes(self) -> float:
@@ -98,7 +113,14 @@ class Machine:
 
     @cached_property
     def flops(self) -> float:
-        return self.peak_flops * self.hardware.matmul_efficiency
+        overhead = self.overheads.a100_products if self.hardware.like_a100 else self.overheads.products
+        return self.peak_flops * self.hardware.matmul_efficiency / overhead
+
+    @cached_property
+    def attention_flops(self) -> float:
+        """Of a fused kernel over whole sequences."""
+        share = 1.0 if self.engine.native_attention else self.hardware.portable_attention_share
+        return self.peak_flops * self.hardware.attention_efficiency * share / self.overheads.attention
 
     @cached_property
     def bandwidth(self) -> float:
@@ -108,6 +130,28 @@ class Machine:
     def activation_bandwidth(self) -> float:
         return self.bandwidth * self.hardware.cache_speedup
 
+    @cached_property
+    def cache_bandwidth(self) -> float:
+        """Of decoding's attention through the KV cache."""
+        return self.bandwidth * self.hardware.cache_read_speed / self._passes("paged_attention")
+
+    @cached_property
+    def elementwise_passes(self) -> float:
+        """Over a layer's activations between its products, against fully fused kernels."""
+        return max(self.overheads.elementwise, self._passes("compile"))
+
+    @cached_property
+    def logit_passes(self) -> float:
+        """The same over the head's logits."""
+        return max(self.elementwise_passes, self._passes("float32_products"))
+
+    @cached_property
+    def kernel_seconds(self) -> float:
+        return self.hardware.kernel_seconds * self.overheads.kernels
+
+    def _passes(self, fast_path: str) -> int:
+        return UNFUSED if self.lacks(fast_path) else 1
+
     def roofline(self, compute_seconds: float, memory_seconds: float) -> float:
         """The larger of the two, with the soft knee that real kernels show where they are alike.
 
@@ -115,7 +159,7 @@ class Machine:
         """
         if not self.gpu:
             return compute_seconds + memory_seconds
-        return (compute_seconds**2 + memory_seconds**2) ** 0.5
+        return (compute_seconds**3 + memory_seconds**3) ** (1 / 3)
 
     def issued(self, device_seconds: float, host_seconds: float) -> float:
         """A GPU works while its host issues the next kernels. A CPU does one after the other."""
@@ -145,11 +189,14 @@ class Machine:
         Each rank of a node carries its share of the traffic between nodes on its own network port.
         """
         local, nodes = group
-        hardware = self.hardware
+        hardware, overheads = self.hardware, self.overheads
         inside = size_bytes * (local - 1) / local / (hardware.link_gb_per_s * 1e9)
+        inside += hardware.link_seconds * overheads.latency * log2(local) / 2
+        if nodes == 1:
+            return inside
         between = size_bytes / local * (nodes - 1) / nodes / (hardware.network_gb_per_s * 1e9)
-        latency = hardware.link_seconds * log2(local) + hardware.network_seconds * log2(nodes)
-        return latency / 2 + inside + between
+        between *= 1 + (overheads.contention - 1) * (1 - 2 / nodes)
+        return inside + between + hardware.network_seconds * log2(nodes) / 2
 
     def scatter_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
         """A reduce-scatter. gloo makes it of a copy, a whole all-reduce, and a copy of the rank's part."""

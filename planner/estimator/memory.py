@@ -13,7 +13,7 @@ from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
 from ..shapes.model import ModelShape
 from .call_time import micro_batches, rank_sequences
 from .layer_time import has_graphs
-from .machine import BUILTIN, Machine
+from .machine import Machine
 from .pass_time import adds_in_place
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
@@ -96,7 +96,7 @@ def working_bytes(
     stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
     # Attention keeps queries and keys before and after their rotation, values, and its result.
     attention = 3 * (part.query + part.key)
-    if machine.gpu and engine == BUILTIN and shape.takes_flash(machine.dtype_bytes):
+    if machine.builtin_gpu and shape.takes_flash(machine.dtype_bytes):
         # Fused, the rotation keeps its input only for the sake of the norms before it.
         attention = 2 * (part.query + part.key) + shape.qk_norm * (part.query + 2 * part.key)
     stored += (2 * shape.hidden + attention + ffn) * machine.dtype_bytes
@@ -150,7 +150,7 @@ def graph_bytes(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
 ) -> float:
     """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
-    if kind != "generate" or machine.engine != BUILTIN or not has_graphs(machine, shape):
+    if kind != "generate" or not machine.builtin_gpu or not has_graphs(machine, shape):
         return 0.0
     return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
 

@@ -5,7 +5,7 @@ from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes
 from ..shapes.model import ModelShape
 from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
-from .machine import BUILTIN, Machine
+from .machine import Machine
 
 OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
 TENSORS_PER_LAYER = 8
@@ -13,7 +13,7 @@ TENSORS_PER_LAYER = 8
 
 def adds_in_place(machine: Machine, shape: ModelShape, at: Placement) -> bool:
     """Whether products add their weights' gradients to the sums themselves."""
-    widens = machine.gpu and machine.engine == BUILTIN and not machine.lacks("float32_products")
+    widens = machine.builtin_gpu and not machine.lacks("float32_products")
     return (machine.dtype_bytes == 4 or widens) and shape.splittable and not at.shards_weights
 
 

@@ -38,9 +38,9 @@ class Hardware:
     memory_gb_per_s: float
     matmul_efficiency: float  # share of `tflops` that a large product sustains
     attention_efficiency: float  # the same for attention over whole sequences, counting the causal half
-    decode_attention_efficiency: float  # the same for one query against cached keys
+    decode_attention_efficiency: float  # the same for one query against cached keys, unless memory binds
     bandwidth_efficiency: float  # share of `memory_gb_per_s` that a kernel sustains
-    kernel_seconds: float  # per layer and pass: the device's fixed cost, which CUDA graphs do not remove
+    kernel_seconds: float  # per layer and pass: the fixed cost of its small kernels, even in a CUDA graph
     launch_seconds: float  # per layer and forward pass: the host's time to issue it without a graph
     sample_seconds: float  # per generated token: the host's bookkeeping
 
@@ -58,6 +58,12 @@ class Hardware:
     pass_seconds: float = 0.0  # per micro-batch and direction: packing it, and compiling kernels for its size
     lacks: tuple[str, ...] = ()  # among FAST_PATHS
 
+    bare_kernels: bool = False  # software's overheads come on top of these constants, and are not within them
+    product_seconds: float = 0.0  # the fixed cost of a matrix product's kernel
+    attention_seconds: float = 0.0  # the same for attention
+    cache_read_speed: float = 1.0  # of decoding's attention through the KV cache, against other kernels
+    portable_attention_share: float = 1.0  # the speed of FlashAttention-2, against the device's own kernel
+
     def __post_init__(self) -> None:
         if not isinstance(self.lacks, list | tuple):
             raise PlanError(f"The hardware's lacks is {self.lacks!r}, and must be a list.")
@@ -69,6 +75,10 @@ class Hardware:
             raise unknown_name_error("kind of hardware", self.kind, ("cpu", "gpu"))
         if self.origin not in ORIGINS:
             raise unknown_name_error("origin of a hardware profile", self.origin, ORIGINS)
+        if not isinstance(self.bare_kernels, bool):
+            raise PlanError(
+                f"The hardware's bare_kernels is {self.bare_kernels!r}, and must be true or false."
+            )
         numeric_keys = [field.name for field in fields(self) if field.type in (int, float)]
         for key in numeric_keys:
             value = getattr(self, key)
@@ -77,6 +87,11 @@ class Hardware:
             number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
             if not number or value < 0 or (value == 0 and not may_be_zero):
                 raise PlanError(f"The hardware's {key} is {value!r}, and must be a positive number.")
+
+    @property
+    def like_a100(self) -> bool:
+        """Whether it takes the A100's measurements. Every other GPU takes the H100's."""
+        return self.tflops == A100.tflops
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self), "lacks": list(self.lacks)}
@@ -136,8 +151,9 @@ def cpu_hardware(cores: int, memory_bytes: int) -> Hardware:
     )
 
 
-# Efficiencies, fixed costs and links come from `python -m jobs.benchmarks.fit`; docs/planner-accuracy.md credits
-# the measurements. The network is one InfiniBand port per GPU, at 80% of its line rate.
+# Efficiencies, the device's fixed costs and links come from kernels that were measured alone, through
+# `python -m jobs.benchmarks.fit`; docs/planner-accuracy.md credits them. The host's times are round units, which
+# software's overheads multiply. The network is one InfiniBand port per GPU, at 80% of its line rate.
 H100 = Hardware(
     name="h100",
     kind="gpu",
@@ -147,18 +163,23 @@ H100 = Hardware(
     reserved_gib=3.0,
     tflops=989.4,
     memory_gb_per_s=3350.0,
-    matmul_efficiency=0.635,
-    attention_efficiency=0.25,
-    decode_attention_efficiency=0.0111,
-    bandwidth_efficiency=0.95,
-    kernel_seconds=6.95e-5,
-    launch_seconds=5.49e-4,
-    sample_seconds=1.47e-5,
-    link_gb_per_s=315.0,
-    link_seconds=9.66e-6,
+    matmul_efficiency=0.772,
+    attention_efficiency=0.559,
+    decode_attention_efficiency=0.25,  # assumed: it binds at no measured ratio of queries to KV heads
+    bandwidth_efficiency=0.861,
+    kernel_seconds=2.32e-5,
+    launch_seconds=5e-4,
+    sample_seconds=1e-5,
+    link_gb_per_s=317.0,
+    link_seconds=9.68e-6,
     network_gb_per_s=40.0,
     network_seconds=2e-5,
     host_gb_per_s=40.0,
+    bare_kernels=True,
+    product_seconds=3.87e-6,
+    attention_seconds=1.3e-5,
+    cache_read_speed=1.03,
+    portable_attention_share=0.6,  # it reaches 35% of this card's peak, by FlashAttention-3's abstract
 )
 A100 = replace(
     H100,
@@ -166,18 +187,27 @@ A100 = replace(
     host_memory_gib=950.0,
     tflops=312.0,
     memory_gb_per_s=2039.0,
-    matmul_efficiency=0.827,
-    attention_efficiency=0.442,
-    decode_attention_efficiency=0.0125,
-    bandwidth_efficiency=0.91,
-    kernel_seconds=7.89e-5,
-    launch_seconds=4.52e-4,
-    sample_seconds=1.56e-5,
+    matmul_efficiency=0.799,
+    attention_efficiency=0.571,
+    bandwidth_efficiency=0.748,
+    kernel_seconds=3.82e-5,
     link_gb_per_s=165.0,
-    link_seconds=1.25e-5,
+    link_seconds=1.26e-5,
     network_gb_per_s=20.0,
     host_gb_per_s=20.0,
     lacks=("grouped_experts",),
+    product_seconds=6.37e-6,
+    attention_seconds=1.86e-5,
+    cache_read_speed=1.01,
+    portable_attention_share=1.0,
+)
+# No kernel was measured on this card's memory. Its published runs are too fast for the larger A100's share.
+A100_40GB = replace(
+    A100,
+    name="a100-40gb",
+    memory_gib=39.4,
+    memory_gb_per_s=1555.0,
+    bandwidth_efficiency=H100.bandwidth_efficiency,
 )
 # These take the makers' peak figures, and the efficiencies of the nearest fitted device.
 H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_gb_per_s=4800.0)
@@ -201,7 +231,7 @@ L40S = replace(
 GPUS = {
     "a100": A100,
     "a100-80gb": A100,
-    "a100-40gb": replace(A100, name="a100-40gb", memory_gib=39.4, memory_gb_per_s=1555.0),
+    "a100-40gb": A100_40GB,
     "h100": H100,
     "h200": H200,
     "b200": B200,

@@ -10,21 +10,23 @@ from planner.estimator.machine import Machine
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import Hardware
 
+from .least_squares import fit_values
 from .probes import Probe
 
 _SHARED = (
-    *("attention_efficiency", "decode_attention_efficiency", "launch_seconds", "sample_seconds"),
+    *("attention_efficiency", "launch_seconds", "sample_seconds"),
     *("link_gb_per_s", "link_seconds", "network_gb_per_s", "network_seconds", "host_gb_per_s"),
 )
 # A GPU keeps its datasheet's peaks. A CPU has none, so its peaks are what is measured.
 FITTED = {
-    "gpu": ("matmul_efficiency", "bandwidth_efficiency", "kernel_seconds", *_SHARED),
-    "cpu": ("tflops", "memory_gb_per_s", "cache_speedup", "pass_seconds", "thread_scaling", *_SHARED),
+    "gpu": ("matmul_efficiency", "bandwidth_efficiency", "cache_read_speed", "kernel_seconds", *_SHARED),
+    "cpu": (
+        *("tflops", "memory_gb_per_s", "decode_attention_efficiency"),
+        *("cache_speedup", "pass_seconds", "thread_scaling", *_SHARED),
+    ),
 }
-CEILINGS = {"thread_scaling": 1.0}
-NOISE = 0.05  # a larger log error counts in proportion, not by its square, so no disturbed probe decides
-PULL = 0.1  # towards the constants as they were, so that what no probe pins down stays put
-ITERATIONS = 40
+BOUNDS = {"thread_scaling": (0.0, 1.0)}
+PULL = 0.1  # towards the constants as they were
 
 
 @dataclass(frozen=True)
@@ -36,29 +38,14 @@ class Measurements:
 
 
 def fit(measured: Measurements) -> Hardware:
-    """Gauss-Newton on the logarithms of constants and times, with reweighting for a robust loss."""
-    direct: dict[str, Any] = {"origin": "measured", **measured.constants}
-    before = replace(measured.cluster.hardware, **direct)
-    names = [name for name in FITTED[before.kind] if getattr(before, name) > 0]
-    start = np.log([getattr(before, name) for name in names])
-    ceiling = np.log([CEILINGS.get(name, np.inf) for name in names])
+    """Probes are priced as plans are, with the engines' overheads, so the constants do not hold those again."""
 
-    def hardware(logs: np.ndarray) -> Hardware:
-        values: dict[str, Any] = dict(zip(names, np.exp(logs).tolist(), strict=True))
-        return replace(before, **values)
+    def hardware(values: Mapping[str, Any]) -> Hardware:
+        return replace(measured.cluster.hardware, origin="measured", **{**measured.constants, **values})
 
-    logs, pull = start, PULL * np.eye(len(names))
-    for _ in range(ITERATIONS):
-        errors = log_errors(measured, hardware(logs))
-        nudged = [log_errors(measured, hardware(logs + 1e-4 * axis)) for axis in np.eye(len(names))]
-        slopes = (np.array(nudged) - errors).T / 1e-4
-        weights = (1 + (errors / NOISE) ** 2) ** -0.25
-        wanted = np.concatenate([-weights * errors, PULL * (start - logs)])
-        step = np.linalg.lstsq(np.vstack([weights[:, None] * slopes, pull]), wanted, rcond=None)[0]
-        logs, last = np.minimum(logs + step / max(1.0, 2 * np.abs(step).max()), ceiling), logs
-        if np.abs(logs - last).max() < 2e-3:
-            break
-    return hardware(logs)
+    before = hardware({})
+    guesses = {name: getattr(before, name) for name in FITTED[before.kind] if getattr(before, name) > 0}
+    return hardware(fit_values(lambda values: log_errors(measured, hardware(values)), guesses, PULL, BOUNDS))
 
 
 def log_errors(measured: Measurements, hardware: Hardware) -> np.ndarray:

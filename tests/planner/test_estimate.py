@@ -24,6 +24,8 @@ WORK = fixed_work(64, 512, 512)
 ARITHMETIC = h100(
     **dict.fromkeys(("memory_gb_per_s", "link_gb_per_s", "attention_efficiency"), 1e12),
     **dict.fromkeys(("kernel_seconds", "launch_seconds", "link_seconds"), 0),
+    **dict.fromkeys(("product_seconds", "attention_seconds"), 0),
+    bare_kernels=False,
 )
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jobs.benchmarks import published, runs
+from jobs.benchmarks import published, runs, sources
 
 SHAPE = {"layers": 32, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn": 14336, "vocab": 128256}
 COMMON = {"source": "new", "gpu": "NVIDIA H100 80GB HBM3", "gpu_mem_gb": "", "n_gpus": 8, "tp": 8, "pp": 1}
@@ -38,7 +38,8 @@ def test_rows_without_measurements_get_predictions(table, tmp_path, monkeypatch,
     )
     published.main()
     h100, a100, other = published.read(tmp_path / "out.csv")
-    assert 0.3 < float(h100["predicted_s"]) < float(a100["predicted_s"]) < 5
+    fixed = sources.STEP_SECONDS * (table == "grpo")
+    assert 0.3 < float(h100["predicted_s"]) - fixed < float(a100["predicted_s"]) - fixed < 5
     assert 1.8 < float(h100["predicted_mem_gib"]) < 80
     assert other["predicted_s"] == "" and "TPU v4" in capsys.readouterr().err
 

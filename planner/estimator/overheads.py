@@ -1,0 +1,40 @@
+"""What software adds to the time of a GPU's bare kernels."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Overheads:
+    """Each is a multiple of a time that the device's constants give. The defaults add nothing."""
+
+    products: float = 1.0  # the arithmetic of matrix products, sustained through whole passes
+    a100_products: float = 1.0  # the same on an A100, where the same software comes nearer to its kernels
+    attention: float = 1.0  # a fused kernel over whole sequences
+    elementwise: float = 1.0  # passes over memory between products, against fully fused ones
+    kernels: float = 1.0  # the fixed cost of those kernels
+    launch: float = 1.0  # the host's time to issue a layer over whole sequences
+    decode_launch: float = 1.0  # the same in a decode step that is not a CUDA graph
+    scheduling: float = 0.0  # the host's time between two decode steps, against that to issue a layer
+    sampling: float = 1.0  # the host's time for each generated token
+    grouped_queries: float = 1.0  # reading the KV cache for two queries that share it, against one
+    latency: float = 1.0  # of a collective inside a node
+    contention: float = 1.0  # a collective's traffic among many nodes, against that between two
+
+
+NO_OVERHEADS = Overheads()
+# The built-in engines have not run on a GPU, so they bear the overheads that `python -m jobs.benchmarks.fit` finds
+# in published runs: the typical ones, and vLLM's where only generation shows them. Products are not put above
+# their kernels' speed, and decoding reads the cache once for each KV head, as the measured kernel does.
+BUILTIN_OVERHEADS = Overheads(
+    products=1.26,
+    attention=1.36,
+    elementwise=1.23,
+    kernels=1.04,
+    launch=1.42,
+    decode_launch=1.91,
+    scheduling=1.84,
+    sampling=4.85,
+    latency=1.29,
+    contention=1.53,
+)
+VLLM_OVERHEADS = replace(BUILTIN_OVERHEADS, attention=1.0)  # its attention kernels are the measured ones
