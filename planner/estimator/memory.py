@@ -127,14 +127,8 @@ def working_bytes(
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
     if not machine.gpu:
-        items |= _host_copies(
-            kind,
-            part,
-            stage,
-            at,
-            machine.dtype_bytes,
-            "head gradient" in items or adds_in_place(machine, shape, at),
-        )
+        counted = "head gradient" in items or adds_in_place(machine, shape, at)
+        items |= _host_copies(machine, kind, part, stage, at, counted)
     heap = not machine.gpu and not at.recompute
     items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
     if kind == "generate":
@@ -169,20 +163,22 @@ def _logit_bytes(machine: Machine, kind: CallKind, logits: float) -> float:
 
 
 def _host_copies(
-    kind: CallKind, part: RankSizes, stage: StageSizes, at: Placement, dtype_bytes: int, counted: bool
+    machine: Machine, kind: CallKind, part: RankSizes, stage: StageSizes, at: Placement, counted: bool
 ) -> dict[str, float]:
     """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit.
 
     `counted` says that the embedding's gradient needs no memory of its own.
     """
     items: dict[str, float] = {}
+    dtype_bytes = machine.dtype_bytes
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
     if kind == "train" and stage.first and not part.shape.lora_rank and not counted:
         items["embedding gradient"] = part.embedding * dtype_bytes
     if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
         items["collective buffers"] = 2 * largest
-    if at.offload:
-        items["offload copies"] = largest
+    if at.offload:  # smaller tensors cut up the blocks that a trainer's state left, so it returns to new ones
+        held = resident_bytes(machine, kind, stage, at)
+        items["offload copies"] = max(largest, held.gradients + held.optimizer)
     return items
 
 

@@ -32,9 +32,11 @@ def update_seconds(machine: Machine, part: RankSizes, batches: MicroBatchSizes, 
         seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
         if at.zero == 1:
             seconds += machine.all_gather_seconds(trained * machine.dtype_bytes, group)
-        if at.zero == 1 and not machine.gpu:  # each tensor is gathered by itself, with two copies
+        if at.zero == 1 and not machine.gpu:
+            # Each tensor is gathered by itself, with two copies, and gloo takes as long as for an all-reduce.
             tensors = TENSORS_PER_LAYER * max(stage.layers for stage, _ in part.kinds)
             seconds += tensors * machine.gather_seconds(0, group)
+            seconds += machine.gather_seconds(trained * machine.dtype_bytes, group)
             seconds += 3 * trained * machine.dtype_bytes / machine.bandwidth
     shape = part.shape
     if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:
