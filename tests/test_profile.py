@@ -2,6 +2,10 @@
 
 import json
 import logging
+import os
+import subprocess
+import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +16,7 @@ from jobs.benchmarks.flows import shape
 from planner.estimator.machine import Machine
 from planner.hardware.profiles import named_hardware
 from rlhf_ray.cluster import profile_cache
-from rlhf_ray.profile import measure, probes
+from rlhf_ray.profile import host_load, measure, probes
 from rlhf_ray.profile.fit import Measurements, fit, log_errors
 
 from .harness import PROMPTS
@@ -64,6 +68,7 @@ def test_every_probe_runs_on_two_nodes_and_the_fit_improves_on_the_defaults(mode
     assert measured.seconds.keys() >= set(probes.call_probes(model.shape, cluster, probes.CPU_LIMITS))
     before, after = (np.abs(log_errors(measured, each)).mean() for each in (cluster.hardware, fit(measured)))
     assert after < before
+    assert 0 <= measured.busy_share <= 1
 
 
 def test_a_cached_profile_is_used_for_that_hardware_alone(models):
@@ -86,3 +91,42 @@ def test_a_damaged_or_newer_profile_is_ignored_with_a_warning(text, caplog):
     with caplog.at_level(logging.WARNING):
         assert profile_cache.with_cached_profile(cluster) == cluster
     assert "Run `rlhf-ray profile`" in caplog.text
+
+
+@pytest.mark.parametrize(("busy_share", "warns"), [(0.4, True), (0.05, False), (None, False)])
+def test_a_profile_from_a_busy_host_is_used_with_a_warning(busy_share, warns, caplog):
+    cluster = rr.Cluster(1, 1, "h100")
+    path = profile_cache.store_profile(
+        cluster.hardware, replace(cluster.hardware, origin="measured"), [], busy_share
+    )
+    stored = json.loads(path.read_text())  # the first profiles lack the key
+    path.write_text(json.dumps({key: value for key, value in stored.items() if value is not None}))
+    with caplog.at_level(logging.WARNING):
+        assert profile_cache.with_cached_profile(cluster).hardware.origin == "measured"
+    assert ("other processes took 40% of its cores" in caplog.text) == bool(caplog.text) == warns
+
+
+def test_only_other_processes_on_the_workers_hosts_count_as_load():
+    def readings(elapsed):
+        return [
+            host_load.Reading(host, 10 * elapsed, own * elapsed, {0: busy * elapsed, 1: busy * elapsed})
+            for host, own, busy in (("head", 0, 10), ("a", 7, 9), ("a", 6, 9), ("b", 8, 4))
+        ]
+
+    assert host_load.others_share(readings(1), readings(2), {"a", "b"}) == pytest.approx((18 - 13) / 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins processes to a core")
+def test_a_process_that_takes_our_core_is_seen():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    other = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        before = host_load.read_counters()
+        time.sleep(0.3)
+        share = host_load.others_share([before], [host_load.read_counters()], {before.host})
+    finally:
+        other.kill()
+        other.wait()
+        os.sched_setaffinity(0, allowed)
+    assert share > profile_cache.BUSY

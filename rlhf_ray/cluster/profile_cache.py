@@ -22,6 +22,17 @@ log = logging.getLogger(__name__)
 VERSION = 1
 # These say what a job may use, not how fast the device is, so they stay as the job or the cluster gives them.
 _GIVEN = ("name", "memory_gib", "host_memory_gib", "lacks")
+# These came after the first profiles, whose names they must not change while they have their defaults.
+_LATER = (
+    "bare_kernels",
+    "product_seconds",
+    "attention_seconds",
+    "cache_read_speed",
+    "portable_attention_share",
+)
+BUSY = (
+    0.15  # of a host's cores: where other processes took more, they slowed the probes. Ray's own take less.
+)
 
 
 def cache_folder() -> Path:
@@ -39,16 +50,22 @@ def path_for(hardware: Hardware) -> Path:
         for key, value in asdict(hardware).items()
         if key not in (*_GIVEN, "origin") and value != getattr(shipped, key, None)
     }
+    identity = {
+        key: value for key, value in identity.items() if key not in _LATER or value != getattr(Hardware, key)
+    }
     identity |= {"name": name, "processor": f"{hardware.cores} x {_processor()}" if on_cpu else None}
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return cache_folder() / f"profile-{re.sub(r'[^a-z0-9]+', '-', name.lower())[:40]}-{digest[:12]}.json"
 
 
-def store_profile(unmeasured: Hardware, measured: Hardware, models: list[str]) -> Path:
+def store_profile(
+    unmeasured: Hardware, measured: Hardware, models: list[str], busy_share: float = 0.0
+) -> Path:
     path = path_for(unmeasured)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        text = json.dumps({"version": VERSION, "models": models, "hardware": measured.to_dict()}, indent=1)
+        stored = {"version": VERSION, "models": models, "busy_share": busy_share}
+        text = json.dumps(stored | {"hardware": measured.to_dict()}, indent=1)
         with atomic_file(path) as partial:
             partial.write_text(text)
     except OSError as error:
@@ -56,6 +73,15 @@ def store_profile(unmeasured: Hardware, measured: Hardware, models: list[str]) -
             f"Cannot write {path}: {error.strerror}. Set RLHF_RAY_CACHE to another folder."
         ) from None
     return path
+
+
+def busy_warning(path: Path, busy_share: float) -> str | None:
+    if busy_share <= BUSY:
+        return None
+    return (
+        f"The profile {path} was measured on a busy host: other processes took {busy_share:.0%} of its cores. "
+        "Times predicted from it may be too long. Run `rlhf-ray profile` again while the host is idle."
+    )
 
 
 def with_cached_profile(cluster: Cluster) -> Cluster:
@@ -68,12 +94,15 @@ def with_cached_profile(cluster: Cluster) -> Cluster:
         measured, models = Hardware.from_dict(stored["hardware"]), ", ".join(stored["models"])
         if (measured.kind, measured.cores) != (given.kind, given.cores):
             raise ValueError("it describes other hardware")
+        warning = busy_warning(path, stored.get("busy_share", 0.0))
     except (FileNotFoundError, NotADirectoryError):
         return cluster
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         _say(logging.WARNING, f"Ignoring the profile {path} ({error}). Run `rlhf-ray profile` to replace it.")
         return cluster
     _say(logging.INFO, f"Planning with the profile {path}, measured on {models}.")
+    if warning:
+        _say(logging.WARNING, warning)
     return replace(cluster, device=replace(measured, **{key: getattr(given, key) for key in _GIVEN}))
 
 

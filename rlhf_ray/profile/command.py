@@ -8,6 +8,7 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from planner.estimator.machine import Machine
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import Hardware
 
@@ -37,9 +38,8 @@ def profile_job(job: Job, console: Console) -> None:
         pool = stack.enter_context(closing(WorkerPool(job.cluster.wait_seconds, job.cluster.call_timeout)))
         measured = measure(models, sample, pool, job.dtype)
     hardware = fit(measured)
-    path = profile_cache.store_profile(
-        cluster.hardware, hardware, list(dict.fromkeys(spec.path for spec in models))
-    )
+    names = list(dict.fromkeys(spec.path for spec in models))
+    path = profile_cache.store_profile(cluster.hardware, hardware, names, measured.busy_share)
     error = float(np.median(np.abs(log_errors(measured, hardware))))
     console.print(rates(measured, hardware))
     console.print(
@@ -48,7 +48,9 @@ def profile_job(job: Job, console: Console) -> None:
         markup=False,
         soft_wrap=True,
     )
-    if error > DISTURBED:
+    if warning := profile_cache.busy_warning(path, measured.busy_share):
+        log.warning(warning)
+    elif error > DISTURBED:
         log.warning("That error is high. If other work was running, profile again without it.")
 
 
@@ -66,12 +68,13 @@ def rates(measured: Measurements, hardware: Hardware) -> Table:
 
 
 def _figures(hardware: Hardware, cluster: Cluster, unit: str) -> dict[str, float]:
-    peak = hardware.tflops * 1e3
+    """As the built-in engines sustain them."""
+    machine = Machine(hardware, cluster.devices_per_node, dtype_bytes=2)
     found = {
-        f"Matrix products, GFLOP/s a {unit}": peak * hardware.matmul_efficiency,
-        f"Attention, GFLOP/s a {unit}": peak * hardware.attention_efficiency,
-        f"Memory, GB/s a {unit}": hardware.memory_gb_per_s * hardware.bandwidth_efficiency,
-        "Issuing a layer, ms": hardware.launch_seconds * 1e3,
+        f"Matrix products, GFLOP/s a {unit}": machine.flops / 1e9,
+        f"Attention, GFLOP/s a {unit}": machine.attention_flops / 1e9,
+        f"Memory, GB/s a {unit}": machine.bandwidth / 1e9,
+        "Issuing a layer, ms": hardware.launch_seconds * machine.overheads.launch * 1e3,
         "Dispatching a task, ms": hardware.dispatch_seconds * 1e3,
         "A worker without models, GiB": hardware.reserved_gib,
         "Offloading, GB/s": hardware.host_gb_per_s,

@@ -35,6 +35,7 @@ class Measurements:
     dtype_bytes: int
     seconds: Mapping[Probe, float]
     constants: Mapping[str, float]  # those of the hardware that are read off directly
+    busy_share: float = 0.0  # of a host's cores, which other processes took meanwhile
 
 
 def fit(measured: Measurements) -> Hardware:

@@ -25,7 +25,7 @@ from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..graph.columns import from_tables, to_table
 from ..models.spec import ModelSpec
-from . import timing
+from . import host_load, timing
 from .fit import Measurements
 from .probes import CallProbe, Probe, call_probes, limits_for, message_probes, plain_shape
 
@@ -76,13 +76,14 @@ def measure(
         raise JobError(f"cluster: {cluster} cannot be measured, since torch finds no CUDA in the workers.")
     dtype = pool.dtype(dtype)
     times: dict[Probe, list[float]] = defaultdict(list)
-    shares, start = list[float](), time.monotonic()
+    shares, start, before = list[float](), time.monotonic(), _counters(pool)
     for sweep in range(MOST_SWEEPS):
         if sweep and (time.monotonic() - start) * (sweep + 1) / sweep > seconds:
             break
         for probe, spent in _sweep(models, cluster, pool, dtype, sweep, start + max(seconds, SECONDS)):
             times[probe].append(spent)
         shares += _everywhere(pool, timing.stock_share).values()
+    busy = host_load.others_share(before, _counters(pool), {reading.host for reading in before[1:]})
     constants = {
         "stock_matmul_share": statistics.median(shares),
         "dispatch_seconds": _dispatch_seconds(pool),
@@ -90,7 +91,7 @@ def measure(
     }
     # The first sweep touches fresh memory and compiles kernels.
     typical = {probe: statistics.median_low(runs[1:] or runs) for probe, runs in times.items()}
-    return Measurements(cluster, 4 if dtype == "float32" else 2, typical, constants)
+    return Measurements(cluster, 4 if dtype == "float32" else 2, typical, constants, busy)
 
 
 def _sweep(
@@ -128,6 +129,12 @@ def _everywhere(pool: WorkerPool, function: Callable[..., Any], *arguments: Any)
         return function(worker.meshes, *arguments)
 
     return pool.run("profiling", lambda _, worker: call_in_actor(worker, call))
+
+
+def _counters(pool: WorkerPool) -> list[host_load.Reading]:
+    """The driver's, and then each worker's."""
+    found = _everywhere(pool, lambda _: host_load.read_counters())
+    return [host_load.read_counters(), *(found[device] for device in sorted(found))]
 
 
 def _dispatch_seconds(pool: WorkerPool) -> float:
