@@ -46,6 +46,7 @@ def test_other_hardware_is_described_by_its_differences():
         ({"device": {"like": "h100", "memory_gb": 94}}, "Did you mean 'memory_gib'"),
         ({"device": {"like": "h100", "tflops": 0}}, "tflops is 0"),
         ({"device": {"like": "h100", "tflops": "fast"}}, "positive number"),
+        ({"device": {"like": "h100", "bare_kernels": "yes"}}, "true or false"),
         ({"device": {"memory_gib": 94}}, "lacks name"),
         ({"device": H100.to_dict() | {"version": 2}}, "version 2"),
     ],

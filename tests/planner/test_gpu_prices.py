@@ -1,0 +1,134 @@
+"""GPU prices against measured kernels and runs, and what sets software apart from the device."""
+
+from dataclasses import replace
+
+import pytest
+
+from jobs.benchmarks.device_fit import BARE, kernel_ratios
+from jobs.benchmarks.flows import fixed_work, shape
+from planner.dataflow.graph import Call
+from planner.estimator.call_time import call_seconds
+from planner.estimator.engine_costs import ENGINE_COSTS
+from planner.estimator.layer_time import decode_attention_seconds
+from planner.estimator.machine import BUILTIN, Machine
+from planner.estimator.overheads import Overheads
+from planner.geometry.layout import Layout, Placement
+from planner.geometry.rank_sizes import rank_sizes
+from planner.geometry.shards import parameter_count
+from planner.hardware.profiles import A100, H100, Hardware
+from planner.shapes.model import ModelShape
+
+from .jobs import HOST, LLAMA_8B
+
+ONE = Placement(range(1))
+
+
+def driven(engine, hardware=H100, dtype_bytes=2, **options):
+    call = Call("gen", "generate", "m", engine=engine, **options)
+    return ENGINE_COSTS[engine].machine_for(Machine(hardware, 8, dtype_bytes), call)
+
+
+# Kernel times are NVIDIA's, from github.com/ai-dynamo/aiconfigurator (Apache-2.0).
+@pytest.mark.parametrize("engine", ENGINE_COSTS)
+@pytest.mark.parametrize(
+    ("hardware", "heads", "kv_heads", "microseconds"),
+    [
+        (H100, 8, 8, 184.1),
+        (H100, 32, 8, 185.1),
+        (H100, 16, 2, 56.7),
+        (A100, 32, 8, 356.4),
+        (A100, 16, 2, 118.2),
+    ],
+)
+def test_decoding_attention_takes_its_measured_time(engine, hardware, heads, kv_heads, microseconds):
+    share = rank_sizes(ModelShape(1, 4096, heads, kv_heads, 128, 8, 8), 1, 1)
+    seconds = decode_attention_seconds(driven(engine, hardware), share, 64 * 2048)
+    assert seconds * 1e6 == pytest.approx(microseconds, rel=0.11)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "row"),
+    [
+        (H100, {"m": 1, "n": 12288, "k": 4096, "time_us": 37.57}),
+        (H100, {"m": 4096, "n": 12288, "k": 4096, "time_us": 530.6}),
+        (A100, {"m": 1, "n": 12288, "k": 4096, "time_us": 66.36}),
+        (A100, {"m": 4096, "n": 12288, "k": 4096, "time_us": 1675.5}),
+        (
+            H100,
+            {"phase": "prefill", "batch_seqs": 4, "context_len": 4096, "time_us": 1126.5}
+            | {"heads": 32, "kv_heads": 8, "head_dim": 128},
+        ),
+    ],
+)
+def test_the_constants_give_a_bare_kernel_its_measured_time(hardware, row):
+    assert kernel_ratios([row], hardware) == pytest.approx([1], rel=0.11)
+
+
+# Llama 3 8B on one H100, by Argonne's LLM-Inference-Bench (BSD-3-Clause).
+@pytest.mark.parametrize(("batch", "seconds"), [(1, 8.098), (64, 18.81)])
+def test_vllm_generates_in_its_measured_time(batch, seconds):
+    found = call_seconds(driven("vllm"), "generate", LLAMA_8B, fixed_work(batch, 1024, 1024), ONE)
+    assert found == pytest.approx(seconds, rel=0.15)
+
+
+def test_our_training_is_no_faster_than_llm_foundry():
+    """MosaicML (Apache-2.0) measured 1.155 s for MPT 7B, fully sharded over 8 H100s."""
+    mpt = ModelShape(32, 4096, 32, 32, 128, 16384, 50368, gated=False, tied=True)
+    at = Placement(range(8), Layout(dp=8), zero=3, micro_batch_tokens=6 * 2048)
+    assert 1 < call_seconds(Machine(H100, 8, 2), "train", mpt, fixed_work(48, 1, 2047), at) / 1.155 < 1.2
+
+
+def test_an_fp8_cache_halves_what_decoding_reads():
+    share = rank_sizes(LLAMA_8B, 1, 1)
+    half, whole = (
+        decode_attention_seconds(driven("vllm", fp8_cache=fp8), share, 1e7) for fp8 in (True, False)
+    )
+    assert half == pytest.approx(whole / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("dtype_bytes", [2, 4])
+def test_vllm_reads_only_the_experts_that_a_token_meets(dtype_bytes):
+    moe = shape("Qwen/Qwen3-30B-A3B")
+    ours, vllm = (
+        call_seconds(driven(engine, A100, dtype_bytes), "generate", moe, fixed_work(1, 8, 100), ONE) / 100
+        for engine in ("builtin", "vllm")
+    )
+    all_weights = parameter_count(moe) * dtype_bytes / (A100.memory_gb_per_s * 1e9)
+    assert vllm < all_weights / 2 and ours > all_weights  # an A100 lacks our grouped products
+
+
+def test_training_and_eager_decoding_have_launch_costs_of_their_own():
+    def seconds(kind, **overheads):
+        engine = replace(BARE, cuda_graphs=False, overheads=Overheads(**overheads))
+        return call_seconds(Machine(H100, 8, 2, engine=engine), kind, LLAMA_8B, fixed_work(1, 8, 200), ONE)
+
+    assert seconds("train", decode_launch=9) == seconds("train") < seconds("train", launch=9) / 1.5
+    assert seconds("generate", launch=2) == pytest.approx(seconds("generate"), rel=0.01)
+    layers = 199 * 32 * H100.launch_seconds
+    assert seconds("generate", decode_launch=9) == pytest.approx(9 * layers, rel=0.02)
+
+
+def test_contention_slows_only_traffic_among_more_than_two_nodes():
+    calm, crowded = (
+        Machine(H100, 8, 2, engine=replace(BARE, overheads=Overheads(contention=c))) for c in (1, 2)
+    )
+    ratios = [crowded.gather_seconds(1e10, (1, n)) / calm.gather_seconds(1e10, (1, n)) for n in (2, 1024)]
+    assert ratios == pytest.approx([1, 2], rel=0.01)
+
+
+def test_constants_that_hold_the_softwares_overheads_get_none_on_top():
+    later = (
+        "bare_kernels",
+        "product_seconds",
+        "attention_seconds",
+        "cache_read_speed",
+        "portable_attention_share",
+    )
+    older = Hardware.from_dict({key: value for key, value in H100.to_dict().items() if key not in later})
+    without = replace(BUILTIN, overheads=Overheads())
+    for hardware in (older, HOST):
+        ours, bare = (
+            call_seconds(Machine(hardware, 8, 2, engine=engine), "infer", LLAMA_8B, fixed_work(4, 8, 8), ONE)
+            for engine in (BUILTIN, without)
+        )
+        assert ours == pytest.approx(bare, rel=0.001)
