@@ -42,6 +42,8 @@ PLANS: dict[str, Any] = {
     "actor and critic apart": on(ACTOR, "0") | on(CRITIC, "1"),
     "generation apart": on(ACTOR + CRITIC, "1") | on(("actor_gen",), "0"),
     "DP, TP to train, sequence parallel": on(ACTOR + CRITIC, dp=2) | on(TRAIN, tp=2, sequence_parallel=True),
+    "DP, ZeRO 1": on(ACTOR + CRITIC, dp=2) | on(TRAIN, dp=2, zero=1, recompute=False),
+    "DP, offload": on(ACTOR + CRITIC, dp=2) | on(TRAIN, dp=2, zero=0, recompute=False, offload=True),
     "DP, ZeRO 1, recompute, offload": on(ACTOR + CRITIC, dp=2)
     | on(TRAIN, dp=2, zero=1, recompute=True, offload=True),
     # Last, because FSDP's modules stay in the workers once they are imported.
