@@ -14,7 +14,7 @@ from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
 from ..shapes.model import ModelShape
 from .call_time import micro_batches, rank_sequences
 from .layer_time import has_graphs
-from .machine import BUILTIN, Machine
+from .machine import Machine
 from .pass_time import adds_in_place
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
@@ -97,7 +97,7 @@ def working_bytes(
     stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
     # Attention keeps queries and keys before and after their rotation, values, and its result.
     attention = 3 * (part.query + part.key)
-    if machine.gpu and engine == BUILTIN and shape.takes_flash(machine.dtype_bytes):
+    if machine.builtin_gpu and shape.takes_flash(machine.dtype_bytes):
         # Fused, the rotation keeps its input only for the sake of the norms before it.
         attention = 2 * (part.query + part.key) + shape.qk_norm * (part.query + 2 * part.key)
     stored += (2 * shape.hidden + attention + ffn) * machine.dtype_bytes
@@ -128,14 +128,8 @@ def working_bytes(
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
     if not machine.gpu:
-        items |= _host_copies(
-            kind,
-            part,
-            stage,
-            at,
-            machine.dtype_bytes,
-            "head gradient" in items or adds_in_place(machine, shape, at),
-        )
+        counted = "head gradient" in items or adds_in_place(machine, shape, at)
+        items |= _host_copies(machine, kind, part, stage, at, counted)
     heap = not machine.gpu and not at.recompute
     items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
     if kind == "generate":
@@ -151,7 +145,7 @@ def graph_bytes(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
 ) -> float:
     """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
-    if kind != "generate" or machine.engine != BUILTIN or not has_graphs(machine, shape):
+    if kind != "generate" or not machine.builtin_gpu or not has_graphs(machine, shape):
         return 0.0
     return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
 
@@ -170,20 +164,22 @@ def _logit_bytes(machine: Machine, kind: CallKind, logits: float) -> float:
 
 
 def _host_copies(
-    kind: CallKind, part: RankSizes, stage: StageSizes, at: Placement, dtype_bytes: int, counted: bool
+    machine: Machine, kind: CallKind, part: RankSizes, stage: StageSizes, at: Placement, counted: bool
 ) -> dict[str, float]:
     """What only a CPU worker holds, or only it notices: freed blocks that the next tensor does not fit.
 
     `counted` says that the embedding's gradient needs no memory of its own.
     """
     items: dict[str, float] = {}
+    dtype_bytes = machine.dtype_bytes
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
     if kind == "train" and stage.first and not part.shape.lora_rank and not counted:
         items["embedding gradient"] = part.embedding * dtype_bytes
     if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
         items["collective buffers"] = 2 * largest
-    if at.offload:
-        items["offload copies"] = largest
+    if at.offload:  # smaller tensors cut up the blocks that a trainer's state left, so it returns to new ones
+        held = resident_bytes(machine, kind, stage, at)
+        items["offload copies"] = max(largest, held.gradients + held.optimizer)
     return items
 
 
