@@ -97,7 +97,7 @@ def errors(workload: Workload) -> dict[str, float]:
     ):
         flow = workload.flow(**OPTIONS.get(name, {}))
         plan = make_plan(flow, workload.cluster, "search" if name in OPTIONS else "colocated")
-        seeds = range(1 if "Partial" in name else 8)  # with partial rollouts, one seed runs many steps
+        seeds = range(1 if "Partial" in name else 16)  # with partial rollouts, one seed runs many steps
         found[name] = plan.step_seconds / simulated_step_seconds(flow, plan, seeds)
     return found
 

@@ -61,7 +61,7 @@ def decode_course(
     )
     total, clump = cohorts.samples.sum(), 1 + (piece - 1) * work.correlation
     lead = PERSISTENCE * _expected_maximum(replicas) * clump**0.5  # in standard deviations of a load
-    cohorts, delays, waiting = _in_waves(part, work, at, cohorts, replicas, piece)
+    cohorts, delays, waiting = _in_waves(part, work, at, cohorts, replicas, piece, lead)
     samples, groups, drawn, left = cohorts
     ends = delays + left
 
@@ -94,7 +94,13 @@ def decode_course(
 
 
 def _in_waves(
-    part: RankSizes, work: CallWorkload, at: Placement, cohorts: Cohorts, replicas: int, piece: int
+    part: RankSizes,
+    work: CallWorkload,
+    at: Placement,
+    cohorts: Cohorts,
+    replicas: int,
+    piece: int,
+    lead: float,
 ) -> tuple[Cohorts, np.ndarray, float]:
     """Those that the caches can see to their end start at once. The others follow as fast as room is given back."""
     if part.shape.splittable:
@@ -103,6 +109,8 @@ def _in_waves(
         each = sum(longest_lengths(work))
         peak, total = each * cohorts.samples.sum(), each * float(cohorts.samples @ cohorts.left)
     room = (at.kv_cache_tokens or peak) * replicas
+    if at.kv_cache_tokens and work.slices > 1:  # slices end together, so the fullest cache holds up the step
+        room /= 1 + lead * (replicas / cohorts.samples.sum()) ** 0.5
     if peak <= room:
         return cohorts, np.zeros(len(cohorts.left)), 0.0
     late = 1 - room / peak
