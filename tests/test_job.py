@@ -1,6 +1,7 @@
 """Job files, and what the command line does before any worker starts."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -63,6 +64,15 @@ def command(monkeypatch, capsys):
         ("models.actor.path=./nowhere", "nowhere"),
         ("models.critic.ema=0.9", "models.critic.ema is for a reference model"),
         ("generation.min_new_tokens=9", "min_new_tokens (9) is more than max_new_tokens (4)"),
+        ("generation.partial_rollouts=true", "needs algorithm.max_staleness of 1 or more"),
+        ("generation={engine: builtin, kv_cache_dtype: fp8}", "which only vLLM has"),
+        ("workload.new_tokens={0.5: 9}", "workload.new_tokens: give two quantiles or more"),
+        ("workload.new_tokens={0.5: 9, 0.9: 3}", "quantiles cannot fall, but 0.5 has 9 tokens and 0.9 has 3"),
+        ("workload.new_tokens={50: 9, 90: 30}", "less than 1, but it is 50"),
+        ("workload.new_tokens=nowhere", "nowhere is not the folder of a run"),
+        ("workload.group_correlation=2", "workload.group_correlation"),
+        ("plan={actor_gen: {devices: [0, 1], dp: 2, tail_replicas: 2}}", "frees none of its 2 DP replicas"),
+        ("plan={ref_inf: {devices: [0, 1], dp: 2, tail_replicas: 1}}", "only a generate call has stragglers"),
         ("generation.max_new_tokens=512", "leaves no room for a prompt"),
         ("data.train=missing.jsonl", "missing.jsonl: file not found"),
         ("data.max_prompt_tokens=12", "rows.jsonl:3"),
@@ -139,6 +149,27 @@ def test_a_saved_plan_is_the_printed_one_and_can_be_used_again(job, command):
         1,
         2,
     ]
+
+
+def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(command):
+    job = (
+        ROOT / "jobs/grpo_8b.yaml",
+        "cluster.devices_per_node=4",
+        "batch_size=16",
+        "generation.max_new_tokens=8192",
+    )
+    lengths = "workload.new_tokens={0.5: 465, 0.9: 1041, 0.99: 2711}"
+    status, out, _ = command("plan", *job, lengths)
+    assert status == 0 and "as fast as the colocated plan" in out and "bound by its longest sample" in out
+    assert "generation: {kv_cache_dtype: fp8}" in out
+    promised = float(re.findall(r"generation: {partial_rollouts: true} +([\d.]+) s", out)[-1])
+    partial = "generation.partial_rollouts=true", "algorithm.max_staleness=4"
+    colocated, found = (
+        json.loads(command("plan", *job, lengths, "--json", *keys)[1])
+        for keys in (["plan=colocated"], partial)
+    )
+    assert found["step_seconds"] == pytest.approx(promised, rel=0.05)
+    assert found["colocated_step_seconds"] == colocated["step_seconds"] > 1.5 * found["step_seconds"]
 
 
 @pytest.mark.parametrize("name", ["grpo_8b.yaml", "ppo_70b.yaml"])

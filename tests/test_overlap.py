@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from planner.dataflow.streaming import streamed_calls
+from planner.dataflow.streaming import TAIL_CHUNKS, streamed_calls
 from rlhf_ray.driver.events import TaskEvent, task_seconds
 from rlhf_ray.driver.replanning import Replanner, move_pays_off
 
@@ -112,7 +112,7 @@ def test_the_planner_streams_where_lengths_spread():
 
     cluster, tailed = rr.Cluster(1, 4, "h100"), experiment(512)
     plan, whole = tailed.plan(cluster), tailed.plan(cluster, streaming=False)
-    assert (plan.chunks, whole.chunks, experiment(4096).plan(cluster).chunks) == (5, 1, 1)
+    assert (plan.chunks, whole.chunks, experiment(4096).plan(cluster).chunks) == (TAIL_CHUNKS, 1, 1)
     assert plan.lower_bound_seconds <= plan.step_seconds < whole.step_seconds
     assert tailed.plan(cluster, rr.Plan.from_dict(plan.to_dict())).step_seconds == pytest.approx(
         plan.step_seconds

@@ -10,7 +10,7 @@ from math import ceil
 import numpy as np
 
 from planner.dataflow.graph import Call, Dataflow
-from planner.dataflow.streaming import finished_share, released_share
+from planner.dataflow.streaming import finished_share, released_share, stragglers_share
 from planner.dataflow.tasks import Task, lower_to_tasks
 from planner.dataflow.workload import MicroBatchSizes
 from planner.engines.rollouts import QueueSizes, queue_sizes
@@ -106,7 +106,10 @@ class SampledPrices(TaskPrices):
             return [part[-1].ended or 0 for part in parts], parts
         stragglers = [one for one in samples if one.ended is None]
         run_round(stragglers, self._prices, at.tail_replicas, SINGLY, start=cut)
-        ends = np.quantile([cut, *(one.ended or 0 for one in stragglers)], np.linspace(0, 1, chunks)).tolist()
+        ends = np.quantile(
+            [cut, *(one.ended or 0 for one in stragglers)],
+            [stragglers_share(n, chunks) for n in range(chunks)],
+        ).tolist()
         complete = np.array([one.ended for one in samples]).reshape(self._work.groups, -1).max(1)
         parts, left = [], list(range(self._work.groups))
         for number, end in enumerate(ends):

@@ -23,11 +23,6 @@ from .estimator import profiled_cluster
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, GENERATION = 8, {"samples_per_prompt": 4, "max_new_tokens": 256, "engine": "builtin"}
 PILOT_STEPS, PROFILE_SECONDS = 4, 25
-TWO_REPLICAS = {"devices": "0-1", "dp": 2}
-WITH_TAIL = {
-    "actor_gen": TWO_REPLICAS | {"tail_replicas": 1, "tail_share": 0.15},
-    "actor_train": TWO_REPLICAS,
-}
 COUNTRIES = ("France", "Japan", "Italy", "Spain", "Egypt", "Canada", "Germany", "Russia", "China", "Peru")
 FACTS = ("What is the capital of {}?", "Which language is spoken in {}?", "On which continent is {}?")
 
@@ -66,7 +61,7 @@ def pilot_workload(pool: WorkerPool, cluster: rr.Cluster) -> dict[str, Any]:
     pilot = rr.Experiment(
         rr.algorithms.generate(MODEL, GENERATION), data(), batch_size=BATCH * PILOT_STEPS, seed=1
     )
-    with rr.Run(pilot, pilot.plan(cluster, {"actor_gen": TWO_REPLICAS}), 30, 600, pool) as run:
+    with rr.Run(pilot, pilot.plan(cluster, {"actor_gen": {"devices": "0-1", "dp": 2}}), 30, 600, pool) as run:
         quantiles, correlation = lengths_of([step.samples for step in run.steps(1)])
     return {"new_tokens": dict(quantiles), "group_correlation": correlation}
 
@@ -93,23 +88,20 @@ def main() -> None:
     parser.add_argument("--staleness", type=int, default=4)
     given, found = parser.parse_args(), {}
     with connected(), closing(WorkerPool(30, 600)) as pool:
-        cluster = profiled_cluster(job({}), pool, PROFILE_SECONDS)
-        print("Lengths:", workload := pilot_workload(pool, cluster), flush=True)
+        print("Lengths:", workload := pilot_workload(pool, rr.Cluster(1, 2, "cpu")), flush=True)
         whole, partial = job(workload), job(workload, given.staleness)
+        settling = 2 * (given.staleness + 1)  # the steps that the reserve of rows takes
         sides = {
-            "Colocated": (whole, whole.plan(cluster, "colocated"), 1),
-            "Searched, with the same result": (whole, whole.plan(cluster), 1),
-            "Both calls on two replicas, and a tail": (whole, whole.plan(cluster, WITH_TAIL), 1),
-            # Its reserve of rows takes these steps to settle.
-            f"Partial rollouts, staleness {given.staleness}": (
-                partial,
-                partial.plan(cluster),
-                2 * given.staleness,
-            ),
+            "Colocated": (whole, "colocated", 1),
+            "Searched, with the same result": (whole, "search", 1),
+            f"Partial rollouts, staleness {given.staleness}": (partial, "search", settling),
         }
-        for title, (experiment, plan, warmup) in sides.items():
+        for title, (experiment, how, warmup) in sides.items():
             print(title)
-            found[title] = measure(experiment, plan, pool, warmup, given.steps)
+            cluster = profiled_cluster(
+                whole, pool, PROFILE_SECONDS
+            )  # a shared host changes speed by the minute
+            found[title] = measure(experiment, experiment.plan(cluster, how), pool, warmup, given.steps)
     print("\n| Plan | Step | Predicted | Trained tokens a second | Gain |\n|---" + "|--:" * 4 + "|")
     for title, (rate, seconds, predicted) in found.items():
         gain = rate / found["Colocated"].tokens_per_second

@@ -3,8 +3,9 @@
 Each chunk takes half of the responses still unfinished, and the last takes the rest. Only the last chunk's work is
 left once generation ends, so it is the smallest.
 
-With a tail, the first chunk ends when the stragglers move to the tail's replicas, and each later one when another
-equal part of them has ended. Such chunks are whole groups, so training can take them too.
+With a tail, chunks are whole groups, so training can take them too. The first half of the chunks come at once when
+the stragglers move, and divide the groups that are complete by then. So little is under way on the freed devices
+when the others are free again. The later chunks halve the stragglers as above.
 """
 
 from dataclasses import replace
@@ -14,7 +15,7 @@ import networkx as nx
 from .graph import Call, CallWorkload, Dataflow
 from .lengths import longest_lengths, response_lengths
 
-CHUNKS, TAIL_CHUNKS = 4, 5
+CHUNKS, TAIL_CHUNKS = 4, 6
 
 
 def finished_share(chunk: int, chunks: int) -> float:
@@ -22,12 +23,15 @@ def finished_share(chunk: int, chunks: int) -> float:
     return 1.0 if chunk == chunks - 1 else 1 - 0.5 ** (chunk + 1)
 
 
-def released_share(chunk: int, chunks: int) -> float:
-    """With a tail, the share of the complete groups at hand that a chunk takes.
+def stragglers_share(chunk: int, chunks: int) -> float:
+    """With a tail, the share of the stragglers that have ended by this chunk."""
+    at_once = chunks // 2
+    return 0.0 if chunk < at_once else finished_share(chunk - at_once, chunks - at_once)
 
-    Freed devices get their work bit by bit, so that little is under way on them when the others are free again.
-    """
-    return 1 / max(1, chunks - 1 - chunk)
+
+def released_share(chunk: int, chunks: int) -> float:
+    """With a tail, the share of the complete groups at hand that a chunk takes."""
+    return 1 / max(1, chunks // 2 - chunk)
 
 
 def streamed_calls(flow: Dataflow, tails: frozenset[str] = frozenset()) -> dict[str, str]:

@@ -22,7 +22,9 @@ from .transfer_time import (
     routed_transfer,
 )
 
-VLLM_TRAITS = EngineTraits(native_attention=True, chunked_head=False, overheads=VLLM_OVERHEADS)
+VLLM_TRAITS = EngineTraits(
+    native_attention=True, chunked_head=False, chunked_prefill=True, overheads=VLLM_OVERHEADS
+)
 # These two are assumed, not measured.
 VLLM_OWN_BYTES = GIB  # beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
 VLLM_SLEEP_SECONDS = 0.5  # to give its GPU memory back and to map it again

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..dataflow.graph import CallWorkload
 from ..dataflow.lengths import longest_lengths, response_lengths
-from ..dataflow.streaming import finished_share, released_share
+from ..dataflow.streaming import finished_share, released_share, stragglers_share
 from ..dataflow.workload import MicroBatchSizes, pack_micro_batches
 from ..engines.rollouts import Cohorts, concurrent_samples, piece_size, replica_samples, step_cohorts
 from ..geometry.layout import Layout, Placement
@@ -42,20 +42,21 @@ def generation_chunks(
     machine, part = _on_mesh(machine, shape, at)
     whole = generation_seconds(machine, part, work, at)
     course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
-    prefill, shares = max(0.0, whole - course.seconds[-1]), []
+    prefill, shares = max(0.0, whole - float(course.seconds[-1])), []
     if work.slices > 1:  # the second round is seldom needed
         ends = [whole] * chunks
     elif not at.tail_replicas:
         steps = [course.step_at(finished_share(chunk, chunks)) for chunk in range(chunks - 1)]
         ends = [*(min(whole, prefill + course.seconds_at(step)) for step in steps), whole]
     else:
-        steps = [course.step_at(1 - at.tail_share * (1 - n / (chunks - 1))) for n in range(chunks - 1)]
+        ended = [stragglers_share(chunk, chunks) for chunk in range(chunks)]
+        steps = [course.step_at(1 - at.tail_share * (1 - share)) for share in ended[:-1]]
         ends = [prefill + course.seconds_at(steps[0])] * chunks
         stragglers = course.unfinished_at(steps[0])
         if stragglers.samples.sum() > 0.01:
             tail = decode_course(machine, part, work, at, stragglers, at.tail_replicas)
             start = ends[0] + _resume_seconds(machine, part, work, at, stragglers, at.tail_replicas)
-            ends[1:] = [start + tail.seconds_at(tail.step_at(n / (chunks - 1))) for n in range(1, chunks)]
+            ends = [start + tail.seconds_at(tail.step_at(share)) if share else ends[0] for share in ended]
         shares = _token_shares(work, course, steps)
     return GenerationChunks([work.slowdown * (end - start) for start, end in pairwise([0.0, *ends])], shares)
 

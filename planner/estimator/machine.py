@@ -21,6 +21,7 @@ class EngineTraits:
     attention: Literal["fused", "stored", "recomputed"] = "fused"  # unfused scores pass through memory
     native_attention: bool = False  # its fused kernel is written for this GPU, and is not FlashAttention-2
     chunked_head: bool = True  # otherwise a micro-batch's logits are all held, for the backward pass
+    chunked_prefill: bool = False  # otherwise a sequence longer than a micro-batch is still one pass
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
     scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced

@@ -88,6 +88,9 @@ def working_bytes(
     stage = part.stages[index]
     batches = micro_batches(kind, shape, work, at)
     tokens = batches.peak_tokens
+    resumes = work.slices > 1 or work.response_tokens < longest_lengths(work)[1]
+    if kind == "generate" and resumes and not engine.chunked_prefill:  # a sample resumes in one pass
+        tokens = max(tokens, sum(longest_lengths(work)))
     hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
     lean = engine.lean_layers and shape.splittable
     widths = 2 if not shape.gated else 3 if lean else 4

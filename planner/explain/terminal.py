@@ -88,7 +88,7 @@ def explain_options(plan: Plan, options: Sequence[tuple[str, float]]) -> Rendera
         (lines, format_seconds(seconds), f"{gain:.2f}x" if gain > 1.01 else "none")
         for (lines, seconds), gain in zip(options, gains, strict=True)
     ]
-    return Group("", text_table(("Changes the result: add to the job", ">Step", ">Gain"), rows))
+    return Group("", text_table(("Add to the job (may change the result)", ">Step", ">Gain"), rows))
 
 
 def summary_lines(plan: Plan) -> list[str]:

@@ -1,6 +1,7 @@
 """The search space: the meshes of a cluster, the layouts of a mesh, and the options of a call."""
 
 import random
+from dataclasses import replace
 from functools import lru_cache
 
 from ..dataflow.graph import Call, Dataflow
@@ -10,6 +11,7 @@ from ..estimator.call_time import rank_sequences
 from ..geometry.layout import Layout, Placement
 from ..geometry.shards import layout_problem
 from ..hardware.cluster import Cluster
+from ..pins import tail_problem
 from ..shapes.model import ModelShape
 
 # On a CPU, larger micro-batches outgrow the caches, and only take more memory.
@@ -80,6 +82,11 @@ def random_placements(flow: Dataflow, cluster: Cluster, seed: int) -> dict[str, 
             offload=rng.random() < 0.35,
             kv_cache_tokens=slots * tokens if call.kind == "generate" else None,
         )
+    for call in flow.placed:
+        if call.kind == "generate":
+            at = placements[call.name]
+            tail = 0 if tail_problem(flow, call) else rng.randrange(at.layout.dp)
+            placements[call.name] = replace(at, queue=rng.random() < 0.75, tail_replicas=tail, tail_share=0.4)
     return placements
 
 

@@ -99,5 +99,5 @@ def _print_plan(
     from .plan_options import option_seconds
 
     Console().print(explain(found, setup.dataflow))
-    if job.plan == "search" and (options := list(option_seconds(job_file, overrides, setup, found))):
+    if job.plan == "search" and (options := list(option_seconds(job_file, overrides, job, setup, found))):
         Console().print(explain_options(found, options))

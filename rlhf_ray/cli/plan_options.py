@@ -1,24 +1,25 @@
-"""What `rlhf-ray plan` says of the options that change a job's result: each is planned for, as a job of its own."""
+"""What `rlhf-ray plan` says of the options that may change a job's result: each is planned for, as a job of its own."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from planner.dataflow.lengths import response_lengths
 from planner.errors import PlanError
 from planner.plan import Plan
 from planner.search.planning import quick_step_seconds
 
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
-from ..jobfile import load_job
+from ..jobfile import Job, load_job
 
 PARTIAL = "generation.partial_rollouts=true"
 
 
 def option_seconds(
-    job_file: Path, overrides: Sequence[str], setup: ExperimentSetup, plan: Plan
+    job_file: Path, overrides: Sequence[str], job: Job, setup: ExperimentSetup, plan: Plan
 ) -> Iterator[tuple[str, float]]:
     """For each option that the job could take, the keys to add and the step that it would give."""
-    for keys in _options(setup, plan):
+    for keys in _options(job, setup, plan):
         try:
             other = load_job(job_file, [*overrides, *keys]).experiment().setup
             other.lengths = setup.lengths  # so that the data is not read again
@@ -32,13 +33,18 @@ def option_seconds(
             yield "\n".join(_as_lines(keys)), seconds
 
 
-def _options(setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]]:
+def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]]:
     resolved = setup.resolved
     if not resolved.samplers:
         return
     sampler = resolved.samplers[0]
     if sampler.role in resolved.trained:
         if not sampler.staleness and not sampler.carry:
+            whole = [
+                number for number, each in enumerate(job.rewards) if each.function and not each.chunk_size
+            ]
+            if whole and not response_lengths(setup.dataflow.call(sampler.name).work).fixed:
+                yield [f"rewards.{number}.chunk_size=64" for number in whole]
             yield ["algorithm.max_staleness=1"]
         for steps in sorted({sampler.staleness or 1, 4}):
             if steps > sampler.carry:
@@ -54,6 +60,6 @@ def _as_lines(keys: Sequence[str]) -> Iterator[str]:
     """As in a job file."""
     sections: dict[str, list[str]] = {}
     for key in keys:
-        section, _, setting = key.partition(".")
+        section, _, setting = key.rpartition(".")
         sections.setdefault(section, []).append(setting.replace("=", ": "))
     return (f"{section}: {{{', '.join(settings)}}}" for section, settings in sections.items())

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
 SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
+VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
 class DeployedModels:
@@ -174,6 +175,9 @@ class DeployedModels:
             concurrent_samples(spec.shape, work, _most_samples(work, at), at.kv_cache_tokens)
             for work, at in calls
         )
+        if any(sampling.min_new_tokens < sampling.max_new_tokens for sampling in samplings):
+            # Responses may be far shorter than the plan assumed, and vLLM preempts if they are not.
+            sequences = max(sequences, *(min(VLLM_SEQUENCES, _most_samples(*call)) for call in calls))
         return VllmSettings(
             spec,
             self._dtype,

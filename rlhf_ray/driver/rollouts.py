@@ -12,7 +12,7 @@ import ray
 
 from planner.dataflow.graph import CallWorkload
 from planner.dataflow.lengths import measure_lengths, response_lengths, with_quantiles
-from planner.dataflow.streaming import finished_share, released_share
+from planner.dataflow.streaming import finished_share, released_share, stragglers_share
 from planner.dataflow.tasks import StreamChunk, Task
 from planner.engines.rollouts import QueueSizes, piece_size, queue_sizes
 
@@ -102,10 +102,8 @@ class RolloutDispatcher:
             request = self._request(node, record.position, round)
             self._submit(request, step, record, record.share(node.inputs), Drafts(node)).rows = list(rows)
         elif chunk.number == 1:
-            before, shares = (
-                self._states[node.name],
-                tuple(n / (chunk.total - 1) for n in range(1, chunk.total - 1)),
-            )
+            before = self._states[node.name]
+            shares = tuple(stragglers_share(number, chunk.total) for number in range(1, chunk.total - 1))
             prompts = {row: example.sequences[0].ids for row, example in enumerate(record.examples)}
             tables = before.drafts.inputs(prompts, dict.fromkeys(before.drafts.unfinished(rows), UNLIMITED))
             round = GenerationRound(sizes=SINGLY, replicas=at.tail_replicas)

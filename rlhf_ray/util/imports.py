@@ -1,4 +1,4 @@
-"""Makes the import of large libraries quicker."""
+"""Makes the import of large libraries, and the search for a plan, quicker."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collections() -> Iterator[None]:
-    """While torch and transformers load, the garbage collector takes a quarter of the time and finds nothing."""
+    """Where many lasting objects are made, the garbage collector takes a quarter of the time and finds nothing."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -66,3 +66,28 @@ def test_the_device_and_the_task_are_named_and_the_result_is_that_of_a_straight_
                 os.kill(pid, signal.SIGKILL)
     assert jobs.run(given, pool) == [5, 6]
     harness.assert_same(jobs.result(tmp_path / "run"), straight)
+
+
+def test_partial_rollouts_go_on_across_a_kill_as_if_nothing_had_happened(job_file, pool, tmp_path):
+    import ray.cloudpickle
+
+    ray.cloudpickle.register_pickle_by_value(importlib.import_module(__name__))
+    keys = {"algorithm": {"name": "ppo", "max_staleness": 2}, "generation.partial_rollouts": True}
+    keys["generation.max_new_tokens"] = 20
+    jobs.run(jobs.orders(job_file, **keys, output=str(tmp_path / "straight")), pool)
+    given = jobs.orders(job_file, **keys, plan=PLAN)
+    with closing(WorkerPool(30, 120)) as doomed:
+        doomed.grow(given.plan.calls, given.plan.cluster)
+        arm = doomed.workers[1].__ray_call__.remote(sabotage, "calls.run_generate", 6, signal.SIGKILL)
+        doomed.gather("arming", {1: arm})
+        with pytest.raises(WorkerLostError, match="actor_gen of step 4"):
+            jobs.run(given, doomed)
+    assert (tmp_path / "run/checkpoints" / jobs.checkpoints(tmp_path / "run")[-1] / "carried.arrow").exists()
+    assert jobs.run(given, pool) == [3, 4, 5, 6]
+    harness.assert_same(jobs.result(tmp_path / "run"), jobs.result(tmp_path / "straight"))
+
+    _, setup = jobs.checked(job_file, f"workload.new_tokens={tmp_path / 'run'}")
+    lengths = [len(sample["response_ids"]) for sample in jobs.result(tmp_path / "run").samples]
+    assert setup.dataflow.call("actor_gen").work.response_tokens == pytest.approx(
+        sum(lengths) / len(lengths), rel=0.15
+    )

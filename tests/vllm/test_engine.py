@@ -146,3 +146,46 @@ def test_a_run_stops_if_vllm_has_other_weights(pool, actor):
                 list(run.steps(2))
         finally:
             ray.get(pool.workers[0].__ray_call__.remote(lambda worker: delattr(worker, "_weights")))
+
+
+def test_samples_move_between_engines_and_go_on_under_new_weights(pool, actor):
+    generation = GENERATION | {"max_new_tokens": 100, "stop_token_ids": list(range(20, 28))}
+    rewards = [{"function": scores.vowels, "chunk_size": 64, "processes": 1}]
+    both = {"devices": "0-1", "dp": 2, "micro_batch_tokens": 512}
+    pins = {"actor_gen": both | {"kv_cache_tokens": 1024}, "actor_train": both}
+
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, rewards, generation)
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3, workload={"new_tokens": 35})
+    tail = {"actor_gen": pins["actor_gen"] | {"tail_replicas": 1, "tail_share": 0.5}}
+    with start(experiment, pool, pins | tail) as run:
+        for step in run.steps(
+            3
+        ):  # each token, from either engine, has the log-prob that the trainer gives it
+            assert step.metrics["logprob_gap"] < 1e-4 and len(step.samples) == 12
+    assert [event.device for event in step.events if event.task == "actor_gen"] == [0, 1, 0, 0, 0, 0, 0]
+
+    partial = generation | {"partial_rollouts": True}
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0}, rewards, partial, max_staleness=2)
+    with start(rr.Experiment(graph, PROMPTS, batch_size=3), pool, pins) as run:
+        steps = list(run.steps(4))
+    assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
+    assert steps[1].metrics["unfinished_samples"] > 0 and steps[-1].metrics["staleness"] > 0
+    for sample in steps[-1].samples.to_pylist():
+        stopped = sample["response_ids"][-1] in [tiny.EOS_ID, *generation["stop_token_ids"]]
+        assert sample["truncated"] != stopped and (stopped or len(sample["response_ids"]) == 100)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="this processor may have FP8 kernels"
+)
+def test_an_fp8_cache_reaches_vllm_which_says_that_it_needs_avx512(pool, actor):
+    graph = rr.algorithms.grpo(
+        actor, [scores.vowels], GENERATION | {"engine": "auto", "kv_cache_dtype": "fp8"}
+    )
+    assert graph.definition.nodes["actor_train"].loss.importance_cap == 2
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
+    with (
+        pytest.raises(RunError, match="FP8 KV cache"),
+        start(experiment, pool, harness.one_device(experiment)) as run,
+    ):
+        list(run.steps(1))
