@@ -15,7 +15,7 @@ from math import ceil
 from planner.engines.rollouts import slice_tokens
 
 UNLIMITED = 2**31 - 1
-SMOOTHING = 0.25  # the weight of one step's longest response
+SMOOTHING = 0.25  # the weight of one step's longest response, and of its need for a reserve
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,7 @@ class Backlog:
         elif ended and step > self.carry + 1:  # until then, the long ones have not had the time to end
             longest += SMOOTHING * (max(1, *ended.values()) - longest)
         wanted = ceil(1.25 * unfinished + 2 * unfinished**0.5 + self.batch_size / 8)
-        reserve = max(wanted, self.reserve - ceil(self.batch_size / 32))
+        # It rises at once and falls by degrees. Rows wait in it, so one that is too large makes them stale.
+        reserve = max(wanted, self.reserve - ceil(SMOOTHING * (self.reserve - wanted)))
         rows = {row: began for row, began in self.rows.items() if row not in trained}
         return replace(self, rows=rows, longest=longest, reserve=reserve)

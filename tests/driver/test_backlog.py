@@ -38,6 +38,8 @@ def test_every_row_is_trained_once_in_full_batches_and_in_time(name, batch_size,
     assert max(map(max, ages)) <= carry
 
 
-def test_with_a_heavy_tail_most_rows_stay_fresh_and_few_steps_wait_for_a_straggler():
-    _, ages, waited = zip(*run(LENGTHS["heavy tail"](np.random.default_rng(0)), 32, 4)[5:-5], strict=True)
-    assert np.mean(ages) < 1.5 and np.mean(waited) < 0.1
+@pytest.mark.parametrize("seed", range(4))  # with 0, the first step's responses are unusually short
+def test_with_a_heavy_tail_most_rows_stay_fresh_and_few_steps_wait_for_a_straggler(seed):
+    steps = run(LENGTHS["heavy tail"](np.random.default_rng(seed)), 32, 4)[:-5]
+    _, ages, waited = zip(*steps, strict=True)
+    assert np.mean(ages[15:]) < 1.5 and np.mean(waited[5:]) < 0.1
