@@ -39,7 +39,7 @@ class TimelineSpan:
 class GenerationBound:
     """What most of a generate call's decoding is spent on."""
 
-    name: str  # "cache size", "cache bandwidth", "longest sample", "weights" or "arithmetic"
+    name: str  # "cache size", "cache bandwidth", "longest sample", "weights", "arithmetic" or "tools"
     share: float  # of the time
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -40,6 +42,7 @@ from .util.user_code import load_object, user_traceback
 from .util.yaml_text import MAX_BYTES, MAX_DEPTH, read_yaml
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+_USER_CODE_KEYS = r"generation\.(tools(\.\d+)?(\.class_name)?|environment(\.class)?|agent)"
 
 
 class AlgorithmSettings(StrictSettings):
@@ -99,7 +102,7 @@ class Job(StrictSettings):
     models: dict[str, Model]
     """By role: `actor`, `critic` and `ref`, or `reward` to train a reward model."""
     rewards: list[Reward] = pydantic.Field(default_factory=list)
-    """A list of rewards, which are summed. The RL algorithms need at least one."""
+    """A list of rewards, which are summed. The RL algorithms need one, unless an environment or agent gives it."""
     data: DataSettings = DataSettings()
     """The training and held-out rows."""
     generation: Generation = Generation()
@@ -231,6 +234,7 @@ def _set(raw: dict, dotted: str, value: Any) -> None:
         inner = here[key] if isinstance(here, list) else here.get(key)
         if not isinstance(inner, dict | list):  # a short form, or nothing yet
             short = {"algorithm": "name", "data": "train", "models": "path"}.get(parts[0])
+            short = "class" if parts[: depth + 1] == ["generation", "environment"] else short
             here[key] = {short: inner} if short and inner is not None else {}
         here = here[key]
 
@@ -243,7 +247,18 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return [_anchor(inner, folder, f"{key}.{index}") for index, inner in enumerate(value)]
     if not isinstance(value, str):
         return value
+    if re.fullmatch(r"generation\.tools(\.\d+)?\.mcp\.command", key):
+        with suppress(ValueError):  # the settings will say what is wrong with it
+            return _anchor(shlex.split(value), folder, key)
+    if re.fullmatch(
+        r"generation\.tools(\.\d+)?\.mcp\.command\.\d+", key
+    ):  # those of its words that name files
+        return str(folder / value) if re.search(r"[./]", value) and os.path.isfile(folder / value) else value  # noqa: PTH113
+    if key.startswith("generation.") and not re.fullmatch(_USER_CODE_KEYS, key):
+        return value
     here = folder / Path(value).expanduser()
+    if key.startswith("generation."):
+        return str(here) if ".py:" in value or value.endswith((".py", ".yaml", ".yml")) else value
     if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?", key):
         return resolve_source(value, folder)
     if re.fullmatch(r"models\.\w+(\.path)?|rewards\.\d+\.model", key):

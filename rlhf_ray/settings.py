@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .errors import JobError
+from .util.episode_keys import checked_environment, checked_target, checked_tools
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -115,7 +116,8 @@ class Generation(StrictSettings):
     samples_per_prompt: Annotated[int, Field(gt=0, le=2**16)] = 1
     """Responses to each prompt. `grpo` draws 8 by default, and evaluation always draws one."""
     max_new_tokens: Tokens = 256
-    """A response that reaches this length is cut, gets no EOS, and counts as truncated."""
+    """A response that reaches this length is cut, gets no EOS, and counts as truncated. In an episode it is
+    the most tokens that are sampled, over all turns."""
     min_new_tokens: NonNegativeInt = 0
     """A response cannot stop before it has this many tokens."""
     temperature: NonNegativeFloat = 1.0
@@ -137,9 +139,64 @@ class Generation(StrictSettings):
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`auto` is the weights' type. [`fp8`](long-tail.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""
+    tools: Annotated[list[Any], BeforeValidator(checked_tools)] = []
+    """[Tools](agents.md#tools) that the model may call: functions, verl's classes and tool config, and MCP servers."""
+    environment: Annotated[Any, BeforeValidator(checked_environment)] = None
+    """An [environment](agents.md#environments), as `game.py:Game` or `{class: game.py:Game, kwargs: {...}}`."""
+    agent: Annotated[
+        Any, BeforeValidator(lambda given: given and checked_target(given, "agent.py:solve"))
+    ] = None
+    """[Your own agent](agents.md#your-own-agent): a function `solve(row, base_url, api_key, model)`."""
+    max_turns: Annotated[int, Field(gt=0, le=4096)] = 16
+    """The most turns that the model takes in an episode."""
+    max_turn_tokens: Tokens | None = None
+    """A turn that reaches this length is closed with untrained tokens, and the episode goes on."""
+    max_observation_tokens: Tokens = 1024
+    """A longer result of a tool or an environment's step loses its middle."""
+    max_episode_tokens: Tokens | None = None
+    """The most tokens after a row's prompt, sampled or not. By default it is `max_new_tokens`, and
+    `max_observation_tokens` for each turn, counting at least 8."""
+    timeout: PositiveFloat = 60.0
+    """Seconds for one tool call or environment step, or for an agent between two requests."""
+    concurrency: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """The most tool calls, and the most environments or agents, at work at once. By default it is 256 for each node."""
+    max_failure_rate: Fraction = 0.25
+    """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
+    tool_format: Literal["auto", "hermes", "qwen3_coder", "glm", "llama3", "mistral"] = "auto"
+    """How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `llama3` or `mistral`. `auto` asks the chat
+    template."""
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether a sample has turns."""
+        return bool(self.tools or self.reward_source)
+
+    @property
+    def reward_source(self) -> str | None:
+        """What may give an episode a reward, beside the job's `rewards`."""
+        return "environment" if self.environment else "agent" if self.agent else None
+
+    @property
+    def episode_keys(self) -> str:
+        """Those that are set, for a message."""
+        return " or ".join(
+            f"generation.{key}" for key in ("tools", "environment", "agent") if getattr(self, key)
+        )
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most tokens after a row's prompt."""
+        if not self.has_episodes:
+            return self.max_new_tokens
+        return (
+            self.max_episode_tokens
+            or self.max_new_tokens + max(8, self.max_turns) * self.max_observation_tokens
+        )
 
     @pydantic.model_validator(mode="after")
     def _lengths(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent runs its own tools and environment, so give it without those keys")
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(
                 f"min_new_tokens ({self.min_new_tokens}) is more than max_new_tokens ({self.max_new_tokens})"
@@ -271,6 +328,21 @@ class WorkloadSettings(StrictSettings):
     """The correlation of those lengths within a prompt's group. By default it is the earlier run's, or 0."""
     reward_seconds: NonNegativeFloat = 0.0
     """What each function or URL reward takes for one step's samples."""
+    turns: Annotated[float, Field(ge=1, le=4096)] | None = None
+    """The mean number of turns in an episode. By default it is the earlier run's, or 4."""
+    observation_tokens: Annotated[float, Field(ge=0, le=2**24)] | None = None
+    """The mean tokens between two turns. By default it is the earlier run's, or 128."""
+    tool_seconds: Annotated[float, Field(ge=0, le=1e6)] | dict[float, float] = 0.0
+    """The wait between two turns: its mean, or quantiles such as `{0.5: 0.16, 0.99: 2.7}`."""
+
+    @pydantic.field_validator("tool_seconds", mode="before")
+    @classmethod
+    def _waits(cls, given: Any) -> Any:
+        return (
+            _quantiles(given, 1e-6, "{0.5: 0.16, 0.99: 2.7}", "seconds")
+            if isinstance(given, Mapping)
+            else given
+        )
 
     @pydantic.field_validator("new_tokens")
     @classmethod
@@ -280,16 +352,18 @@ class WorkloadSettings(StrictSettings):
             return given
         if not isinstance(given, Mapping):
             return parse_settings(Tokens, given, "")
-        kind = dict[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(ge=1, le=2**24)]]
-        quantiles = dict(sorted(parse_settings(kind, given, "").items()))
-        if len(quantiles) < 2:
-            raise ValueError("give two quantiles or more, such as {0.5: 465, 0.9: 1041}, or just the mean")
-        for (low, shorter), (high, longer) in pairwise(quantiles.items()):
-            if longer < shorter:
-                raise ValueError(
-                    f"quantiles cannot fall, but {low} has {shorter:g} tokens and {high} has {longer:g}"
-                )
-        return quantiles
+        return _quantiles(given, 1, "{0.5: 465, 0.9: 1041}", "tokens")
+
+
+def _quantiles(given: Mapping, least: float, example: str, unit: str) -> dict[float, float]:
+    kind = dict[Annotated[float, Field(gt=0, lt=1)], Annotated[float, Field(ge=least, le=2**24)]]
+    quantiles = dict(sorted(parse_settings(kind, given, "").items()))
+    if len(quantiles) < 2:
+        raise ValueError(f"give two quantiles or more, such as {example}, or just the mean")
+    for (low, less), (high, more) in pairwise(quantiles.items()):
+        if more < less:
+            raise ValueError(f"quantiles cannot fall, but {low} has {less:g} {unit} and {high} has {more:g}")
+    return quantiles
 
 
 def parse_settings(kind: Any, given: Any, where: str) -> Any:

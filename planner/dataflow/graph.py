@@ -17,6 +17,17 @@ Quantiles = tuple[tuple[float, float], ...]  # rising pairs: a share of the resp
 
 
 @dataclass(frozen=True)
+class EpisodeShape:
+    """Samples of many turns. Their responses, as a workload counts them, include their observations."""
+
+    turns: float  # mean
+    sampled_share: float  # of a response's tokens
+    mean_wait_seconds: float = 0.0  # for user code, over all of an episode's turns
+    longest_wait_seconds: float = 0.0  # the same, of the episode in a step that waits longest
+    concurrency: int | None = None  # the most episodes that can wait at once
+
+
+@dataclass(frozen=True)
 class CallWorkload:
     """What one call processes in one step. The sequences of a group share their prompt."""
 
@@ -33,6 +44,7 @@ class CallWorkload:
     quantiles: Quantiles = ()  # of the responses' lengths, where more than their mean is known
     correlation: float = 0.0  # of those lengths within a group
     slices: int = 1  # with partial rollouts: the most steps over which a generate call spreads a sample
+    episodes: EpisodeShape | None = None
 
     @property
     def sequences(self) -> int:

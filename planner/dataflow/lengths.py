@@ -118,11 +118,16 @@ def _distribution(
 def _uncut(quantiles: Quantiles) -> np.ndarray:
     if not quantiles:
         return -np.log(_above(_SCORES))
+    return at_scores(quantiles, _SCORES)
+
+
+def at_scores(quantiles: Quantiles, at: np.ndarray) -> np.ndarray:
+    """The values that have these normal scores."""
     shares, tokens = zip(*quantiles, strict=True)
     scores, logs = _score_of(shares), np.log(tokens)
     slopes = np.diff(logs) / np.diff(scores)
-    beyond = slopes[0] * np.minimum(0, _SCORES - scores[0]) + slopes[-1] * np.maximum(0, _SCORES - scores[-1])
-    return np.exp(np.clip(np.interp(_SCORES, scores, logs) + beyond, -20, 40))
+    beyond = slopes[0] * np.minimum(0, at - scores[0]) + slopes[-1] * np.maximum(0, at - scores[-1])
+    return np.exp(np.clip(np.interp(at, scores, logs) + beyond, -20, 40))
 
 
 @lru_cache(maxsize=16)

@@ -49,7 +49,7 @@ def pack_micro_batches(
     pairs = prompts * prompt**2 / 2 + sequences * response * (prompt + spread * response / 2)
     most = groups * max_prompt + sequences * max_response
     peak = max(max_prompt + max_response, min(budget, most))
-    scored = sequences * max(response, 1.0)
+    scored = sequences * max(response * (work.episodes.sampled_share if work.episodes else 1), 1.0)
     tokens = prompts * prompt + sequences * response
     saved = (prompts - count) * min(work.common_tokens, prompt) * shared
     tokens -= saved if saved * WORTH_SHARING >= tokens else 0

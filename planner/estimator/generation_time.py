@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from math import ceil
+from math import ceil, hypot
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,42 @@ class GenerationChunks(NamedTuple):
 
 def generation_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
     """Without a tail."""
+    seconds = _one_turn_seconds(machine, part, work, at)
+    return _with_turns(machine, part, work, at, seconds).seconds if work.episodes else seconds
+
+
+class _EpisodeTime(NamedTuple):
+    seconds: float
+    waiting: float  # of those, what the tools add
+
+
+def _with_turns(
+    machine: Machine, part: RankSizes, work: CallWorkload, at: Placement, one_turn: float
+) -> _EpisodeTime:
+    """From the time that it would take to sample the observations too. They are prefilled instead.
+
+    The longest episode's decoding and its waits come one after the other. The rest of the work can fill those waits.
+    """
+    episodes = work.episodes
+    assert episodes
+    share, prefill = episodes.sampled_share, _prefill_seconds(machine, part, work, at)
+    observed = work.sequences * work.response_tokens * (1 - share) / at.layout.dp
+    passes, context = (
+        max(1.0, observed / at.micro_batch_tokens),
+        work.prompt_tokens + work.response_tokens / 2,
+    )
+    if not part.shape.splittable:  # it keeps no cache between turns
+        observed += work.sequences * (episodes.turns - 1) * context / at.layout.dp
+    sizes = MicroBatchSizes(passes, max(1.0, observed / passes), 1.0, observed * context / passes, 0.0, 0.0)
+    busy = prefill + share * (one_turn - prefill) + pipeline_seconds(machine, part, sizes, at, backward=False)
+    longest = share * response_lengths(work).longest_of(work.groups) / work.slices
+    alone = min(busy, float(longest * token_seconds(machine, part, at.layout, 1, context)))
+    queued = work.sequences * episodes.mean_wait_seconds / (episodes.concurrency or work.sequences)
+    seconds = alone + hypot(busy - alone, max(episodes.longest_wait_seconds / work.slices, queued))
+    return _EpisodeTime(seconds, seconds - busy)
+
+
+def _one_turn_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
     prefill = _prefill_seconds(machine, part, work, at)
     if work.slices == 1 and response_lengths(work).fixed:
         return prefill + _wave_seconds(machine, part, work, at.layout, at.kv_cache_tokens)
@@ -40,7 +76,8 @@ def generation_chunks(
     machine: Machine, shape: ModelShape, work: CallWorkload, at: Placement, chunks: int
 ) -> GenerationChunks:
     machine, part = _on_mesh(machine, shape, at)
-    whole = generation_seconds(machine, part, work, at)
+    whole = _one_turn_seconds(machine, part, work, at)
+    scale = work.slowdown * (generation_seconds(machine, part, work, at) / whole if work.episodes else 1)
     course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
     prefill, shares = max(0.0, whole - float(course.seconds[-1])), []
     if work.slices > 1:  # the second round is seldom needed
@@ -58,7 +95,7 @@ def generation_chunks(
             start = ends[0] + _resume_seconds(machine, part, work, at, stragglers, at.tail_replicas)
             ends = [start + tail.seconds_at(tail.step_at(share)) if share else ends[0] for share in ended]
         shares = _token_shares(work, course, steps)
-    return GenerationChunks([work.slowdown * (end - start) for start, end in pairwise([0.0, *ends])], shares)
+    return GenerationChunks([scale * (end - start) for start, end in pairwise([0.0, *ends])], shares)
 
 
 def generation_bound(
@@ -80,6 +117,12 @@ def generation_bound(
         "weights": weights,
         "arithmetic": others - alone,
     }
+    if work.episodes:
+        seconds, waiting = _with_turns(machine, part, work, at, _one_turn_seconds(machine, part, work, at))
+        busy = 1 - waiting / seconds
+        parts = {name: each * busy for name, each in parts.items()} | {
+            "tools": (1 - busy) * float(course.seconds[-1])
+        }
     name = max(parts, key=parts.__getitem__)
     return GenerationBound(name, min(1.0, parts[name] / float(course.seconds[-1])))
 

@@ -22,6 +22,7 @@ BOUNDS = {
     "longest sample": "its longest sample",
     "weights": "the fixed cost of each token, such as reading the weights",
     "arithmetic": "arithmetic",
+    "tools": "waiting for tools or the environment",
 }
 BASIS = {
     "fitted": "constants fitted to published measurements",

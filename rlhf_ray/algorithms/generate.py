@@ -14,6 +14,6 @@ def generate(actor: Model, generation: Generation, rewards: list[Reward] | None 
     """
     graph = Graph()
     rollout = graph.model("actor", actor).generate(graph.prompts, generation)
-    if rewards:
-        graph.reward(rollout, rewards)
+    if rewards or generation.reward_source:
+        graph.reward(rollout, rewards or [])
     return graph

@@ -32,7 +32,9 @@ def algorithm(build: Callable[..., Graph]) -> Callable[..., Graph]:
             if name not in signature.parameters and not open_ended:
                 raise JobError(f"algorithm: {unknown_name('key', name, option_names(build))}")
         if "generation" in signature.parameters:
-            given.setdefault("generation", {})
+            given["generation"] = parse_settings(Generation, given.get("generation", {}), "generation")
+            if "rewards" in signature.parameters and given["generation"].reward_source:
+                given.setdefault("rewards", [])
         for name, parameter in signature.parameters.items():
             kind, key = SECTIONS.get(name, hints.get(name, Any)), f"algorithm.{name}"
             if name in model_roles(build):

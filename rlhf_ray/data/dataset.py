@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import JobError
 from .encode import ExampleEncoder, MarkedText, align_pair, refuse_losses
-from .example import BrokenRow, DataKind, DataOptions, DecodedRow, Example, MaskedTokens
+from .example import BrokenRow, DataKind, DataOptions, DecodedRow, Example, MaskedTokens, Row
 from .formats import RawExample, RowParser
 from .sources import Source, read_rows
 from .store import RecordStore
@@ -57,13 +57,13 @@ class Dataset:
         return [self._example(int(index)) for index in indices]
 
     def _example(self, index: int) -> Example:
-        row, where, prompt, prompt_text, packed, columns = pickle.loads(self._records[index])
+        row, where, prompt, prompt_text, packed, columns, *for_episodes = pickle.loads(self._records[index])
         sequences = tuple(
             MaskedTokens(np.frombuffer(ids, np.int32).copy(), np.frombuffer(mask, np.bool_).copy())
             for ids, mask in packed
         )
         filled = {name: columns.get(name) for name in self.column_names}
-        return Example(row, where, prompt, prompt_text, sequences, filled)
+        return Example(row, where, prompt, prompt_text, sequences, filled, *for_episodes)
 
 
 def load_dataset(
@@ -93,7 +93,7 @@ def load_dataset(
 class _Item:
     row: int
     where: str
-    was_decoded: bool
+    source: Row
     draft: RawExample
     prompt_text: str
     marked: list[MarkedText]
@@ -105,11 +105,8 @@ def _batches(
     batch: list[_Item] = []
     characters = 0
     for number, (where, row) in enumerate(rows):
-        decoded = isinstance(row, DecodedRow)
         try:
-            items = [
-                _Item(number, where, decoded, draft, *encoder.mark(draft)) for draft in parser.parse(row)
-            ]
+            items = [_Item(number, where, row, draft, *encoder.mark(draft)) for draft in parser.parse(row)]
         except BrokenRow as error:
             invalid.add(number, where, error)
             items = []
@@ -232,7 +229,7 @@ class _Builder:
             or "strftime_now" in self._template
             or (bool(draft.completions) and (bool(end.closing) or end.token is None))
         )
-        if is_reworked or item.was_decoded or draft.continues or draft.has_context:
+        if is_reworked or isinstance(item.source, DecodedRow) or draft.continues or draft.has_context:
             self._as_first_release = False
 
     def _refuse_rows(self, name: str) -> None:
@@ -285,9 +282,14 @@ class _Builder:
     def _store(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
         packed = [(tokens.ids.tobytes(), tokens.mask.tobytes()) for tokens in sequences]
         columns = item.draft.columns
+        for_episodes = (
+            (dict(item.source), item.draft.template_kwargs, item.draft.plain_prompt)
+            if self._options.episodes
+            else ()
+        )
         try:
             record = pickle.dumps(
-                (item.row, item.where, item.draft.prompt, item.prompt_text, packed, columns)
+                (item.row, item.where, item.draft.prompt, item.prompt_text, packed, columns, *for_episodes)
             )
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise BrokenRow(f"a column holds something that is not data ({error})") from None

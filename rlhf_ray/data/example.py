@@ -1,6 +1,6 @@
 """What a data row becomes, and the options that shape it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,6 +37,10 @@ class DataOptions:
     lenient: bool = (
         False  # for a run that began before rows were checked for what they lose: only tell of that
     )
+    episodes: bool = False  # whether examples keep their `source` and `template_kwargs`
+    tools: Sequence[Mapping[str, Any]] = ()  # the job's schemas, which take the place of a row's
+    chat_implied: bool = False  # a plain prompt becomes a message, but rewards get it as it was
+    prompt_optional: bool = False  # an environment or an agent may bring it
 
     def __post_init__(self) -> None:
         if self.overlong not in ("error", "drop", "truncate"):
@@ -70,3 +74,6 @@ class Example:
     prompt_text: str  # the prompt as rendered
     sequences: tuple[MaskedTokens, ...]  # one; for a pair, chosen then rejected
     columns: dict[str, Any]  # the row's other columns, untouched
+    source: Row = field(default_factory=dict)  # for episodes: the whole row, as its file has it
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for episodes
+    plain_prompt: str = ""  # for episodes: the row's, if only they have made it a message

@@ -24,6 +24,7 @@ _NAMES = {
     "chosen": ("chosen", "pos_answers"),
     "rejected": ("rejected", "neg_answers"),
 }
+_PROMPT_NAMES = {name for part in ("prompt", "messages", "text", "chosen") for name in _NAMES[part]}
 _FORMATS: dict[DataKind, tuple[tuple[str, ...], ...]] = {
     "prompts": (("prompt",), ("messages",), ("chosen", "rejected"), ("text",)),
     "texts": (("prompt", "completion"), ("messages",), ("text",)),
@@ -41,6 +42,7 @@ class RawExample:
     template_kwargs: Mapping[str, Any]
     continues: bool = False  # whether the completions go on with the prompt's last message, a prefill
     has_context: bool = False  # whether the row's system prompt or history is in the prompt
+    plain_prompt: str = ""  # as in Example
 
 
 class RowParser:
@@ -68,6 +70,11 @@ class RowParser:
         """One draft, or one for each of the pairs in a ReaLHF row."""
         named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._named.items()}
         row = {**row, **named}
+        if self._options.prompt_optional and not any(
+            row[key] for key in row if plain_name(key) in _PROMPT_NAMES
+        ):
+            columns = {name: value for name, value in row.items() if plain_name(name) not in _PROMPT_NAMES}
+            return [self._draft([{"role": "user", "content": ""}], [], columns, {})]
         if (keys := tuple(row)) not in self._formats:
             self._formats[keys] = self._recognise(keys)
         parts = self._formats[keys]
@@ -168,11 +175,12 @@ class RowParser:
             raise BrokenRow("the prompt is empty: no message comes before the assistant's")
         context = ContextColumns(columns, options.columns.keys() - self._named.keys(), options.lenient)
         asked = (options.chat or options.system_prompt is not None) and prompt != ""
-        if not asked and all(isinstance(part, str) for part in (prompt, *completions)):
+        plain = prompt if options.chat_implied and not asked and isinstance(prompt, str) else ""
+        if not asked and not plain and all(isinstance(part, str) for part in (prompt, *completions)):
             text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is
             return RawExample(text, tuple(completions), columns, {}, has_context=text != prompt)
         given = _wrap(prompt, "user")
-        if not any(message["content"].strip() for message in given):
+        if not options.prompt_optional and not any(message["content"].strip() for message in given):
             raise BrokenRow("the prompt is empty")
         messages = _wrap(context.before(given), "user")
         has_context = messages != given
@@ -187,7 +195,9 @@ class RowParser:
             and all(each["role"] == "assistant" for each in (messages[-1], *(reply[0] for reply in replies)))
         )
         kwargs = {**options.chat_template_kwargs, **context.template_kwargs()}
-        return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context)
+        if options.tools:
+            kwargs["tools"] = list(options.tools)
+        return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context, plain)
 
 
 def _look_up(row: Row, column: str, ours: str) -> Any:

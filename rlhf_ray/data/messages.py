@@ -30,6 +30,13 @@ def as_messages(value: list[Any], column: str) -> Messages:
     return [_message(item, f"message {number} of {column!r}") for number, item in enumerate(value, 1)]
 
 
+def message_text(message: dict[str, Any]) -> str:
+    """Its content, and then each of its calls as JSON."""
+    functions = (call.get("function", call) for call in message.get("tool_calls") or ())
+    calls = (json.dumps(function, ensure_ascii=False, default=str) for function in functions)
+    return "\n".join(filter(None, [message.get("content"), *calls]))
+
+
 def from_json(value: Any) -> Any:
     """Nested values of uneven shape are often stored as JSON text. Anything else stays as it is."""
     try:

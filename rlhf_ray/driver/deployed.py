@@ -169,7 +169,9 @@ class DeployedModels:
         resolved, spec = self._resolved, self._resolved.specs[replica.model]
         samplings = [resolved.samplings[name] for name in replica.calls]
         placements = [plan.calls[name] for name in replica.calls]
-        tokens = resolved.longest_prompt + max(sampling.max_new_tokens for sampling in samplings)
+        tokens = resolved.longest_prompt + max(
+            node.generation.episode_tokens for node in resolved.samplers if node.name in replica.calls
+        )
         calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
         sequences = max(
             concurrent_samples(spec.shape, work, _most_samples(work, at), at.kv_cache_tokens)

@@ -7,7 +7,6 @@ import pyarrow as pa
 
 from ..graph.columns import Columns, merge_columns, to_table
 from ..graph.nodes import GenerateNode, SampleId
-from ..worker.calls import RESUMED_FIELDS
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Drafts:
             {self.node.output("budget").key: dict(budgets)},
             {
                 self.node.output(name).key: {id: column[id] for id in begun}
-                for name in RESUMED_FIELDS
+                for name in self.node.resumed
                 if (column := self.column(name))
             },
         ]

@@ -21,6 +21,7 @@ from ..settings import HOST_TIMEOUT
 from . import checkpoint, summary
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
+from .episode_runners import EpisodeRunners
 from .evaluation import Evaluation
 from .pool import WorkerPool
 from .record import CarriedRows, StepRecord
@@ -61,7 +62,12 @@ class Driver:
             if pool is None:
                 pool = WorkerPool(wait_seconds, call_timeout, host_timeout=host_timeout)
                 stack.callback(pool.close)
+            self._runners = EpisodeRunners(setup)
+            stack.callback(self._runners.close)
+            if setup.episode_specs:
+                self._runners.launch(pool.find_nodes(plan.calls, plan.cluster).values())
             self.deployed = DeployedModels(pool, self._resolved, setup.dataflow, plan, setup.dtype)
+            self._runners.wait()
             self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them
             self._carried: CarriedRows | None = None  # likewise
             self._dispatcher = Dispatcher(
@@ -69,7 +75,7 @@ class Driver:
                 self._resolved.nodes,
                 setup.take,
                 self.deployed,
-                RolloutDispatcher(setup, self.deployed, f"{self._resolved.seed}/train"),
+                RolloutDispatcher(setup, self.deployed, self._runners, f"{self._resolved.seed}/train"),
                 rewards,
                 dict(self._states),
             )
@@ -98,6 +104,7 @@ class Driver:
             now = time.monotonic()
             seconds, self._since = now - self._since, now
             record = self._dispatcher.records.pop(number)
+            self._runners.check(record)
             self._states, self._carried = record.states, record.carried
             self._dispatcher.rollouts.observe(record)
             times = {
@@ -109,7 +116,8 @@ class Driver:
             self._stop_if_diverged(metrics)
             if not self._gap_checked:
                 self._check_gap(record)
-            yield Step(number, metrics, summary.step_samples(self._resolved, record, number), record.events)
+            samples = summary.step_samples(self._resolved, record, number)
+            yield Step(number, metrics, samples, record.events, summary.episode_waits(self._resolved, record))
 
     def evaluate(self) -> dict[str, float]:
         """`eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
@@ -124,14 +132,16 @@ class Driver:
                 evaluation.nodes,
                 lambda position: rows.take(range(position, min(position + size, len(rows)))),
                 self.deployed,
-                RolloutDispatcher(self.setup, self.deployed, f"{self._resolved.seed}/eval"),
+                RolloutDispatcher(self.setup, self.deployed, self._runners, f"{self._resolved.seed}/eval"),
                 self._dispatcher.rewards,
                 self._states | {BATCH: {"position": 0}},
             )
             scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
             self._schedulers = [self._scheduler, scheduler]
             for _ in range(batches):
-                evaluation.add(dispatcher.records.pop(scheduler.advance(batches)))
+                record = dispatcher.records.pop(scheduler.advance(batches))
+                self._runners.check(record)
+                evaluation.add(record)
             self._schedule(
                 self._scheduler.done
             )  # a replica filled for the next step has been used, so fill it again
@@ -156,6 +166,7 @@ class Driver:
                 Path(path).absolute(), self.deployed, self._dispatcher
             )
             self._carried = self._dispatcher.rollouts.carried
+            self._runners.clear()
             self._schedule({END: step, **done})
 
     def close(self) -> None:

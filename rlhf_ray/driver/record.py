@@ -12,8 +12,9 @@ import ray
 from planner.dataflow.tasks import StreamChunk
 
 from ..data import Example
+from ..episodes.summary import EpisodeSummary
 from ..graph.columns import Columns, from_tables, merge_columns, to_table
-from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, Value
+from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, SampleId, Value
 from ..worker.model_worker import TaskReport
 from .backlog import Backlog
 from .drafts import Drafts
@@ -80,6 +81,7 @@ class StepRecord(SampleStore):
     parts: dict[tuple[str, int], SampleStore] = field(
         default_factory=dict
     )  # by each streamed node, and chunk
+    _episodes: dict[str, dict[SampleId, EpisodeSummary]] = field(default_factory=dict)
 
     def fill(self, position: int, examples: list[Example]) -> None:
         self.position, self.examples = position, examples
@@ -92,6 +94,12 @@ class StepRecord(SampleStore):
         self.columns[f"{BATCH}.row"] = {(row, 0): example.row for row, example in enumerate(examples)}
         self.columns[f"{BATCH}.tokens"] = {id: sequence.ids for id, sequence in sequences.items()}
         self.columns[f"{BATCH}.trained"] = {id: sequence.mask for id, sequence in sequences.items()}
+
+    def episodes(self, node: GenerateNode) -> dict[SampleId, EpisodeSummary]:
+        if node.name not in self._episodes:
+            column = self.column(node.output("episode").key)
+            self._episodes[node.name] = {id: EpisodeSummary.from_json(column[id]) for id in sorted(column)}
+        return self._episodes[node.name]
 
     def note(self, task: str, step: int, reports: list[TaskReport]) -> None:
         with self._lock:

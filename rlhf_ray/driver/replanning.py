@@ -4,19 +4,19 @@ import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import pyarrow as pa
 
-from planner.dataflow.graph import Dataflow
+from planner.dataflow.graph import Dataflow, EpisodeShape
 from planner.dataflow.lengths import with_quantiles
 from planner.errors import PlanError
 from planner.geometry.shards import parameter_count
 from planner.plan import Plan
 
 from ..errors import JobError
-from ..experiment.run_lengths import lengths_of
+from ..experiment.run_lengths import for_lengths, lengths_of, turns_of
 from .driver import Driver
 from .events import task_seconds
 from .summary import Step
@@ -52,10 +52,12 @@ class Replanner:
         totals = {
             "all tasks": sum(seen.values()),
             "response_tokens": step.metrics.get("response_tokens", 0.0),
+            "mean wait": fmean(step.waits or [0.0]),
+            "longest wait": max(step.waits, default=0.0),
         }
         self._recent.append(seen | totals)
         if step.samples is not None:
-            self._samples.append(step.samples.select(["row", "response_ids"]))
+            self._samples.append(for_lengths(step.samples))
         if len(self._recent) < WINDOW or self._last_step - step.number < WINDOW:
             return False
         typical = {name: median(each.get(name, 0.0) for each in self._recent) for name in self._recent[-1]}
@@ -68,7 +70,7 @@ class Replanner:
     def _search(self, step: int, measured: Mapping[str, float]) -> bool:
         driver, setup, cluster = self._driver, self._driver.setup, self._driver.plan.cluster
         try:
-            flow = with_lengths(setup.dataflow, self._samples)
+            flow = with_turns(with_lengths(setup.dataflow, self._samples), self._samples, measured)
             flow = with_times(flow, setup.plan_flow(flow, cluster, driver.plan, None), measured)
             now = setup.plan_flow(flow, cluster, driver.plan, None)
             best = setup.plan_flow(flow, cluster, self._how, self._streaming)
@@ -123,6 +125,19 @@ def with_lengths(flow: Dataflow, samples: Sequence[pa.Table]) -> Dataflow:
         replace(call, work=with_quantiles(call.work, *measured)) if call.model else call
         for call in flow.calls
     )
+    return replace(flow, calls=tuple(calls))
+
+
+def with_turns(flow: Dataflow, samples: Sequence[pa.Table], measured: Mapping[str, float]) -> Dataflow:
+    """A wait is the same in any layout, so it must not pass for slow decoding."""
+    if not samples or not (turns := turns_of(samples)):
+        return flow
+    calls = []
+    for call in flow.calls:
+        if assumed := call.work.episodes:
+            found = EpisodeShape(*turns, measured["mean wait"], measured["longest wait"], assumed.concurrency)
+            call = replace(call, work=replace(call.work, episodes=found))
+        calls.append(call)
     return replace(flow, calls=tuple(calls))
 
 

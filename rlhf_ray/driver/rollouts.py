@@ -16,6 +16,7 @@ from planner.dataflow.streaming import finished_share, released_share, straggler
 from planner.dataflow.tasks import StreamChunk, Task
 from planner.engines.rollouts import QueueSizes, piece_size, queue_sizes
 
+from ..data import Example
 from ..engines.generation.queue import GenerationRound
 from ..experiment.setup import ExperimentSetup
 from ..graph.columns import Columns, from_tables
@@ -25,6 +26,7 @@ from .actor_group import ActorGroup
 from .backlog import UNLIMITED, Backlog
 from .deployed import DeployedModels
 from .drafts import Drafts, shifted
+from .episode_runners import EpisodeRunners
 from .record import FETCH_SECONDS, CarriedRows, StepRecord
 from .scheduler import WaitForTask
 
@@ -44,9 +46,12 @@ class _CallState:
 
 
 class RolloutDispatcher:
-    def __init__(self, setup: ExperimentSetup, deployed: DeployedModels, stream: str) -> None:
+    def __init__(
+        self, setup: ExperimentSetup, deployed: DeployedModels, runners: EpisodeRunners, stream: str
+    ) -> None:
         """`stream` names the randomness: the seed, and training or evaluation."""
         self._setup, self._deployed, self._stream = setup, deployed, stream
+        self._runners, self._name = runners, uuid.uuid4().hex
         self._states: dict[str, _CallState] = {}
         self._measured: dict[str, CallWorkload] = {}  # by call, as its last step was
         self.carried: CarriedRows | None = None  # as the newest partial rollout left them
@@ -62,7 +67,9 @@ class RolloutDispatcher:
             return self._with_tail(node, chunk, step, record)
         if not chunk.number:
             shares = tuple(finished_share(number, chunk.total) for number in range(chunk.total - 1))
-            request = self._request(node, record.position, self._round(node), shares)
+            request = self._request(
+                node, record.position, dict(enumerate(record.examples)), self._round(node), shares
+            )
             self._submit(request, step, record, record.share(node.inputs), Drafts(node))
         wait, part = (
             self._states[node.name].wait,
@@ -85,8 +92,8 @@ class RolloutDispatcher:
         """A step's lengths say how many samples a replica should take in the next."""
         for node in self._setup.resolved.samplers:
             if self._deployed.plan.calls[node.name].layout.dp > 1:
-                responses = record.column(node.output("response").key)
-                lengths = [len(responses[id]) for id in sorted(responses)]
+                masks = record.column(node.output("trained").key)
+                lengths = [len(masks[id]) - masks[id].argmax() for id in sorted(masks)]
                 measured = measure_lengths(lengths, node.generation.samples_per_prompt)
                 self._measured[node.name] = with_quantiles(
                     self._deployed.flow.call(node.name).work, *measured
@@ -96,10 +103,11 @@ class RolloutDispatcher:
         self, node: GenerateNode, chunk: StreamChunk, step: int, record: StepRecord
     ) -> WaitForTask:
         at, rows = self._deployed.plan.calls[node.name], range(len(record.examples))
+        examples = dict(enumerate(record.examples))
         if chunk.number == 0:
             leave = int(at.tail_share * len(rows) * node.generation.samples_per_prompt)
             round = replace(self._round(node), leave=leave, resuming=at.tail_replicas)
-            request = self._request(node, record.position, round)
+            request = self._request(node, record.position, examples, round)
             self._submit(request, step, record, record.share(node.inputs), Drafts(node)).rows = list(rows)
         elif chunk.number == 1:
             before = self._states[node.name]
@@ -107,7 +115,7 @@ class RolloutDispatcher:
             prompts = {row: example.sequences[0].ids for row, example in enumerate(record.examples)}
             tables = before.drafts.inputs(prompts, dict.fromkeys(before.drafts.unfinished(rows), UNLIMITED))
             round = GenerationRound(sizes=SINGLY, replicas=at.tail_replicas)
-            request = self._request(node, record.position, round, shares)
+            request = self._request(node, record.position, examples, round, shares)
             self._submit(request, step, record, [*map(ray.put, tables)], before.drafts).rows = before.rows
         state, part = self._states[node.name], record.new_part(node, chunk.number)
 
@@ -189,7 +197,8 @@ class RolloutDispatcher:
         examples = self._setup.examples_at(rows) if rows else []
         prompts = {row: example.sequences[0].ids for row, example in zip(rows, examples, strict=True)}
         tables = [*map(ray.put, drafts.inputs(prompts, budgets, oldest))]
-        return self._submit(self._request(node, oldest, round), step, record, tables, drafts)
+        by_row = {row - oldest: example for row, example in zip(rows, examples, strict=True)}
+        return self._submit(self._request(node, oldest, by_row, round), step, record, tables, drafts)
 
     def _round(self, node: GenerateNode) -> GenerationRound:
         at, flow = self._deployed.plan.calls[node.name], self._deployed.flow
@@ -205,8 +214,16 @@ class RolloutDispatcher:
         return GenerationRound(uuid.uuid4().hex[:12], sizes if at.queue else None)
 
     def _request(
-        self, node: GenerateNode, position: int, round: GenerationRound, shares: tuple[float, ...] = ()
+        self,
+        node: GenerateNode,
+        position: int,
+        examples: Mapping[int, Example],
+        round: GenerationRound,
+        shares: tuple[float, ...] = (),
     ) -> CallRequest:
+        round = replace(
+            round, episodes=self._runners.access(node, self._name, self._stream, position, examples)
+        )
         replicas = tuple(range(round.replicas)) if round.replicas else None
         sampling = self._setup.resolved.samplings[node.name]
         return CallRequest(node, sampling, self._stream, position, 0.0, shares, round, replicas)

@@ -41,6 +41,11 @@ class Mesh:
         return self.pp.rank == self.pp.size - 1
 
     @property
+    def leads(self) -> bool:
+        """Whether it is the first rank of its DP replica."""
+        return self.first and self.tp.rank == 0
+
+    @property
     def reports(self) -> bool:
         """True on the one rank of each DP replica that returns results."""
         return self.last and self.tp.rank == 0

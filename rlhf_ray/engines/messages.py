@@ -33,6 +33,25 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class EpisodeState:
+    """An episode that wants tokens, or has ended."""
+
+    tokens: np.ndarray  # int32 [length]: prompt, turns and observations, with the turn that is under way
+    trained: np.ndarray  # bool [length], True where a token was sampled
+    starts: np.ndarray  # int32: as in TokenBatch
+    standing: np.ndarray  # bool [all tokens ever drawn for it]; those after a stop string are not in `tokens`
+    room: int  # the most tokens that its turn may still draw; 0 once it has ended
+    truncated: bool = False
+    summary: str = ""  # once it has ended: its EpisodeSummary as JSON
+    environment: bytes = b""  # a pickled copy, for rewards that ask for one
+
+    @property
+    def context(self) -> np.ndarray:
+        """What the model sees now."""
+        return self.tokens[self.starts.max(initial=0) :]
+
+
+@dataclass(frozen=True)
 class Response:
     index: int  # prompt index * samples per prompt + sample index
     tokens: np.ndarray  # int32 [new], with its stop id if it drew one; without those it was resumed from
@@ -40,6 +59,7 @@ class Response:
     kept: np.ndarray | None  # int32 [new], how many tokens top-k and top-p left; None when both are off
     truncated: bool
     finished: bool = True  # otherwise it was paused, and any engine can go on with it
+    episode: EpisodeState | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +71,8 @@ class TokenBatch:
     groups: np.ndarray  # int [sequences]
     sampling: SamplingParams | None = None  # None scores under the model's plain distribution
     kept: Sequence[np.ndarray] | None = None  # as in Response: the support is the top `kept` plus the token
+    # For each sequence, the positions after 0 at which a fresh context starts. It sees nothing before it.
+    starts: Sequence[np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -36,19 +36,24 @@ class MicroBatch:
     ) -> None:
         self.replica, self.sequences, self.filler = replica, sequences, sequences is _FILLER
         self.indices = np.array([member for prefix_group in prefix_groups for member in prefix_group.members])
+        # A sequence of several contexts runs as that many sequences, none of which shares a prefix.
+        contexts = {index: _contexts(sequences, index, inputs[index]) for index in self.indices}
         contents = [
-            (prefix_group.prefix, [inputs[member] for member in prefix_group.members])
-            for prefix_group in prefix_groups
+            (group.prefix, [context for member in group.members for context in contexts[member]])
+            for group in prefix_groups
         ]
-        common_prefix = (
-            batching.common_prefix_length(inputs, prefix_groups) if replica.backend.packs_sequences else 0
-        )
+        shares = replica.backend.packs_sequences and all(len(each) == 1 for each in contexts.values())
+        common_prefix = batching.common_prefix_length(inputs, prefix_groups) if shares else 0
         self.pack = PackedBatch(contents, replica.mesh.device, replica.flash, common_prefix)
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
-        read = [positions - 1 for positions in self.trained]
-        if replica.spec.shape.labels:  # after each sequence's values comes its score
-            read = [np.append(positions, -1) for positions in read]
+        read = []
+        for index, positions in zip(self.indices, self.trained, strict=True):
+            starts = np.cumsum([0, *map(len, contexts[index][:-1])])
+            parts = np.split(positions, np.searchsorted(positions, starts[1:]))
+            read += [part - 1 - start for part, start in zip(parts, starts, strict=True)]
+            if replica.spec.shape.labels:  # after each sequence's values comes its score
+                read[-1] = np.append(read[-1], -1)
         self.pack.read_at(read)
 
     def forward(
@@ -138,13 +143,18 @@ class MicroBatches:
         """`replicas` are the DP replicas that share the work, if not all do."""
         shape, dp, packs = replica.spec.shape, replica.mesh.dp, replica.backend.packs_sequences
         self.replica, self.sequences = replica, sequences
-        self.inputs = [_input(replica, *pair) for pair in zip(sequences.tokens, sequences.mask, strict=True)]
+        self.inputs = [_input(replica, sequences, index) for index in range(len(sequences))]
         lengths = [len(tokens) for tokens in self.inputs]
         wanted = np.ones(len(sequences), bool) if needed is None else np.asarray(needed, bool)
         if whole_groups:
             runs = group_numbers(sequences)
             wanted = np.isin(runs, runs[wanted])
         groups = batching.prefix_groups(self.inputs, sequences.groups, np.flatnonzero(wanted).tolist(), packs)
+        if (starts := sequences.starts) is not None:
+            groups = [
+                PrefixGroup(group.members) if any(len(starts[member]) for member in group.members) else group
+                for group in groups
+            ]
 
         def cost(prefix_group: PrefixGroup) -> float:
             """In tokens. Attention matches a layer's matrices at a length of about 12 times the width."""
@@ -178,16 +188,24 @@ def group_numbers(sequences: TokenBatch) -> np.ndarray:
     return np.append(True, groups[1:] != groups[:-1])[: len(groups)].cumsum()
 
 
-def _input(replica: Replica, tokens: np.ndarray, mask: np.ndarray) -> np.ndarray:
+def _contexts(sequences: TokenBatch, index: int, tokens: np.ndarray) -> list[np.ndarray]:
+    if sequences.starts is None:
+        return [tokens]
+    return [context for context in np.split(tokens, sequences.starts[index]) if len(context)]
+
+
+def _input(replica: Replica, sequences: TokenBatch, index: int) -> np.ndarray:
     """A language model need not see the last scored token, nor anything after it."""
     shape, path = replica.spec.shape, replica.spec.path
+    tokens, mask = sequences.tokens[index], sequences.mask[index]
     if not len(tokens) or len(mask) != len(tokens) or mask[0]:
         raise ValueError("A sequence needs tokens, and a mask of their length that leaves out the first.")
     replica.check_tokens(tokens)
     if not shape.labels:
         tokens = tokens[: np.flatnonzero(mask).max(initial=1)]
-    if shape.learned_positions and len(tokens) > shape.max_positions:
+    longest = max(map(len, _contexts(sequences, index, tokens)))
+    if shape.learned_positions and longest > shape.max_positions:
         raise JobError(
-            f"A sequence has {len(tokens)} tokens, but {path} takes {shape.max_positions}. Shorten it."
+            f"A sequence has {longest} tokens, but {path} takes {shape.max_positions}. Shorten it."
         )
     return tokens

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from planner.dataflow import graph as flow
+from planner.dataflow.graph import EpisodeShape
 from planner.dataflow.lengths import with_quantiles
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
@@ -18,6 +19,7 @@ from .. import data
 from ..data.chat import stop_the_clock
 from ..data.decoding import ResponseDecoder
 from ..engines.messages import AdamWConfig, SamplingParams
+from ..episodes.results import EpisodeInterface
 from ..errors import JobError
 from ..graph.definition import GraphDefinition, ModelDefinition
 from ..graph.nodes import BATCH, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
@@ -41,6 +43,7 @@ class TokenLengths:
     common: int  # with which all prompts start
     quantiles: flow.Quantiles = ()  # of responses, in place of their mean
     correlation: float = 0.0  # of their lengths within a group
+    episodes: EpisodeShape | None = None  # with it, the lengths of responses count observations too
 
 
 class CheckedModels(NamedTuple):
@@ -50,6 +53,7 @@ class CheckedModels(NamedTuple):
     fingerprints: dict[str, str]
     stated_stops: dict[str, list[int]]
     started: datetime
+    interfaces: dict[str, EpisodeInterface]  # by generate call
 
 
 class ResolvedGraph:
@@ -152,6 +156,22 @@ class ResolvedGraph:
         }
 
     @cached_property
+    def interfaces(self) -> dict[str, EpisodeInterface]:
+        """By generate call with episodes. This loads the user's code."""
+        found = {}
+        for node in self.samplers:
+            if not (given := node.generation).has_episodes:
+                continue
+            from ..episodes.toolbox import describe_interface
+
+            found[node.name] = interface = describe_interface(given)
+            if "reward" in self.graph.logs and not (
+                interface.rewarding or node.name in self.graph.scored_samplers
+            ):
+                raise JobError("rewards is required, since the environment has no `get_reward`.")
+        return found
+
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         """By role, of the model's content."""
         sources = {(spec.path, spec.commit) for spec in self.specs.values()}
@@ -203,11 +223,11 @@ class ResolvedGraph:
         _ = self.tokenizers, self.samplings, self._stated_stops, self.fingerprints
 
     def checked_models(self) -> CheckedModels:
-        return CheckedModels(self.specs, self.fingerprints, self._stated_stops, self.started)
+        return CheckedModels(self.specs, self.fingerprints, self._stated_stops, self.started, self.interfaces)
 
     def trust(self, checked: CheckedModels) -> None:
         """Takes what another process has found of the models."""
-        self.specs, self.fingerprints, self._stated_stops, self.started = checked
+        self.specs, self.fingerprints, self._stated_stops, self.started, self.interfaces = checked
         self._weights_checked = True
 
     def dataflow(self, rows: int, lengths: TokenLengths, reward_seconds: float) -> flow.Dataflow:
@@ -258,13 +278,23 @@ class ResolvedGraph:
         most = lengths.max_response or 1
         if isinstance(source, GenerateNode):
             most = max(source.generation.max_new_tokens, lengths.max_response or 0)
+        episodes = (
+            lengths.episodes if isinstance(source, GenerateNode) and source.generation.has_episodes else None
+        )
+        if episodes:
+            assert isinstance(source, GenerateNode)
+            given, positions = source.generation, self.outline(source.role).shape.max_positions
+            fitting = (
+                positions - int(lengths.prompt) if positions and not given.agent else given.episode_tokens
+            )
+            most = max(1, min(given.episode_tokens, fitting))
         passes, updates = (
             (node.epochs, node.epochs * node.minibatches) if isinstance(node, TrainNode) else (1, 1)
         )
-        response = lengths.response or most
+        response = min(most, lengths.response or most)
         sizes = lengths.prompt, response, lengths.max_prompt, most
         work = flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
-        work = replace(work, correlation=lengths.correlation)
+        work = replace(work, correlation=lengths.correlation, episodes=episodes)
         return with_quantiles(work, lengths.quantiles, lengths.correlation) if lengths.quantiles else work
 
     def outline(self, role: str) -> ModelSpec:

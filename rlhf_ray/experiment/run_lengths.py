@@ -14,6 +14,7 @@ from planner.dataflow.lengths import measure_lengths
 from ..errors import JobError
 
 LATEST_STEPS = 8  # responses change as a model learns
+_COLUMNS = ["row", "response_ids", "turns", "loss_mask"]
 
 
 def lengths_of(steps: Sequence[pa.Table]) -> tuple[Quantiles, float]:
@@ -23,7 +24,20 @@ def lengths_of(steps: Sequence[pa.Table]) -> tuple[Quantiles, float]:
     return measure_lengths(lengths, int(np.gcd.reduce(np.concatenate(firsts))))
 
 
-def lengths_in_folder(folder: str) -> tuple[Quantiles, float]:
+def turns_of(steps: Sequence[pa.Table]) -> tuple[float, float] | None:
+    """An episode's mean turns, and the share of its response that is sampled. None if samples have no turns."""
+    if "turns" not in steps[0].column_names:
+        return None
+    samples = pa.concat_tables(step.select(["turns", "loss_mask"]) for step in steps)
+    share = pc.mean(pc.list_flatten(samples["loss_mask"]).cast(pa.int8())).as_py()
+    return max(1.0, pc.mean(samples["turns"]).as_py()), share or 1.0
+
+
+def for_lengths(samples: pa.Table) -> pa.Table:
+    return samples.select([name for name in _COLUMNS if name in samples.column_names])
+
+
+def samples_in_folder(folder: str) -> list[pa.Table]:
     files = sorted(Path(folder).glob("samples/*.parquet"), key=lambda file: (len(file.name), file.name))
     if not files:
         raise JobError(
@@ -31,8 +45,10 @@ def lengths_in_folder(folder: str) -> tuple[Quantiles, float]:
             "a mean, or quantiles such as {0.5: 465, 0.9: 1041}."
         )
     try:
-        return lengths_of(
-            [pq.read_table(file, columns=["row", "response_ids"]) for file in files[-LATEST_STEPS:]]
-        )
+        return [_read(file) for file in files[-LATEST_STEPS:]]
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"workload.new_tokens: the samples in {folder} cannot be read: {error}") from None
+
+
+def _read(file: Path) -> pa.Table:
+    return pq.read_table(file, columns=_COLUMNS if "turns" in pq.read_schema(file).names else _COLUMNS[:2])

@@ -16,7 +16,7 @@ def started_scorers(setup: ExperimentSetup) -> Iterator[dict[str, RewardScorer]]
         for name, config in setup.resolved.graph.reward_functions.items():
             scorer: RewardScorer
             if config.function is None:
-                scorer = HttpReward(str(config.url), columns, name=name, **config.options)
+                scorer = HttpReward(str(config.url), name=name, **config.options)
             else:
                 steps = setup.last_step() or 0
                 scorer = FunctionReward(

@@ -4,9 +4,10 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -22,11 +23,17 @@ from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
 from ..data.decoding import special_tags
+from ..data.dialogue import Dialogue
+from ..data.example import BrokenRow
 from ..errors import JobError
 from ..util.imports import without_collections
 from . import engine_choice
+from .episode_lengths import with_episodes
 from .resolved_graph import CheckedModels, ResolvedGraph, TokenLengths
-from .run_lengths import lengths_in_folder
+from .run_lengths import lengths_of, samples_in_folder, turns_of
+
+if TYPE_CHECKING:
+    from ..episodes.host import EpisodeSpec
 
 log = logging.getLogger(__name__)
 
@@ -121,12 +128,13 @@ class ExperimentSetup:
         prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
         response: tuple[float | None, int | None] = (None, None)
         quantiles: Quantiles = ()
-        common, correlation = 0, 0.0
+        common, correlation, turns = 0, 0.0, None
         if not given.prompt_tokens:
             found = self.train.lengths
             prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
         if isinstance(given.new_tokens, str):
-            quantiles, correlation = lengths_in_folder(given.new_tokens)
+            earlier = samples_in_folder(given.new_tokens)
+            (quantiles, correlation), turns = lengths_of(earlier), turns_of(earlier)
         elif isinstance(given.new_tokens, dict):
             quantiles = tuple(given.new_tokens.items())
         elif given.new_tokens:
@@ -136,7 +144,33 @@ class ExperimentSetup:
         if quantiles and not generates:
             response = None, math.ceil(quantiles[-1][1])
         correlation = correlation if given.group_correlation is None else given.group_correlation
-        return TokenLengths(*prompt, *response, common, quantiles, correlation)
+        lengths = TokenLengths(*prompt, *response, common, quantiles, correlation)
+        for node in self.resolved.samplers:
+            if node.generation.has_episodes:
+                return with_episodes(lengths, node.generation, given, self.batch_size, turns)
+        return lengths
+
+    @cached_property
+    def episode_specs(self) -> dict[str, "EpisodeSpec"]:
+        """By generate call with episodes, once the data has been read."""
+        resolved, found = self.resolved, {}
+        for node in (node for node in resolved.samplers if node.generation.has_episodes):
+            from ..episodes.host import EpisodeSpec
+
+            found[node.name] = EpisodeSpec(
+                node.generation,
+                resolved.interfaces[node.name],
+                resolved.tokenizers[node.role],
+                resolved.samplings[node.name].stop_ids,
+                self._max_tokens or 2**31,
+                Path(resolved.specs[node.role].path).name,
+                bool(resolved.graph.reward_functions),
+            )
+        return found
+
+    @property
+    def _max_tokens(self) -> int | None:
+        return min(filter(None, [self._data.max_tokens, self.resolved.max_positions]), default=None)
 
     @cached_property
     def train(self) -> Dataset:
@@ -209,10 +243,39 @@ class ExperimentSetup:
                 " and ".join(tags[:2]),
             )
 
+    def _for_episodes(self, options: datasets.DataOptions) -> datasets.DataOptions:
+        """Prompts are conversations, and show the tools. Only OpenRLHF's environments work on plain text."""
+        resolved = self.resolved
+        node = next((node for node in resolved.samplers if node.generation.has_episodes), None)
+        if node is None:
+            return options
+        given, interface, tokenizer = (
+            node.generation,
+            resolved.interfaces[node.name],
+            resolved.tokenizers[node.role],
+        )
+        chat = interface.environment != "openrlhf" or bool(interface.schemas)
+        if chat and not tokenizer.chat_template:
+            raise JobError(
+                f"{given.episode_keys} needs a chat template, and the model has none. Set data.chat_template."
+            )
+        try:
+            _ = (
+                interface.schemas
+                and Dialogue(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).parser
+            )
+        except BrokenRow as error:
+            raise JobError(
+                f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."
+            ) from None
+        optional = chat and bool(given.reward_source)
+        return replace(
+            options, chat_implied=chat, episodes=True, tools=interface.schemas, prompt_optional=optional
+        )
+
     def _load(self, split: Literal["train", "eval"]) -> Dataset:
         resolved, given = self.resolved, self._data
-        most = min(filter(None, [given.max_tokens, resolved.max_positions]), default=None)
-        max_prompt = given.max_prompt_tokens
+        most, max_prompt = self._max_tokens, given.max_prompt_tokens
         if resolved.samplers and most:
             new = max(node.generation.max_new_tokens for node in resolved.samplers)
             if new >= most:
@@ -232,6 +295,7 @@ class ExperimentSetup:
             given.invalid,
             self.lenient,
         )
+        options = self._for_episodes(options)
         kind = resolved.graph.data_kind
         assert kind is not None
         tokenizer = resolved.tokenizers[resolved.lead]

@@ -13,6 +13,7 @@ import numpy as np
 from .. import settings
 from ..data.example import DataKind
 from ..engines.messages import InferOutput, LossUnit
+from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
 from ..models.spec import HeadKind
 from . import reward_nodes
@@ -193,10 +194,12 @@ class Graph:
             log: Whether the result is logged as `reward`.
 
         Returns:
-            For each sample the weighted sum of the rewards, which is NaN where it is missing.
+            For each sample the weighted sum of the rewards, with that of its environment or agent. It is NaN
+            where it is missing.
         """
-        scored = reward_nodes.ScoredRollout(rollout.model.role, rollout.tokens, rollout.response)
-        return reward_nodes.add_rewards(self.definition, scored, rewards, log)
+        return reward_nodes.add_rewards(
+            self.definition, self.definition.sampler_of(rollout.response), rewards, log
+        )
 
     def log(self, name: str, value: Value) -> None:
         """Reports the mean of a value in each step's metrics.
@@ -225,16 +228,17 @@ class Rollout(Sequences):
     """
 
     model: ModelHandle = field(kw_only=True, compare=False, repr=False)
-    response: Value = field(kw_only=True)  # token ids
+    response: Value = field(kw_only=True)  # token ids; in an episode, the sampled ones alone
     logprobs: Value = field(kw_only=True)  # as the sampler gave them
     truncated: Value = field(kw_only=True)  # whether the response was cut at the limit
 
     @cached_property
     def text(self) -> Value:
-        """The responses, without special tokens."""
-        return self.model.graph.definition.add_map(
-            "text", partial(_decode, self.model.role), [self.response]
-        )[0]
+        """The responses, without special tokens. Of an episode, the model's own turns."""
+        graph = self.model.graph.definition
+        if (sampler := graph.sampler_of(self.response)).generation.has_episodes:
+            return graph.add_map("text", _own_turns, [sampler.output("episode")])[0]
+        return graph.add_map("text", partial(_decode, self.model.role), [self.response])[0]
 
     @cached_property
     def mask(self) -> Value:
@@ -303,12 +307,13 @@ class ModelHandle:
             carry=max_staleness if config.partial_rollouts else 0,
         )
         self.graph.definition.nodes[node.name] = node
-        tokens, trained, response, logprobs, kept, truncated = node.outputs
+        tokens, trained, response, logprobs, kept, truncated, *_ = node.outputs
         return Rollout(
             tokens,
             trained,
             node.name,
             kept if config.top_k or config.top_p < 1 else None,
+            node.output("starts") if config.agent else None,
             model=self,
             response=response,
             logprobs=logprobs,
@@ -399,7 +404,9 @@ class ModelHandle:
         on_prompts = self.graph.definition.data_kind == "prompts"
         if not isinstance(sequences, Sequences) or (on_prompts and sequences.tokens.node == BATCH):
             raise JobError(f"{where} reads a rollout, `graph.texts` or `graph.pairs`, not {sequences!r:.80}.")
-        return Sequences(sequences.tokens, sequences.trained, sequences.sampler, sequences.kept)
+        return Sequences(
+            sequences.tokens, sequences.trained, sequences.sampler, sequences.kept, sequences.starts
+        )
 
 
 def _read_column(name: str, default: Any, context: MapContext, _: list) -> list[list]:
@@ -411,6 +418,10 @@ def _decode(role: str, context: MapContext, responses: list[np.ndarray]) -> list
     return [
         context.tokenizers[role].batch_decode([ids.tolist() for ids in responses], skip_special_tokens=True)
     ]
+
+
+def _own_turns(_: MapContext, episodes: list[str]) -> list[list]:
+    return [[EpisodeSummary.from_json(episode).text for episode in episodes]]
 
 
 def _ones(_: MapContext, responses: list[np.ndarray]) -> list[list]:

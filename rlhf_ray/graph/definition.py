@@ -8,7 +8,7 @@ from .. import settings
 from ..data.example import DataKind
 from ..errors import JobError
 from ..models.spec import HeadKind
-from .nodes import BATCH, MapNode, MapScope, Node, Value
+from .nodes import BATCH, GenerateNode, MapNode, MapScope, Node, Value
 
 _RESERVED_NAMES = (BATCH, "end")
 
@@ -31,6 +31,7 @@ class GraphDefinition:
     required_columns: set[str] = field(default_factory=set)
     reward_functions: dict[str, settings.Reward] = field(default_factory=dict)  # and URLs, by their node
     reward_models: dict[str, settings.Reward] = field(default_factory=dict)  # by role
+    scored_samplers: set[str] = field(default_factory=set)  # the generate calls that have `rewards`
     logs: dict[str, Value] = field(default_factory=dict)
 
     def check_new_role(self, role: str) -> None:
@@ -53,6 +54,12 @@ class GraphDefinition:
         results = tuple(Value(name, str(index), per_row) for index in range(outputs))
         self.nodes[name] = MapNode(name, compute, tuple(values), results, scope, dict(state or {}))
         return results
+
+    def sampler_of(self, value: Value) -> GenerateNode:
+        self.check_values([value], "A rollout")
+        node = self.nodes[value.node]
+        assert isinstance(node, GenerateNode)
+        return node
 
     def call_name(self, role: str, kind: str, label: str | None = None) -> str:
         """Such as `actor_gen`, `actor_greedy_gen` or `reward_2_inf`."""

@@ -44,10 +44,11 @@ class Sequences:
     trained: Value  # for every token, whether it is trained
     sampler: str | None = None  # the generate call that drew them
     kept: Value | None = None  # the size of the sampler's support, under top-k or top-p
+    starts: Value | None = None  # where an agent began a fresh context
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return (self.tokens, self.trained, *filter(None, [self.kept]))
+        return (self.tokens, self.trained, *filter(None, [self.kept, self.starts]))
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,15 @@ class GenerateNode:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """`response` has the sampled tokens alone. `episode` is an EpisodeSummary as JSON."""
         fields = ("tokens", "trained", "response", "logprobs", "kept", "truncated")
-        return tuple(self.output(name) for name in fields)
+        episodes = ("starts", "episode", "environment") if self.generation.has_episodes else ()
+        return tuple(self.output(name) for name in (*fields, *episodes))
+
+    @property
+    def resumed(self) -> tuple[str, ...]:
+        """The outputs that it needs of a sample to go on with it."""
+        return ("response", "logprobs", "kept", *["tokens"] * self.generation.has_episodes)
 
     def output(self, name: str) -> Value:
         return Value(self.name, name, self.generation.samples_per_prompt)

@@ -3,35 +3,40 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from .. import rewards as scorers
 from .. import settings
+from ..episodes.summary import EpisodeSummary, episode_sample
 from ..errors import JobError
 from .columns import mean_of_known
 from .definition import GraphDefinition, ModelDefinition
-from .nodes import InferNode, MapContext, Sequences, Value
+from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
 
 MAX_REWARDS = 128
 
 
-class ScoredRollout(NamedTuple):
-    role: str  # of the model that drew it
-    tokens: Value
-    response: Value
-
-
-def add_rewards(graph: GraphDefinition, rollout: ScoredRollout, given: Sequence[Any], log: bool) -> Value:
+def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[Any], log: bool) -> Value:
     configs = settings.parse_settings(list[settings.Reward], given, "rewards")
     if len(configs) > MAX_REWARDS:
         raise JobError(f"rewards: there are {len(configs)}, over the limit of {MAX_REWARDS}.")
-    if not configs:
+    own = sampler.generation.reward_source
+    if not configs and not own:
         raise JobError("rewards is required: give at least one `model`, `function` or `url`.")
-    parts = [(_add_model if config.model else _add_function)(graph, rollout, config) for config in configs]
-    names = [name for name, _ in parts]
-    compute = partial(_total, names, [config.weight for config in configs], log)
+    parts = [(_add_model if config.model else _add_function)(graph, sampler, config) for config in configs]
+    names: list[str | None] = [name for name, _ in parts]
+    weights = [config.weight for config in configs]
+    if sampler.generation.has_episodes:  # tools give no reward, but may fail
+        parts.append(
+            ("", graph.add_map("episode_reward", _episode_reward, [sampler.output("episode")], outputs=2))
+        )
+        names, weights = [*names, own], [*weights, 1.0]
+    if configs:
+        graph.scored_samplers.add(sampler.name)
+    compute = partial(_total, names, weights, log)
     inputs = [value for _, values in parts for value in values]
     (total,) = graph.add_map("reward", compute, inputs, scope="group")
     if log:
@@ -40,7 +45,7 @@ def add_rewards(graph: GraphDefinition, rollout: ScoredRollout, given: Sequence[
 
 
 def _add_model(
-    graph: GraphDefinition, rollout: ScoredRollout, config: settings.Reward
+    graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
     # A graph that scores two rollouts holds each reward model once.
     role = next((role for role, known in graph.reward_models.items() if known == config), None)
@@ -52,8 +57,10 @@ def _add_model(
         model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
         graph.models[role] = ModelDefinition(role, model, "classifier")
         graph.reward_models[role] = config
-    encode = partial(_classifier_input, rollout, role)
-    tokens, trained = graph.add_map(f"{role}_input", encode, [rollout.tokens, rollout.response], outputs=2)
+    encode = partial(_classifier_input, sampler, role)
+    tokens, trained = graph.add_map(
+        f"{role}_input", encode, [sampler.output("tokens"), *_scored(sampler)], outputs=2
+    )
     node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
     graph.nodes[node.name] = node
     return role, graph.add_map(
@@ -62,7 +69,7 @@ def _add_model(
 
 
 def _add_function(
-    graph: GraphDefinition, rollout: ScoredRollout, config: settings.Reward
+    graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
     target = getattr(config.function, "__name__", config.function if isinstance(config.function, str) else "")
     name = (
@@ -70,13 +77,24 @@ def _add_function(
     )
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
-    compute = partial(_call_scorer, rollout.response.node, name)
+    compute = partial(_call_scorer, sampler.name, name)
     scope: Any = "sample" if config.url or config.chunk_size else "batch"
-    return name, graph.add_map(name, compute, [rollout.response], outputs=2, scope=scope)
+    return name, graph.add_map(name, compute, _scored(sampler), outputs=2, scope=scope)
 
 
-def _samples(context: MapContext, sampler: str, responses: list[np.ndarray]) -> list[scorers.RewardSample]:
+def _scored(sampler: GenerateNode) -> list[Value]:
+    """What `_samples` takes."""
+    names = (
+        ("tokens", "trained", "episode", "environment") if sampler.generation.has_episodes else ("response",)
+    )
+    return [sampler.output(name) for name in names]
+
+
+def _samples(context: MapContext, sampler: str, inputs: Sequence[list]) -> list[scorers.RewardSample]:
     decoder, examples = context.decoders[sampler], [context.examples[row] for row, _ in context.ids]
+    if len(inputs) > 1:
+        return [episode_sample(decoder, *each) for each in zip(examples, *inputs, strict=True)]
+    (responses,) = inputs
     texts, whole = decoder.texts(examples, responses), decoder.continuations(responses)
     messages = decoder.parsed(examples, responses)
     return [
@@ -84,25 +102,34 @@ def _samples(context: MapContext, sampler: str, responses: list[np.ndarray]) -> 
     ]
 
 
-def _call_scorer(sampler: str, name: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
-    scores = context.rewards[name].score(_samples(context, sampler, responses), context.step)
+def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) -> list[list]:
+    """A failed episode has no reward anyway, and the function is spared it."""
+    samples = _samples(context, sampler, inputs)
+    whole = np.array([not (sample.episode and sample.episode.failed) for sample in samples])
+    values, failed = np.full(len(samples), np.nan), np.zeros(len(samples), bool)
+    scores = context.rewards[name].score(list(compress(samples, whole)), context.step)
+    values[whole], failed[whole] = scores.values, scores.failed
     context.metrics.update({f"reward/{name}/{key}": value for key, value in scores.metrics.items()})
-    return [scores.values.tolist(), scores.failed.tolist()]
+    return [values.tolist(), failed.tolist()]
+
+
+def _episode_reward(_: MapContext, episodes: list[str]) -> list[list]:
+    found = [EpisodeSummary.from_json(episode) for episode in episodes]
+    return [
+        [np.nan if one.reward is None else one.reward for one in found],
+        [bool(one.failure) for one in found],
+    ]
 
 
 def _classifier_input(
-    rollout: ScoredRollout,
-    role: str,
-    context: MapContext,
-    tokens: list[np.ndarray],
-    responses: list[np.ndarray],
+    sampler: GenerateNode, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
 ) -> list[list]:
     spec, tokenizer = context.specs[role], context.tokenizers[role]
     limit = spec.shape.max_positions or 2**31
-    if tokenizer is context.tokenizers[rollout.role]:
+    if tokenizer is context.tokenizers[sampler.role]:
         ids = [sequence[-limit:] for sequence in tokens]
     else:
-        samples = _samples(context, rollout.response.node, responses)
+        samples = _samples(context, sampler.name, inputs)
         ids = scorers.classifier_ids(samples, tokenizer, limit, spec.scores_at_turn_end)
     return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
 
@@ -115,13 +142,14 @@ def _pick_label(
 
 
 def _total(
-    names: list[str], weights: list[float], log: bool, context: MapContext, *parts: list
+    names: list[str | None], weights: list[float], log: bool, context: MapContext, *parts: list
 ) -> list[list]:
     scores, failed = [np.array(part) for part in parts[::2]], [np.array(part) for part in parts[1::2]]
     if log:
         context.metrics["reward_failures"] = int(np.sum(failed))
-    if log and len(names) > 1:
-        for name, part in zip(names, scores, strict=True):
+    named = [(name, part) for name, part in zip(names, scores, strict=True) if name]
+    if log and len(named) > 1:
+        for name, part in named:
             context.metrics[f"reward/{name}"] = mean_of_known(part)
             context.weights[f"reward/{name}"] = int((~np.isnan(part)).sum())
     return [scorers.combine_scores(scores, failed, weights).tolist()]

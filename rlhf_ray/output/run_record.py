@@ -40,7 +40,8 @@ _FREE_KEYS = {
     "streaming",
 }
 _FREE_INNER_KEYS = re.compile(
-    r"generation\.engine|data\.invalid|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env)"
+    r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.api_key_env)|"
+    r"data\.invalid|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env)"
 )
 _MODEL_KEYS = re.compile(r"models\.\w+\.(path|revision)|rewards\.\d+\.(model|revision)")
 _ROWS = "data.train"
@@ -66,7 +67,9 @@ class RunRecord:
         )
         rows = {"train": f"rows with the fingerprint {setup.train.fingerprint}", "eval": {}}
         keys = {
-            key: "a URL" if re.fullmatch(r"rewards\.\d+\.url", key) else _without_folder(value)
+            key: "a URL"
+            if re.fullmatch(r"rewards\.\d+\.url|generation\.tools\.\d+\.mcp\.url", key)
+            else _without_folder(value)
             for key, value in flatten(given | {"data": given.get("data", {}) | rows})
             if not _FREE_INNER_KEYS.fullmatch(key)
         }

@@ -1,16 +1,26 @@
 """The generations that the page shows: the best and the worst, of the first step and of the last."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..data.messages import message_text
+
 EACH = 2  # of the best, and of the worst
 MAX_PROMPT_CHARACTERS, MAX_RESPONSE_CHARACTERS = 500, 1500
+MAX_TURNS = 40  # messages of one episode, half from each end
+
+
+class ShownTurn(NamedTuple):
+    role: str
+    text: str
+    trained: bool
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class ShownSample:
     reward: float | None
     prompt: str
     response: str
+    turns: list[ShownTurn]  # of an episode
 
 
 def read_samples(folder: Path) -> dict[int, list[ShownSample]]:
@@ -32,7 +43,9 @@ def _first_rows(files: Iterable[Path]) -> list[dict[str, Any]]:
     for file in files:
         try:
             with pq.ParquetFile(file) as opened:
-                if rows := opened.read(["step", "row", "prompt", "response", "reward"]).to_pylist():
+                if rows := opened.read(
+                    ["step", "row", "prompt", "response", "reward", "messages"]
+                ).to_pylist():
                     return rows
         except (OSError, pa.ArrowException):  # damaged, or just deleted by a resume
             continue
@@ -51,9 +64,24 @@ def _choose(rows: list[dict[str, Any]]) -> list[ShownSample]:
             row["reward"] if rank else None,
             _clipped(row["prompt"], MAX_PROMPT_CHARACTERS),
             _clipped(row["response"], MAX_RESPONSE_CHARACTERS),
+            _turns(json.loads(row.get("messages") or "[]")),
         )
         for rank, row in ranked or [("", row) for row in rows[: 2 * EACH]]
     ]
+
+
+def _turns(messages: list[dict[str, Any]]) -> list[ShownTurn]:
+    turns = []
+    for message in messages:
+        trained = message["role"] == "assistant" and message.get("weight") != 0
+        text = "\n".join(filter(None, [message.get("reasoning_content"), message_text(message)]))
+        limit = MAX_RESPONSE_CHARACTERS if trained else MAX_PROMPT_CHARACTERS
+        turns.append(ShownTurn(message["role"], _clipped(text, limit), trained))
+    if len(turns) > MAX_TURNS:
+        turns[MAX_TURNS // 2 : -MAX_TURNS // 2] = [
+            ShownTurn("…", f"{len(turns) - MAX_TURNS} more messages", False)
+        ]
+    return turns
 
 
 def _clipped(text: str, limit: int) -> str:

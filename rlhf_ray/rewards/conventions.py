@@ -3,8 +3,10 @@
 import asyncio
 import difflib
 import inspect
+import pickle
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,10 +14,18 @@ from ..data.text_files import plain_name
 from ..errors import JobError
 from ..util.user_code import user_traceback
 from .replies import ScoreFailure, ScoreReply, is_one_number, joined_replies, mean_metric, read_reply
-from .scores import RewardSample
+from .scores import RewardSample, ScoredEpisode
 
 _LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
-_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_TRL = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+    "environments",
+)
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
 
@@ -30,7 +40,8 @@ class RewardInput:
     query: str  # prompt and response, special tokens kept
     response_ids: list[int]
     columns: dict[str, Any]
-    message: dict[str, Any]  # the response as a turn of a conversation
+    messages: list[dict[str, Any]]  # the response as turns of a conversation
+    episode: ScoredEpisode | None = None
 
     @classmethod
     def of(cls, sample: RewardSample) -> "RewardInput":
@@ -38,7 +49,17 @@ class RewardInput:
         query = example.prompt_text + sample.response_with_specials
         ids = [int(token) for token in sample.response_ids]
         message = sample.message or {"role": "assistant", "content": sample.response}
-        return cls(example.prompt, example.prompt_text, sample.response, query, ids, example.columns, message)
+        messages = sample.episode.messages if sample.episode else [message]
+        return cls(
+            example.prompt,
+            example.prompt_text,
+            sample.response,
+            query,
+            ids,
+            example.columns,
+            messages,
+            sample.episode,
+        )
 
 
 def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:
@@ -46,9 +67,9 @@ def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str
     return [column for name in (*first, *_LABEL_COLUMNS) for column in columns if plain_name(column) == name]
 
 
-def label(call: RewardInput, columns: Sequence[str], default: Any = None) -> Any:
+def label(row: Mapping[str, Any], columns: Sequence[str], default: Any = None) -> Any:
     for column in columns:
-        value = call.columns.get(column)
+        value = row.get(column)
         if plain_name(column) == "reward_model":
             value = value.get("ground_truth") if isinstance(value, Mapping) else None
         if value is not None:
@@ -56,10 +77,14 @@ def label(call: RewardInput, columns: Sequence[str], default: Any = None) -> Any
     return default
 
 
-def openrlhf_arguments(calls: Sequence[RewardInput], columns: Sequence[str]) -> tuple[list[Any], ...]:
-    """Queries, prompts and labels. As in OpenRLHF, data without labels gives empty strings."""
-    sources = label_columns(columns, first=("label", "labels"))
-    labels = [label(call, sources, default="") for call in calls]
+def openrlhf_label(row: Mapping[str, Any]) -> Any:
+    """As in OpenRLHF, data without labels gives an empty string."""
+    return label(row, label_columns(list(row), first=("label", "labels")), default="")
+
+
+def openrlhf_arguments(calls: Sequence[RewardInput]) -> tuple[list[Any], ...]:
+    """Queries, prompts and labels."""
+    labels = [openrlhf_label(call.columns) for call in calls]
     return [call.query for call in calls], [call.prompt_text for call in calls], labels
 
 
@@ -120,7 +145,7 @@ class UserFunction:
     def _call_openrlhf(self, calls: Sequence[RewardInput]) -> Any:
         lists = self._lists(calls)
         extra = {name: lists[name] for name in list(self._named)[3:] if name in lists}
-        arguments = openrlhf_arguments(calls, self._columns)
+        arguments = openrlhf_arguments(calls)
         return self._wait(self._function(*arguments, **{**extra, **self._kwargs}))
 
     def _check(self) -> None:
@@ -181,10 +206,16 @@ class UserFunction:
         def log(name: str, value: Any) -> None:
             logged.extend(mean_metric(name, value))
 
-        return {
+        copies = [call.episode.environment if call.episode else b"" for call in calls]
+        offered: dict[str, Any] = {}
+        if "environments" not in self._sources and (
+            "environments" in self._named or (self._open and any(copies))
+        ):
+            offered["environments"] = [pickle.loads(copy) if copy else None for copy in copies]
+        return offered | {
             "prompts": [call.prompt for call in calls],
             "completions": [
-                call.response if isinstance(call.prompt, str) else [call.message] for call in calls
+                call.response if isinstance(call.prompt, str) else call.messages for call in calls
             ],
             "completion_ids": [call.response_ids for call in calls],
             # TRL counts the steps that are finished.
@@ -196,11 +227,16 @@ class UserFunction:
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
         extra_info = call.columns.get(self._sources.get("extra_info", "")) or {}
         if isinstance(extra_info, Mapping):  # verl adds these, and counts the prompt as a turn
-            extra_info = {"num_turns": 2, "rollout_reward_scores": {}, **extra_info}
+            added: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
+            if call.episode:  # the results of one turn's calls count as one turn
+                turns = groupby(message["role"] == "assistant" for message in call.messages)
+                added |= {"num_turns": 1 + len(list(turns)), "messages": call.messages}
+                added |= {"tool_rewards": call.episode.tool_rewards, "turn_scores": []}
+            extra_info = {**added, **extra_info}
         return {
             "data_source": call.columns.get(self._sources.get("data_source", "")),
             "solution_str": call.response,
-            "ground_truth": label(call, self._labels),
+            "ground_truth": label(call.columns, self._labels),
             "extra_info": extra_info,
         }
 

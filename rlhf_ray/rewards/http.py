@@ -32,7 +32,6 @@ class HttpReward:
     def __init__(
         self,
         url: str,
-        columns: Sequence[str],
         *,
         name: str | None = None,
         timeout: float = TIMEOUT_SECONDS,
@@ -58,7 +57,7 @@ class HttpReward:
         self._url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
         self._shown = self._url.partition("?")[0]  # a query may hold a key
         self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-        self._columns, self._timeout, self._retries = tuple(columns), timeout, retries
+        self._timeout, self._retries = timeout, retries
         self._chunk_size = chunk_size
         self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
         self._closed = False
@@ -79,7 +78,7 @@ class HttpReward:
 
     def _attempt(self, calls: list[RewardInput], first: bool) -> ScoreReply | ScoreFailure:
         """The parts of a failed request get one try each, which keeps an outage short."""
-        queries, prompts, labels = openrlhf_arguments(calls, self._columns)
+        queries, prompts, labels = openrlhf_arguments(calls)
         body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
         result, retry = self._request(body, len(calls))
         for number in range(self._retries if first else 0):

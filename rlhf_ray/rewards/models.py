@@ -1,6 +1,7 @@
 """What goes into a reward model, and how its outputs become scores."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from ..data.chat import ChatTemplate
 from ..data.encode import ExampleEncoder, added_tokens
-from ..data.example import BrokenRow
+from ..data.example import BrokenRow, Messages
 from ..data.formats import RawExample
+from ..data.messages import message_text
 from ..errors import RunError
 from .scores import RewardSample
 
@@ -58,13 +60,23 @@ def _as_trained_here(samples: Sequence[RewardSample], tokenizer: Any) -> list[ND
         if isinstance(prompt, str) or not tokenizer.chat_template:
             draft = RawExample("", (_text(sample, tokenizer)[0],), {}, {})
         else:
-            reply = [{"role": "assistant", "content": sample.response}]
-            draft = RawExample(prompt, (reply,), {}, {}, continues=prompt[-1]["role"] == "assistant")
+            draft = RawExample(prompt, (_reply(sample),), {}, {}, continues=prompt[-1]["role"] == "assistant")
         try:
             marked += encoder.mark(draft)[1]
         except BrokenRow as error:
             raise RunError(f"{sample.example.where}: for the reward model, {error}.") from None
     return [tokens.ids for tokens in encoder.encode(marked)]
+
+
+def _reply(sample: RewardSample) -> Messages:
+    """An episode's calls and results become plain turns, which every template takes."""
+    if not sample.episode or sample.episode.failed:
+        return [{"role": "assistant", "content": sample.response}]
+    turns = groupby(sample.episode.messages, lambda message: message["role"] == "assistant")
+    return [
+        {"role": "assistant" if own else "user", "content": "\n".join(map(message_text, messages))}
+        for own, messages in turns
+    ]
 
 
 def _last(ids: NDArray[np.int32], tokenizer: Any, count: int | None) -> NDArray[np.int32]:
@@ -82,7 +94,7 @@ def _text(sample: RewardSample, tokenizer: Any) -> tuple[str, bool]:
     if prompt[-1]["role"] == "assistant":  # the response continues this message
         messages = [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + sample.response}]
     else:
-        messages = [*prompt, {"role": "assistant", "content": sample.response}]
+        messages = [*prompt, *_reply(sample)]
     if not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages), False
     try:

@@ -1,27 +1,19 @@
 """A separate, killable process that holds a user's reward function."""
 
 import contextlib
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import threading
 from multiprocessing import Pipe
 from typing import Any
 
 from ..errors import JobError, RunError
+from ..util.processes import kill_tree, start_program
 from .conventions import RewardInput, timed_out
 from .replies import ScoreFailure, ScoreReply
-from .worker import kill_tree
 
 LOAD_SECONDS = 300.0
-
-# Not multiprocessing: its fork copies the driver's threads, and its spawn imports the caller's __main__.
-_PROGRAM = (
-    "import sys; descriptor, parent, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from rlhf_ray.rewards.worker import main; main(int(descriptor), int(parent))"
-)
 
 
 class RewardProcess:
@@ -39,14 +31,7 @@ class RewardProcess:
                 raise RunError("was closed.")
             self._connection, theirs = Pipe()
             with theirs:
-                self._child = subprocess.Popen(
-                    [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *sys.path],
-                    stdin=subprocess.DEVNULL,
-                    stdout=2,  # standard output is kept for results
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                    env={"OPENBLAS_NUM_THREADS": "1", **os.environ},
-                )
+                self._child = start_program(f"{__package__}.worker", theirs.fileno())
         self._send(self._setup)
 
     def loaded(self) -> tuple[bool, bool]:

@@ -10,6 +10,16 @@ from numpy.typing import NDArray
 from ..data import Example
 
 
+@dataclass(frozen=True)
+class ScoredEpisode:
+    """What a reward may see of an episode, beside the model's own words."""
+
+    messages: list[dict[str, Any]]  # after the prompt
+    tool_rewards: list[float]  # that verl's tools gave
+    environment: bytes  # a pickled copy, if it is written for TRL
+    failed: bool
+
+
 @dataclass(frozen=True, eq=False)
 class RewardSample:
     """One response to one example."""
@@ -19,6 +29,7 @@ class RewardSample:
     response: str  # by default without special tokens
     response_with_specials: str
     message: dict[str, Any] | None = None  # the response as its tokenizer parses it, if that can
+    episode: ScoredEpisode | None = None
 
 
 @dataclass(frozen=True, eq=False)

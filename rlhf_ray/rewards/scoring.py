@@ -26,6 +26,18 @@ _ENOUGH_ROWS = 4  # fewer say little, since one bad row fails its whole group
 _HISTORY = 256
 
 
+class FailureHistory:
+    """Judges whether so many samples fail that the run must stop."""
+
+    def __init__(self, max_rate: float) -> None:
+        self.max_rate = max_rate
+        self.recent: deque[bool] = deque(maxlen=_HISTORY)  # whether each recent sample failed
+
+    def too_many(self, failures: int, count: int, rows: int) -> bool:
+        overall = failures + sum(self.recent) > self.max_rate * (count + len(self.recent))
+        return failures > self.max_rate * count and (rows >= _ENOUGH_ROWS or overall)
+
+
 class RetryingScorer:
     """The failure policy of one reward."""
 
@@ -39,7 +51,7 @@ class RetryingScorer:
                 f"Reward {name}: max_failure_rate is {max_failure_rate}; give a share from 0 to 1."
             )
         self._name, self._max_rate = name, max_failure_rate
-        self._history: deque[bool] = deque(maxlen=_HISTORY)  # whether each recent sample failed
+        self._history = FailureHistory(max_failure_rate)
 
     def score(
         self, samples: Sequence[RewardSample], attempt: ScoreAttempt, chunk_size: int | None, threads: int
@@ -71,7 +83,7 @@ class RetryingScorer:
             raise RunError(f"Reward {self._name} {error}") from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        self._history.extend(tally.failed.tolist())
+        self._history.recent.extend(tally.failed.tolist())
         metrics = sorted(tally.metrics.items())
         return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics})
 
@@ -79,10 +91,7 @@ class RetryingScorer:
         failures, count = len(tally.reasons), len(tally.samples)
         if tally.calls >= _HOPELESS and not tally.succeeded and self._max_rate < 1:
             how_many = f"all of the first {failures} samples"
-        elif failures > self._max_rate * count and (
-            tally.rows >= _ENOUGH_ROWS
-            or failures + sum(self._history) > self._max_rate * (count + len(self._history))
-        ):
+        elif self._history.too_many(failures, count, tally.rows):
             how_many = f"at least {failures} of {count} samples"
         else:
             return

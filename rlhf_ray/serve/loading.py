@@ -15,7 +15,7 @@ from ..engines.generation.protocol import GenerationEngine
 from ..engines.generation.stock import StockEngine
 from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
-from .app import ApiApp
+from ..openai_api.app import AdmissionOptions, ApiApp
 from .batcher import RequestBatcher
 from .options import MAX_BATCH, ServeOptions
 from .policy import PolicyService
@@ -36,10 +36,11 @@ def load_app(target: ServedModel, options: ServeOptions, device: str) -> ApiApp:
     tokenizer = load_tokenizer(
         target.spec.path, revision=target.spec.commit, trust_remote_code=target.spec.trust_remote_code
     )
+    admission = AdmissionOptions(options.key_digest, options.max_requests, options.max_request_mib)
     if target.label is not None:
-        return ApiApp(RewardService(target, tokenizer, replica), options)
+        return ApiApp(RewardService(target, tokenizer, replica), admission)
     batcher = RequestBatcher(_engine_maker(replica, options.max_batch, target.context))
-    return ApiApp(PolicyService(target, tokenizer, batcher), options)
+    return ApiApp(PolicyService(target, tokenizer, batcher), admission)
 
 
 def _engine_maker(replica: Replica, max_batch: int | None, context: int) -> Callable[[], GenerationEngine]:

@@ -1,4 +1,4 @@
-"""A policy behind OpenAI's API: /v1/models, /v1/completions and /v1/chat/completions."""
+"""A policy behind OpenAI's API: /v1/models, /v1/completions, /v1/chat/completions and /v1/responses."""
 
 import asyncio
 import time
@@ -11,14 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data import stop_token_ids
+from ..data.dialogue import Dialogue
 from ..data.encode import ExampleEncoder, refuse_losses
 from ..data.example import BrokenRow, Messages
 from ..data.formats import RawExample
-from ..data.messages import as_messages
 from ..engines.messages import SamplingParams
-from .app import ApiError, Events, Handler, Json, parse_body
+from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
+from ..openai_api.chat import FinishedTurn, TokenUsage, answer_choice, answer_head, chat_answer
+from ..openai_api.protocol import (
+    MAX_CHOICES,
+    ChatCompletionRequest,
+    CompletionRequest,
+    SamplingFields,
+    refusal_of,
+)
+from ..openai_api.responses import ResponsesRequest, response_answer
 from .batcher import RequestBatcher
-from .protocol import MAX_CHOICES, ChatCompletionRequest, CompletionRequest, SamplingFields
 from .target import ServedModel
 from .text import StreamedText
 
@@ -41,9 +49,8 @@ class _Work:
     def choices(self) -> int:
         return len(self.prompts) * self.request.n
 
-    def usage(self, drawn: int) -> Json:
-        read = sum(map(len, self.prompts))
-        return {"prompt_tokens": read, "completion_tokens": drawn, "total_tokens": read + drawn}
+    def usage(self, drawn: int) -> TokenUsage:
+        return TokenUsage(sum(map(len, self.prompts)), drawn)
 
 
 class _Piece(NamedTuple):
@@ -52,12 +59,14 @@ class _Piece(NamedTuple):
     choice: int
     text: str
     finish: str | None
+    token: int
 
 
 class PolicyService:
     def __init__(self, target: ServedModel, tokenizer: Any, batcher: RequestBatcher) -> None:
         self._target, self._tokenizer, self._batcher = target, tokenizer, batcher
         self._encoder = ExampleEncoder(tokenizer, pairs=False)
+        self._dialogue = Dialogue(tokenizer, stop_token_ids(tokenizer, target.stop_ids))
         self._vocab = min(len(tokenizer), target.spec.shape.vocab or len(tokenizer))
         self._card = {
             "id": target.name,
@@ -70,6 +79,7 @@ class PolicyService:
             f"/v1/models/{target.name}".rstrip("/"): ("GET", self._model),
             "/v1/completions": ("POST", self._completions),
             "/v1/chat/completions": ("POST", self._chat_completions),
+            "/v1/responses": ("POST", self._responses),
         }
 
     @property
@@ -86,7 +96,29 @@ class PolicyService:
         return await self._answer(await asyncio.to_thread(self._read_completion, body))
 
     async def _chat_completions(self, body: bytes) -> Json | Events:
-        return await self._answer(await asyncio.to_thread(self._read_chat, body))
+        request = await asyncio.to_thread(parse_body, ChatCompletionRequest, body)
+        work = await asyncio.to_thread(self._read_chat, request)
+        if not request.schemas:
+            return await self._answer(work)
+        return chat_answer(request, self._target.name, *await self._turns(request, work))
+
+    async def _responses(self, body: bytes) -> Json | Events:
+        request = await asyncio.to_thread(parse_body, ResponsesRequest, body)
+        chat = await asyncio.to_thread(request.as_chat)
+        (turn,), usage = await self._turns(chat, await asyncio.to_thread(self._read_chat, chat))
+        return response_answer(request, self._target.name, turn, usage)
+
+    async def _turns(
+        self, request: ChatCompletionRequest, work: _Work
+    ) -> tuple[list[FinishedTurn], TokenUsage]:
+        """Calls are read from a whole turn, as in training."""
+        pieces, turns = await self._all_pieces(work), []
+        for own in pieces:
+            reply = self._dialogue.reply(
+                [piece.token for piece in own], request.schemas, uuid.uuid4().hex, request.stop
+            )
+            turns.append(FinishedTurn.of(reply, own[-1].finish == "length"))
+        return turns, work.usage(sum(map(len, pieces)))
 
     def _read_completion(self, body: bytes) -> _Work:
         request = parse_body(CompletionRequest, body)
@@ -103,20 +135,16 @@ class PolicyService:
             request, prompts, self._sampling(request, request.max_tokens or _COMPLETION_TOKENS), True
         )
 
-    def _read_chat(self, body: bytes) -> _Work:
-        request = parse_body(ChatCompletionRequest, body)
+    def _read_chat(self, request: ChatCompletionRequest) -> _Work:
         self._check_model(request)
         if not self._tokenizer.chat_template:
             raise ApiError(f"{self._target.name} has no chat template. Use /v1/completions.", "messages")
-        given = [
-            one | {"role": "system"} if one.get("role") == "developer" else one for one in request.messages
-        ]
+        messages, new = request.conversation(), request.token_limit
         try:
-            messages = as_messages(given, "messages")
+            _ = request.schemas and self._dialogue.parser
         except BrokenRow as error:
-            raise _refusal(error, "messages") from None
-        new = request.max_completion_tokens or request.max_tokens
-        prompt = self._fitted(self._encode(messages, request.chat_template_kwargs), new, "messages")
+            raise refusal_of(error, "tools") from None
+        prompt = self._fitted(self._encode(messages, request.template_kwargs), new, "messages")
         sampling = self._sampling(request, new or self._target.context)
         return _Work(request, [prompt], sampling, messages[-1]["role"] == "assistant")
 
@@ -125,13 +153,13 @@ class PolicyService:
             message = f"There is no model {request.model!r:.200}. This server has {self._target.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    def _encode(self, prompt: str | Messages, switches: dict[str, bool]) -> list[int]:
+    def _encode(self, prompt: str | Messages, switches: dict[str, Any]) -> list[int]:
         """Through the encoder of training data, so that the model sees the special tokens it was trained on."""
         try:
             _, marked = self._encoder.mark(RawExample(prompt, (), {}, switches))
             refuse_losses(marked)
         except BrokenRow as error:
-            raise _refusal(error, "prompt" if isinstance(prompt, str) else "messages") from None
+            raise refusal_of(error, "prompt" if isinstance(prompt, str) else "messages") from None
         return self._encoder.encode(marked)[0].ids.tolist()
 
     def _fitted(self, ids: list[int], new: int | None, param: str) -> np.ndarray:
@@ -161,39 +189,37 @@ class PolicyService:
         )
 
     async def _answer(self, work: _Work) -> Json | Events:
-        chat_kind = "chat.completion.chunk" if work.request.stream else "chat.completion"
-        kind = chat_kind if work.chat else "text_completion"
-        head = {
-            "id": f"{'chatcmpl' if work.chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": self._target.name,
-        }
+        head = answer_head(self._target.name, work.chat, work.request.stream)
         return self._stream(work, head) if work.request.stream else head | await self._whole(work)
 
-    async def _whole(self, work: _Work) -> Json:
+    async def _all_pieces(self, work: _Work) -> list[list[_Piece]]:
         pieces: list[list[_Piece]] = [[] for _ in range(work.choices)]
         async for piece in self._pieces(work):
             pieces[piece.choice].append(piece)
-        choices = []
+        return pieces
+
+    async def _whole(self, work: _Work) -> Json:
+        pieces, choices = await self._all_pieces(work), []
         for index, own in enumerate(pieces):
             text = "".join(piece.text for piece in own)
             content = {"message": {"role": "assistant", "content": text}} if work.chat else {"text": text}
-            choices.append(_choice(index, content, own[-1].finish))
-        return {"choices": choices, "usage": work.usage(sum(map(len, pieces)))}
+            choices.append(answer_choice(index, content, own[-1].finish))
+        return {"choices": choices, "usage": work.usage(sum(map(len, pieces))).to_json()}
 
     async def _stream(self, work: _Work, head: Json) -> Events:
         for index in range(work.choices if work.chat else 0):
-            yield head | {"choices": [_choice(index, {"delta": {"role": "assistant", "content": ""}}, None)]}
+            yield head | {
+                "choices": [answer_choice(index, {"delta": {"role": "assistant", "content": ""}}, None)]
+            }
         drawn = 0
         async with aclosing(self._pieces(work)) as pieces:
-            async for index, text, finish in pieces:
+            async for index, text, finish, _ in pieces:
                 drawn += 1
                 if text or finish:
                     content = {"delta": {"content": text}} if work.chat else {"text": text}
-                    yield head | {"choices": [_choice(index, content, finish)]}
+                    yield head | {"choices": [answer_choice(index, content, finish)]}
         if work.request.stream_options.include_usage:
-            yield head | {"choices": [], "usage": work.usage(drawn)}
+            yield head | {"choices": [], "usage": work.usage(drawn).to_json()}
 
     async def _pieces(self, work: _Work) -> AsyncGenerator[_Piece, None]:
         request = work.request
@@ -209,12 +235,4 @@ class PolicyService:
                 if token.finish or answer.stopped:
                     samples.end(index)
                     text += answer.finish()
-                yield _Piece(index, text, "stop" if answer.stopped else token.finish)
-
-
-def _choice(index: int, content: Json, finish: str | None) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish}
-
-
-def _refusal(error: BrokenRow, param: str) -> ApiError:
-    return ApiError(f"{param}: {str(error).replace('the row', 'them')}.", param)
+                yield _Piece(index, text, "stop" if answer.stopped else token.finish, token.token)

@@ -16,9 +16,9 @@ from ..data.encode import MAX_TEXT_CHARACTERS
 from ..engines.infer import infer
 from ..engines.messages import TokenBatch
 from ..engines.replica import Replica
+from ..openai_api.app import ApiError, Handler, Json, parse_body
 from ..rewards.models import classifier_ids, classifier_scores
 from ..rewards.scores import RewardSample
-from .app import ApiError, Handler, Json, parse_body
 from .target import ServedModel
 
 MAX_QUERIES = 8192  # in one request

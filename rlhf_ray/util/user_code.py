@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,8 +25,9 @@ def load_object(target: str, *, by_value: bool = True) -> Any:
     is_file = place.endswith(".py") or "/" in place
     if is_file and not (place.endswith(".py") and Path(place).expanduser().is_file()):
         raise JobError(f"{place}: Python file not found (from {target!r}).")
+    run_file = _run_file if by_value else _run_file_once
     try:
-        found: Any = _run_file(Path(place), by_value) if is_file else importlib.import_module(place)
+        found: Any = run_file(Path(place), by_value) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if (
             not is_file
@@ -42,6 +44,11 @@ def load_object(target: str, *, by_value: bool = True) -> Any:
             raise JobError(f"{place} has no {name!r}. {hint}")
         found = getattr(found, part)
     return found
+
+
+def load_file(path: str) -> ModuleType:
+    """As `load_object` without `by_value`, for a whole file."""
+    return sys.modules[load_object(f"{path}:__name__", by_value=False)]
 
 
 def user_traceback(error: BaseException) -> str:
@@ -85,6 +92,9 @@ def _run_file(path: Path, by_value: bool) -> ModuleType:
                 if new == name or _is_sibling(new, path.parent, before):
                     del sys.modules[new]
     return module
+
+
+_run_file_once = cache(_run_file)  # so that the tools of one file share its globals
 
 
 def _is_sibling(name: str, folder: Path, before: set[str]) -> bool:

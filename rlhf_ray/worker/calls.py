@@ -12,7 +12,7 @@ from planner.geometry.layout import Placement
 
 from ..engines.generation.queue import GenerationRound
 from ..engines.infer import infer as run_forward
-from ..engines.messages import Objective, Outputs, Response, SamplingParams, TokenBatch
+from ..engines.messages import EpisodeState, Objective, Outputs, Response, SamplingParams, TokenBatch
 from ..engines.replica import Replica
 from ..engines.training.trainer import Trainer
 from ..graph.columns import Columns, align_samples, collate, mean_of_known
@@ -24,7 +24,6 @@ from ..models.devices import upload
 GenerateFunction = Callable[..., Iterator[Response]]
 
 GAP_ROWS = 2
-RESUMED_FIELDS = ("response", "logprobs", "kept")  # what a generate call needs of a sample that it resumes
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class CallRequest:
         """Of the columns that it reads."""
         node, values = self.node, list(self.node.inputs)
         if isinstance(node, GenerateNode):
-            values += map(node.output, ("budget", *RESUMED_FIELDS))
+            values += map(node.output, ("budget", *node.resumed))
         return [value.key for value in values]
 
 
@@ -69,28 +68,49 @@ def run_generate(
         column = columns.get(node.output(name).key, {})
         return {places[row] * samples + sample: entry for (row, sample), entry in column.items()}
 
-    earlier, budgets = {name: by_index(name) for name in RESUMED_FIELDS}, by_index("budget") or None
+    earlier, budgets = {name: by_index(name) for name in node.resumed}, by_index("budget") or None
     round = replace(request.round, budgets=budgets, drawn=earlier["response"])
+    if round.episodes:
+        rows = [row for row in places for _ in range(samples)]
+        round = replace(round, episodes=round.episodes._replace(rows=rows, seen=earlier["tokens"]))
     # The driver waits for every rank's chunk, and must not wait for those of a mere helper.
     quotas = [int(each * share * len(budgets or keys)) for each in request.chunk_shares]
     yield from ({} for quota in quotas if not quota)
     quotas, results = list(filter(None, quotas)), Columns()
     for count, response in enumerate(draw(prompts, samples, keys, request.sampling, round=round), 1):
         row, sample = divmod(response.index, samples)
-        fields: dict[str, Any] = {"truncated": response.truncated, "finished": response.finished}
-        for name, new in zip(
-            RESUMED_FIELDS, (response.tokens, response.logprobs, response.kept), strict=True
-        ):
-            if new is not None:
-                fields[name] = np.concatenate([earlier[name].get(response.index, new[:0]), new])
-        fields["tokens"] = np.concatenate([prompts[row], fields["response"]])
-        fields["trained"] = np.arange(len(fields["tokens"])) >= len(prompts[row])
+        fields = _sample_fields(response, prompts[row], earlier, bool(round.episodes))
         for name, entry in fields.items():
             results.setdefault(node.output(name).key, {})[ids[row][0], sample] = entry
         while quotas and count >= quotas[0]:
             yield results
             results, quotas = {}, quotas[1:]
     yield from [results, *({} for _ in quotas)]
+
+
+def _sample_fields(
+    response: Response, prompt: np.ndarray, earlier: Mapping[str, Mapping[int, np.ndarray]], is_episode: bool
+) -> dict[str, Any]:
+    """An unfinished episode keeps all that was drawn for it, so that it can be played again."""
+    fields: dict[str, Any] = {"truncated": response.truncated, "finished": response.finished}
+    episode = response.episode
+    for name, new in {
+        "response": response.tokens,
+        "logprobs": response.logprobs,
+        "kept": response.kept,
+    }.items():
+        if new is not None:
+            drawn = np.concatenate([earlier[name].get(response.index, new[:0]), new])
+            fields[name] = drawn[episode.standing] if episode and response.finished else drawn
+    if episode is None:
+        tokens = np.concatenate([prompt, fields["response"]])
+        episode = EpisodeState(
+            tokens, np.arange(len(tokens)) >= len(prompt), tokens[:0], np.zeros(0, bool), 0
+        )
+    fields |= {"tokens": episode.tokens, "trained": episode.trained}
+    if is_episode:
+        fields |= {"starts": episode.starts, "episode": episode.summary, "environment": episode.environment}
+    return fields
 
 
 def sampler_gap(
@@ -102,13 +122,13 @@ def sampler_gap(
     """
     node = request.node
     assert isinstance(node, GenerateNode)
-    fields = [drawn.get(node.output(name).key, {}) for name in ("tokens", "trained", "logprobs", "kept")]
+    names = ("tokens", "trained", "logprobs", "kept", "starts")
+    fields = [drawn.get(node.output(name).key, {}) for name in names]
     mine = {id: [each.get(id) for each in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
     probes = sorted(item for part in replica.mesh.all.gather_objects(mine) for item in part.items())
-    tokens, trained, logprobs, kept = zip(*(entries for _, entries in probes), strict=True)
-    sequences = TokenBatch(
-        tokens, trained, np.arange(len(tokens)), request.sampling, None if kept[0] is None else kept
-    )
+    tokens, trained, logprobs, *optional = zip(*(entries for _, entries in probes), strict=True)
+    kept, starts = (None if column[0] is None else column for column in optional)
+    sequences = TokenBatch(tokens, trained, np.arange(len(tokens)), request.sampling, kept, starts)
     gaps = [
         abs(ours - logprobs[index])
         for index, ours in run_forward(replica, sequences, "logprobs", placement).items()
@@ -200,9 +220,9 @@ def loss_terms(
 def _sequences(request: CallRequest, ids: list[SampleId], inputs: Mapping[Value, list]) -> TokenBatch:
     assert not isinstance(request.node, GenerateNode)
     handle = request.node.sequences
-    kept = inputs[handle.kept] if handle.kept else None
+    kept, starts = (inputs[value] if value else None for value in (handle.kept, handle.starts))
     groups = np.array([row for row, _ in ids])
-    return TokenBatch(inputs[handle.tokens], inputs[handle.trained], groups, request.sampling, kept)
+    return TokenBatch(inputs[handle.tokens], inputs[handle.trained], groups, request.sampling, kept, starts)
 
 
 def _objective(node: TrainNode, inputs: Mapping[Value, list]) -> Objective:

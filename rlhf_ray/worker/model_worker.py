@@ -125,7 +125,7 @@ class ModelWorker:
             metrics = calls.run_train(self._trainers[node.role], request, columns)
         elif isinstance(node, GenerateNode):
             draw, drawn = partial(builtin.generate, replica, placement=placement), []
-            for results in calls.run_generate(draw, request, columns, replica.mesh.reports / replicas):
+            for results in calls.run_generate(draw, request, columns, replica.mesh.leads / replicas):
                 drawn.append(results)
                 if len(drawn) <= len(request.chunk_shares):
                     yield {}, results

@@ -22,7 +22,7 @@ from planner.hardware.cluster import format_devices
 
 from ..engines.generation.queue import GenerationRound, ReplicaShare
 from ..engines.messages import Response, SamplingParams
-from ..engines.vllm.engine import VllmEngine, VllmSettings
+from ..engines.vllm.engine import EPISODE_STEPS, TURN_STEPS, VllmEngine, VllmSettings
 from ..engines.vllm.weights import send_weights
 from ..errors import RunError, WorkerLostError
 from ..models.collectives import CommGroup
@@ -77,8 +77,9 @@ class VllmReplica:
                 layout = replica.layout
                 number = layout.coordinates(replica.devices.index(self.devices[0])).dp
                 share = ReplicaShare(prompts, samples, keys, sampling, round, layout.dp, number)
+                steps = EPISODE_STEPS if round.episodes else TURN_STEPS
                 yield from share.draw(
-                    lambda requests: self._get(self._actor.turn.remote(requests)),
+                    lambda requests: self._get(self._actor.turn.remote(requests, steps)),
                     lambda: self._get(self._actor.withdraw.remote()),
                 )
                 if number >= round.resuming:

@@ -86,7 +86,9 @@ def test_partial_rollouts_go_on_across_a_kill_as_if_nothing_had_happened(job_fil
     assert jobs.run(given, pool) == [3, 4, 5, 6]
     harness.assert_same(jobs.result(tmp_path / "run"), jobs.result(tmp_path / "straight"))
 
-    _, setup = jobs.checked(job_file, f"workload.new_tokens={tmp_path / 'run'}")
+    _, setup = jobs.checked(
+        job_file, "generation.max_new_tokens=20", f"workload.new_tokens={tmp_path / 'run'}"
+    )
     lengths = [len(sample["response_ids"]) for sample in jobs.result(tmp_path / "run").samples]
     assert setup.dataflow.call("actor_gen").work.response_tokens == pytest.approx(
         sum(lengths) / len(lengths), rel=0.15

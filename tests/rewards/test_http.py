@@ -46,7 +46,7 @@ def lengths(request):
 
 def test_a_server_that_fails_twice_then_answers(server):
     server.answer = lambda request: (503, "busy") if len(server.requests) <= 2 else lengths(request)
-    scores = HttpReward(server.url, ["label"]).score(samples(["a", "bb"], label=[42, "42"]), 1)
+    scores = HttpReward(server.url).score(samples(["a", "bb"], label=[42, "42"]), 1)
     assert (scores.values.tolist(), scores.failed.any(), scores.metrics) == ([8, 9], False, {"load": 3})
     sent = {"query": ["Q:a<eos>", "Q:bb<eos>"], "prompts": ["Q:", "Q:"], "labels": [42, "42"]}
     assert server.requests == [("/get_reward", sent)] * 3
@@ -59,7 +59,7 @@ def test_a_server_that_fails_twice_then_answers(server):
 def test_a_server_that_always_fails_stops_the_run(server, status, requests, message):
     server.answer = lambda request: (status, "down")
     with pytest.raises(RunError, match=f"(?s)rows.jsonl.*{message}"):
-        HttpReward(server.url, [], retries=1).score(samples(range(8)), 1)
+        HttpReward(server.url, retries=1).score(samples(range(8)), 1)
     assert len(server.requests) <= requests
 
 
@@ -67,7 +67,7 @@ def test_a_server_that_is_gone_stops_the_run(server):
     server.shutdown()
     server.server_close()
     with pytest.raises(RunError, match="cannot be reached"):
-        HttpReward(server.url, [], retries=1).score(samples("ab"), 1)
+        HttpReward(server.url, retries=1).score(samples("ab"), 1)
 
 
 def test_a_sample_that_hangs_the_server_fails_alone(server):
@@ -79,7 +79,7 @@ def test_a_sample_that_hangs_the_server_fails_alone(server):
         return lengths(request)
 
     server.answer = answer
-    scores = HttpReward(server.url, [], timeout=1, retries=0).score(samples(range(8)), 1)
+    scores = HttpReward(server.url, timeout=1, retries=0).score(samples(range(8)), 1)
     release.set()
     assert scores.failed.nonzero()[0].tolist() == [3]
 
@@ -87,21 +87,21 @@ def test_a_sample_that_hangs_the_server_fails_alone(server):
 @pytest.mark.parametrize("url", ["localhost:8000", "file:///reward", "http://127.0.0.1:port/", "http://"])
 def test_a_wrong_url(url):
     with pytest.raises(JobError, match="is not like http://HOST:PORT"):
-        HttpReward(url, [])
+        HttpReward(url)
 
 
 def test_an_api_key_comes_from_the_environment(server, monkeypatch):
     server.answer = lengths
     monkeypatch.setenv("REWARD_KEY", "sesame\n")
-    HttpReward(server.url, [], api_key_env="REWARD_KEY").score(samples(["a"]), 1)
+    HttpReward(server.url, api_key_env="REWARD_KEY").score(samples(["a"]), 1)
     assert server.authorization == "Bearer sesame"
-    HttpReward(server.url, []).score(samples(["a"]), 1)
+    HttpReward(server.url).score(samples(["a"]), 1)
     assert server.authorization is None
     monkeypatch.delenv("REWARD_KEY")
     with pytest.raises(JobError, match=r"api_key_env.*is not set"):
-        HttpReward(server.url, [], api_key_env="REWARD_KEY")
+        HttpReward(server.url, api_key_env="REWARD_KEY")
 
 
 def test_a_server_that_answers_with_one_number_is_asked_for_each_sample(server):
     server.answer = lambda request: (200, {"rewards": len(request["query"][0])})
-    assert HttpReward(server.url, []).score(samples(["a", "bb", "ccc"]), 1).values.tolist() == [8, 9, 10]
+    assert HttpReward(server.url).score(samples(["a", "bb", "ccc"]), 1).values.tolist() == [8, 9, 10]

@@ -16,6 +16,8 @@ class BlockAllocator:
     `table[sample.seat]` starts with `sample.blocks`.
     """
 
+    reuses = False  # whether a sample may start from blocks that another has left
+
     def __init__(self, blocks: int, max_samples: int, max_tokens: int) -> None:
         self.table = np.zeros((max_samples, blocks_for(max_tokens)), np.int64)
         self._free = list(range(1, blocks + 1))  # a heap
@@ -28,6 +30,10 @@ class BlockAllocator:
     @property
     def free_seats(self) -> int:
         return len(self._seats)
+
+    def cached_tokens(self, sample: SampleState) -> int:
+        """How many of a waiting sample's tokens need no prefill."""
+        return 0
 
     def place(self, sample: SampleState) -> None:
         """Gives a sample that starts or resumes the blocks for all its tokens."""

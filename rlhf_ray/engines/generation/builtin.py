@@ -1,24 +1,23 @@
 """The built-in generation engine: a scheduler, a block allocator and a model runner."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks
 from planner.geometry.layout import Placement
 
-from ..mesh import Mesh
 from ..messages import Response, SamplingParams
 from ..replica import Replica
 from .blocks import BlockAllocator
+from .prefix_cache import PrefixCache
 from .protocol import EngineSession, GenerationRequest, SampledToken, check_request
-from .queue import GenerationRound, QueueAnswer, ReplicaShare
+from .queue import GenerationRound, ReplicaShare
+from .relay import ReplicaRelay
 from .runner import ModelRunner
 from .samples import samples_of
 from .scheduler import BatchScheduler, ScheduledBatch
@@ -31,7 +30,7 @@ class BuiltinEngine:
     """Decodes up to `max_samples` at once. Its cache has `cache_tokens`, or room for one longest sample.
 
     Every rank of a DP replica makes the same calls, and gets the same tokens. A replica runs one engine at a time.
-    Give a `sampling` if all requests will have it.
+    Give a `sampling` if all requests will have it. With a `prefix_cache`, a request reuses what earlier ones left.
     """
 
     @torch.inference_mode()
@@ -44,6 +43,7 @@ class BuiltinEngine:
         cache_tokens: int,
         prefill_tokens: int = 4096,
         sampling: SamplingParams | None = None,
+        prefix_cache: bool = False,
     ) -> None:
         shape, stages = replica.spec.shape, replica.mesh.pp.size
         if replica.sharded or shape.labels or not shape.splittable:
@@ -53,9 +53,8 @@ class BuiltinEngine:
         replica.onload()
         self.replica, self.max_tokens = replica, min(max_tokens, shape.max_positions or max_tokens)
         blocks = max(cache_tokens // BLOCK_TOKENS, blocks_for(self.max_tokens))
-        self.scheduler = BatchScheduler(
-            BlockAllocator(blocks, max_samples, self.max_tokens), stages, prefill_tokens
-        )
+        allocator = (PrefixCache if prefix_cache else BlockAllocator)(blocks, max_samples, self.max_tokens)
+        self.scheduler = BatchScheduler(allocator, stages, prefill_tokens)
         self._runner = ModelRunner(replica, blocks, self.max_tokens, sampling)
         self._under_way: dict[int, tuple[ScheduledBatch, Tensor | None]] = {}  # by lane
         self._lane = 0
@@ -105,7 +104,7 @@ def generate(
 ) -> Iterator[Response]:
     """Yields responses as they end. A sample's tokens depend on its key, its prompt and the weights alone.
 
-    Every rank of the mesh gets all prompts and must exhaust the iterator. One rank of each DP replica yields
+    Every rank of the mesh gets all prompts and must exhaust the iterator. The first rank of each DP replica yields
     that replica's share. A response also ends, as truncated, at the model's last position.
     """
     mesh, last = replica.mesh, replica.spec.shape.max_positions or 1 << 62
@@ -114,30 +113,37 @@ def generate(
     for prompt in prompts:
         replica.check_tokens(prompt)
 
-    share = ReplicaShare(
-        prompts, samples, keys, sampling, round or GenerationRound(), mesh.dp.size, mesh.dp.rank
+    round = round or GenerationRound()
+    share, episodes = (
+        ReplicaShare(prompts, samples, keys, sampling, round, mesh.dp.size, mesh.dp.rank),
+        round.episodes,
     )
     if not (requests := share.possible):
         return
-    with closing(_engine_for(replica, requests, last, placement)) as engine:
-        session, relay = EngineSession(engine), _QueueRelay(mesh)
-        turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size)
-        yield from (ended for ended in share.draw(turn, session.withdraw, relay.agree) if mesh.reports)
+    with closing(_engine_for(replica, requests, last, placement, episodes and episodes.max_tokens)) as engine:
+        session, relay = EngineSession(engine), ReplicaRelay(mesh)
+        turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size, eager=bool(episodes))
+        yield from share.draw(turn, session.withdraw, relay.agree, mesh.leads)
         relay.drain()
 
 
 def _engine_for(
-    replica: Replica, requests: Sequence[GenerationRequest], last: int, placement: Placement
+    replica: Replica,
+    requests: Sequence[GenerationRequest],
+    last: int,
+    placement: Placement,
+    episode_tokens: int | None,
 ) -> BuiltinEngine | StockEngine:
+    def room(request: GenerationRequest) -> int:
+        return min(episode_tokens, last - len(request.prompt)) if episode_tokens else request.room(last)
+
     count = sum(len(request.ids) for request in requests)
-    longest = max(len(request.prompt) + request.room(last) for request in requests)
+    longest = max(len(request.prompt) + room(request) for request in requests)
     if not replica.spec.shape.splittable:
         return StockEngine(
             replica, max(1, (placement.kv_cache_tokens or count * longest) // longest), longest
         )
-    worst = BLOCK_TOKENS * sum(
-        group_blocks(len(one.prompt), one.room(last), len(one.ids)) for one in requests
-    )
+    worst = BLOCK_TOKENS * sum(group_blocks(len(one.prompt), room(one), len(one.ids)) for one in requests)
     return BuiltinEngine(
         replica,
         max_samples=count,
@@ -145,29 +151,5 @@ def _engine_for(
         cache_tokens=min(worst, placement.kv_cache_tokens or worst),
         prefill_tokens=placement.micro_batch_tokens,
         sampling=requests[0].sampling,
+        prefix_cache=bool(episode_tokens),
     )
-
-
-class _QueueRelay:
-    """A replica's first rank asks the queue, and tells the others. It does not wait, so a pipeline stays full."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        layout, self._mesh = mesh.layout, mesh
-        self._ranks = [
-            layout.rank(mesh.dp.rank, tp, pp) for pp in range(layout.pp) for tp in range(layout.tp)
-        ]
-        self._sent: list[Any] = []
-
-    def agree(self, ask: Callable[[], QueueAnswer]) -> QueueAnswer:
-        group, (first, *others) = self._mesh.all.handle, self._ranks
-        if self._mesh.rank != first:
-            dist.recv(message := torch.zeros(3, dtype=torch.int64), group=group, group_src=first)
-            return QueueAnswer(*message.tolist())
-        self.drain()
-        message = torch.tensor(answer := ask(), dtype=torch.int64)
-        self._sent = [dist.isend(message, group=group, group_dst=other) for other in others]
-        return answer
-
-    def drain(self) -> None:
-        while self._sent:
-            self._sent.pop().wait()

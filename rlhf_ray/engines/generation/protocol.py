@@ -25,6 +25,7 @@ class GenerationRequest:
     )  # by id, the tokens of a sample that resumes
     budgets: Mapping[int, int] = field(default_factory=dict)  # by id, the most tokens that it may draw now
     interruptible: bool = False  # if it is cancelled, every token that it has drawn is wanted
+    sampled: int = 0  # in an episode: how many of the prompt's tokens it drew. Its draws count on from there.
 
     def earlier(self, id: int) -> list[int]:
         return self.drawn[id].tolist() if id in self.drawn else []
@@ -81,8 +82,11 @@ class EngineSession:
         self._requests: dict[int, GenerationRequest] = {}  # of the samples that the engine has
         self._tokens: dict[int, list[SampledToken]] = defaultdict(list)
 
-    def turn(self, requests: Sequence[GenerationRequest], steps: int) -> list[Response]:
-        """Adds requests, and gives the responses that end or use up their budget within that many steps."""
+    def turn(self, requests: Sequence[GenerationRequest], steps: int, eager: bool = False) -> list[Response]:
+        """Adds requests, and gives the responses that end or use up their budget within that many steps.
+
+        If it is `eager`, it returns as soon as there is one.
+        """
         engine, ended = self._engine, list[Response]()
         for request in requests:
             self._requests |= dict.fromkeys(request.ids, request)
@@ -91,7 +95,7 @@ class EngineSession:
             else:
                 ended += map(self._response, request.ids)
         for _ in range(steps):
-            if not engine.busy:
+            if not engine.busy or (eager and ended):
                 break
             for token in engine.step():
                 self._tokens[token.id].append(token)

@@ -7,7 +7,7 @@ rest wait in one queue. The queue is a counter in a store that all replicas reac
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from planner.engines.rollouts import QueueSizes
 
 from ..batching import PrefixGroup, deal_to_ranks
 from ..messages import Response, SamplingParams
+from .episodes import EpisodeAccess, EpisodeLoop
 from .protocol import GenerationRequest
 
 _PREFILL_COST = 0.1  # of a prompt token, in generated tokens
@@ -40,6 +41,7 @@ class GenerationRound:
     budgets: Mapping[int, int] | None = None  # by index: only these samples run, for at most that many tokens
     drawn: Mapping[int, np.ndarray] = field(default_factory=dict)  # by index, what they have already
     store: CounterStore | None = None
+    episodes: EpisodeAccess | None = None
 
 
 class QueueAnswer(NamedTuple):
@@ -85,19 +87,24 @@ class ReplicaShare:
         self,
         turn: Callable[[list[GenerationRequest]], list[Response]],
         withdraw: Callable[[], list[Response]],
-        agree: Callable[[Callable[[], QueueAnswer]], QueueAnswer] = lambda ask: ask(),
+        agree: Callable[[Callable[[], Any]], Any] = lambda ask: ask(),
+        leads: bool = True,
     ) -> Iterator[Response]:
-        """`turn` and `withdraw` are a session's. `agree` has one rank ask the queue, and gives all its answer."""
+        """`turn` and `withdraw` are a session's. Only the rank that `leads` yields. `agree` is a relay's."""
+        if self._round.episodes:
+            loop = EpisodeLoop(self._round.episodes, turn, withdraw, agree, leads)
+            turn, withdraw = loop.turn, loop.withdraw
         new, holding, asks = self.first, 0, bool(self._queued or (self._round.leave and self.first))
         while True:
             holding += sum(len(request.ids) for request in new)
             ended, new = turn(new) if holding else [], []
             holding -= len(ended)
-            yield from ended
+            yield from ended if leads else ()
             if asks:
                 answer = agree(lambda: self._ask(len(ended), holding))  # noqa: B023
                 if answer.pause:
-                    yield from withdraw() if holding else ()
+                    paused = withdraw() if holding else []
+                    yield from paused if leads else ()
                     break
                 new = self._requests(self._queued[answer.start : answer.stop])
             if not holding and not new:

@@ -18,7 +18,7 @@ from ..messages import SamplingParams
 from ..pipeline import PipelineChannel
 from ..replica import Replica
 from ..sampling import sample_tokens, softcapped
-from .batches import DecodeBatch, PrefillBatch, decode_inputs
+from .batches import DecodeBatch, MixedBatch, PrefillBatch, decode_inputs
 from .cuda_graphs import graphs_for
 from .samples import SampleState
 from .scheduler import ScheduledBatch
@@ -44,11 +44,17 @@ class ModelRunner:
     def launch(self, work: ScheduledBatch, table: np.ndarray) -> Tensor | None:
         """Starts a pass, and waits for nothing on a GPU. The last stage gets the draws, for `collect`."""
         mesh, samples = self.mesh, work.samples
-        if work.prefill:
-            batch = PrefillBatch(self._cache, self._first_layer, samples, self.replica.flash)
-            output = self.replica.model(batch, self._receive(len(batch.tokens)), _features, ForwardOptions())[
-                0
-            ]
+        if work.prefill or work.joining:
+            batch: PrefillBatch | MixedBatch
+            flash = self.replica.flash
+            if work.prefill:
+                batch = PrefillBatch(self._cache, self._first_layer, samples, flash)
+            else:
+                decoding, joining = samples[: -work.joining], samples[-work.joining :]
+                batch = MixedBatch(self._cache, self._first_layer, decoding, joining, table, flash)
+            output, _ = self.replica.model(
+                batch, self._receive(len(batch.tokens)), _features, ForwardOptions()
+            )
         else:
             inputs, hidden = upload(decode_inputs(samples, table), mesh.device), self._receive(len(samples))
             output = self._graphs.run(partial(self._decode, static=True), self.sampling, inputs, hidden)
@@ -57,7 +63,7 @@ class ModelRunner:
         if not mesh.last:
             self._pipe.send(output, mesh.pp.rank + 1)
             return None
-        if work.prefill or self.sampling is None:
+        if work.prefill or work.joining or self.sampling is None:
             output = self._in_chunks(output, lambda logits, rows: draw_tokens(logits, samples[rows]))
         if not mesh.first:
             self._pipe.send(output, 0)
@@ -119,7 +125,7 @@ class ModelRunner:
 def draw_tokens(logits: Tensor, samples: Sequence[SampleState]) -> Tensor:
     """As `sample`, where each row has its own settings."""
     device = logits.device
-    keys, steps = upload(np.array([(one.key, len(one.tokens)) for one in samples], np.int64).T, device)
+    keys, steps = upload(np.array([(one.key, one.step) for one in samples], np.int64).T, device)
     if all(one.sampling is samples[0].sampling for one in samples):
         return sample_tokens(logits, samples[0].sampling, keys, steps)
     draws = logits.new_empty(len(samples), 3, dtype=torch.float64)

@@ -26,12 +26,19 @@ class SampleState:
     limit: int  # on its new tokens; 0 once it is cancelled
     length: int  # of its prompt and its new tokens
     tokens: list[int] = field(default_factory=list)  # the new ones
+    sampled: int = 0  # as in its request
+    cached: int = 0  # with a prefix cache: its first tokens whose keys and values were there when it started
     blocks: list[int] = field(default_factory=list)  # while it runs: its prompt's, then its own
     seat: int = 0  # while it runs: its row of the block table
 
     @property
     def sequence(self) -> np.ndarray:
         return np.append(self.prompt.tokens, self.tokens) if self.tokens else self.prompt.tokens
+
+    @property
+    def step(self) -> int:
+        """The place of its next token among all that it draws."""
+        return self.sampled + len(self.tokens)
 
     def accept(self, token: float, logprob: float, kept: float) -> SampledToken:
         """Takes a row of what the sampler gives."""
@@ -53,5 +60,7 @@ def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]
     samples = []
     for id, key in zip(request.ids, keys, strict=True):
         tokens, limit = request.earlier(id), request.limit(id, max_tokens)
-        samples.append(SampleState(int(id), key, sampling, prompt, limit, length + len(tokens), tokens))
+        samples.append(
+            SampleState(int(id), key, sampling, prompt, limit, length + len(tokens), tokens, request.sampled)
+        )
     return samples

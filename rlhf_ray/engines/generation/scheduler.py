@@ -19,10 +19,15 @@ _WORTH_A_PREFILL = 4  # part of a group starts alone only if it adds one sample 
 
 
 class ScheduledBatch(NamedTuple):
-    """A forward pass that gives each of its samples a token. A prefill runs all their tokens so far."""
+    """A forward pass that gives each of its samples a token. A prefill runs all their tokens so far.
+
+    With a prefix cache there is no such prefill. The last `joining` samples run the tokens that it lacks, and the
+    others decode in the same pass.
+    """
 
     samples: list[SampleState]
     prefill: bool
+    joining: int = 0
 
 
 class BatchScheduler:
@@ -47,7 +52,10 @@ class BatchScheduler:
         return bool(self.waiting) or any(self.lanes)
 
     def add(self, samples: Sequence[SampleState]) -> None:
-        self.waiting += samples
+        if samples and samples[0].sampled:  # an episode goes on before others can take its blocks
+            self.waiting.extendleft(samples)
+        else:
+            self.waiting += samples
         self._full = False
 
     def cancel(self, id: int) -> None:
@@ -60,8 +68,13 @@ class BatchScheduler:
     def schedule(self, number: int) -> ScheduledBatch | None:
         lane = self.lanes[number]
         self._remove(lane, [sample for sample in lane if not sample.limit])
+        if self.allocator.reuses:
+            self._grow(lane)
         if self.waiting and not self._full:
-            if started := self._start(lane):
+            started = self._start(lane)
+            if started and self.allocator.reuses:
+                return ScheduledBatch(list(lane), prefill=False, joining=len(started))
+            if started:
                 return ScheduledBatch(started, prefill=True)
             self._full = True
         self._grow(lane)
@@ -111,7 +124,8 @@ class BatchScheduler:
             prompt = self.waiting[0].prompt
             group = list(takewhile(lambda sample: sample.prompt is prompt, self.waiting))  # noqa: B023
             shared = len(prompt.tokens) // BLOCK_TOKENS
-            blocks, tokens, count = 0 if prompt.holders else shared, len(prompt.tokens), 0
+            blocks, count = 0 if prompt.holders else shared, 0
+            tokens = len(prompt.tokens) - allocator.cached_tokens(group[0])
             for sample in group[: min(seats, allocator.free_seats)]:
                 own = self._wanted(sample) - shared
                 if blocks + own > spare or (count and sample.tokens and tokens + len(sample.tokens) > budget):

@@ -26,6 +26,7 @@ ENVIRONMENT = {
 }
 CPU_BLOCK_TOKENS = 32
 TURN_STEPS = 16  # between two answers to the worker, each of which leaves the device idle for a moment
+EPISODE_STEPS = 4  # the same for episodes, whose tools and next turns wait for it
 
 
 @dataclass(frozen=True)
@@ -100,9 +101,9 @@ class VllmEngine:
         self._has_weights = True
         self._unused_updates += 1
 
-    def turn(self, requests: Sequence[GenerationRequest]) -> list[Response]:
+    def turn(self, requests: Sequence[GenerationRequest], steps: int = TURN_STEPS) -> list[Response]:
         """The steps run here, so only whole responses cross to the worker."""
-        return self._session.turn(requests, TURN_STEPS)
+        return self._session.turn(requests, steps)
 
     def withdraw(self) -> list[Response]:
         return self._session.withdraw()
@@ -191,15 +192,17 @@ def _parameters(request: GenerationRequest, key: int, drawn: int, limit: int) ->
     """For one sample. With `n`, vLLM would seed a prompt's samples by their place in this replica's share."""
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-    if drawn:  # with the same seed, it would use again the random numbers that chose its first tokens
-        key = int.from_bytes(hashlib.blake2b(f"{key}/{drawn}".encode(), digest_size=8).digest(), "little")
+    if (
+        before := request.sampled + drawn
+    ):  # with the same seed, it would use again the random numbers that chose its first tokens
+        key = int.from_bytes(hashlib.blake2b(f"{key}/{before}".encode(), digest_size=8).digest(), "little")
     sampling = request.sampling
     return SamplingParams(
         seed=key >> 1,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
         max_tokens=limit - drawn,
-        min_tokens=max(0, min(sampling.min_new_tokens, limit) - drawn),
+        min_tokens=max(0, min(sampling.min_new_tokens - request.sampled, limit) - drawn),
         stop_token_ids=list(sampling.stop_ids),
         ignore_eos=True,  # the model's own are among the stop ids
         logprobs=0,

@@ -6,15 +6,14 @@ import json
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import pydantic
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
-
-from .options import ServeOptions
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +42,17 @@ class Service(Protocol):
     def healthy(self) -> bool: ...
 
 
+@dataclass(frozen=True)
+class AdmissionOptions:
+    key_digest: bytes | None = None  # SHA-256, so that the API key itself never enters Ray's stores
+    max_requests: int = 256
+    max_request_mib: float = 8
+
+
 class ApiApp:
     """When a client goes away, Ray Serve cancels its call of this, and so the work behind it."""
 
-    def __init__(self, service: Service, options: ServeOptions) -> None:
+    def __init__(self, service: Service, options: AdmissionOptions) -> None:
         self.service, self._options, self._running = service, options, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -80,9 +86,8 @@ class ApiApp:
             return _json(known.body, known.status, headers)
 
     def _admit(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given, wanted = hashlib.sha256(key.strip().encode()).digest(), self._options.key_digest
-        if wanted and not (scheme.lower() == "bearer" and hmac.compare_digest(given, wanted)):
+        wanted = self._options.key_digest
+        if wanted and not hmac.compare_digest(key_digest_of(request), wanted):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise ApiError(message, status=401, code="invalid_api_key")
         if self._running > self._options.max_requests:
@@ -110,6 +115,11 @@ class ApiApp:
         return bytes(body)
 
 
+def key_digest_of(request: HTTPConnection) -> bytes:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return hashlib.sha256(key.strip().encode()).digest() if scheme.lower() == "bearer" else b""
+
+
 def parse_body(kind: type[Body], body: bytes) -> Body:
     try:
         return kind.model_validate_json(body)
@@ -127,7 +137,8 @@ async def _lines(events: Events) -> AsyncGenerator[str, None]:
     """The status has been sent by now, so a failure becomes the last event."""
     try:
         async for event in events:
-            yield f"data: {json.dumps(event)}\n\n"
+            named = f"event: {event['type']}\n" if "type" in event else ""  # as the Responses API has them
+            yield f"{named}data: {json.dumps(event)}\n\n"
     except Exception as error:
         yield f"data: {json.dumps(_as_api_error(error).body)}\n\n"
     else:

@@ -1,12 +1,17 @@
 """The requests of OpenAI's API, as far as we honour them. Any other parameter is refused."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 
+from ..data.example import BrokenRow, Messages
+from ..data.messages import as_messages, from_json
+from .app import ApiError
+
 MAX_CHOICES = 128  # in one request, over all its prompts
+MAX_TOOLS = 1024
 
 # Parameters that we lack, at the value that asks for nothing. Client libraries send these unasked.
 _NEUTRAL = {
@@ -14,13 +19,11 @@ _NEUTRAL = {
     "echo": False,
     "frequency_penalty": 0,
     "logit_bias": {},
-    "parallel_tool_calls": False,
     "presence_penalty": 0,
     "repetition_penalty": 1,
     "response_format": {"type": "text"},
     "store": False,
     "suffix": "",
-    "tool_choice": "none",
     "tools": [],
 }
 
@@ -38,16 +41,16 @@ def _as_prompts(given: Any, validate: Callable[[Any], Any]) -> Any:
         raise PydanticCustomError("prompt", message) from None
 
 
-class _Strict(BaseModel):
+class StrictBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(StrictBody):
     include_usage: bool | None = None
 
 
-class SamplingFields(_Strict):
-    """What both endpoints take."""
+class SamplingFields(StrictBody):
+    """What every endpoint takes."""
 
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -63,7 +66,11 @@ class SamplingFields(_Strict):
     ] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None  # names the caller, and asks for nothing
+    tool_choice: Literal["auto", "none"] = "auto"  # nothing makes the model call a tool
+    parallel_tool_calls: bool = True  # the model calls as many as it will
+    user: str | None = None  # it names the caller, and like the next two asks for nothing
+    metadata: dict[str, Any] = {}
+    prompt_cache_key: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -84,7 +91,55 @@ class CompletionRequest(SamplingFields):
     ]
 
 
+class FunctionSchema(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True)
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ToolSchema(StrictBody):
+    type: Literal["function"]
+    function: FunctionSchema
+
+
 class ChatCompletionRequest(SamplingFields):
     messages: list[dict[str, Any]]
+    tools: Annotated[list[ToolSchema], Field(max_length=MAX_TOOLS)] = []
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     chat_template_kwargs: dict[str, bool] = {}  # switches only: a text could replace the template, a program
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """Of the tools that the model may call."""
+        offered = self.tools if self.tool_choice == "auto" else []
+        return [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered]
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        return {**self.chat_template_kwargs, **({"tools": self.schemas} if self.schemas else {})}
+
+    def conversation(self) -> Messages:
+        """As data has it. A call's arguments are an object, and its result knows the tool's name."""
+        given = [one | {"role": "system"} if one.get("role") == "developer" else one for one in self.messages]
+        try:
+            messages = as_messages(given, "messages")
+        except BrokenRow as error:
+            raise refusal_of(error, "messages") from None
+        names = {}
+        for message in messages:
+            for call in message.get("tool_calls") or ():
+                function = call.get("function", call)
+                function["arguments"] = from_json(function.get("arguments") or {})
+                names[str(call.get("id"))] = function["name"]
+            if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+                message.setdefault("name", name)
+        return messages
+
+
+def refusal_of(error: BrokenRow, param: str) -> ApiError:
+    return ApiError(f"{param}: {str(error).replace('the row', 'them')}.", param)

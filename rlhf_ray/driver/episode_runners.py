@@ -1,0 +1,134 @@
+"""Starts an episode runner on each node of a plan, and stops the run when too many episodes fail."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..cluster.hosts import RayNode, host_name
+from ..data import Example
+from ..engines.generation.episodes import EpisodeAccess
+from ..episodes.process_pool import LOAD_SECONDS
+from ..episodes.runner import EpisodeRunner, RemoteEpisodes
+from ..episodes.turn_loop import CLOSE_SECONDS
+from ..errors import JobError, RunError
+from ..experiment.setup import ExperimentSetup
+from ..graph.nodes import GenerateNode
+from ..rewards.scoring import FailureHistory
+from ..worker.calls import sample_keys
+from .record import StepRecord
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 2**20  # calls that a runner takes; most of them only wait
+
+
+class EpisodeRunners:
+    """It starts nothing for a job without episodes."""
+
+    def __init__(self, setup: ExperimentSetup) -> None:
+        self._resolved, self._specs = setup.resolved, setup.episode_specs
+        self._runners: list[Any] = []
+        self._starting: dict[str, tuple[Any, ray.ObjectRef]] = {}  # by host
+        self._histories = {
+            name: FailureHistory(spec.generation.max_failure_rate) for name, spec in self._specs.items()
+        }
+        self._warned = False
+
+    def launch(self, nodes: Iterable[RayNode]) -> None:
+        """Returns at once, so that they start beside the workers."""
+        most = min((spec.generation.concurrency or 2**31 for spec in self._specs.values()), default=0)
+        chosen = list({node["NodeID"]: node for node in nodes}.values())[:most]
+        for node in chosen:
+            self._starting[host_name(node)] = self._spawn(node["NodeID"], len(chosen))
+
+    def wait(self) -> None:
+        """A node that lacks the user's files or packages is left out. The driver's has them, as it has been checked."""
+        for host, (runner, started) in self._starting.items():
+            if problem := self._problem(started):
+                log.warning("Episodes will not run on %s: %s", host, problem)
+                ray.kill(runner)
+            else:
+                self._runners.append(runner)
+        self._starting = {}
+        if self._specs and not self._runners:
+            runner, started = self._spawn(ray.get_runtime_context().get_node_id(), 1)
+            self._runners.append(runner)
+            if problem := self._problem(started):
+                raise JobError(f"generation: episodes cannot start: {problem}")
+
+    def access(
+        self, node: GenerateNode, name: str, stream: str, position: int, rows: Mapping[int, Example]
+    ) -> EpisodeAccess | None:
+        """For a round on these rows, which count from that position. A group's episodes have one seed."""
+        if node.name not in self._specs:
+            return None
+        seeds = (sample_keys(f"{stream}/environment", [position + row for row in rows], 1) % 2**31).tolist()
+        batch = ray.put(
+            {row: (example, seed) for (row, example), seed in zip(rows.items(), seeds, strict=True)}
+        )
+        return EpisodeAccess(
+            RemoteEpisodes(self._runners, node.name, name, batch), node.generation.episode_tokens
+        )
+
+    def check(self, record: StepRecord) -> None:
+        """Raises RunError if too many of a step's episodes have failed, or if none has a reward."""
+        for node in self._resolved.samplers:
+            if node.name not in self._specs or node.output("episode") not in record:
+                continue
+            episodes, history = record.episodes(node), self._histories[node.name]
+            failures = {id: episode.failure for id, episode in episodes.items() if episode.failure}
+            if failures:
+                example = record.examples[min(failures)[0]]
+                first = f"For row {example.row} ({example.where}): {failures[min(failures)]}"
+                count = f"{len(failures)} of {len(episodes)} episodes failed"
+                if history.too_many(len(failures), len(episodes), len(record.examples)):
+                    raise RunError(
+                        f"{count}, more than the generation.max_failure_rate of {history.max_rate:g}.\n{first}"
+                    )
+                if not self._warned:
+                    self._warned = True
+                    log.warning(
+                        "%s, and have no reward. From now on only reward_failures counts them. %s",
+                        count,
+                        first,
+                    )
+            unscored = self._resolved.trained and node.name not in self._resolved.graph.scored_samplers
+            silent = all(one.reward is None and not one.failure for one in episodes.values())
+            if unscored and silent and not history.recent and "reward" in self._resolved.graph.logs:
+                raise RunError(
+                    f"The {node.generation.reward_source} gave no episode a reward, and the job has no `rewards`."
+                )
+            history.recent.extend(id in failures for id in episodes)
+
+    def clear(self) -> None:
+        """Ends the episodes that partial rollouts have paused."""
+        ray.get([runner.clear.remote() for runner in self._runners], timeout=3 * CLOSE_SECONDS)
+
+    def close(self) -> None:
+        runners = [*self._runners, *(runner for runner, _ in self._starting.values())]
+        with suppress(ray.exceptions.RayError):
+            closing = [runner.close.remote() for runner in self._runners]
+            if closing:
+                ray.wait(closing, num_returns=len(closing), timeout=3 * CLOSE_SECONDS)
+            for runner in runners:
+                ray.kill(runner)
+        self._runners, self._starting = [], {}
+
+    def _spawn(self, node_id: str, count: int) -> tuple[Any, ray.ObjectRef]:
+        there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+        runner = (
+            ray.remote(EpisodeRunner)
+            .options(num_cpus=0, max_concurrency=_AT_ONCE, scheduling_strategy=there)
+            .remote()
+        )
+        return runner, runner.start.remote(self._specs, count)
+
+    def _problem(self, started: ray.ObjectRef) -> str:
+        try:
+            return ray.get(started, timeout=2 * LOAD_SECONDS)
+        except ray.exceptions.RayError as error:
+            return str(error)

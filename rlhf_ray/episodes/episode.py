@@ -1,0 +1,183 @@
+"""One episode's tokens, and how it waits for the engine's.
+
+The engine's side gives it all tokens drawn so far, and it cuts them into turns by their stop ids and its limits. So
+the same code goes on with a live episode, and plays a saved one again from its start.
+"""
+
+import asyncio
+import time
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.dialogue import Dialogue, ModelReply
+from ..data.example import BrokenRow, Example, Messages
+from ..data.tool_calls import Schemas
+from ..engines.messages import EpisodeState
+from .summary import EpisodeSummary
+
+
+class EpisodeFailure(Exception):
+    """A timeout, a crash or an outage. The episode ends, and its reward is missing."""
+
+
+class EpisodeLimits(NamedTuple):
+    turns: int
+    sampled: int  # tokens, as are the others
+    turn: int
+    observation: int
+    after_prompt: int  # all that follows the row's own prompt
+    context: int
+
+
+class SampledTurn(NamedTuple):
+    reply: ModelReply
+    tokens: int
+    cut: bool  # by a limit, before it ended itself
+
+
+class Episode:
+    def __init__(
+        self,
+        example: Example,
+        key: int,
+        seed: int,
+        dialogue: Dialogue,
+        limits: EpisodeLimits,
+        stop_ids: Collection[int],
+        seen: np.ndarray | None = None,
+    ) -> None:
+        """`key` is its own, and `seed` its group's. `seen` are its tokens as a checkpoint has them."""
+        self.example, self.key, self.seed, self.dialogue, self.limits = example, key, seed, dialogue, limits
+        self.summary, self.truncated, self.environment = EpisodeSummary(), False, b""
+        self._stop_ids, self._seen = frozenset(stop_ids), [] if seen is None else seen.tolist()
+        self._tokens: list[int] = []
+        self._trained: list[bool] = []
+        self._starts: list[int] = []
+        self._drawn: list[int] = []
+        self._standing: list[bool] = []  # for each drawn token that a turn has taken
+        self._saved = 0  # of the drawn tokens, those that came before this play
+        self._wanted = 0
+        self._fed, self._settled = asyncio.Event(), asyncio.Event()
+        self.task: asyncio.Task | None = None
+
+    async def advance(self, play: Callable[["Episode"], Awaitable[None]], drawn: np.ndarray) -> EpisodeState:
+        """Returns once it wants more tokens, or has ended. One call at a time."""
+        if self.task is None or (len(drawn) > len(self._drawn) and not self.task.done()):
+            self._drawn, start = drawn.tolist(), time.monotonic()
+            self._settled.clear()
+            self._fed.set()
+            if self.task is None:
+                self._saved, self.task = len(drawn), asyncio.create_task(self._play(play))
+            await self._settled.wait()
+            self.summary.wait_seconds += time.monotonic() - start
+        if self.task.done():
+            self.task.result()
+        return self._state(self.task.done())
+
+    @property
+    def context(self) -> list[int]:
+        return self._tokens[self._starts[-1] if self._starts else 0 :]
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether it may have no further turn."""
+        return len(self.summary.texts) >= self.limits.turns or sum(self._standing) >= self.limits.sampled
+
+    def add_reward(self, reward: float | None) -> None:
+        if reward is not None:
+            self.summary.reward = (self.summary.reward or 0.0) + reward
+
+    def show(self, ids: Sequence[int], messages: Messages, fresh: bool = False) -> bool:
+        """Adds what the model reads next, after its context or as a `fresh` one. False if no room would be left."""
+        if self._room(len(ids), fresh) < 1 or not (ids or self._tokens):
+            return False
+        if fresh and self._tokens:
+            self._starts.append(len(self._tokens))
+        self._tokens += ids
+        self._trained += [False] * len(ids)
+        self.summary.messages += [
+            one | {"weight": 0} if one["role"] == "assistant" else one for one in messages
+        ]
+        self.summary.prompt_messages = self.summary.prompt_messages or len(messages)
+        return True
+
+    def begin(self, ids: Sequence[int], messages: Messages) -> None:
+        if not self.show(ids, messages):
+            raise EpisodeFailure(
+                f"Its first prompt has {len(ids):,} tokens, which leaves no room to answer. It must have some, and "
+                "fit the model's positions and generation.max_episode_tokens."
+            )
+
+    async def sample(
+        self, tools: Schemas, max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> SampledTurn:
+        limits, summary = self.limits, self.summary
+        room = min(self._room(), limits.turn, limits.sampled - sum(self._standing), max_tokens or limits.turn)
+        while True:
+            taken = len(self._standing)
+            turn = self._drawn[taken : taken + room]
+            end = next((at + 1 for at, token in enumerate(turn) if token in self._stop_ids), None)
+            turn, whole = turn[:end], end is not None or len(turn) == room
+            stopped = self._through_stop_string(turn, stop) if whole else None
+            kept = turn[:stopped]
+            if taken < self._saved and not self._agrees(self._tokens + kept):
+                self._standing += [False] * (self._saved - taken)  # they were drawn in another context
+            elif whole:
+                break
+            else:
+                self._wanted = room - len(turn)
+                self._fed.clear()
+                self._settled.set()
+                await self._fed.wait()
+        self._standing += [True] * len(kept) + [False] * (len(turn) - len(kept))
+        self._tokens += kept
+        self._trained += [True] * len(kept)
+        reply = self.dialogue.reply(kept, tools, f"{self.key}/{len(summary.texts)}", stop)
+        summary.texts.append(reply.text)
+        summary.messages.append(reply.message)
+        summary.tool_calls += len(reply.calls)
+        summary.tool_errors += sum(bool(call.problem) for call in reply.calls)
+        return SampledTurn(reply, len(kept), end is None and stopped is None)
+
+    async def _play(self, play: Callable[["Episode"], Awaitable[None]]) -> None:
+        try:
+            await play(self)
+        except EpisodeFailure as failure:
+            self.summary.failure, self.summary.reward = str(failure), None
+        except BrokenRow as error:
+            self.summary.failure, self.summary.reward = f"Its conversation cannot be encoded: {error}.", None
+        finally:
+            self._settled.set()
+
+    def _room(self, added: int = 0, fresh: bool = False) -> int:
+        total = len(self.example.sequences[0].ids) + self.limits.after_prompt - len(self._tokens)
+        return min(total, self.limits.context - (0 if fresh else len(self.context))) - added
+
+    def _agrees(self, tokens: list[int]) -> bool:
+        """A turn that had not ended was saved as far as it had come."""
+        return self._seen[: len(tokens)] == tokens[: len(self._seen)]
+
+    def _through_stop_string(self, turn: list[int], stop: Sequence[str]) -> int | None:
+        """The count of its tokens that complete the first of them. What was drawn after that has changed nothing."""
+
+        def stops(count: int) -> bool:
+            text = self.dialogue.decode(turn[:count])
+            return any(each in text for each in stop)
+
+        return bisect_left(range(len(turn)), True, key=stops) if stop and stops(len(turn)) else None
+
+    def _state(self, ended: bool) -> EpisodeState:
+        pending = self._drawn[len(self._standing) :]
+        standing = np.array(self._standing + [not ended] * len(pending), bool)
+        begun = [] if ended else pending
+        tokens = np.array((self._tokens + begun) or self.example.sequences[0].ids, np.int32)
+        trained = np.zeros(len(tokens), bool)
+        trained[: len(self._trained) + len(begun)] = self._trained + [True] * len(begun)
+        starts = np.array(self._starts, np.int32)
+        if not ended:
+            return EpisodeState(tokens, trained, starts, standing, self._wanted)
+        summary = self.summary.to_json()
+        return EpisodeState(tokens, trained, starts, standing, 0, self.truncated, summary, self.environment)

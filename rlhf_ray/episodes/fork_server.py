@@ -1,0 +1,93 @@
+"""The program that loads user code once, and forks a process of it for each socket that it is sent.
+
+So a process starts in milliseconds, shares what the code has loaded, and can be killed without harm to the others.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import struct
+from typing import Any, NoReturn
+
+from ..errors import JobError
+from ..util.processes import fork_watchdog, kill_tree
+from ..util.user_code import user_traceback
+from .user_code import UserCode
+
+HEADER = struct.Struct("!Q")  # the length of the pickle that follows
+INTERRUPT = signal.SIGUSR1  # ends the call that is running, so that its environment can still be closed
+
+
+class Interrupted(KeyboardInterrupt):
+    """Neither `except Exception` nor an event loop stops it."""
+
+
+def framed(message: Any, dumps: Any = pickle.dumps) -> bytes:
+    data = dumps(message)
+    return HEADER.pack(len(data)) + data
+
+
+def main(descriptor: int, parent: int) -> None:
+    fork_watchdog(descriptor, parent)
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        try:
+            code = UserCode(_receive(control))
+        except Exception as error:
+            control.sendall(framed(str(error) if isinstance(error, JobError) else user_traceback(error)))
+        else:
+            control.sendall(framed(""))
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            while descriptors := socket.recv_fds(control, 1, 1)[1]:
+                with socket.socket(fileno=descriptors[0]) as connection:
+                    if not os.fork():
+                        control.close()
+                        _serve(code, connection)
+    kill_tree(os.getpid())
+
+
+def _serve(code: UserCode, connection: socket.socket) -> NoReturn:
+    """Answers each (method, arguments) with (problem, result). User code runs in the main thread."""
+    running = False
+
+    def interrupt(*_: Any) -> None:
+        if running:
+            raise Interrupted
+
+    try:
+        os.setsid()
+        connection.set_inheritable(False)
+        os.register_at_fork(
+            after_in_child=connection.close
+        )  # or its own children would hide that it has died
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(INTERRUPT, interrupt)
+        connection.sendall(framed(os.getpid()))
+        while True:
+            method, arguments = _receive(connection)
+            try:
+                running = True
+                reply = framed(("", getattr(code, method)(*arguments)))
+                running = False
+            except BaseException as error:
+                running = False
+                reply = framed((str(error) if isinstance(error, JobError) else user_traceback(error), None))
+            connection.sendall(reply)
+    finally:
+        kill_tree(os.getpid())
+        os._exit(0)
+
+
+def _receive(connection: socket.socket) -> Any:
+    def exactly(count: int) -> bytearray:
+        data = bytearray()
+        while len(data) < count:
+            if not (part := connection.recv(count - len(data))):
+                raise EOFError
+            data += part
+        return data
+
+    return pickle.loads(exactly(*HEADER.unpack(exactly(HEADER.size))))

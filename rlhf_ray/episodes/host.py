@@ -1,0 +1,117 @@
+"""The episodes of one generate call on one node. They outlive its rounds, its replicas and its plan."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..data.dialogue import Dialogue
+from ..data.example import Example
+from ..engines.messages import EpisodeState
+from ..settings import Generation
+from .agent_endpoint import AgentEndpoint
+from .episode import Episode, EpisodeLimits
+from .results import EpisodeInterface
+from .toolbox import Toolbox
+from .turn_loop import CLOSE_SECONDS, TurnLoop
+
+CONCURRENCY_PER_NODE = 256
+
+
+@dataclass(frozen=True)
+class EpisodeSpec:
+    generation: Generation
+    interface: EpisodeInterface
+    tokenizer: Any
+    stop_ids: tuple[int, ...]
+    max_context: int
+    model: str  # the name that an agent is given
+    has_reward_functions: bool
+
+    def dialogue(self) -> Dialogue:
+        given = self.generation
+        return Dialogue(self.tokenizer, self.stop_ids, given.tool_format, given.skip_special_tokens)
+
+    @property
+    def limits(self) -> EpisodeLimits:
+        given = self.generation
+        turn = given.max_turn_tokens or given.max_new_tokens
+        return EpisodeLimits(
+            given.max_turns,
+            given.max_new_tokens,
+            turn,
+            given.max_observation_tokens,
+            given.episode_tokens,
+            self.max_context,
+        )
+
+
+@dataclass
+class _Hosted:
+    episode: Episode
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    seated: bool = False  # whether it counts towards the limit on concurrency
+
+
+class EpisodeHost:
+    """Make it inside a running event loop. It is one of `hosts` that share the job's limit on concurrency."""
+
+    def __init__(self, spec: EpisodeSpec, hosts: int = 1) -> None:
+        given = spec.generation
+        self._concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
+        self._spec, self._dialogue, self._toolbox = spec, spec.dialogue(), Toolbox(given, self._concurrency)
+        self._seats = asyncio.Semaphore(self._concurrency)
+        self._episodes: dict[Hashable, _Hosted] = {}
+        self._play: Callable[[Episode], Awaitable[None]]
+        if given.agent:
+            self._play = AgentEndpoint(self._toolbox.processes, spec.model, given.timeout)
+        else:
+            self._play = TurnLoop(self._toolbox, spec.interface, given.timeout, spec.has_reward_functions)
+
+    async def start(self) -> None:
+        await self._toolbox.start()
+
+    async def advance(
+        self,
+        name: str,
+        key: int,
+        example: Example,
+        seed: int,
+        drawn: np.ndarray,
+        seen: np.ndarray | None,
+        pause: bool,
+    ) -> EpisodeState:
+        """As `EpisodeSource.advance`. A paused episode gives up its seat, or those that a step needs might wait."""
+        spec, seats = self._spec, self._seats
+        if (name, key) not in self._episodes:
+            episode = Episode(example, key, seed, self._dialogue, spec.limits, spec.stop_ids, seen)
+            self._episodes[name, key] = _Hosted(episode)
+        hosted = self._episodes[name, key]
+        async with hosted.lock:
+            if spec.generation.reward_source and not hosted.seated:  # with tools alone, it holds no process
+                hosted.seated = await seats.acquire()
+            state = await hosted.episode.advance(self._play, drawn)
+            if hosted.seated and (pause or not state.room):
+                hosted.seated = False
+                seats.release()
+        return state
+
+    def release(self, name: str, key: int) -> None:
+        self._episodes.pop((name, key), None)
+
+    async def clear(self) -> None:
+        """Ends every episode, and closes its environment."""
+        tasks = [hosted.episode.task for hosted in self._episodes.values() if hosted.episode.task]
+        self._episodes, self._seats = {}, asyncio.Semaphore(self._concurrency)
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
+
+    async def close(self) -> None:
+        await self.clear()
+        if isinstance(self._play, AgentEndpoint):
+            await self._play.close()
+        await self._toolbox.close()

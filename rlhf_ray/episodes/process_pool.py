@@ -1,0 +1,164 @@
+"""The processes that run user code, as an event loop sees them. Each serves one episode or one call at a time."""
+
+import asyncio
+import os
+import pickle
+import resource
+import socket
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import cloudpickle
+import psutil
+
+from ..errors import JobError
+from ..util.processes import kill_tree, start_program
+from .episode import EpisodeFailure
+from .fork_server import HEADER, INTERRUPT, framed
+from .results import UserCodeSpec
+
+LOAD_SECONDS = 300.0
+GRACE_SECONDS = 2.0  # for a call to end once it is interrupted
+
+_DEFAULTS = {
+    "OMP_NUM_THREADS": "1",  # a pool of threads does not survive a fork
+    "TOKENIZERS_PARALLELISM": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",  # it would send every episode, and its key, to OpenAI
+    "no_proxy": ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"])),
+}
+
+
+class UserProcess:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
+        self._reader, self._writer, self._process = reader, writer, psutil.Process(pid)
+        self._reply: asyncio.Task | None = None  # of a call that has not returned
+        self.trusted = True  # one that was interrupted may be in any state, and is not used again
+
+    @property
+    def alive(self) -> bool:
+        return not self._writer.is_closing() and not self._reader.at_eof()
+
+    async def call(self, what: str, seconds: float | None, method: str, *arguments: Any) -> Any:
+        """Raises EpisodeFailure if it raises, dies or takes too long. `what` opens that message."""
+        self._writer.write(framed((method, arguments)))
+        self._reply = asyncio.create_task(_receive(self._reader))
+        if not (await asyncio.wait([self._reply], timeout=seconds))[0]:
+            raise EpisodeFailure(await self.time_out(what, seconds))
+        reply, self._reply = self._reply.result(), None
+        if reply is None:
+            self.kill()
+            raise EpisodeFailure(f"{what} ended its process, by a crash, an exit or a lack of memory.")
+        if reply[0]:
+            raise EpisodeFailure(f"{what} failed:\n{reply[0]}")
+        return reply[1]
+
+    async def time_out(self, what: str, seconds: float | None) -> str:
+        where = (await self.interrupt()).rpartition("\n")[0].rpartition('\n  File "')[0]
+        message = f"{what} timed out after {seconds:g} s. If it needs longer, raise generation.timeout."
+        return f"{message}\n{where}".strip()
+
+    async def interrupt(self) -> str:
+        """Ends the call that is running, if any, or else the process. Gives the traceback of where it was."""
+        reply, self._reply = self._reply, None
+        if reply is None:
+            return ""
+        self.trusted = False
+        with suppress(psutil.Error):
+            self._process.send_signal(INTERRUPT)
+        if (await asyncio.wait([reply], timeout=GRACE_SECONDS))[0] and reply.result():
+            return reply.result()[0]
+        self.kill()
+        return ""
+
+    def kill(self) -> None:
+        if not self._writer.is_closing():
+            if self._process.is_running() or not psutil.pid_exists(
+                self._process.pid
+            ):  # its id may be another's now
+                kill_tree(self._process.pid)
+            self._writer.close()
+
+
+class ProcessPool:
+    """It grows as far as its users take processes at once, so they set the limits."""
+
+    def __init__(self, spec: UserCodeSpec) -> None:
+        self._spec, self._lock = spec, asyncio.Lock()
+        self._server: subprocess.Popen | None = None
+        self._idle: list[UserProcess] = []
+
+    async def start(self) -> None:
+        """Loads the code, unless it is loaded. Raises JobError if it cannot be."""
+        async with self._lock:
+            if self._server is None or self._server.poll() is not None:
+                await self._launch()
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[UserProcess]:
+        while self._idle and not self._idle[-1].alive:
+            self._idle.pop().kill()
+        process = self._idle.pop() if self._idle else await self._fork()
+        try:
+            yield process
+        finally:
+            await process.interrupt()
+            if process.trusted and process.alive:
+                self._idle.append(process)
+            else:
+                process.kill()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().kill()
+        if server := self._server:
+            self._server = None
+            self._control.close()
+            if server.poll() is None:
+                kill_tree(server.pid)
+                server.wait(10)
+
+    async def _launch(self) -> None:
+        try:
+            setup = framed(self._spec, cloudpickle.dumps)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise JobError(
+                f"it cannot be sent to another process ({error}). Give it as FILE.py:name."
+            ) from None
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # each process takes a socket
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._control, theirs = socket.socketpair()
+        with theirs:
+            self._server = start_program(f"{__package__}.fork_server", theirs.fileno(), **_DEFAULTS)
+        reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
+        writer.write(setup)
+        try:
+            problem = await asyncio.wait_for(_receive(reader), LOAD_SECONDS)
+        except TimeoutError:
+            problem = f"it took more than {LOAD_SECONDS:g} s to load."
+        writer.close()
+        if problem != "":
+            self.close()
+            raise JobError(problem or "its process died as it was loaded.")
+        self._control.settimeout(LOAD_SECONDS)
+
+    async def _fork(self) -> UserProcess:
+        await self.start()
+        ours, theirs = socket.socketpair()
+        async with self._lock:
+            with theirs:
+                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
+            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            if not (pid := await asyncio.wait_for(_receive(reader), LOAD_SECONDS)):
+                raise EpisodeFailure("No process could be started for it. Lower generation.concurrency.")
+        return UserProcess(reader, writer, pid)
+
+
+async def _receive(reader: asyncio.StreamReader) -> Any:
+    """None if the other end has gone."""
+    try:
+        return pickle.loads(await reader.readexactly(*HEADER.unpack(await reader.readexactly(HEADER.size))))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

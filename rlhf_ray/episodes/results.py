@@ -1,0 +1,84 @@
+"""What user code is told, and what comes back from it. Plain data, which crosses between processes."""
+
+import json
+import math
+import socket
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from ..util.user_code import user_traceback
+
+EnvironmentKind = Literal["trl", "gymnasium", "skyrl", "openrlhf"]
+MAX_CHARACTERS = 1_000_000  # of an observation, before it is tokenized
+_OUTAGE_STATUSES = (429, 502, 503, 504)
+
+
+class UserCodeSpec(NamedTuple):
+    """The job's keys of these names, as `settings` has checked them."""
+
+    tools: Sequence[Any]  # without MCP servers
+    environment: dict[str, Any] | None
+    agent: Any
+    max_turns: int
+
+
+class EpisodeInterface(NamedTuple):
+    """What user code offers the model."""
+
+    schemas: list[dict[str, Any]]
+    owners: dict[str, str | int]  # by tool: "process", "environment", or the number of an MCP server
+    environment: EnvironmentKind | None
+    rewarding: bool  # whether its environment or agent can give a reward
+
+
+class ToolResult(NamedTuple):
+    text: str
+    error: bool = False
+    outage: str = ""  # the traceback, where it was no fault of the model's
+    reward: float | None = None  # of a tool written for verl
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "ToolResult":
+        text = as_text(f"Error: {type(error).__name__}: {error}")
+        return cls(text, True, user_traceback(error) if _is_outage(error) else "")
+
+
+class EnvironmentStep(NamedTuple):
+    messages: list[dict[str, Any]]  # the observation; after a reset, the whole conversation
+    reward: float | None = None
+    done: bool = False
+    truncated: bool = False
+    raw: str | None = None  # OpenRLHF's environments write the chat template's markup themselves
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        try:
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        except (TypeError, ValueError):
+            value = str(value)
+    text = str(value)
+    if len(text) > MAX_CHARACTERS:
+        text = text[: MAX_CHARACTERS // 2] + text[-MAX_CHARACTERS // 2 :]
+    return text.encode(errors="replace").decode()
+
+
+def as_reward(value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not math.isfinite(float(value)):
+        raise ValueError(f"A reward must be a finite number or None, but it is {value!r:.80}.")
+    return float(value)
+
+
+def _is_outage(error: BaseException | None, depth: int = 0) -> bool:
+    """Every HTTP client has errors of its own, but they are raised from these, or carry the status."""
+    if error is None or depth > 16:
+        return False
+    holders = (error, getattr(error, "response", None))
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or any(
+        isinstance(status, int) and status in _OUTAGE_STATUSES for status in statuses
+    ):
+        return True
+    return _is_outage(error.__cause__ or error.__context__, depth + 1)

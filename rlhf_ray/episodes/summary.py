@@ -1,0 +1,61 @@
+"""What an ended episode leaves beside its tokens. Checkpoints hold it as JSON, so a field may only be added."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from ..data.decoding import ResponseDecoder
+from ..data.example import Example, MaskedTokens, Messages
+from ..rewards.scores import RewardSample, ScoredEpisode
+
+
+@dataclass
+class EpisodeSummary:
+    messages: Messages = field(default_factory=list)  # an assistant's that was not sampled has the `weight` 0
+    prompt_messages: int = 0  # those before the first turn
+    texts: list[str] = field(default_factory=list)  # the model's turns
+    tool_calls: int = 0
+    tool_errors: int = 0
+    tool_rewards: list[float] = field(default_factory=list)
+    reward: float | None = None  # from its environment or agent
+    failure: str = ""  # why it can have no reward
+    wait_seconds: float = 0.0  # for user code, between its turns
+
+    @property
+    def text(self) -> str:
+        return "\n".join(self.texts)
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        return cls(**json.loads(text))
+
+
+def split_episode(tokens: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Its first prompt, all that follows, and which of that was sampled."""
+    start = MaskedTokens(tokens, trained).prompt_length
+    return tokens[:start], tokens[start:], trained[start:]
+
+
+def episode_sample(
+    decoder: ResponseDecoder,
+    example: Example,
+    tokens: np.ndarray,
+    trained: np.ndarray,
+    summary: str,
+    copy: bytes,
+) -> RewardSample:
+    """Its `response` has the model's words alone, so that no reward takes a tool's output for an answer."""
+    episode, (prompt, response, _) = EpisodeSummary.from_json(summary), split_episode(tokens, trained)
+    opening: Any = episode.messages[: episode.prompt_messages]
+    if example.plain_prompt or isinstance(example.prompt, str) or not opening:
+        opening = example.plain_prompt or example.prompt
+    prompt_text = decoder.tokenizer.decode(prompt.tolist())
+    example = Example(example.row, example.where, opening, prompt_text, example.sequences, example.columns)
+    later = episode.messages[episode.prompt_messages :]
+    scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure))
+    return RewardSample(example, response, episode.text, decoder.continuations([response])[0], None, scored)

@@ -1,0 +1,141 @@
+"""A job's tools, environment and agent, inside one of the processes that run them. It does one thing at a time."""
+
+import asyncio
+import importlib
+import inspect
+import random
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from types import MethodType
+from typing import Any
+
+import cloudpickle
+
+from ..errors import JobError
+from ..util.user_code import load_object
+from . import environments
+from .results import EnvironmentKind, EnvironmentStep, EpisodeInterface, ToolResult, UserCodeSpec, as_reward
+from .tools import function_schema, load_tools
+
+
+class UserCode:
+    """Made once, before the processes are forked."""
+
+    def __init__(self, spec: UserCodeSpec) -> None:
+        self._max_turns, self._tools = spec.max_turns, list(load_tools(list(spec.tools)))
+        self._agent = _loaded(spec.agent)
+        self._factory: Any = _loaded(spec.environment["class"]) if spec.environment else None
+        self._kwargs = spec.environment["kwargs"] if spec.environment else {}
+        self._environment: Any = None
+        if spec.environment and ".py:" in str(
+            spec.environment["class"]
+        ):  # rewards get copies, in another process
+            with suppress(KeyError, ValueError):
+                cloudpickle.register_pickle_by_value(sys.modules[self._factory.__module__])
+        if "openai" in sys.modules:  # or each process would take a second for it
+            importlib.import_module("openai.resources")
+
+    def describe(self) -> EpisodeInterface:
+        schemas = [tool.schema() for tool in self._tools]
+        owners: list[str | int] = ["process"] * len(schemas)
+        kind, rewarding = None, self._agent is not None
+        if self._agent is not None:
+            _check_call(self._agent, "agent", "as solve(row, base_url, api_key, model)", {}, "", "", "")
+        if self._factory is not None:
+            found = self._environment_class()
+            kind = environments.recognise(found)
+            rewarding = kind != "trl" or hasattr(found, "get_reward")
+            for name in environments.tool_names(found) if kind == "trl" else ():
+                is_static = isinstance(inspect.getattr_static(found, name), staticmethod)
+                schemas.append(
+                    function_schema(
+                        getattr(found, name) if is_static else MethodType(getattr(found, name), self)
+                    )
+                )
+                owners.append("environment")
+        names = [schema["function"]["name"] for schema in schemas]
+        return EpisodeInterface(schemas, dict(zip(names, owners, strict=True)), kind, rewarding)
+
+    def call_tool(self, number: int, arguments: dict[str, Any], row: dict[str, Any], seed: int) -> ToolResult:
+        _seed(seed)
+        try:
+            return self._tools[number].call(arguments, row, self._wait)
+        except Exception as error:
+            return ToolResult.of_error(error)
+
+    def reset(
+        self,
+        kind: EnvironmentKind,
+        row: dict[str, Any],
+        messages: list,
+        prompt_text: str,
+        label: Any,
+        seed: int,
+    ) -> EnvironmentStep:
+        _seed(seed)
+        instance = environments.make_instance(self._factory, self._kwargs, row, self._max_turns)
+        self._environment = environments.ADAPTERS[kind](instance, row, self._wait)
+        return self._environment.reset(messages, prompt_text, label, seed)
+
+    def step(self, text: str) -> EnvironmentStep:
+        return self._environment.step(text)
+
+    def call_methods(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[ToolResult]:
+        return self._environment.call(calls)
+
+    def result(self, copied: bool) -> tuple[float | None, bytes]:
+        return self._environment.result(copied)
+
+    def close(self) -> None:
+        environment, self._environment = self._environment, None
+        if environment:
+            environment.close()
+
+    def run_agent(
+        self, row: dict[str, Any], base_url: str, api_key: str, model: str, seed: int
+    ) -> float | None:
+        _seed(seed)
+        return as_reward(self._wait(self._agent(row, base_url, api_key, model)))
+
+    def _environment_class(self) -> type:
+        """A function that makes environments, or an executor that holds their class, has to be called to tell."""
+        factory = self._factory
+        if not callable(factory):
+            raise JobError(
+                f"the environment is {factory!r:.80}. Give its class, so that each episode has its own."
+            )
+        offered = environments.accepted(factory, {"extras": {}, "env_config": {}})
+        _check_call(factory, "environment", f"with the kwargs {self._kwargs}", **offered | self._kwargs)
+        if inspect.isclass(factory) and (hasattr(factory, "step") or not hasattr(factory, "execute")):
+            return factory
+        instance = environments.make_instance(factory, self._kwargs, {}, self._max_turns)
+        environments.EnvironmentAdapter(instance, {}, self._wait).close()
+        return type(instance)
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        """One for all calls, since async clients bind themselves to it."""
+        return asyncio.new_event_loop()
+
+    def _wait(self, returned: Any) -> Any:
+        return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+def _loaded(target: Any) -> Any:
+    return load_object(target, by_value=False) if isinstance(target, str) else target
+
+
+def _check_call(function: Any, what: str, how: str, /, *args: Any, **kwargs: Any) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise JobError(f"the {what} cannot be called {how}: {error}.") from None
+
+
+def _seed(seed: int) -> None:
+    """So that code which draws from the global generators does the same under any plan."""
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)

@@ -1,0 +1,61 @@
+"""Checks the values of `generation.tools`, `environment` and `agent`, which have several forms each."""
+
+import os
+import shlex
+from collections.abc import Collection, Mapping
+from typing import Any
+
+MAX_TOOLS = 1024
+
+
+def checked_tools(given: Any) -> list[Any]:
+    listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if len(listed) > MAX_TOOLS:
+        raise ValueError(f"there are {len(listed):,}, over the limit of {MAX_TOOLS:,}")
+    return [_tool(entry) for entry in listed]
+
+
+def checked_environment(given: Any) -> dict[str, Any] | None:
+    if given is None:
+        return None
+    found = _with_keys(given, ("class", "kwargs"), "it") if isinstance(given, Mapping) else {"class": given}
+    if not isinstance(kwargs := found.get("kwargs") or {}, Mapping):
+        raise ValueError(f"its kwargs must be keys and values, but they are {kwargs!r:.80}")
+    return {"class": checked_target(found.get("class"), "game.py:Game"), "kwargs": dict(kwargs)}
+
+
+def checked_target(given: Any, example: str) -> Any:
+    if isinstance(given, os.PathLike):
+        return os.fspath(given)
+    if (isinstance(given, str) and given) or callable(given):
+        return given
+    raise ValueError(f"give a name such as {example}, not {given!r:.80}")
+
+
+def _tool(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return checked_target(entry, "tools.py:search")
+    if "class_name" in entry:
+        return _with_keys(entry, ("class_name", "config", "tool_schema"), "a tool class")
+    server = _with_keys(entry, ("mcp",), "an MCP server").get("mcp")
+    if not isinstance(server, Mapping) or ("command" in server) == ("url" in server):
+        raise ValueError("an MCP server is {mcp: {command: [python, server.py]}} or {mcp: {url: ...}}")
+    if "url" in server:
+        if not str(server["url"]).startswith(("http://", "https://")):
+            raise ValueError(
+                f"an MCP server's url starts with http:// or https://, but it is {server['url']!r:.80}"
+            )
+        return {"mcp": _with_keys(server, ("url", "api_key_env"), "an MCP server with a url")}
+    command = _with_keys(server, ("command",), "an MCP server with a command")["command"]
+    words = shlex.split(command) if isinstance(command, str) else command
+    if not isinstance(words, list | tuple) or not words:
+        raise ValueError(
+            f"an MCP server's command is a list such as [python, server.py], not {command!r:.80}"
+        )
+    return {"mcp": {"command": [str(word) for word in words]}}
+
+
+def _with_keys(given: Mapping, known: Collection[str], what: str) -> dict[str, Any]:
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"unknown key {unknown[0]!r}; {what} takes {', '.join(known)}")
+    return dict(given)

@@ -1,0 +1,229 @@
+"""Each convention's environment, real packages among them."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+
+from rlhf_ray.episodes.summary import episode_sample
+from rlhf_ray.errors import JobError
+from rlhf_ray.experiment.scorers import started_scorers
+
+from .. import tiny
+from .scripts import call, hosted, play, played, setup_of
+
+GYM = """
+class Game:
+    def __init__(self, goal=2):
+        self.goal, self.turns = goal, 0
+    def reset(self, seed=None, options=None):
+        self.row = options
+        self.log("open")
+        if options.get("fault") == "reset":
+            raise OSError("no board")
+        return options.get("first", ""), {}
+    def step(self, text):
+        self.turns += 1
+        fault = self.row.get("fault")
+        if fault == "hang":
+            time.sleep(600)
+        if fault == "exit":
+            os._exit(1)
+        mood = (HERE / "mood").read_text() if (HERE / "mood").exists() and self.turns > 1 else ""
+        return f"saw {text}{mood}", float("nan") if fault == "nan" else 0.25, self.turns == self.goal, False, {}
+    def close(self):
+        self.log("close")
+    def log(self, what):
+        with open(HERE / "log", "a") as file:
+            file.write(f"{what} {self.row.get('fault')}\\n")
+"""
+TRL = """
+import threading
+class Tally:
+    def reset(self, prompt, answer, **_):
+        self.total, self.goal, self.lock = 0, answer, threading.Lock()
+        return f" to {answer}"
+    def increase(self, by: int) -> int:
+        '''Raises the total.
+
+        Args:
+            by: How much.
+        '''
+        self.total += by
+        return self.total
+    async def look(self) -> str:
+        '''Shows it.'''
+        return f"at {self.total}"
+    def get_reward(self):
+        return float(self.total == self.goal)
+    @property
+    def distance(self):
+        return self.goal - self.total
+
+def from_trl(completions, environments, **_):
+    assert [message["role"] for message in completions[0]] == ["assistant", "tool", "tool", "tool", "assistant"]
+    return [10 * each.total + each.distance for each in environments]
+
+def from_verl(solution_str, ground_truth, extra_info, **_):
+    assert extra_info["messages"][3]["content"] == "at 4"
+    return extra_info["num_turns"] + 100 * ("at 4" in solution_str)
+"""
+OPENRLHF = """
+import numpy
+class Instance:
+    async def reset(self, states, **kwargs):
+        return {"observation": states["observation"] + "!"}
+    async def step(self, states, **kwargs):
+        right = states["action_text"] == str(states["label"])
+        return {"rewards": numpy.float32(right), "environment_feedback": "<|im_start|>again", "done": right}
+
+class AgentExecutor:
+    def __init__(self):
+        self.agent_instance_cls = Instance
+    async def execute(self): ...
+"""
+
+
+def test_gymnasiums_convention_and_its_faults(model, code, tmp_path):
+    faults = ["reset", "hang", "exit", "nan"]
+    rows = [{"prompt": "go", "first": "a board"}, {"prompt": "go", "first": ""}, {"first": "no prompt"}]
+    rows += [{"prompt": "go", "first": "", "fault": fault} for fault in faults]
+    setup = setup_of(model, {"environment": f"{code(GYM)}:Game", "timeout": 2}, rows)
+    first, empty, own, *failed = play(setup, *[["a", "b", "c"]] * len(rows))
+    assert [message["content"] for message in first.summary.messages] == ["go", "a board", "a", "saw a", "b"]
+    assert first.text + "\n" == setup.resolved.tokenizers["actor"].apply_chat_template(
+        first.summary.messages, tokenize=False
+    )
+    assert (first.summary.reward, first.state.truncated, first.trained) == (
+        0.5,
+        False,
+        "a<|im_end|>b<|im_end|>",
+    )
+    assert [one.summary.messages[: one.summary.prompt_messages] for one in (empty, own)] == [
+        [{"role": "user", "content": content}] for content in ("go", "no prompt")
+    ]
+    causes = ["OSError: no board", "time.sleep(600)", "ended its process", "finite number"]
+    for one, cause in zip(failed, causes, strict=True):
+        assert cause in one.summary.failure and one.summary.reward is None
+    logged = (tmp_path / "log").read_text().splitlines()
+    closed = sorted(line.split()[1] for line in logged if line.startswith("close"))
+    assert closed == ["None"] * 3 + ["hang", "nan", "reset"] and len(logged) == len(rows) + len(closed)
+
+
+@pytest.mark.parametrize(
+    "limits, turns, trained",
+    [
+        ({"max_turns": 2}, 2, "xxxx<|im_end|>" * 2),
+        ({"max_turn_tokens": 3, "max_turns": 3}, 3, "xxx" * 3),
+        ({"max_new_tokens": 7}, 2, "xxxx<|im_end|>xx"),
+        ({"max_episode_tokens": 20}, 1, "xxxx<|im_end|>"),
+    ],
+)
+def test_each_limit_ends_an_episode_as_truncated_with_its_reward(model, code, limits, turns, trained):
+    setup = setup_of(model, {"environment": {"class": f"{code(GYM)}:Game", "kwargs": {"goal": 9}}, **limits})
+    (one,) = play(setup, ["xxxx"] * 9)
+    assert (len(one.summary.texts), one.trained, one.state.truncated, one.summary.reward) == (
+        turns,
+        trained,
+        True,
+        turns / 4,
+    )
+    assert one.text.count("xx<|im_end|>\n<|im_start|>user") == turns - 1  # also where the turn was cut
+
+
+def test_trls_convention_and_what_rewards_see_of_it(model, code):
+    file = code(TRL)
+    rewards = [{"function": f"{file}:{name}"} for name in ("from_trl", "from_verl")]
+    setup = setup_of(model, {"environment": f"{file}:Tally"}, rewards=rewards, chat=True)
+    some = call("increase", by=4) + call("increase", by="x") + call("look")
+    right, near = play(setup, [call("increase", by=5), "."], [some, "Enough."])
+    assert right.summary.messages[0]["content"] == "go to 5" and "get_reward" not in right.text
+    assert (right.summary.reward, near.summary.reward, near.summary.tool_errors) == (1, 0, 1)
+    state, (example,) = near.state, setup.train.take([0])
+    sample = episode_sample(
+        setup.resolved.decoders["actor_gen"],
+        example,
+        state.tokens,
+        state.trained,
+        state.summary,
+        state.environment,
+    )
+    with started_scorers(setup) as scorers:
+        assert [scorer.score([sample], 1).values[0] for scorer in scorers.values()] == [41, 4]
+
+
+def test_openrlhfs_convention_adds_raw_text(model, code):
+    (one,) = play(setup_of(model, {"environment": f"{code(OPENRLHF)}:AgentExecutor"}), ["4", "5"])
+    assert (one.text, one.summary.reward) == ("go!4<|im_end|><|im_start|>again5<|im_end|>", 1)
+    assert tiny.START_ID in one.state.tokens
+
+
+@pytest.mark.slow
+def test_gems_game_is_the_one_that_gem_plays_with_that_seed(model):
+    import gem
+
+    kwargs, guesses = {"env_id": "game:GuessTheNumber-v0-easy"}, [f"\\boxed{{{n}}}" for n in (5, 8, 2, 9, 1)]
+    setup = setup_of(
+        model, {"environment": {"class": "gem:make", "kwargs": kwargs}}, [{"seed": 3}, {"seed": 4}]
+    )
+    for seed, one in zip((3, 4), play(setup, guesses, guesses), strict=True):
+        game = gem.make(**kwargs)
+        seen, total = [game.reset(seed)[0]], 0.0
+        for guess in guesses:
+            observation, reward, ended, cut, _ = game.step(guess)
+            total += reward
+            if ended or cut:
+                break
+            seen.append(observation)
+        assert [
+            message["content"] for message in one.summary.messages[::2]
+        ] == seen and one.summary.reward == total
+
+
+@pytest.mark.slow
+def test_skyrls_own_gsm8k(model):
+    row = {"prompt": [{"role": "user", "content": "2+3?"}], "reward_spec": {"ground_truth": "5"}}
+    setup = setup_of(model, {"environment": "skyrl_gym.envs.gsm8k.env:GSM8kEnv"}, [row])
+    assert [one.summary.reward for one in play(setup, ["#### 5"], ["#### 6"])] == [1, 0]
+
+
+def test_a_saved_episode_keeps_its_turns_only_while_its_environment_repeats_itself(model, code, tmp_path):
+    setup = setup_of(
+        model, {"environment": {"class": f"{code(GYM)}:Game", "kwargs": {"goal": 3}}, "concurrency": 1}
+    )
+    a, b, c, d = setup.resolved.tokenizers["actor"].encode("wxyz")
+    saved, none = np.array([a, tiny.EOS_ID, b, tiny.EOS_ID, c], np.int32), np.zeros(0, np.int32)
+
+    async def work(host, spec, examples):
+        async def advance(name, drawn, seen=None, pause=False):
+            return await asyncio.wait_for(host.advance(name, 0, examples[0], 0, drawn, seen, pause), 30)
+
+        await advance("first", none)
+        seen, states = (await advance("first", saved, pause=True)).tokens, []  # it frees the one seat
+        for name in ("same", "changed"):
+            await advance(name, saved, seen)
+            states.append(await advance(name, np.append(saved, [d, tiny.EOS_ID])))
+            (tmp_path / "mood").write_text(" gladly")
+        return states
+
+    same, changed = (played(setup, state) for state in hosted(setup, work))
+    assert same.summary.texts == ["w", "x", "yz"] and changed.summary.texts == ["w", "x", "z"]
+    assert changed.state.standing.tolist() == [True] * 4 + [False, True, True]
+    assert "gladly" in json.dumps(changed.summary.messages)
+
+
+@pytest.mark.parametrize(
+    "source, message",
+    [
+        ("class E: pass", "neither `reset` nor `init`"),
+        (
+            "class E:\n    def __init__(self, size): pass",
+            "cannot be called with the kwargs {}: missing .* 'size'",
+        ),
+        ("class G:\n    def reset(self): pass\nE = G()", "Give its class"),
+    ],
+)
+def test_an_environment_that_cannot_work_is_refused(model, code, source, message):
+    with pytest.raises(JobError, match=f"generation.environment: .*{message}"):
+        setup_of(model, {"environment": f"{code(source)}:E"})
