@@ -57,7 +57,7 @@ FITTED: Fitted = {
     "trtllm_docs/TensorRT-LLM": {"a100_products": 0.899, "sampling": 0.762, "grouped_queries": 1.38},
     "real_v1": {"a100_products": 1.54, "decode_launch": 1.91},
 }
-STEP_SECONDS = 17.1  # fixed, of NeMo-RL's GRPO step
+STEP_SECONDS = 24.4  # fixed, of NeMo-RL's GRPO step
 
 
 class Software(NamedTuple):

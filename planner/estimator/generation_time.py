@@ -66,7 +66,7 @@ def _with_turns(
 
 def _one_turn_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
     prefill = _prefill_seconds(machine, part, work, at)
-    if work.slices == 1 and response_lengths(work).fixed:
+    if work.slices == 1 and response_lengths(work).tokens[0] >= longest_lengths(work)[1]:
         return prefill + _wave_seconds(machine, part, work, at.layout, at.kv_cache_tokens)
     course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
     return prefill + float(course.seconds[-1])

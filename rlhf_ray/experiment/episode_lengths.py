@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from planner.dataflow.graph import CallWorkload, EpisodeShape
-from planner.dataflow.lengths import with_quantiles
+from planner.dataflow.lengths import MEASURED_SHARES, response_lengths, with_quantiles
 from planner.dataflow.waits import episode_waits
 
 from ..settings import Generation, WorkloadSettings
@@ -20,10 +20,10 @@ def with_episodes(
     measured: tuple[float, float] | None,
 ) -> TokenLengths:
     """`lengths` are those of the sampled tokens, or of whole responses if their turns were `measured` with them."""
-    mean = min(lengths.response or generation.max_new_tokens, generation.max_new_tokens)
-    if lengths.quantiles:
-        most = generation.episode_tokens if measured else generation.max_new_tokens
-        mean = with_quantiles(CallWorkload(max_response_tokens=most), lengths.quantiles, 0.0).response_tokens
+    most = generation.episode_tokens if measured else generation.max_new_tokens
+    work = CallWorkload(response_tokens=min(lengths.response or most, most), max_response_tokens=most)
+    spread = response_lengths(with_quantiles(work, lengths.quantiles, 0.0) if lengths.quantiles else work)
+    mean = spread.mean
     turns: float = min(ASSUMED_TURNS, generation.max_turns)
     sampled, observation = mean, float(min(ASSUMED_OBSERVATION_TOKENS, generation.max_observation_tokens))
     if measured:
@@ -39,6 +39,6 @@ def with_episodes(
     return replace(
         lengths,
         response=total,
-        quantiles=tuple((share, tokens * total / mean) for share, tokens in lengths.quantiles),
+        quantiles=tuple((share, spread.quantile(share) * total / mean) for share in MEASURED_SHARES),
         episodes=EpisodeShape(turns, sampled / total, *waits, generation.concurrency),
     )

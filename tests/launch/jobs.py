@@ -85,11 +85,16 @@ def orders(file, **changes):
     return given
 
 
-def run(given, pool, stop_after=None):
+def run(given, pool, stop_after=None, each_step=lambda line, _: None):
     """The controller, in this process. Returns the steps that it took."""
     taken, folder = [], RunFolder(Path(given.job.output))
+
+    def note(line, step):
+        taken.append(line["step"])
+        each_step(line, step)
+
     with folder.claimed(given.job, _setups[given.name]):
-        run_attempt(given, lambda line, _: taken.append(line["step"]), lambda: stop_after in taken, pool=pool)
+        run_attempt(given, note, lambda: stop_after in taken, pool=pool)
     return taken
 
 

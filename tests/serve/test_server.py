@@ -168,9 +168,9 @@ def test_a_seed_repeats_samples_that_differ(client):
         ),
         (
             "chat/completions",
-            {"messages": HELLO, "tools": [{}], "stream": True},
+            {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}], "stream": True},
             400,
-            "tools is not supported",
+            "no place for tools",
         ),
         ("chat/completions", {"messages": HELLO, "chat_template_kwargs": {"a": "b"}}, 400, "valid boolean"),
         ("embeddings", {}, 404, "/v1/chat/completions"),

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -175,17 +176,31 @@ def test_samples_move_between_engines_and_go_on_under_new_weights(pool, actor):
         assert sample["truncated"] != stopped and (stopped or len(sample["response_ids"]) == 100)
 
 
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="this processor may have FP8 kernels"
-)
-def test_an_fp8_cache_reaches_vllm_which_says_that_it_needs_avx512(pool, actor):
+def test_episodes_go_on_from_its_prefix_cache_with_the_trainers_logprobs(pool, actor):
+    generation = GENERATION | {
+        "environment": "tests.episodes.games:Echo",
+        "max_turn_tokens": 6,
+        "max_new_tokens": 20,
+    }
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, generation=generation | {"min_new_tokens": 9})
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
+    with start(experiment, pool, harness.one_device(experiment)) as run:
+        for step in run.steps(3):
+            assert (
+                step.metrics["logprob_gap"] < 1e-4 and step.metrics["turns"] > 2 and step.metrics["grad_norm"]
+            )
+
+
+def test_an_fp8_cache_moves_the_logprobs_a_little_or_is_refused_without_avx512(pool, actor):
     graph = rr.algorithms.grpo(
         actor, [scores.vowels], GENERATION | {"engine": "auto", "kv_cache_dtype": "fp8"}
     )
     assert graph.definition.nodes["actor_train"].loss.importance_cap == 2
     experiment = rr.Experiment(graph, PROMPTS, batch_size=3)
+    has_kernels = torch.backends.cpu.get_cpu_capability() != "AVX2"
     with (
-        pytest.raises(RunError, match="FP8 KV cache"),
+        nullcontext() if has_kernels else pytest.raises(RunError, match="FP8 KV cache"),
         start(experiment, pool, harness.one_device(experiment)) as run,
     ):
-        list(run.steps(1))
+        for step in run.steps(2):
+            assert 1e-4 < step.metrics["logprob_gap"] < 0.2

@@ -1,5 +1,6 @@
 """Each family's weights, sent to an engine that starts with random ones, against plain transformers."""
 
+import gc
 import importlib.util
 import multiprocessing
 import tempfile
@@ -50,6 +51,7 @@ def repack_experts(model):
 
 
 def respond(path, stock):
+    gc.collect()  # the engine before this one gives up its process groups, which a model with experts cannot use
     spec, engine = describe_model(path, head="lm", stock=stock), VllmEngine()
     settings = VllmSettings(
         spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 16, trained=True

@@ -85,7 +85,10 @@ class MixedBatch:
             self._decode = DecodeBatch(
                 cache, first_layer, upload(decode_inputs(decoding, table), device), False
             )
-        tokens: list = [[one.tokens[-1] for one in decoding], *(one.sequence[one.cached :] for one in joining)]
+        tokens: list = [
+            [one.tokens[-1] for one in decoding],
+            *(one.sequence[one.cached :] for one in joining),
+        ]
         positions: list = [
             [one.length - 1 for one in decoding],
             *(np.arange(one.cached, one.length) for one in joining),
