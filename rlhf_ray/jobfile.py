@@ -38,6 +38,7 @@ from .settings import (
     parse_settings,
     unknown_name,
 )
+from .util.episode_keys import anchored_word, names_file
 from .util.user_code import load_object, user_traceback
 from .util.yaml_text import MAX_BYTES, MAX_DEPTH, read_yaml
 
@@ -250,15 +251,13 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
     if re.fullmatch(r"generation\.tools(\.\d+)?\.mcp\.command", key):
         with suppress(ValueError):  # the settings will say what is wrong with it
             return _anchor(shlex.split(value), folder, key)
-    if re.fullmatch(
-        r"generation\.tools(\.\d+)?\.mcp\.command\.\d+", key
-    ):  # those of its words that name files
-        return str(folder / value) if re.search(r"[./]", value) and os.path.isfile(folder / value) else value  # noqa: PTH113
+    if re.fullmatch(r"generation\.tools(\.\d+)?\.mcp\.command\.\d+", key):
+        return anchored_word(value, folder)
     if key.startswith("generation.") and not re.fullmatch(_USER_CODE_KEYS, key):
         return value
     here = folder / Path(value).expanduser()
     if key.startswith("generation."):
-        return str(here) if ".py:" in value or value.endswith((".py", ".yaml", ".yml")) else value
+        return str(here) if names_file(value) else value
     if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?", key):
         return resolve_source(value, folder)
     if re.fullmatch(r"models\.\w+(\.path)?|rewards\.\d+\.model", key):

@@ -10,7 +10,7 @@ import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .errors import JobError
-from .util.episode_keys import checked_environment, checked_target, checked_tools
+from .util.episode_keys import checked_environment, checked_target, checked_tools, is_mcp_server
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
@@ -175,6 +175,13 @@ class Generation(StrictSettings):
     def reward_source(self) -> str | None:
         """What may give an episode a reward, beside the job's `rewards`."""
         return "environment" if self.environment else "agent" if self.agent else None
+
+    def without_code(self) -> Self:
+        """For processes that only pass episodes on, and may not be able to import what plays them."""
+        tools = [tool if is_mcp_server(tool) else "elsewhere" for tool in self.tools]
+        return self.model_copy(
+            update={"tools": tools} | ({self.reward_source: "elsewhere"} if self.reward_source else {})
+        )
 
     @property
     def episode_keys(self) -> str:

@@ -61,8 +61,9 @@ class Dialogue:
         self._special = re.compile(
             "|".join(map(re.escape, sorted(specials.values(), reverse=True))) or "(?!)"
         )
-        ends = [*stop_ids, self._encoder.turn_end.token]
-        self._ends = {id: specials[id] for id in ends if id in specials}  # the tokens that close a turn
+        self._ends = {id: specials[id] for id in stop_ids if id in specials}  # the tokens that close a turn
+        if (own := self._encoder.turn_end.token) is not None:
+            self._ends[own] = tokenizer.convert_ids_to_tokens(own)
 
     @property
     def end_token(self) -> int:
@@ -187,6 +188,9 @@ class Dialogue:
                 except BrokenRow as error:
                     refusal = refusal or error
                     continue
+                if mark and shown and self._closing(after) is None:  # the rest of the stand-in's call must go
+                    rest = chat.render(spelt[: len(history) + 1]).rpartition(_MARK)[2].rstrip()
+                    return after[common_length(after, rest) :]
                 if mark:
                     return after[self._closing(after) or 0 :]
         raise refusal or BrokenRow("the chat template leaves out the assistant's earlier turns")

@@ -226,6 +226,7 @@ class RolloutDispatcher:
         )
         replicas = tuple(range(round.replicas)) if round.replicas else None
         sampling = self._setup.resolved.samplings[node.name]
+        node = replace(node, generation=node.generation.without_code())
         return CallRequest(node, sampling, self._stream, position, 0.0, shares, round, replicas)
 
     def _submit(

@@ -9,6 +9,7 @@ import pickle
 import signal
 import socket
 import struct
+import sys
 from typing import Any, NoReturn
 
 from ..errors import JobError
@@ -24,8 +25,8 @@ class Interrupted(KeyboardInterrupt):
     """Neither `except Exception` nor an event loop stops it."""
 
 
-def framed(message: Any, dumps: Any = pickle.dumps) -> bytes:
-    data = dumps(message)
+def framed(message: Any) -> bytes:
+    data = pickle.dumps(message)
     return HEADER.pack(len(data)) + data
 
 
@@ -35,7 +36,9 @@ def main(descriptor: int, parent: int) -> None:
     control.set_inheritable(False)
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            code = UserCode(_receive(control))
+            folders, spec = _receive(control)
+            sys.path += [folder for folder in folders if folder not in sys.path]
+            code = UserCode(pickle.loads(spec))
         except Exception as error:
             control.sendall(framed(str(error) if isinstance(error, JobError) else user_traceback(error)))
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from ..data.dialogue import Dialogue
 from ..data.example import Example
 from ..engines.messages import EpisodeState
+from ..errors import RunError
 from ..settings import Generation
 from .agent_endpoint import AgentEndpoint
 from .episode import Episode, EpisodeLimits
@@ -22,7 +23,8 @@ CONCURRENCY_PER_NODE = 256
 
 @dataclass(frozen=True)
 class EpisodeSpec:
-    generation: Generation
+    generation: Generation  # without its code
+    code: bytes
     interface: EpisodeInterface
     tokenizer: Any
     stop_ids: tuple[int, ...]
@@ -61,9 +63,14 @@ class EpisodeHost:
     def __init__(self, spec: EpisodeSpec, hosts: int = 1) -> None:
         given = spec.generation
         self._concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
-        self._spec, self._dialogue, self._toolbox = spec, spec.dialogue(), Toolbox(given, self._concurrency)
+        self._spec, self._dialogue, self._toolbox = (
+            spec,
+            spec.dialogue(),
+            Toolbox(given, spec.code, self._concurrency),
+        )
         self._seats = asyncio.Semaphore(self._concurrency)
         self._episodes: dict[Hashable, _Hosted] = {}
+        self._closed = False
         self._play: Callable[[Episode], Awaitable[None]]
         if given.agent:
             self._play = AgentEndpoint(self._toolbox.processes, spec.model, given.timeout)
@@ -85,6 +92,8 @@ class EpisodeHost:
     ) -> EpisodeState:
         """As `EpisodeSource.advance`. A paused episode gives up its seat, or those that a step needs might wait."""
         spec, seats = self._spec, self._seats
+        if self._closed:
+            raise RunError("The run has been closed.")
         if (name, key) not in self._episodes:
             episode = Episode(example, key, seed, self._dialogue, spec.limits, spec.stop_ids, seen)
             self._episodes[name, key] = _Hosted(episode)
@@ -111,6 +120,7 @@ class EpisodeHost:
             await asyncio.wait(tasks, timeout=CLOSE_SECONDS)
 
     async def close(self) -> None:
+        self._closed = True
         await self.clear()
         if isinstance(self._play, AgentEndpoint):
             await self._play.close()

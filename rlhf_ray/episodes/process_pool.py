@@ -10,14 +10,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-import cloudpickle
 import psutil
 
 from ..errors import JobError
 from ..util.processes import kill_tree, start_program
 from .episode import EpisodeFailure
 from .fork_server import HEADER, INTERRUPT, framed
-from .results import UserCodeSpec
 
 LOAD_SECONDS = 300.0
 GRACE_SECONDS = 2.0  # for a call to end once it is interrupted
@@ -84,8 +82,8 @@ class UserProcess:
 class ProcessPool:
     """It grows as far as its users take processes at once, so they set the limits."""
 
-    def __init__(self, spec: UserCodeSpec) -> None:
-        self._spec, self._lock = spec, asyncio.Lock()
+    def __init__(self, code: bytes) -> None:
+        self._code, self._lock = code, asyncio.Lock()
         self._server: subprocess.Popen | None = None
         self._idle: list[UserProcess] = []
 
@@ -120,12 +118,6 @@ class ProcessPool:
                 server.wait(10)
 
     async def _launch(self) -> None:
-        try:
-            setup = framed(self._spec, cloudpickle.dumps)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise JobError(
-                f"it cannot be sent to another process ({error}). Give it as FILE.py:name."
-            ) from None
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):  # each process takes a socket
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -133,7 +125,7 @@ class ProcessPool:
         with theirs:
             self._server = start_program(f"{__package__}.fork_server", theirs.fileno(), **_DEFAULTS)
         reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
-        writer.write(setup)
+        writer.write(self._code)
         try:
             problem = await asyncio.wait_for(_receive(reader), LOAD_SECONDS)
         except TimeoutError:

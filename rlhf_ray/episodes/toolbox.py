@@ -1,27 +1,31 @@
 """All that a job's episodes can call on: its Python code in processes, and its MCP servers."""
 
 import asyncio
+import pickle
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+import cloudpickle
 
 from ..data.tool_calls import ToolCall
 from ..errors import JobError
 from ..settings import Generation
+from ..util.episode_keys import is_mcp_server
 from .episode import EpisodeFailure
+from .fork_server import framed
 from .mcp_server import McpServer
 from .process_pool import LOAD_SECONDS, ProcessPool
 from .results import EpisodeInterface, ToolResult, UserCodeSpec
 
 
 class Toolbox:
-    def __init__(self, generation: Generation, concurrency: int = 1) -> None:
-        own = [tool for tool in generation.tools if not _is_server(tool)]
-        self.processes = ProcessPool(
-            UserCodeSpec(own, generation.environment, generation.agent, generation.max_turns)
-        )
-        self._has_code = bool(own or generation.reward_source)
-        self._servers = [McpServer(tool["mcp"]) for tool in generation.tools if _is_server(tool)]
+    def __init__(self, generation: Generation, code: bytes, concurrency: int = 1) -> None:
+        """`code` is what `packed_code` gives."""
+        self.processes, self._has_code = ProcessPool(code), bool(code)
+        self._servers = [McpServer(tool["mcp"]) for tool in generation.tools if is_mcp_server(tool)]
         self._timeout, self._calls = generation.timeout, asyncio.Semaphore(concurrency)
 
     async def start(self) -> None:
@@ -65,11 +69,25 @@ class Toolbox:
         await asyncio.gather(*(server.close() for server in self._servers))
 
 
+def packed_code(generation: Generation) -> bytes:
+    """Only a fork server unpacks it, with the import path of this process. It is empty if there is no Python code."""
+    own = [tool for tool in generation.tools if not is_mcp_server(tool)]
+    if not (own or generation.reward_source):
+        return b""
+    try:
+        spec = cloudpickle.dumps(
+            UserCodeSpec(own, generation.environment, generation.agent, generation.max_turns)
+        )
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise JobError(f"it cannot be sent to another process ({error}). Give it as FILE.py:name.") from None
+    return framed(([str(Path(folder).absolute()) for folder in sys.path], spec))
+
+
 def describe_interface(generation: Generation) -> EpisodeInterface:
     """Loads the user's code in a process of its own, and asks each server."""
 
     async def describe() -> EpisodeInterface:
-        toolbox = Toolbox(generation)
+        toolbox = Toolbox(generation, packed_code(generation))
         try:
             return await toolbox.describe()
         finally:
@@ -80,7 +98,3 @@ def describe_interface(generation: Generation) -> EpisodeInterface:
             return thread.submit(asyncio.run, describe()).result()
     except JobError as error:
         raise JobError(f"{generation.episode_keys}: {error}") from None
-
-
-def _is_server(tool: Any) -> bool:
-    return isinstance(tool, dict) and "mcp" in tool

@@ -156,9 +156,11 @@ class ExperimentSetup:
         resolved, found = self.resolved, {}
         for node in (node for node in resolved.samplers if node.generation.has_episodes):
             from ..episodes.host import EpisodeSpec
+            from ..episodes.toolbox import packed_code
 
             found[node.name] = EpisodeSpec(
-                node.generation,
+                node.generation.without_code(),
+                packed_code(node.generation),
                 resolved.interfaces[node.name],
                 resolved.tokenizers[node.role],
                 resolved.samplings[node.name].stop_ids,

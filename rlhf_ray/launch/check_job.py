@@ -94,7 +94,7 @@ async def _play_trial(spec: EpisodeSpec, example: Example) -> EpisodeState:
     turns += [TRIAL_RESPONSE] * TRIAL_STEPS
     tokens = sum(len(dialogue.encode(turn)) + 1 for turn in turns)
     limits = {"max_turns": len(turns), "max_new_tokens": tokens, "min_new_tokens": 0, "max_turn_tokens": None}
-    spec = replace(spec, generation=spec.generation.but(**limits, max_episode_tokens=None))
+    spec = replace(spec, generation=spec.generation.model_copy(update=limits | {"max_episode_tokens": None}))
     host = EpisodeHost(spec)
     try:
         return await play_script(host, spec, example, turns + [TRIAL_RESPONSE] * tokens)

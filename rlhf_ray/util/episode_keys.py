@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 MAX_TOOLS = 1024
@@ -25,11 +26,26 @@ def checked_environment(given: Any) -> dict[str, Any] | None:
 
 
 def checked_target(given: Any, example: str) -> Any:
-    if isinstance(given, os.PathLike):
-        return os.fspath(given)
+    """A file's path becomes absolute, since Ray's actors have working directories of their own."""
+    given = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if isinstance(given, str) and names_file(given):
+        return str(Path(given).expanduser().absolute())
     if (isinstance(given, str) and given) or callable(given):
         return given
     raise ValueError(f"give a name such as {example}, not {given!r:.80}")
+
+
+def names_file(target: str) -> bool:
+    return ".py:" in target or target.endswith((".py", ".yaml", ".yml"))
+
+
+def is_mcp_server(tool: Any) -> bool:
+    return isinstance(tool, dict) and "mcp" in tool
+
+
+def anchored_word(word: str, folder: Path) -> str:
+    """Of a command. It stays as it is unless it names a file in that folder."""
+    return str(folder / word) if {".", "/"} & set(word) and os.path.isfile(folder / word) else word  # noqa: PTH113
 
 
 def _tool(entry: Any) -> Any:
@@ -52,7 +68,7 @@ def _tool(entry: Any) -> Any:
         raise ValueError(
             f"an MCP server's command is a list such as [python, server.py], not {command!r:.80}"
         )
-    return {"mcp": {"command": [str(word) for word in words]}}
+    return {"mcp": {"command": [anchored_word(str(word), Path.cwd()) for word in words]}}
 
 
 def _with_keys(given: Mapping, known: Collection[str], what: str) -> dict[str, Any]:

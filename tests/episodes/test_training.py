@@ -1,5 +1,6 @@
 """Episodes in whole runs: against plain transformers, under other plans, and across a resume."""
 
+import importlib
 import json
 
 import numpy as np
@@ -169,4 +170,24 @@ def test_a_broken_environment_is_a_missing_reward_and_then_stops_the_run(pool, m
         with pytest.raises(
             RunError, match=r"(?s)6 of 12 episodes failed.*row 4.*games\.py.*OSError: no board"
         ):
+            list(run.steps(1))
+
+
+def test_code_that_only_the_driver_can_import_streams_and_may_fail_in_every_episode(
+    pool, models, tmp_path, monkeypatch
+):
+    (tmp_path / "only_here.py").write_text("from tests.episodes.games import Echo\nclass Mine(Echo): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    generation = ECHO | {"environment": importlib.import_module("only_here").Mine}
+    rows = [row | {"broken": row["answer"] >= 4} for row in PROMPTS]
+    graph = rr.algorithms.grpo(models.actor, [scores.vowels], generation, kl_coef=0.1)
+    experiment = rr.Experiment(graph, {"train": rows, "shuffle": False}, batch_size=4)
+    pins = {
+        "actor_gen": {"devices": [0]},
+        "ref_inf": {"devices": [1]},
+        "actor_train": {"devices": "2-3", "tp": 2},
+    }
+    with rr.Run(experiment, experiment.plan(harness.CLUSTER, pins, streaming=True), 30, 120, pool) as run:
+        assert next(run.steps(1)).metrics["logprob_gap"] < 1e-5 and run.plan.chunks > 1
+        with pytest.raises(RunError, match=r"(?s)12 of 12 episodes failed.*OSError: no board"):
             list(run.steps(1))
