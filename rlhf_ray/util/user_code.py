@@ -5,7 +5,6 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,9 +24,8 @@ def load_object(target: str, *, by_value: bool = True) -> Any:
     is_file = place.endswith(".py") or "/" in place
     if is_file and not (place.endswith(".py") and Path(place).expanduser().is_file()):
         raise JobError(f"{place}: Python file not found (from {target!r}).")
-    run_file = _run_file if by_value else _run_file_once
     try:
-        found: Any = run_file(Path(place), by_value) if is_file else importlib.import_module(place)
+        found: Any = _run_file(Path(place), by_value) if is_file else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         if (
             not is_file
@@ -72,7 +70,9 @@ def _run_file(path: Path, by_value: bool) -> ModuleType:
     path = path.expanduser().resolve()
     folder, before = str(path.parent), set(sys.modules)
     # Under its own name, the file's functions can go to a multiprocessing pool.
-    own_name = not by_value and path.stem.isidentifier() and importlib.util.find_spec(path.stem) is None
+    own_name = not by_value and path.stem.isidentifier() and _origin(path.stem) in (None, path)
+    if own_name and path.stem in sys.modules:  # so that the tools of one file share its globals
+        return sys.modules[path.stem]
     name = path.stem if own_name else f"_user_{path.stem.replace('.', '_')}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
@@ -94,7 +94,10 @@ def _run_file(path: Path, by_value: bool) -> ModuleType:
     return module
 
 
-_run_file_once = cache(_run_file)  # so that the tools of one file share its globals
+def _origin(name: str) -> Path | None:
+    """The file that `import name` would run."""
+    found = importlib.util.find_spec(name)
+    return Path(found.origin or name).resolve() if found else None
 
 
 def _is_sibling(name: str, folder: Path, before: set[str]) -> bool:
