@@ -11,5 +11,5 @@ generation:
   max_turns: 3
   max_new_tokens: 128
 batch_size: 4
-steps: 12
+steps: 10
 output: runs/tool-grpo
