@@ -17,7 +17,9 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "`models.<role>.lora`": settings.LoraSettings,
     "`data`": settings.DataSettings,
     "An entry of `rewards`": settings.Reward,
+    "The `judge` of a reward": settings.JudgeSettings,
     "`generation`": settings.Generation,
+    "`evaluation`": settings.EvaluationSettings,
     "`cluster`": jobfile.ClusterSettings,
     "`workload`": settings.WorkloadSettings,
 }

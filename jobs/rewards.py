@@ -20,6 +20,11 @@ def arithmetic(completions: list, **_: Any) -> list[float]:
     return [sum(letter in "0123456789+-*/=" for letter in text) / max(1, len(text)) for text in texts]
 
 
+def shows_the_sum(completions: list, **_: Any) -> list[float]:
+    """1 where a response has two numbers with a plus or a minus between them."""
+    return [float(bool(re.search(r"\d ?[+-] ?\d", _text(completion)))) for completion in completions]
+
+
 def _text(completion: str | list[dict[str, str]]) -> str:
     """A completion is a list of messages where the prompt is."""
     return completion if isinstance(completion, str) else completion[-1]["content"]

@@ -11,5 +11,5 @@ generation:
   max_turns: 3
   max_new_tokens: 128
 batch_size: 4
-steps: 10
+steps: 12
 output: runs/tool-grpo

@@ -14,3 +14,7 @@ def unknown_name_error(what: str, given: object, known: Iterable[str]) -> PlanEr
     nearest = get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return PlanError(f"Unknown {what} {given!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+class NoFitError(PlanError):
+    """No plan has the memory that it needs."""

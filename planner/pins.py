@@ -80,6 +80,8 @@ def tail_problem(flow: Dataflow, call: Call) -> str | None:
         return "only a generate call has stragglers"
     if call.work.slices > 1:
         return "partial rollouts leave the stragglers to the next step"
+    if flow.redrawn:
+        return "dynamic sampling picks the groups to train only once all have ended"
     if any(other.staleness for other in flow.calls):
         return (
             "with max_staleness, generation runs a step ahead of the calls that the freed devices would take"

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .dataflow.graph import EngineName
 from .errors import PlanError
 from .geometry.layout import Placement
 from .hardware.cluster import Cluster
@@ -64,6 +65,7 @@ class Plan:
     chunks: int = 1  # in which responses stream to the calls after generation; 1 is whole calls
     colocated_step_seconds: float | None = None  # of the on-policy baseline; None if that does not fit
     generation_bounds: dict[str, GenerationBound] = field(default_factory=dict)  # by generate call
+    engines: dict[str, EngineName] = field(default_factory=dict)  # likewise
 
     @property
     def devices(self) -> list[int]:
@@ -98,6 +100,7 @@ class Plan:
                 for name, at in self.calls.items()
             },
             "chunks": self.chunks,
+            "engines": dict(self.engines),
             "generation_bounds": {name: asdict(bound) for name, bound in self.generation_bounds.items()},
             "transfers": [
                 {"model": t.model, "from": t.source, "to": t.target, "bytes": t.bytes, "seconds": t.seconds}
@@ -147,6 +150,7 @@ class Plan:
             chunks,
             stored.get("colocated_step_seconds"),
             {name: GenerationBound(**bound) for name, bound in stored.get("generation_bounds", {}).items()},
+            dict(stored.get("engines", {})),
         )
 
     def save(self, path: str | Path) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .engines.messages import Outputs
     from .graph.builder import Graph, ModelHandle, Rollout
     from .graph.nodes import Sequences, Value
+    from .jobfile import Job, load_job
     from .settings import Generation, Model, Reward
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Experiment",
     "Generation",
     "Graph",
+    "Job",
     "JobError",
     "Model",
     "ModelHandle",
@@ -42,6 +44,7 @@ __all__ = [
     "Value",
     "algorithms",
     "blocks",
+    "load_job",
 ]
 
 _MODULES = {
@@ -49,6 +52,7 @@ _MODULES = {
     "Experiment": ".api",
     "Generation": ".settings",
     "Graph": ".graph.builder",
+    "Job": ".jobfile",
     "Model": ".settings",
     "ModelHandle": ".graph.builder",
     "Outputs": ".engines.messages",
@@ -60,6 +64,7 @@ _MODULES = {
     "Sequences": ".graph.nodes",
     "Step": ".driver.summary",
     "Value": ".graph.nodes",
+    "load_job": ".jobfile",
 }
 
 

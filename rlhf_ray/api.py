@@ -30,6 +30,7 @@ class Experiment:
         seed: Of the row order, sampling, fresh heads and the search.
         dtype: "auto" is float32 on a CPU, and bfloat16 with float32 master weights on a GPU.
         workload: Lengths to plan for, as in a job file, so that planning reads no data.
+        evaluation: Held-out sets and how to sample on them, as in a job file.
 
     Raises:
         JobError: An argument is wrong, or the graph calls no model.
@@ -46,10 +47,12 @@ class Experiment:
         seed: int = 0,
         dtype: settings.Dtype = "auto",
         workload: Mapping[str, Any] | settings.WorkloadSettings | None = None,
+        evaluation: Mapping[str, Any] | settings.EvaluationSettings | None = None,
     ) -> None:
         if steps is not None and epochs is not None:
             raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
         data = settings.parse_settings(settings.DataSettings, data, "data")
+        evaluated = settings.parse_settings(settings.EvaluationSettings, evaluation or {}, "evaluation")
         self.setup = ExperimentSetup(  # for the other layers of this package
             data=data,
             batch_size=settings.parse_settings(settings.BatchSize, batch_size, "batch_size"),
@@ -57,7 +60,7 @@ class Experiment:
             epochs=settings.parse_settings(settings.Steps | None, epochs, "epochs"),
             dtype=settings.parse_settings(settings.Dtype, dtype, "dtype"),
             workload=settings.parse_settings(settings.WorkloadSettings, workload or {}, "workload"),
-            resolved=ResolvedGraph(graph.definition, seed, data.chat_template),
+            resolved=ResolvedGraph(graph.definition, seed, data.chat_template, evaluated),
         )
 
     def plan(
@@ -149,8 +152,8 @@ class Run:
         return self.driver.steps(count)
 
     def evaluate(self) -> dict[str, float]:
-        """Returns `eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
-        return self.driver.evaluate()
+        """Returns `eval_reward`, or `eval_loss` and the loss's metrics, over all rows of each held-out set."""
+        return self.driver.evaluate().metrics
 
     def apply(self, plan: Plan) -> None:
         """Moves weights and optimizer state to another plan, on these devices or on more or fewer.

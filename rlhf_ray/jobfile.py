@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -29,6 +29,7 @@ from .settings import (
     BatchSize,
     DataSettings,
     Dtype,
+    EvaluationSettings,
     Generation,
     Model,
     Reward,
@@ -38,7 +39,7 @@ from .settings import (
     parse_settings,
     unknown_name,
 )
-from .util.episode_keys import anchored_word, names_file
+from .settings.episode_keys import anchored_word, names_file
 from .util.user_code import load_object, user_traceback
 from .util.yaml_text import MAX_BYTES, MAX_DEPTH, read_yaml
 
@@ -101,13 +102,15 @@ class Job(StrictSettings):
     algorithm: AlgorithmSettings
     """`name`, and [that algorithm's options](algorithms.md). A bare string is short for `name`."""
     models: dict[str, Model]
-    """By role: `actor`, `critic` and `ref`, or `reward` to train a reward model."""
+    """By role: `actor`, `critic`, `ref` and `teacher`, or `reward` to train a reward model."""
     rewards: list[Reward] = pydantic.Field(default_factory=list)
     """A list of rewards, which are summed. The RL algorithms need one, unless an environment or agent gives it."""
     data: DataSettings = DataSettings()
     """The training and held-out rows."""
     generation: Generation = Generation()
     """How responses are drawn."""
+    evaluation: EvaluationSettings = EvaluationSettings()
+    """Named held-out sets, and how they are sampled."""
     batch_size: BatchSize = 16
     """Rows of data in a step. Nothing has to divide it."""
     steps: Steps | None = None
@@ -120,11 +123,18 @@ class Job(StrictSettings):
     dtype: Dtype = "auto"
     """`float32`, `bfloat16` with float32 master weights, or `auto`: the first on CPUs and the second on GPUs."""
     eval_every: NonNegativeInt | None = None
-    """Steps between evaluations on `data.eval`, beside those before the first step and after the last."""
+    """Steps between evaluations, beside those before the first step and after the last."""
     checkpoint_every: NonNegativeInt | None = 100
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
+    keep_best: Annotated[str, pydantic.Field(pattern="^eval_")] | None = None
+    """An evaluation's metric, such as `eval_reward/math`. The checkpoint at its
+    [best value](running.md#going-back) stays too."""
+    export_every: NonNegativeInt | None = None
+    """Steps between exports to `exports/`, beside the last step's to `export/`."""
+    resume_from: str | None = None
+    """Another run's checkpoint, from which this one [goes on](running.md#going-back)."""
     max_restarts: NonNegativeInt = 3
     """How often one command starts again after it has lost a worker, a node or its controller."""
     trackers: dict[str, dict[str, Any]] = pydantic.Field(default_factory=dict)
@@ -153,9 +163,13 @@ class Job(StrictSettings):
             raise ValueError(unknown_name("tracker", unknown.pop(), TRACKERS))
         return {name: {} if chosen is None else chosen for name, chosen in given.items()}
 
-    def experiment(self) -> Experiment:
+    def experiment(self, *, evaluation_only: bool = False) -> Experiment:
+        """Returns the experiment that it describes, or only the part that evaluation needs. Raises JobError."""
+        graph = self._graph()
+        if evaluation_only:
+            graph.definition = graph.definition.for_evaluation()
         return Experiment(
-            self._graph(),
+            graph,
             self.data,
             batch_size=self.batch_size,
             steps=self.steps,
@@ -163,6 +177,7 @@ class Job(StrictSettings):
             seed=self.seed,
             dtype=self.dtype,
             workload=self.workload,
+            evaluation=self.evaluation,
         )
 
     def _graph(self) -> Graph:
@@ -194,8 +209,20 @@ class Job(StrictSettings):
         return graph
 
 
-def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
-    """Paths in the file are relative to it; `output`, and paths in overrides, to the working directory."""
+def load_job(path: str | os.PathLike, overrides: Sequence[str] = ()) -> Job:
+    """Reads a job file. Paths in it are relative to it; `output`, and paths in overrides, to the working directory.
+
+    Args:
+        path: The YAML file.
+        overrides: As on the command line, such as "models.actor.lr=1e-6".
+
+    Returns:
+        The job. Its keys are attributes, and `experiment()` gives what `rlhf-ray train` would run.
+
+    Raises:
+        JobError: The file cannot be read, or a key or its value is wrong.
+    """
+    path = Path(path)
     try:
         with path.open("rb") as file:
             raw = read_yaml(file.read(MAX_BYTES + 1), str(path))
@@ -258,7 +285,7 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
     here = folder / Path(value).expanduser()
     if key.startswith("generation."):
         return str(here) if names_file(value) else value
-    if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?", key):
+    if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?|evaluation\.sets\..+", key):
         return resolve_source(value, folder)
     if re.fullmatch(r"models\.\w+(\.path)?|rewards\.\d+\.model", key):
         is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not here.exists()
@@ -267,6 +294,8 @@ def _anchor(value: Any, folder: Path, key: str) -> Any:
         return str(here) if ".py:" in value else value
     if key == "data.chat_template" and value.endswith(".jinja"):
         return str(here)
+    if key == "resume_from":  # a run's folder is relative to the working directory, as `output` is
+        return os.path.normpath(here if here.exists() else Path(value).expanduser().absolute())
     if key == "workload.new_tokens" and not value.strip().isdigit():
         return os.path.normpath(here)
     return str(here) if key == "plan" and value not in ("search", "symmetric", "colocated") else value

@@ -13,3 +13,12 @@ def logged_vowels(completions, log_metric, **_):
 def odd_rows_only(completions, answer, **_):
     """None is a reward that does not apply."""
     return [score if row % 2 else None for score, row in zip(vowels(completions), answer, strict=True)]
+
+
+def every_third_row(completions, answer, **_):
+    """All other groups are tied."""
+    return [0.0 if row % 3 else score for score, row in zip(vowels(completions), answer, strict=True)]
+
+
+def explained(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": len(solution_str), "why": f"{len(solution_str)} letters"}

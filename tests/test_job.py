@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ from rlhf_ray import cli
 from rlhf_ray.cluster import connection
 from rlhf_ray.jobfile import load_job
 
+from . import plain, tiny
 from .conftest import ROOT
 from .harness import PROMPTS
 
@@ -57,6 +59,15 @@ def command(monkeypatch, capsys):
     [
         ("batchsize=4", "unknown key 'batchsize'. Did you mean 'batch_size'?"),
         ("algorithm.kl_coeff=0", "Did you mean 'kl_coef'?"),
+        ("algorithm.filter_groups.enable=true", "Here that is `algorithm.dynamic_sampling`"),
+        ("algorithm.name=cispo", "Here that is `algorithm: {name: grpo, surrogate: cispo}`"),
+        ("algorithm.kl_estimator=low_var_kl", "Here that is `algorithm.kl_estimator: k3`"),
+        ("generation.num_generations=8", "Here that is `generation.samples_per_prompt`"),
+        ("per_device_train_batch_size=8", "the planner chooses it"),
+        ("evaluation.pass_at=4", "pass@4 needs as many samples_per_prompt"),
+        ("evaluation.temprature=0", "Did you mean 'temperature'?"),
+        ("keep_best=eval_reward", "keep_best needs held-out rows"),
+        ("resume_from=nowhere", "nowhere is not a checkpoint"),
         ("algorithm.name=pp0", "Did you mean 'ppo'?"),
         ("algorithm.minibatches=0", "algorithm.minibatches: input should be greater than 0"),
         ("models.actor.lr=fast", "models.actor.lr: input should be a valid number"),
@@ -189,3 +200,37 @@ def test_check_reads_the_data_and_tries_the_rewards(job, command):
     )
     status, _, err = command("check", job, "rewards.0.function=jobs/rewards.py:broken")
     assert status == 2 and "ZeroDivisionError" in err and "rows.jsonl:1" in err
+
+
+def test_check_scores_the_users_response_with_reward_models_too(job, command, models):
+    rewards = f"rewards=[{{function: 'tests.scores:explained', weight: 2}}, {{model: {models.reward}, name: liked}}]"
+    status, out, _ = command("check", job, rewards, "--response", "a [b] c")
+    ids = tiny.tokenizer().encode("the sun") + tiny.tokenizer().encode("a [b] c", add_special_tokens=False)
+    wanted = plain.head(plain.classifier(models.reward), [*ids, tiny.EOS_ID])[-1].item()
+    first = dict(re.findall(r"^(reward \w+|sum of rewards), for .*?rows:\s+([-\d.e]+)", out, re.M))
+    assert {name: float(text) for name, text in first.items()} == pytest.approx(
+        {"reward explained": 7, "reward liked": wanted, "sum of rewards": 14 + wanted}, rel=1e-4
+    )
+    assert not status and "7 letters" in out
+
+
+def test_a_breakpoint_in_a_reward_has_the_terminal_under_check(job):
+    (job.parent / "stop.py").write_text(
+        "def score(completions, **_):\n    breakpoint()\n    return [1] * len(completions)\n"
+    )
+    words = ["check", job, f"rewards=[{{function: '{job.parent}/stop.py:score'}}]", "--response", "hello"]
+    typed = "p completions[0].upper()\ncontinue\n"
+    done = subprocess.run(
+        [sys.executable, "-m", "rlhf_ray", *words], input=typed, capture_output=True, text=True, timeout=120
+    )
+    assert "(Pdb) 'HELLO'" in done.stdout and "sum of rewards" in done.stdout, done.stderr
+
+
+def test_plan_shows_what_it_has_assumed_and_names_each_lane(job, command):
+    _, out, _ = command("plan", job, "steps=50", "workload.reward_seconds=2")
+    assert all(
+        text in out for text in ("16 rows x 1", "tokens a second", "for 50 steps", "A checkpoint takes")
+    )
+    assert "no device" not in out and re.search(r"^score +\S", out, re.M)
+    figures = json.loads(command("plan", job, "steps=50", "--json")[1])
+    assert figures["hours"] == pytest.approx(figures["step_seconds"] * 50 / 3600)

@@ -67,6 +67,7 @@ class Call:
     per_sample: bool = False  # a map that may get a step's samples in parts
     per_group: bool = False  # a map or a train call that may get them in parts, if those are whole groups
     off_policy: bool = False  # an infer call that only importance weights need
+    filters: bool = False  # a map that has all it needs run again on more rows, until enough groups pass
     fp8_cache: bool = False  # of a generate call on vLLM
 
 
@@ -116,6 +117,33 @@ class Dataflow:
     def placed(self) -> tuple[Call, ...]:
         """The calls that run a model, and so need a placement."""
         return tuple(call for call in self.calls if call.kind != "map")
+
+    @cached_property
+    def filter_name(self) -> str | None:
+        return next((call.name for call in self.calls if call.filters), None)
+
+    @cached_property
+    def redrawn(self) -> frozenset[str]:
+        """With dynamic sampling, the calls that may run several times in a step, with their filter."""
+        name = self.filter_name
+        return frozenset({name, *nx.ancestors(self.graph, name)} if name else ())
+
+    def drawing(self, rows: int) -> "Dataflow":
+        """With those calls on that many rows. A map's seconds are for the rows that are trained."""
+        groups = next(call.work.groups for call in self.placed if call.name in self.redrawn)
+        calls = (
+            replace(call, work=replace(call.work, groups=rows, seconds=call.work.seconds * rows / groups))
+            if call.name in self.redrawn
+            else call
+            for call in self.calls
+        )
+        return replace(self, calls=tuple(calls))
+
+    def on_engines(self, engines: Mapping[str, EngineName]) -> "Dataflow":
+        return replace(
+            self,
+            calls=tuple(replace(call, engine=engines.get(call.name, call.engine)) for call in self.calls),
+        )
 
     def uncut(self) -> "Dataflow":
         """The same calls without partial rollouts."""

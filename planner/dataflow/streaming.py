@@ -46,7 +46,9 @@ def streamed_calls(flow: Dataflow, tails: frozenset[str] = frozenset()) -> dict[
         call, sources = flow.call(name), after_generation.intersection(flow.graph.predecessors(name))
         feeds = {roots.get(source) for source in sources}
         if call.kind == "generate":
-            if call.work.slices == 1:  # partial rollouts pick a step's groups only once they have run
+            if (
+                call.work.slices == 1 and not flow.redrawn
+            ):  # those pick a step's groups only once they have run
                 roots[name] = name
         elif len(feeds) == 1 and (root := feeds.pop()) and _takes_parts(call, root in tails):
             roots[name] = root

@@ -132,6 +132,10 @@ def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.Mu
         if name != END:
             tasks.add_edge(name, END, lag=0)
             tasks.add_edge(END, name, lag=1 if name in writers.values() else 1 + ahead)
+    # What comes after a call that dynamic sampling may run again, comes after its last run.
+    for source, target, lag in list(tasks.edges(data="lag")):
+        if source in flow.redrawn and source != flow.filter_name and (lag or target not in flow.redrawn):
+            tasks.add_edge(flow.filter_name, target, lag=lag)
     return _in_chunks(tasks, flow, placements)
 
 

@@ -11,6 +11,7 @@ from ..geometry.transfer import BUCKET_BYTES, TransferRoute
 from ..shapes.model import ModelShape
 
 VOCAB_PADDING = 64
+MAX_COUNTED_TOP_K = 128  # up to this top-k, the engine counts the tokens that top-p keeps
 
 
 def layout_problem(shape: ModelShape, devices: range, layout: Layout, devices_per_node: int) -> str | None:

@@ -72,6 +72,7 @@ def estimate(
         host_memory_gib=tuple(size / GIB for size in hosts),
         fullest_device_gib={name: size / GIB for name, size in fullest.items() if size},
         generation_bounds=bounds,
+        engines={name: flow.call(name).engine for name in bounds},
     )
 
 

@@ -13,6 +13,7 @@ from ..dataflow.graph import Dataflow
 from ..hardware.cluster import format_devices
 from ..plan import Plan, TimelineSpan
 from . import terminal
+from .figures import plan_figures
 
 PALETTE = ("#8ec5f0", "#9fd8a8", "#f5d27f", "#d3b3ec", "#f4a98c", "#8fdad5", "#f2b0cf", "#c9d687")
 GREY = "#c3c8d0"
@@ -37,10 +38,10 @@ _templates = template_environment(
 )
 
 
-def plan_page(plan: Plan, flow: Dataflow) -> str:
+def plan_page(plan: Plan, flow: Dataflow, steps: int | None = None) -> str:
     return _templates.get_template("plan.html").render(
         plan=plan,
-        summary=terminal.summary_lines(plan),
+        summary=[*terminal.summary_lines(plan), *terminal.figure_lines(plan_figures(plan, flow, steps))],
         critical_path=terminal.critical_path(plan),
         colours=_colours(list(plan.calls)),
         graph=_graph(plan, flow),
@@ -69,7 +70,7 @@ def timeline_svg(
     labels, bars, top = [], [], 6.0
     for lane, tasks in lanes:
         height = 24 + 100 * len(lane) / devices
-        labels.append((top + height / 2, format_devices(lane) if lane else "no device"))
+        labels.append((top + height / 2, terminal.lane_name(lane, tasks, 12)))
         for task in tasks:
             width = (task.end - task.start) * scale
             box = {"x": left + task.start * scale, "y": top, "width": max(width, 1), "height": height - 3}

@@ -13,6 +13,7 @@ from ..dataflow.graph import Dataflow
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster, format_devices
 from ..plan import Plan, TimelineSpan
+from .figures import PlanFigures, plan_figures
 
 WIDTH = 100
 COLOURS = ("cyan", "green", "yellow", "magenta", "blue", "red")
@@ -32,10 +33,11 @@ BASIS = {
 }
 
 
-def explain(plan: Plan, flow: Dataflow) -> RenderableType:
+def explain(plan: Plan, flow: Dataflow, steps: int | None = None) -> RenderableType:
     parts: list[RenderableType] = [
         Text(line, style="" if n else "bold") for n, line in enumerate(summary_lines(plan))
     ]
+    parts += ["", *map(Text, figure_lines(plan_figures(plan, flow, steps)))]
     rows = [
         (
             name,
@@ -129,6 +131,40 @@ def summary_lines(plan: Plan) -> list[str]:
     return [*lines, f"Simulated, with {BASIS[cluster.hardware.origin]}."]
 
 
+def figure_lines(figures: PlanFigures) -> list[str]:
+    work, (fast, slow) = figures.workload, figures.step_seconds_range
+    responses = f"{work.response_tokens:,.0f}"
+    if work.response_tokens < work.max_response_tokens - 0.5:
+        responses += f" on average, and at most {work.max_response_tokens:,}"
+    lines = [
+        f"Assumed (see `workload`): {work.rows:,} rows x {work.samples_per_row}, prompts of {work.prompt_tokens:,.0f} "
+        f"tokens, responses of {responses}."
+    ]
+    if work.drawn_rows > work.rows:
+        lines.append(f"Dynamic sampling draws {work.drawn_rows:,} rows to find them.")
+    if work.turns:
+        waits = format_seconds(work.longest_wait_seconds or 0)
+        lines.append(f"An episode has {work.turns:.3g} turns, and the slowest waits {waits} for its tools.")
+    hours = (
+        f"{figures.hours:,.{2 if figures.hours < 10 else 0}f} hours for {figures.steps:,} steps"
+        if figures.hours
+        else ""
+    )
+    if not hours:
+        hours = f"{(fast * slow) ** 0.5 / 3.6:,.1f} hours for each 1,000 steps"
+    lines.append(
+        f"{figures.tokens_per_second:,.0f} tokens a second, {figures.mfu:.0%} of peak FLOPs, {hours}."
+    )
+    saved = f" A checkpoint takes {format_gib(figures.checkpoint_gib)}." if figures.checkpoint_gib else ""
+    return [*lines, f"A real step may take from {format_seconds(fast)} to {format_seconds(slow)}.{saved}"]
+
+
+def lane_name(devices: range, tasks: Sequence[TimelineSpan], width: int) -> str:
+    """A map runs in the driver, so its lane has its own name."""
+    name = format_devices(devices) if devices else tasks[0].name
+    return name if len(name) <= width else f"{name[: width - 1]}…"
+
+
 def critical_path(plan: Plan) -> list[str]:
     """Without the tasks that take under a hundredth of the step."""
     seconds: dict[str, float] = {}
@@ -219,7 +255,7 @@ def _timeline(plan: Plan, flow: Dataflow, columns: int) -> RenderableType:
     colours = {name: COLOURS[index % len(COLOURS)] for index, name in enumerate(letters)}
     rows, keyed = [Text(f"{'Devices':<10}0{format_seconds(end):>{columns - 1}}", style="bold")], {}
     for devices, tasks in timeline_lanes(plan.timeline):
-        row, column = Text(f"{format_devices(devices) if devices else 'no device':<10}"), 0
+        row, column = Text(f"{lane_name(devices, tasks, 9):<10}"), 0
         for task in tasks:
             start, stop = max(column, round(task.start / end * columns)), round(task.end / end * columns)
             width = stop - start

@@ -142,6 +142,10 @@ def end_pieces(
     return _pieces(shape, held, layout, rank, sharded, trained_only)
 
 
+def whole_piece(tensor: str, dims: Dims) -> ShardPiece:
+    return ShardPiece(tensor, tuple((0, size) for size in dims), (0,) * len(dims))
+
+
 def local_dims(held: Iterable[ShardPiece]) -> dict[str, Dims]:
     """The dimensions of the local tensors that these pieces make up."""
     found: dict[str, Dims] = {}

@@ -228,6 +228,27 @@ L40S = replace(
     host_gb_per_s=20.0,
     lacks=("grouped_experts",),
 )
+# The 24 GB cards. TFLOP/s are those of dense 16-bit products that accumulate in 32 bits.
+_SMALL_CARDS = {
+    name: replace(
+        L40S,
+        name=name,
+        memory_gib=gib,
+        host_memory_gib=host,
+        tflops=tflops,
+        memory_gb_per_s=speed,
+        link_gb_per_s=12.0,
+        portable_attention_share=1.0,
+    )
+    for name, gib, host, tflops, speed in [
+        ("rtx3090", 23.5, 120.0, 71.0, 936.0),
+        ("rtx4090", 23.5, 120.0, 165.2, 1008.0),
+        ("a5000", 23.5, 120.0, 111.1, 768.0),
+        ("a10", 22.0, 180.0, 125.0, 600.0),
+        ("a10g", 22.0, 180.0, 70.0, 600.0),
+        ("l4", 22.0, 180.0, 121.0, 300.0),
+    ]
+}
 GPUS = {
     "a100": A100,
     "a100-80gb": A100,
@@ -236,12 +257,13 @@ GPUS = {
     "h200": H200,
     "b200": B200,
     "l40s": L40S,
+    **_SMALL_CARDS,
 }
 
 
 def named_hardware(name: str) -> Hardware:
     """A shipped profile. `cpu` has the cores and memory of this host."""
-    key = str(name).lower()
+    key = re.sub(r"^(rtx[ _-]?)?(?=[34]090$)", "rtx", str(name).lower())
     if key == "cpu":
         process = psutil.Process()
         cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
@@ -254,6 +276,8 @@ def named_hardware(name: str) -> Hardware:
 def recognise_gpu(gpu: str) -> Hardware | None:
     """The profile for a name that Ray or NVML reports, such as `A100-40G` or `NVIDIA H100 80GB HBM3`."""
     text = gpu.lower()
+    if small := re.search(r"(?<![0-9])([34]090)(?![0-9])|(?<![a-z0-9])(a5000|a10g?|l4)(?![a-z0-9])", text):
+        return named_hardware(small[1] or small[2])
     found = re.search(r"(?:([ah])[ _-]?[18]00|(h200|b200)|(l40s))(?![0-9])", text)
     if found is None:
         return None

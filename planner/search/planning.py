@@ -8,7 +8,7 @@ from typing import Any
 from ..dataflow.graph import Dataflow
 from ..dataflow.lengths import longest_lengths
 from ..dataflow.streaming import CHUNKS, can_gain, streamed_calls
-from ..errors import PlanError, unknown_name_error
+from ..errors import NoFitError, PlanError, unknown_name_error
 from ..estimator.estimate import estimate
 from ..estimator.machine import BUILTIN, EngineTraits
 from ..estimator.samples import sample_bytes
@@ -62,7 +62,7 @@ def make_plan(
     plan = min(plans, key=plan_merit)
     if not plan.fits:
         what = f"{how} plan" if how in ("symmetric", "colocated") else "plan"
-        raise PlanError(refusal(search, plan, what, bool(pins)))
+        raise NoFitError(refusal(search, plan, what, bool(pins)))
     if (on_policy := flow.on_policy()) != flow:
         colocated = ClusterSearch(on_policy, cluster, seed, dtype_bytes, engine).colocated()
     return replace(

@@ -1,11 +1,14 @@
 """Why no plan fits, and what would."""
 
 from dataclasses import replace
+from functools import partial
 
+from ..dataflow.graph import Dataflow
 from ..hardware.cluster import Cluster
 from ..plan import Plan
 from .cluster_search import ClusterSearch
 from .mcmc import leanest_state
+from .remedies import remedies
 from .symmetric import symmetric_state
 
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
@@ -29,10 +32,15 @@ def refusal(search: ClusterSearch, nearest: Plan, what: str, pinned: bool) -> st
     lines += [f"  {size:9.2f} GiB  {name}" for name, size in items]
 
     smallest = _smallest_cluster(search, include_own=pinned or what != "plan")
+    if smallest != cluster and (
+        changes := list(remedies(search.flow, lambda flow: _fits(search, flow, cluster)))
+    ):
+        lines += [
+            f"{'A searched plan' if pinned else 'It'} would fit this cluster with any one of these:",
+            *(f"  {each}" for each in changes),
+        ]
     if smallest is None:
-        lines.append(
-            f"No cluster of up to {LARGEST_NODES} such nodes fits. Shorten the sequences, or use LoRA."
-        )
+        lines.append(f"No cluster of up to {LARGEST_NODES} such nodes fits the job as it is.")
     elif smallest == cluster:
         lines.append("A searched plan fits this cluster: use `plan: search`, or pin less.")
     else:
@@ -44,19 +52,21 @@ def refusal(search: ClusterSearch, nearest: Plan, what: str, pinned: bool) -> st
     return "\n".join(lines)
 
 
+def _fits(search: ClusterSearch, flow: Dataflow, cluster: Cluster) -> bool:
+    other = ClusterSearch(flow, cluster, search.seed, search.dtype_bytes, search.engine)
+    if cluster.size <= 4:
+        return other.best({}).fits
+    # On many devices a whole search is slow, so only the plans that it would start from are tried.
+    scorer = other.scorer(cluster.size)
+    lean = scorer.full_score(leanest_state(scorer, cluster.size))
+    return not lean.overflow or not symmetric_state(scorer, cluster.size)[1].overflow
+
+
 def _smallest_cluster(search: ClusterSearch, include_own: bool) -> Cluster | None:
     """Fills a lone node up to 8 GPUs, then doubles the nodes and bisects."""
     own = search.cluster
 
-    def fits(cluster: Cluster) -> bool:
-        other = ClusterSearch(search.flow, cluster, search.seed, search.dtype_bytes, search.engine)
-        if cluster.size <= 4:
-            return other.best({}).fits
-        # On many devices a whole search is slow, so only the plans that it would start from are tried.
-        scorer = other.scorer(cluster.size)
-        lean = scorer.full_score(leanest_state(scorer, cluster.size))
-        return not lean.overflow or not symmetric_state(scorer, cluster.size)[1].overflow
-
+    fits = partial(_fits, search, search.flow)
     if include_own and search.best({}).fits:
         return own
     width = max(own.devices_per_node, 8 if own.nodes == 1 and own.hardware.kind == "gpu" else 1)

@@ -1,10 +1,11 @@
 """Direct preference optimisation (arXiv 2305.18290)."""
 
 from functools import partial
+from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from ..blocks import algorithm
+from ..blocks import algorithm, sample_mean
 from ..engines.messages import Outputs
 from ..graph.builder import Graph
 from ..settings import Model
@@ -15,7 +16,12 @@ TIE = 1e-4  # a smaller margin is rounding between the two models' passes, as at
 
 @algorithm
 def dpo(
-    actor: Model, ref: Model | None = None, *, beta: PositiveFloat = 0.1, minibatches: PositiveInt = 1
+    actor: Model,
+    ref: Model | None = None,
+    *,
+    beta: PositiveFloat = 0.1,
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid",
+    minibatches: PositiveInt = 1,
 ) -> Graph:
     """DPO on pairs of a chosen and a rejected response.
 
@@ -25,13 +31,19 @@ def dpo(
     graph = Graph()
     policy = graph.model("actor", actor)
     ref_logprobs = graph.reference(policy, ref).infer(graph.pairs)
-    loss = partial(dpo_loss, beta=beta)
+    loss = partial(dpo_loss, beta=beta, loss_type=loss_type)
     policy.train(loss, graph.pairs, unit="group", minibatches=minibatches, ref=ref_logprobs)
     return graph
 
 
-def dpo_loss(outputs: Outputs, ref: Tensor, beta: float) -> tuple[Tensor, dict[str, Tensor]]:
+def dpo_loss(
+    outputs: Outputs, ref: Tensor, beta: float, loss_type: str = "sigmoid"
+) -> tuple[Tensor, dict[str, Tensor]]:
     assert outputs.logprobs is not None
     chosen, rejected = (beta * (outputs.logprobs - ref).sum(1)).view(-1, 2).T
     margin = chosen - rejected
-    return -torch.nn.functional.logsigmoid(margin), {"margin": margin, "accuracy": (margin > TIE).float()}
+    metrics = {"margin": margin, "accuracy": (margin > TIE).float()}
+    if loss_type == "ipo":  # on means over tokens, as its authors ran it
+        chosen, rejected = sample_mean(outputs.logprobs - ref, outputs.mask).view(-1, 2).T
+        return (chosen - rejected - 1 / (2 * beta)) ** 2, metrics
+    return -torch.nn.functional.logsigmoid(margin), metrics

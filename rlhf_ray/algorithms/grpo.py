@@ -1,28 +1,28 @@
-"""GRPO (arXiv 2402.03300): a response's advantage is its reward against the others of its prompt.
-
-Dr. GRPO is `normalize_std: false, reduction: constant`. DAPO's loss is `clip_high: 0.28, reduction: token`.
-RLOO is `baseline: leave_one_out, normalize_std: false, reduction: constant`. GSPO is `ratio: sequence,
-reduction: sample`.
-"""
+"""GRPO (arXiv 2402.03300): a response's advantage is its reward against the others of its prompt."""
 
 from functools import partial
+from typing import Annotated
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..blocks import (
     Baseline,
+    KlEstimator,
     PolicyLoss,
     RatioLevel,
     Reduction,
+    Surrogate,
     algorithm,
     group_advantages,
     importance_cap_for,
     log_kl,
+    overlong_penalty,
     train_policy,
 )
 from ..errors import JobError
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
+from ..util.lazy import Tensor
 
 
 @algorithm
@@ -33,18 +33,30 @@ def grpo(
     ref: Model | None = None,
     *,
     kl_coef: NonNegativeFloat = 0.0,
+    kl_estimator: KlEstimator = "k3",
     baseline: Baseline = "mean",
     normalize_std: bool = True,
     reduction: Reduction = "token",
     ratio: RatioLevel = "token",
+    surrogate: Surrogate = "ppo",
     clip: PositiveFloat = 0.2,
     clip_high: PositiveFloat | None = None,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    sapo_tau: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05),
+    entropy_coef: float = 0.0,
     importance_cap: PositiveFloat | None = None,
+    importance_floor: NonNegativeFloat | None = None,
+    importance_level: RatioLevel = "token",
+    dynamic_sampling: bool = False,
+    max_sampling_batches: Annotated[int, Field(ge=1, le=1000)] = 10,
+    overlong_scale: NonNegativeFloat = 0.0,
+    overlong_tokens: PositiveInt | None = None,
+    mask_truncated: bool = False,
     minibatches: PositiveInt = 1,
     update_epochs: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:
-    """GRPO, and by its options Dr. GRPO, DAPO's loss, RLOO and GSPO.
+    """GRPO, and by its options the variants in `variants.py`, CISPO and SAPO.
 
     Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
     It returns the graph of one step, and raises JobError for a wrong argument.
@@ -53,21 +65,52 @@ def grpo(
         generation = generation.but(samples_per_prompt=8)
     if generation.samples_per_prompt < 2:
         raise JobError("generation.samples_per_prompt is 1, but grpo compares a group: set it to 2 or more.")
-    graph = Graph()
+    graph, most = Graph(), generation.max_new_tokens
     policy = graph.model("actor", actor)
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
     reward = graph.reward(rollout, rewards)
+    if dynamic_sampling:
+        graph.replace_tied_groups(reward, max_batches=max_sampling_batches)
+    if overlong_tokens and (not overlong_scale or overlong_tokens > most):
+        raise JobError(
+            "algorithm.overlong_tokens needs an overlong_scale above 0, and at most max_new_tokens."
+        )
+    if overlong_scale:
+        shape = partial(penalised, most, overlong_tokens or max(1, most // 5), overlong_scale)
+        reward, penalty = graph.map(shape, reward, rollout.mask, outputs=2, scope="group")
+        graph.log("overlong_penalty", penalty)
     compare = partial(group_advantages, baseline=baseline, normalize_std=normalize_std)
     advantages, tied = graph.map(compare, reward, outputs=2, scope="group")
     graph.log("tied_groups", tied)
 
+    extra = {} if kl_coef or entropy_coef else {"needed": advantages}  # an advantage of 0 gives no gradient
     if kl_coef:
-        extra = {"ref": graph.reference(policy, ref).infer(rollout)}
+        extra["ref"] = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, extra["ref"])
-    else:
-        extra = {"needed": advantages}  # an advantage of 0 gives no gradient
-    cap = importance_cap_for(importance_cap, max_staleness, generation)
-    loss = PolicyLoss(clip, clip_high, ratio, reduction, generation.max_new_tokens, kl_coef, cap)
-    train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
+    loss = PolicyLoss(
+        clip=clip,
+        clip_high=clip_high,
+        ratio=ratio,
+        reduction=reduction,
+        max_tokens=most,
+        kl_coef=kl_coef,
+        importance_cap=importance_cap_for(importance_cap, max_staleness, generation),
+        importance_floor=importance_floor,
+        importance_level=importance_level,
+        kl_estimator=kl_estimator,
+        surrogate=surrogate,
+        dual_clip=dual_clip,
+        sapo_tau=sapo_tau,
+        entropy_coef=entropy_coef,
+    )
+    trained = rollout.without(rollout.truncated) if mask_truncated else rollout
+    train_policy(trained, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
     return graph
+
+
+def penalised(
+    max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    penalty = overlong_penalty(mask.sum(1), max_tokens, buffer_tokens, scale)
+    return reward + penalty, penalty

@@ -10,7 +10,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
+from ..blocks import KlEstimator, PolicyLoss, RatioLevel, algorithm, importance_cap_for, log_kl, train_policy
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
 from .ppo_critic import GaeAdvantages, KlShapedRewards, value_loss
@@ -30,6 +30,7 @@ def ppo(
     ref: Model | None = None,
     *,
     kl_coef: NonNegativeFloat = 0.05,
+    kl_estimator: KlEstimator = "k1",
     kl_target: PositiveFloat | None = None,
     kl_horizon: PositiveInt = 10_000,
     reward_scale: float = 1.0,
@@ -41,9 +42,13 @@ def ppo(
     normalize_values: bool = True,
     clip: PositiveFloat = 0.2,
     clip_high: PositiveFloat | None = None,
+    dual_clip: Annotated[float, Field(gt=1)] | None = None,
+    entropy_coef: float = 0.0,
     value_clip: PositiveFloat = 0.2,
     max_ratio: PositiveFloat | None = 5.0,
     importance_cap: PositiveFloat | None = None,
+    importance_floor: NonNegativeFloat | None = None,
+    importance_level: RatioLevel = "token",
     minibatches: PositiveInt = 1,
     update_epochs: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
@@ -65,7 +70,7 @@ def ppo(
         ref_logprobs = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, ref_logprobs)
 
-    shape = KlShapedRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon)
+    shape = KlShapedRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon, kl_estimator)
     inputs = (reward, rollout.logprobs, ref_logprobs, rollout.mask)
     token_rewards, valid = graph.map(
         shape, *inputs, outputs=2, scope="batch", state={"kl_coef": kl_coef}, name=KL_STATE
@@ -83,7 +88,13 @@ def ppo(
     )
 
     loss = PolicyLoss(
-        clip, clip_high, importance_cap=importance_cap_for(importance_cap, max_staleness, generation)
+        clip,
+        clip_high,
+        importance_cap=importance_cap_for(importance_cap, max_staleness, generation),
+        importance_floor=importance_floor,
+        importance_level=importance_level,
+        dual_clip=dual_clip,
+        entropy_coef=entropy_coef,
     )
     skip = None if max_ratio is None else partial(ratio_exploded, max_ratio)
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, skip=skip)

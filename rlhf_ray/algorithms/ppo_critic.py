@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..blocks import clipped_value_loss, gae, kl_estimate, whiten
+from ..blocks import KlEstimator, clipped_value_loss, gae, kl_estimate, whiten
 from ..engines.messages import Outputs
 from ..util.lazy import Tensor, torch
 
@@ -18,6 +18,7 @@ class KlShapedRewards:
     clip: float | None
     kl_target: float | None
     kl_horizon: int
+    kl_estimator: KlEstimator = "k1"
 
     def __call__(
         self, reward: Tensor, logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, state: dict
@@ -26,7 +27,7 @@ class KlShapedRewards:
 
         Also returns the mask without the samples whose reward is missing.
         """
-        kl = kl_estimate(logprobs, ref_logprobs, "k1") * mask
+        kl = kl_estimate(logprobs, ref_logprobs, self.kl_estimator) * mask
         score = (reward.nan_to_num() - self.bias) * self.scale
         if self.clip is not None:
             score = score.clamp(-self.clip, self.clip)

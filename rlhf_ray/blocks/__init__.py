@@ -3,10 +3,19 @@
 Per-token tensors are [samples, tokens]. Column j is a sample's j-th response token, and `mask` is False in the padding.
 """
 
-from .advantages import Baseline, gae, group_advantages, whiten
-from .arguments import algorithm
+from .advantages import Baseline, gae, group_advantages, overlong_penalty, whiten
+from .arguments import algorithm, with_defaults
 from .kl import KlEstimator, kl_estimate, log_kl
-from .losses import PolicyLoss, RatioLevel, Reduction, clipped_policy_loss, clipped_value_loss, sample_mean
+from .losses import (
+    RatioLevel,
+    cispo_loss,
+    clipped_policy_loss,
+    clipped_value_loss,
+    importance_weights,
+    sample_mean,
+    sapo_loss,
+)
+from .policy_loss import PolicyLoss, Reduction, Surrogate
 from .policy_update import importance_cap_for, train_policy
 
 __all__ = [
@@ -15,15 +24,21 @@ __all__ = [
     "PolicyLoss",
     "RatioLevel",
     "Reduction",
+    "Surrogate",
     "algorithm",
+    "cispo_loss",
     "clipped_policy_loss",
     "clipped_value_loss",
     "gae",
     "group_advantages",
     "importance_cap_for",
+    "importance_weights",
     "kl_estimate",
     "log_kl",
+    "overlong_penalty",
     "sample_mean",
+    "sapo_loss",
     "train_policy",
     "whiten",
+    "with_defaults",
 ]

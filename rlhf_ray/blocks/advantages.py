@@ -31,6 +31,21 @@ def group_advantages(
     return advantages.nan_to_num(), False
 
 
+def overlong_penalty(lengths: Tensor, max_tokens: int, buffer_tokens: int, scale: float = 1.0) -> Tensor:
+    """DAPO's soft limit on length (arXiv 2503.14476), to add to the rewards.
+
+    Args:
+        lengths: [samples], in tokens.
+        max_tokens: The length at which the penalty is whole.
+        buffer_tokens: It grows from 0 over this many tokens before that.
+        scale: The whole penalty.
+
+    Returns:
+        [samples], from -`scale` to 0.
+    """
+    return -scale * ((lengths - (max_tokens - buffer_tokens)) / buffer_tokens).clamp(min=0)
+
+
 def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float = 1.0, lam: float = 1.0) -> Tensor:
     """Generalised advantage estimates (arXiv 1506.02438). The episode ends with the response, cut short or not.
 

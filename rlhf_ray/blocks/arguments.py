@@ -50,6 +50,32 @@ def algorithm(build: Callable[..., Graph]) -> Callable[..., Graph]:
     return checked
 
 
+def with_defaults(build: Callable[..., Graph], name: str, doc: str, **defaults: Any) -> Callable[..., Graph]:
+    """Makes a named variant of an algorithm.
+
+    Args:
+        build: The algorithm.
+        name: The variant's name.
+        doc: Its docstring.
+        **defaults: For some of the algorithm's options.
+
+    Returns:
+        An algorithm with the same parameters.
+    """
+
+    @functools.wraps(build)
+    def variant(*positional: Any, **named: Any) -> Graph:
+        return build(*positional, **defaults | named)
+
+    signature = inspect.signature(build)
+    parameters = [
+        each.replace(default=defaults.get(each.name, each.default)) for each in signature.parameters.values()
+    ]
+    variant.__name__, variant.__doc__ = name, doc
+    variant.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return variant
+
+
 def model_roles(build: Callable[..., Graph]) -> list[str]:
     """The parameters that come from `models`: those of the type Model, or with a usual role's name."""
     hints = get_type_hints(build)

@@ -1,14 +1,12 @@
 """Losses of a policy and of a critic. Each gives its terms, and leaves their mean to `train`."""
 
-from dataclasses import dataclass
 from typing import Literal
 
-from ..engines.messages import LossUnit, Outputs
 from ..util.lazy import Tensor, torch
-from .kl import kl_estimate
 
-Reduction = Literal["token", "sample", "constant"]
 RatioLevel = Literal["token", "sequence"]
+
+MAX_LOG_RATIO = 20.0  # beyond which a ratio is not taken further, so that it stays finite
 
 
 def sample_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -17,7 +15,11 @@ def sample_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def clipped_policy_loss(
-    ratio: Tensor, advantages: Tensor, clip: float = 0.2, clip_high: float | None = None
+    ratio: Tensor,
+    advantages: Tensor,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    dual_clip: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """PPO's clipped surrogate (arXiv 1707.06347), as a loss.
 
@@ -26,17 +28,77 @@ def clipped_policy_loss(
         advantages: [samples, tokens], or [samples] for one that all of a sample's tokens share.
         clip: The ratio earns nothing beyond 1 - clip and 1 + clip.
         clip_high: Takes the place of `clip` in the upper bound.
+        dual_clip: Where the advantage is negative, a ratio above this costs no more (arXiv 1912.09729).
 
     Returns:
         The loss [samples, tokens], and where it was clipped, as bool [samples, tokens].
     """
-    if advantages.ndim == 1:
-        advantages = advantages[:, None]
+    advantages = _by_token(advantages)
     upper = 1 + (clip if clip_high is None else clip_high)
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - clip, upper)
     is_clipped = clipped > unclipped
-    return torch.where(is_clipped, clipped, unclipped), is_clipped
+    loss = torch.where(is_clipped, clipped, unclipped)
+    if dual_clip is None:
+        return loss, is_clipped
+    is_excessive = (advantages < 0) & (ratio > dual_clip)
+    return torch.where(is_excessive, -advantages * dual_clip, loss), is_clipped | is_excessive
+
+
+def cispo_loss(
+    logprobs: Tensor, ratio: Tensor, advantages: Tensor, clip: float = 0.2, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """CISPO (arXiv 2506.13585): the clipped ratio only weights a token, so none loses its gradient.
+
+    Args:
+        logprobs: [samples, tokens], under the policy.
+        ratio: As in `clipped_policy_loss`, and so are the others.
+        advantages: [samples, tokens] or [samples].
+        clip: The weight stays within 1 - clip and 1 + clip.
+        clip_high: Takes the place of `clip` in the upper bound.
+
+    Returns:
+        The loss [samples, tokens], and where the weight was clipped.
+    """
+    weight = ratio.detach().clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    return -weight * _by_token(advantages) * logprobs, weight != ratio
+
+
+def sapo_loss(ratio: Tensor, advantages: Tensor, tau: tuple[float, float] = (1.0, 1.05)) -> Tensor:
+    """SAPO (arXiv 2511.20347): a sigmoid of the ratio takes the place of the clip.
+
+    Args:
+        ratio: [samples, tokens].
+        advantages: [samples, tokens] or [samples].
+        tau: How steep the sigmoid is where the advantage is positive, and where it is negative.
+
+    Returns:
+        The loss [samples, tokens].
+    """
+    advantages = _by_token(advantages)
+    steepness = torch.where(advantages > 0, *tau)
+    return -advantages * torch.sigmoid(steepness * (ratio - 1)) * 4 / steepness
+
+
+def importance_weights(
+    log_ratio: Tensor, mask: Tensor, cap: float, floor: float | None = None, level: RatioLevel = "token"
+) -> Tensor:
+    """Corrects for tokens that another distribution drew than the one that is trained.
+
+    Args:
+        log_ratio: [samples, tokens], the trainer's log-probs less the sampler's.
+        mask: bool [samples, tokens].
+        cap: A larger weight becomes this.
+        floor: If given, a weight below it or above `cap` becomes 0 instead.
+        level: With "sequence", each token weighs the product of its sample's ratios.
+
+    Returns:
+        The weights [samples, tokens], without a gradient.
+    """
+    if level == "sequence":
+        log_ratio = (log_ratio * mask).sum(1, keepdim=True).expand_as(mask)
+    weights = log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    return weights.clamp(max=cap) if floor is None else weights * ((weights >= floor) & (weights <= cap))
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float = 0.2) -> Tensor:
@@ -55,69 +117,5 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 
 
-@dataclass(frozen=True)
-class PolicyLoss:
-    """The whole loss of PPO, GRPO and ReMax, to pass to `train_policy`.
-
-    Attributes:
-        clip: As in `clipped_policy_loss`.
-        clip_high: As in `clipped_policy_loss`.
-        ratio: "sequence" gives all of a sample's tokens the geometric mean of their ratios, as in GSPO.
-        reduction: "token" is the mean over all tokens, and "sample" the mean of each sample's mean. "constant"
-            divides each sample's sum by `max_tokens`.
-        max_tokens: For the reduction "constant".
-        kl_coef: The weight of the k3 estimate, where the loss is given `ref`.
-        importance_cap: If set, a token weighs the old policy's probability over the sampler's, up to this.
-    """
-
-    clip: float = 0.2
-    clip_high: float | None = None
-    ratio: RatioLevel = "token"
-    reduction: Reduction = "token"
-    max_tokens: int = 1
-    kl_coef: float = 0.0
-    importance_cap: float | None = None
-
-    @property
-    def unit(self) -> LossUnit:
-        """What it gives a term for."""
-        return "token" if self.reduction == "token" else "sample"
-
-    def __call__(
-        self,
-        outputs: Outputs,
-        advantages: Tensor,
-        sampled: Tensor,
-        old: Tensor | None = None,
-        ref: Tensor | None = None,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss of a micro-batch.
-
-        Args:
-            outputs: The policy's.
-            advantages: [samples] or [samples, tokens].
-            sampled: [samples, tokens], the sampler's log-probs.
-            old: [samples, tokens], the log-probs that the ratio is clipped around. By default, the present ones.
-            ref: [samples, tokens], the reference model's log-probs.
-
-        Returns:
-            One term for each `unit`, and the metrics `entropy`, `ratio` and `clip_fraction`.
-        """
-        logprobs, mask = outputs.logprobs, outputs.mask
-        assert logprobs is not None and outputs.entropy is not None
-        old = logprobs.detach() if old is None else old
-        log_ratio = logprobs - old
-        if self.ratio == "sequence":
-            log_ratio = sample_mean(log_ratio, mask)[:, None].expand_as(logprobs)
-        ratio = log_ratio.exp()
-        loss, is_clipped = clipped_policy_loss(ratio, advantages, self.clip, self.clip_high)
-        if self.importance_cap is not None:
-            loss = loss * (old - sampled).exp().clamp(max=self.importance_cap)
-        if ref is not None:
-            loss = loss + self.kl_coef * kl_estimate(logprobs, ref)
-        metrics = {"entropy": outputs.entropy, "ratio": ratio, "clip_fraction": is_clipped.float()}
-        if self.reduction == "token":
-            return loss, metrics
-        if self.reduction == "sample":
-            return sample_mean(loss, mask), metrics
-        return (loss * mask).sum(1) / self.max_tokens, metrics
+def _by_token(advantages: Tensor) -> Tensor:
+    return advantages[:, None] if advantages.ndim == 1 else advantages

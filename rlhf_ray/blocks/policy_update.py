@@ -5,7 +5,7 @@ from typing import Any
 from ..graph.builder import Rollout
 from ..graph.nodes import Value
 from ..settings import Generation
-from .losses import PolicyLoss
+from .policy_loss import PolicyLoss
 
 STALE_IMPORTANCE_CAP = 2.0
 
@@ -46,6 +46,7 @@ def train_policy(
     Raises:
         JobError: The model is frozen, or has a train call already.
     """
+    rollout.model.graph.keep("advantage", advantages)
     if minibatches * epochs > 1:
         options["old"] = rollout.logprobs if loss.importance_cap is None else rollout.model.infer(rollout)
     rollout.model.train(

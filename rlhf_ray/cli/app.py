@@ -3,6 +3,8 @@
 import typer
 
 from .check import check
+from .evaluate import evaluate
+from .export import export
 from .plan import plan
 from .profile import profile
 from .report import report
@@ -16,5 +18,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (train, plan, check, profile, report, serve):
+for command in (train, plan, check, profile, export, report, serve):
     app.command()(command)
+app.command("eval")(evaluate)

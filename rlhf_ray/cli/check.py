@@ -1,13 +1,23 @@
 """`rlhf-ray check`."""
 
+from typing import Annotated
+
+import typer
+
 from .arguments import JobFile, Overrides
 
 
-def check(job_file: JobFile, overrides: Overrides = None) -> None:
+def check(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    response: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Score this response, with the reward models too.")
+    ] = None,
+) -> None:
     """Read all the data, try the function and URL rewards, and show one example with its trained tokens marked."""
     from rich.console import Console
 
     from ..jobfile import load_job
     from ..launch.check_job import check_job
 
-    check_job(load_job(job_file, overrides or []), Console())
+    check_job(load_job(job_file, overrides or []), Console(), response)

@@ -32,6 +32,8 @@ def plan(
     ] = False,
 ) -> None:
     """Search for the fastest plan that fits, and explain it. Needs no Ray, GPU or weights."""
+    from planner.explain.figures import plan_figures
+
     from ..jobfile import load_job
 
     job = load_job(job_file, overrides or [])
@@ -51,7 +53,11 @@ def plan(
 
         rehearse_and_print(setup, found, as_json)
     elif as_json:
-        print(json.dumps(found.to_dict(), indent=1))
+        print(
+            json.dumps(
+                found.to_dict() | plan_figures(found, setup.dataflow, setup.known_steps).to_dict(), indent=1
+            )
+        )
     else:
         _print_plan(job_file, overrides or [], job, setup, found)
 
@@ -86,7 +92,7 @@ def _write_files(found: "Plan", setup: "ExperimentSetup", out: Path | None, html
                 plan_page,  # Jinja is slow to import, and most plans are not drawn
             )
 
-            html.write_text(plan_page(found, setup.dataflow), encoding="utf-8")
+            html.write_text(plan_page(found, setup.dataflow, setup.known_steps), encoding="utf-8")
     except OSError as error:
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
 
@@ -98,6 +104,6 @@ def _print_plan(
 
     from .plan_options import option_seconds
 
-    Console().print(explain(found, setup.dataflow))
+    Console().print(explain(found, setup.dataflow, setup.known_steps))
     if job.plan == "search" and (options := list(option_seconds(job_file, overrides, job, setup, found))):
         Console().print(explain_options(found, options))

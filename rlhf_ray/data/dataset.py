@@ -2,8 +2,11 @@
 
 import hashlib
 import pickle
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,7 @@ class Dataset:
     notices: tuple[str, ...]  # what a user should know of how its rows were read
     tolerated: str  # the rows that only `lenient` has let through, if any
     as_first_release: bool  # whether the first release surely made the same tokens and columns of it
+    source_sizes: tuple[int, ...]  # the examples of each source, which lie one after the other
     _records: RecordStore = field(repr=False)
 
     def __len__(self) -> int:
@@ -80,13 +84,28 @@ def load_dataset(
     """
     encoder = ExampleEncoder(tokenizer, kind == "pairs", options.chat_template_kwargs)
     parser, builder = RowParser(kind, options), _Builder(kind, options, encoder, tokenizer)
-    for batch in _batches(read_rows(source, parser.header_names, held_out), parser, encoder, builder.invalid):
+    rows = _limited(source, parser.header_names, held_out, options.max_rows, builder.source_starts)
+    for batch in _batches(rows, parser, encoder, builder.invalid):
         encoded = iter(encoder.encode([marked for item in batch for marked in item.marked]) if batch else [])
         for item in batch:
             builder.add(item, tuple(next(encoded) for _ in item.marked))
         if builder.gives_up:
             break
     return builder.finish(str(source) if isinstance(source, str | Path) else "The data")
+
+
+def _limited(
+    source: Source, header_names: set[str], held_out: bool, most: int | None, starts: list[int]
+) -> Rows:
+    """Notes in `starts` the number of each source's first row. Rows that are given as dicts are one source."""
+    listed = not isinstance(source, str | Path) and all(isinstance(item, str | Path) for item in source)
+    sources: list[Any] = [[item] for item in source] if listed else [source]  # type: ignore[union-attr]
+    count = 0
+    for rows in [read_rows(each, header_names, held_out) for each in sources]:
+        starts.append(count)
+        for row in islice(rows, most):
+            count += 1
+            yield row
 
 
 @dataclass(frozen=True)
@@ -129,6 +148,8 @@ class _Builder:
         self._template = str(tokenizer.chat_template)
         self._records, self._hash = RecordStore(), hashlib.sha256()
         self._columns: dict[str, None] = {}
+        self.source_starts: list[int] = []
+        self._source_sizes: Counter[int] = Counter()
         self._dropped = self._truncated = self._sequences = 0
         self._prompt_sum = self._trained_sum = self._prompt_max = self._trained_max = self._total_max = 0
         self._common: np.ndarray | None = None
@@ -171,6 +192,7 @@ class _Builder:
             f"{self._lossy} that a new run would refuse, such as {self._lossy.first}"
             * bool(self._lossy.count),
             self._as_first_release and not self.invalid.count,
+            tuple(self._source_sizes[source] for source in range(len(self.source_starts))),
             self._records,
         )
 
@@ -296,6 +318,7 @@ class _Builder:
         if len(record) > MAX_ROW_SIZE:
             raise BrokenRow(TOO_LARGE)
         self._records.append(record)
+        self._source_sizes[bisect_right(self.source_starts, item.row) - 1] += 1
         self._columns.update(dict.fromkeys(columns))
         for ids, mask in packed:
             self._hash.update(len(mask).to_bytes(8, "little") + ids + mask)

@@ -37,6 +37,7 @@ class DataOptions:
     lenient: bool = (
         False  # for a run that began before rows were checked for what they lose: only tell of that
     )
+    max_rows: int | None = None  # of each source
     episodes: bool = False  # whether examples keep their `source` and `template_kwargs`
     tools: Sequence[Mapping[str, Any]] = ()  # the job's schemas, which take the place of a row's
     chat_implied: bool = False  # a plain prompt becomes a message, but rewards get it as it was
@@ -77,3 +78,9 @@ class Example:
     source: Row = field(default_factory=dict)  # for episodes: the whole row, as its file has it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for episodes
     plain_prompt: str = ""  # for episodes: the row's, if only they have made it a message
+
+    @property
+    def data_source(self) -> str | None:
+        """Its column of that name, as verl's data has it."""
+        found = self.columns.get("data_source")
+        return None if found is None else str(found)

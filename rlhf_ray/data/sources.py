@@ -4,7 +4,8 @@ import difflib
 import glob
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ def resolve_source(source: str, folder: Path) -> str:
 
 def read_rows(source: Source, header_names: Collection[str], held_out: bool) -> Rows:
     """Every row with its place. A line with one of `header_names` is the header of a CSV file."""
-    parts: list[Rows] = []
+    parts: list[Iterable] = []
     for number, item in enumerate([source] if isinstance(source, str | Path) else source, 1):
         # All names are looked up before any file is read, so that a typo in the last is reported at once.
         if isinstance(item, str) and _is_hub_name(item, Path()):
@@ -36,17 +37,10 @@ def read_rows(source: Source, header_names: Collection[str], held_out: bool) -> 
             parts += [read_file(file, header_names) for file in _find_files(str(item), held_out)]
         elif isinstance(item, Mapping):
             check_nesting(row := {str(key): value for key, value in item.items()}, f"row {number}")
-            yield from _drain(parts)
-            yield f"row {number}", row
+            parts.append([(f"row {number}", row)])
         else:
             raise JobError(f"Item {number} of the data is a {type(item).__name__}; give a path or a dict.")
-    yield from _drain(parts)
-
-
-def _drain(parts: list[Rows]) -> Rows:
-    for part in parts:
-        yield from part
-    parts.clear()
+    return chain.from_iterable(parts)
 
 
 def _is_hub_name(source: str, folder: Path) -> bool:

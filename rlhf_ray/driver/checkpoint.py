@@ -10,34 +10,34 @@ Version 1 is version 2 without partial rollouts.
 
 import json
 import logging
-import zlib
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from planner.geometry import shards
-
 from ..errors import JobError, RunError
 from ..graph.columns import from_tables, to_table
-from ..graph.nodes import BATCH, GenerateNode, MapNode
+from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode
 from ..util.files import atomic_folder
 from ..worker import state_files
 from .backlog import Backlog
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
 from .drafts import Drafts, shifted
+from .manifest import (
+    VERSION,
+    DamagedCheckpointError,
+    ForkChanges,
+    manifest_checksum,
+    read_manifest,
+    trained_tensors,
+)
 from .record import CarriedRows, StepRecord
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
 _BACKLOG_KEYS = ("next_row", "longest", "reserve")
-
-
-class DamagedCheckpointError(JobError):
-    """A file of it is missing or changed. An earlier checkpoint may still serve."""
 
 
 def save_checkpoint(
@@ -53,7 +53,13 @@ def save_checkpoint(
         models = {}
         for role, home in deployed.deployment.homes.items():
             saving = pool.run(f"saving {role}", lambda _, w: w.save.remote(role, str(folder)), home.devices)  # noqa: B023
-            models[role] = {"tensors": _tensors(deployed, role), "files": list(saving.values())}
+            spec = resolved.specs[role]
+            models[role] = {"tensors": trained_tensors(spec.shape), "files": list(saving.values())}
+            models[role] |= {
+                "head": spec.head,
+                "stop_ids": resolved.stop_ids(role),
+                "dtype": deployed.deployment.dtype,
+            }
             if unseen := [file["name"] for file in saving.values() if not (folder / file["name"]).exists()]:
                 raise RunError(
                     f"A worker wrote {unseen[0]} to {folder}, but it is not there. Use a shared folder."
@@ -73,7 +79,11 @@ def save_checkpoint(
                         "position": record.position,
                         "rows": len(record.examples),
                         "files": files,
-                        "metrics": {name: record.metrics.get(name, {}) for name in files},
+                        "metrics": {name: record.metrics.get(name, {}) for name in (*files, GROUP_FILTER)},
+                        "positions": record.positions,
+                        "states": {name: record.states.get(name) for name in (BATCH, GROUP_FILTER)}
+                        if record.positions
+                        else {},
                     }
                 )
         manifest = {
@@ -87,7 +97,7 @@ def save_checkpoint(
             and _save_carried(folder, carried, dispatcher.rollouts.sizes(carried.drafts.node)),
         }
         try:
-            manifest["crc32"] = _checksum(json.loads(json.dumps(manifest)))
+            manifest["crc32"] = manifest_checksum(json.loads(json.dumps(manifest)))
         except TypeError as error:
             raise RunError(f"A map's state must be plain JSON to be saved: {error}.") from None
         (folder / "manifest.json").write_text(json.dumps(manifest, indent=1), encoding="utf-8")
@@ -95,12 +105,14 @@ def save_checkpoint(
 
 
 def restore_checkpoint(
-    path: Path, deployed: DeployedModels, dispatcher: Dispatcher
+    path: Path, deployed: DeployedModels, dispatcher: Dispatcher, changes: ForkChanges | None = None
 ) -> tuple[int, dict[str, Any], dict[str, int]]:
     """Loads the workers and `dispatcher`. Returns the step, its states, and how far each call had run ahead."""
     manifest, pool, homes = read_manifest(path), deployed.pool, deployed.deployment.homes
+    if changes:
+        manifest = changes.applied_to(manifest)
     if {role: model["tensors"] for role, model in manifest["models"].items()} != {
-        role: _tensors(deployed, role) for role in homes
+        role: trained_tensors(deployed.deployment.specs[role].shape) for role in homes
     }:
         raise JobError(f"The checkpoint {path} holds other models than this job trains ({', '.join(homes)}).")
     files = [file for model in manifest["models"].values() for file in model["files"]]
@@ -129,10 +141,19 @@ def restore_checkpoint(
             log.warning(
                 "The checkpoint has no state for the map %s, so that starts afresh. Was it renamed?", name
             )
-    dispatcher.states, dispatcher.records, done = dict(manifest["states"]), {}, {}
+    initial = {name: node.state for name, node in dispatcher.nodes.items() if isinstance(node, MapNode)}
+    states = {name: {**initial.get(name, {}), **state} for name, state in manifest["states"].items()}
+    dispatcher.states, dispatcher.records, done = dict(states), {}, {}
+    if dispatcher.groups:
+        dispatcher.groups.forget()
     for entry in manifest["ahead"]:
         record = dispatcher.records[entry["step"]] = StepRecord()
-        dispatcher.read_batch(record, entry["position"], entry["rows"])
+        if dispatcher.groups:
+            dispatcher.groups.refill(record, entry["position"], entry["positions"])
+            record.states.update(entry["states"])
+            dispatcher.states.update(entry["states"])
+        else:
+            dispatcher.read_batch(record, entry["position"], entry["rows"])
         record.metrics.update(entry["metrics"])
         done[BATCH] = entry["step"]
         for name, file in entry["files"].items():
@@ -140,7 +161,7 @@ def restore_checkpoint(
             record.tables.update({value.key: [table] for value in dispatcher.nodes[name].outputs})
             done[name] = entry["step"]
     dispatcher.rollouts.carried = _load_carried(path, carried, sampler) if carried and sampler else None
-    return manifest["step"], manifest["states"], done
+    return manifest["step"], states, done
 
 
 def _save_carried(folder: Path, carried: CarriedRows, sizes: list[int]) -> dict[str, Any]:
@@ -171,37 +192,3 @@ def _write_table(file: Path, table: pa.Table) -> dict[str, Any]:
 
 def _read_table(file: Path) -> pa.Table:
     return pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all()
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((path / "manifest.json").read_bytes())
-        version = manifest["version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DamagedCheckpointError(
-            f"The checkpoint {path} has no readable manifest.json: {error}"
-        ) from None
-    if version not in (1, VERSION):
-        raise JobError(
-            f"The checkpoint {path} has version {version}; this release reads 1 and {VERSION}. Upgrade it."
-        )
-    if missing := {"step", "states", "updates", "models", "ahead", "crc32"} - manifest.keys():
-        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
-    if manifest["crc32"] != _checksum(manifest):
-        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest has changed.")
-    return manifest
-
-
-def _checksum(manifest: dict[str, Any]) -> int:
-    """Of the parts that cannot be checked against the job or the files."""
-    keys = ("step", "states", "updates", "ahead", "carried")
-    return zlib.crc32(json.dumps([manifest[key] for key in keys if key in manifest]).encode())
-
-
-def _tensors(deployed: DeployedModels, role: str) -> dict[str, list[int]]:
-    shape = deployed.deployment.specs[role].shape
-    return {
-        name: list(dims)
-        for name, dims in shards.logical_tensors(shape).items()
-        if shards.is_trained(shape, name)
-    }

@@ -4,7 +4,6 @@ import logging
 import math
 import time
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 import networkx as nx
@@ -13,7 +12,6 @@ from planner.dataflow import tasks
 from planner.dataflow.graph import CallWorkload, Dataflow
 from planner.engines.rollouts import concurrent_samples, replica_samples
 from planner.estimator.estimate import estimate
-from planner.geometry import shards
 from planner.geometry.layout import Placement
 from planner.hardware.profiles import FAST_PATHS, GIB
 from planner.plan import Plan
@@ -22,8 +20,7 @@ from ..engines.vllm.engine import VllmSettings
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.resolved_graph import ResolvedGraph
-from ..models.export import finish_export
-from ..models.spec import ModelSpec
+from ..models.export import export_files, finish_export, refuse_to_replace
 from ..util.files import atomic_folder
 from ..worker.deployment import Deployment
 from .node_files import refuse_unreadable_models
@@ -31,8 +28,6 @@ from .pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
-SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
 VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
@@ -50,13 +45,13 @@ class DeployedModels:
                 "The plan is for GPUs, but torch finds no CUDA in the workers, so they run on the CPU."
             )
         self._refuse_smaller_gpus(plan)
-        flow = self._with_engines(flow, plan)
+        flow = flow.on_engines(plan.engines)
         self._deploy(flow, self._as_found(flow, plan))
 
     def apply(self, flow: Dataflow, plan: Plan) -> None:
         """Moves the training state from worker to worker, through their host memory."""
-        flow = self._with_engines(flow, plan)
-        if plan.calls == self.plan.calls:
+        flow = flow.on_engines(plan.engines)
+        if (plan.calls, plan.engines) == (self.plan.calls, self.plan.engines):
             self._follow(flow, plan)
             return
         pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
@@ -90,12 +85,9 @@ class DeployedModels:
     def export(self, role: str, path: Path) -> None:
         if role not in self.deployment.homes:
             raise JobError(f"{role!r} is not a trained model. These are: {', '.join(self.deployment.homes)}.")
-        if path.exists() and not (
-            path.is_dir() and ((path / "config.json").exists() or not any(path.iterdir()))
-        ):
-            raise JobError(f"{path} exists and is not an earlier export, which alone may be replaced.")
+        refuse_to_replace(path)
         spec, home = self.deployment.specs[role], self.deployment.homes[role]
-        files = _export_files(spec, len(home.devices))
+        files = export_files(spec, len(home.devices))
         with atomic_folder(path) as folder:
             written = self.pool.run(
                 f"exporting {role}",
@@ -106,11 +98,6 @@ class DeployedModels:
             finish_export(spec, folder, weight_map, stop_ids=self._resolved.stop_ids(role))
             if self._resolved.chat_template:
                 self._resolved.tokenizers[role].save_pretrained(folder)
-
-    def _with_engines(self, flow: Dataflow, plan: Plan) -> Dataflow:
-        return engine_choice.with_engines(
-            flow, engine_choice.choose_engines(self._resolved, flow, plan.cluster, plan.calls)
-        )
 
     def _as_found(self, flow: Dataflow, plan: Plan) -> Plan:
         """The plan, priced with the kernels that the workers' GPUs really take."""
@@ -170,7 +157,9 @@ class DeployedModels:
         samplings = [resolved.samplings[name] for name in replica.calls]
         placements = [plan.calls[name] for name in replica.calls]
         tokens = resolved.longest_prompt + max(
-            node.generation.episode_tokens for node in resolved.samplers if node.name in replica.calls
+            node.generation.episode_tokens
+            for node in (*resolved.samplers, *resolved.eval_samplers)
+            if node.name in replica.calls
         )
         calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
         sequences = max(
@@ -198,17 +187,3 @@ def _most_samples(work: CallWorkload, at: Placement) -> int:
     """That one replica may get. With partial rollouts the count changes from step to step."""
     stragglers = math.ceil(at.tail_share * work.sequences / at.tail_replicas) if at.tail_replicas else 0
     return max(stragglers, replica_samples(work, at.layout.dp) * min(2, work.slices))
-
-
-def _export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
-    """Logical tensors by file. A layer stays whole, and a file is a fraction of a device's share."""
-    sizes = {name: math.prod(dims) for name, dims in shards.logical_tensors(spec.shape).items()}
-    total = sum(sizes.values())
-    limit = total if total <= SINGLE_FILE_ELEMENTS else min(EXPORT_FILE_ELEMENTS, total // devices // 4)
-    files: list[list[str]] = [[]]
-    for _, group in groupby(sizes, lambda name: name.split(".")[1] if name.startswith("layers.") else name):
-        names = list(group)
-        if files[-1] and sum(sizes[name] for name in files[-1] + names) > limit:
-            files.append([])
-        files[-1] += names
-    return files

@@ -18,15 +18,16 @@ from ..data import Example
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples
-from ..graph.nodes import BATCH, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
+from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
 from ..rewards import RewardScorer
 from ..worker.calls import CallRequest
 from .actor_group import ActorGroup
 from .deployed import DeployedModels
+from .dynamic_sampling import GroupFilter
 from .events import TaskEvent
 from .record import SampleStore, StepRecord
 from .rollouts import RolloutDispatcher
-from .scheduler import WaitForTask
+from .scheduler import DrawAgain, WaitForTask
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Dispatcher:
     rollouts: RolloutDispatcher
     rewards: Mapping[str, RewardScorer]
     states: dict[str, dict[str, Any]]  # the newest of each map, and the batch's position
+    groups: GroupFilter | None = None  # with dynamic sampling
     records: dict[int, StepRecord] = field(default_factory=dict)  # by step
 
     versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
@@ -54,7 +56,11 @@ class Dispatcher:
         if task.name == BATCH:
             if any(isinstance(node, GenerateNode) and node.carry for node in self.nodes.values()):
                 return _nothing  # partial rollouts pick the step's rows
+            if self.groups:
+                return partial(self.groups.draw, record, self.states)
             return lambda: self.read_batch(record, self.states[BATCH]["position"])
+        if task.name == GROUP_FILTER:
+            return partial(self._filter_groups, step, record)
         node, chunk = self.nodes[task.call.name], task.chunk
         if isinstance(node, GenerateNode):
             if not (
@@ -88,6 +94,13 @@ class Dispatcher:
         record.fill(position, self.take(position)[:rows])
         self.states[BATCH] = record.states[BATCH]
 
+    def _filter_groups(self, step: int, record: StepRecord) -> None:
+        """A checkpoint may have brought the step's rows already."""
+        assert self.groups
+        self.rollouts.runners.check(record)
+        if not (record.positions or self.groups.keep(record, step, self.states)):
+            raise DrawAgain
+
     def _train(self, node: TrainNode, task: Task, step: int, record: StepRecord) -> WaitForTask:
         """An early chunk accumulates the gradients of its groups, as far as they are in the first mini-batch."""
         done = record.accumulated.get(node.name, frozenset())
@@ -112,7 +125,7 @@ class Dispatcher:
         replicas: tuple[int, ...] | None,
         accumulated: frozenset[int] = frozenset(),
     ) -> WaitForTask:
-        sampling = self.resolved.samplings[node.sequences.sampler] if node.sequences.sampler else None
+        sampling = self.rollouts.samplings[node.sequences.sampler] if node.sequences.sampler else None
         lr = self.resolved.lr_at(node.role, step) if isinstance(node, TrainNode) else 0.0
         request = CallRequest(node, sampling, lr=lr, replicas=replicas, accumulated=accumulated)
         group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])

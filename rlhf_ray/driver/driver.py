@@ -13,6 +13,7 @@ from planner.plan import Plan
 
 from ..cluster import connection
 from ..cluster.discovery import ray_cluster
+from ..data import Dataset
 from ..errors import JobError, RunError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
@@ -21,11 +22,14 @@ from ..settings import HOST_TIMEOUT
 from . import checkpoint, summary
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
+from .dynamic_sampling import GroupFilter
 from .episode_runners import EpisodeRunners
-from .evaluation import Evaluation
+from .evaluation import Evaluation, EvaluationResult, joined_results
+from .manifest import ForkChanges
 from .pool import WorkerPool
 from .record import CarriedRows, StepRecord
 from .rollouts import RolloutDispatcher
+from .sample_table import step_samples
 from .scheduler import TaskScheduler
 from .summary import Step
 
@@ -75,9 +79,16 @@ class Driver:
                 self._resolved.nodes,
                 setup.take,
                 self.deployed,
-                RolloutDispatcher(setup, self.deployed, self._runners, f"{self._resolved.seed}/train"),
+                RolloutDispatcher(
+                    setup,
+                    self.deployed,
+                    self._runners,
+                    f"{self._resolved.seed}/train",
+                    self._resolved.samplings,
+                ),
                 rewards,
                 dict(self._states),
+                GroupFilter(setup) if self._resolved.graph.max_sampling_batches else None,
             )
             self._schedule({END: 0})
             self._nonfinite_steps, self._since, self._closed = 0, time.monotonic(), False
@@ -98,7 +109,9 @@ class Driver:
         """Runs `count` more steps; by default, up to the experiment's `steps` or `epochs`."""
         last = self.last_step if count is None else self.step + count
         self._since = time.monotonic()
-        while self.step < last:
+        while self.step < (
+            last := self.last_step if count is None else last
+        ):  # with dynamic sampling, epochs end sooner
             self._check_open()
             number = self._scheduler.advance(last)
             now = time.monotonic()
@@ -116,36 +129,44 @@ class Driver:
             self._stop_if_diverged(metrics)
             if not self._gap_checked:
                 self._check_gap(record)
-            samples = summary.step_samples(self._resolved, record, number)
+            samplers = self._resolved.samplers
+            samples = step_samples(self._resolved, samplers[0], record, number) if samplers else None
             yield Step(number, metrics, samples, record.events, summary.episode_waits(self._resolved, record))
 
-    def evaluate(self) -> dict[str, float]:
-        """`eval_reward`, or `eval_loss` and the loss's metrics, over all of `data.eval`."""
-        rows, evaluation = self.setup.eval, Evaluation(self._resolved, self.deployed.uncut_tasks())
-        if rows is None or evaluation.tasks is None:
-            return {}
-        size = self.setup.batch_size * max((s.outputs[0].per_row for s in self._resolved.samplers), default=1)
-        batches = -(-len(rows) // size)
-        with self.paused():
-            dispatcher = Dispatcher(
-                self._resolved,
-                evaluation.nodes,
-                lambda position: rows.take(range(position, min(position + size, len(rows)))),
-                self.deployed,
-                RolloutDispatcher(self.setup, self.deployed, self._runners, f"{self._resolved.seed}/eval"),
-                self._dispatcher.rewards,
-                self._states | {BATCH: {"position": 0}},
-            )
-            scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
-            self._schedulers = [self._scheduler, scheduler]
-            for _ in range(batches):
-                record = dispatcher.records.pop(scheduler.advance(batches))
-                self._runners.check(record)
-                evaluation.add(record)
-            self._schedule(
-                self._scheduler.done
-            )  # a replica filled for the next step has been used, so fill it again
-        return evaluation.metrics()
+    def evaluate(self) -> EvaluationResult:
+        """On all rows of each set."""
+        results, tasks = {}, self.deployed.uncut_tasks()
+        for name, rows in self.setup.eval_sets.items():
+            if (evaluation := Evaluation(self._resolved, tasks, name, self.step)).tasks is not None:
+                with self.paused():
+                    self._evaluate(evaluation, name, rows)
+                results[name] = evaluation.result()
+        if results:  # a replica filled for the next step has been used, so fill it again
+            self._schedule(self._scheduler.done)
+        return joined_results(results)
+
+    def _evaluate(self, evaluation: Evaluation, name: str, rows: Dataset) -> None:
+        """In batches of as many samples as a step has."""
+        resolved, samples = self._resolved, self.setup.batch_size
+        if resolved.samplers:
+            samples *= max(node.generation.samples_per_prompt for node in resolved.samplers)
+        size = max(1, samples // resolved.evaluation.samples_per_prompt) if resolved.samplers else samples
+        stream, batches = f"{resolved.seed}/eval" + f"/{name}" * bool(name), -(-len(rows) // size)
+        dispatcher = Dispatcher(
+            resolved,
+            evaluation.nodes,
+            lambda position: rows.take(range(position, min(position + size, len(rows)))),
+            self.deployed,
+            RolloutDispatcher(self.setup, self.deployed, self._runners, stream, resolved.eval_samplings),
+            self._dispatcher.rewards,
+            self._states | {BATCH: {"position": 0}},
+        )
+        scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
+        self._schedulers = [self._scheduler, scheduler]
+        for _ in range(batches):
+            record = dispatcher.records.pop(scheduler.advance(batches))
+            self._runners.check(record)
+            evaluation.add(record)
 
     def export(self, role: str, path: str | os.PathLike) -> None:
         """Writes a trained model as a folder that plain transformers loads."""
@@ -159,11 +180,11 @@ class Driver:
                 Path(path).absolute(), self.deployed, self._dispatcher, self.step, self._states, self._carried
             )
 
-    def restore(self, path: str | os.PathLike) -> None:
+    def restore(self, path: str | os.PathLike, changes: ForkChanges | None = None) -> None:
         """Goes on from a checkpoint of this experiment, as if it had never stopped."""
         with self.paused(settle=self.step > 0):
             step, self._states, done = checkpoint.restore_checkpoint(
-                Path(path).absolute(), self.deployed, self._dispatcher
+                Path(path).absolute(), self.deployed, self._dispatcher, changes
             )
             self._carried = self._dispatcher.rollouts.carried
             self._runners.clear()

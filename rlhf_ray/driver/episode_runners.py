@@ -11,6 +11,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..cluster.hosts import RayNode, host_name
 from ..data import Example
 from ..engines.generation.episodes import EpisodeAccess
+from ..engines.messages import SamplingParams
+from ..episodes.episode import EpisodeLimits
 from ..episodes.process_pool import LOAD_SECONDS
 from ..episodes.runner import EpisodeRunner, RemoteEpisodes
 from ..episodes.turn_loop import CLOSE_SECONDS
@@ -61,14 +63,21 @@ class EpisodeRunners:
                 raise JobError(f"generation: episodes cannot start: {problem}")
 
     def access(
-        self, node: GenerateNode, name: str, stream: str, position: int, rows: Mapping[int, Example]
+        self,
+        node: GenerateNode,
+        sampling: SamplingParams,
+        name: str,
+        stream: str,
+        position: int,
+        rows: Mapping[int, Example],
     ) -> EpisodeAccess | None:
         """For a round on these rows, which count from that position. A group's episodes have one seed."""
         if node.name not in self._specs:
             return None
+        limits = EpisodeLimits.of(node.generation, sampling, self._specs[node.name].max_context)
         seeds = (sample_keys(f"{stream}/environment", [position + row for row in rows], 1) % 2**31).tolist()
         batch = ray.put(
-            {row: (example, seed) for (row, example), seed in zip(rows.items(), seeds, strict=True)}
+            {row: (example, seed, limits) for (row, example), seed in zip(rows.items(), seeds, strict=True)}
         )
         return EpisodeAccess(
             RemoteEpisodes(self._runners, node.name, name, batch), node.generation.episode_tokens
@@ -78,6 +87,8 @@ class EpisodeRunners:
         """Raises RunError if too many of a step's episodes have failed, or if none has a reward."""
         for node in self._resolved.samplers:
             if node.name not in self._specs or node.output("episode") not in record:
+                continue
+            if record.positions:  # dynamic sampling has had each of its rounds checked
                 continue
             episodes, history = record.episodes(node), self._histories[node.name]
             failures = {id: episode.failure for id, episode in episodes.items() if episode.failure}

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import networkx as nx
 import numpy as np
+import pyarrow as pa
 import torch
 
 from planner.dataflow.tasks import END
@@ -12,26 +14,31 @@ from planner.dataflow.tasks import END
 from ..engines.messages import Outputs
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples, collate
-from ..graph.nodes import InferNode, Node, TrainNode
+from ..graph.nodes import GenerateNode, InferNode, MapNode, Node, TrainNode, Value
 from ..worker.calls import loss_terms
+from .eval_metrics import sample_metrics
 from .record import StepRecord
+from .sample_table import step_samples
+
+
+class EvaluationResult(NamedTuple):
+    metrics: dict[str, float]
+    samples: pa.Table | None  # of all sets, with the column `set`
 
 
 class Evaluation:
-    """Of the value logged as `reward`, from one sample a prompt; else of the lead model's loss and its metrics."""
+    """Of one set. It takes the value that the graph evaluates, or else the lead model's loss and its metrics."""
 
-    def __init__(self, resolved: ResolvedGraph, tasks: nx.MultiDiGraph) -> None:
-        self.nodes: dict[str, Node] = dict(resolved.nodes)
-        for node in resolved.samplers:
-            self.nodes[node.name] = replace(
-                node, generation=node.generation.but(samples_per_prompt=1), staleness=0, carry=0
-            )
-        self._reward = resolved.graph.logs.get("reward")
-        self._train = resolved.nodes.get(f"{resolved.lead}_train")
+    def __init__(self, resolved: ResolvedGraph, tasks: nx.MultiDiGraph, name: str, step: int) -> None:
+        self._resolved, self._name, self._step = resolved, name, step
+        self.nodes: dict[str, Node] = _with_eval_samplers(resolved)
+        self._target, self._train = resolved.graph.evaluated, resolved.nodes.get(f"{resolved.lead}_train")
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of values, and of their count
+        self._samples: list[pa.Table] = []
+        self._sources: list[str | None] = []
         self.tasks: nx.MultiDiGraph | None = None
-        if self._reward:
-            self.tasks = _up_to(tasks, self._reward.node)
+        if self._target:
+            self.tasks = _up_to(tasks, resolved.graph.logs[self._target].node)
         elif isinstance(self._train, TrainNode) and not resolved.samplers:
             train, is_lm = self._train, resolved.models[resolved.lead].head == "lm"
             output = "logprobs" if is_lm else "values" if train.unit == "token" else "scores"
@@ -39,14 +46,37 @@ class Evaluation:
             self.tasks = _up_to(tasks, train.name)
 
     def add(self, record: StepRecord) -> None:
-        if self._reward:
-            rewards = np.array(list(record.read([self._reward])[self._reward.key].values()), np.float64)
-            self._add("reward", rewards)
-            for logged in record.metrics.values():
-                for name, value in logged.items():
-                    if name.startswith("reward/"):
-                        self._add(name, np.full(len(rewards), value))
+        if not self._target:
+            self._add_losses(record)
             return
+        column = record.column(self._resolved.graph.logs[self._target].key)
+        self._add(
+            self._target,
+            np.concatenate([np.asarray(entry, np.float64).reshape(-1) for entry in column.values()]),
+        )
+        for logged in record.metrics.values():
+            for name, value in logged.items():
+                if name.startswith("reward/"):
+                    self._add(name, np.full(len(column), value))
+        for sampler in self._resolved.eval_samplers[:1]:
+            if sampler.outputs[0] in record:
+                self._samples.append(step_samples(self._resolved, sampler, record, self._step))
+                self._sources += [example.data_source for example in record.examples]
+
+    def result(self) -> EvaluationResult:
+        metrics = {}
+        for name, (total, count) in self._sums.items():
+            kind, slash, part = name.partition("/")
+            metrics[f"eval_{kind}{'/' * bool(self._name)}{self._name}{slash}{part}"] = (
+                float(total / count) if count else np.nan
+            )
+        if not self._samples:
+            return EvaluationResult(metrics, None)
+        samples, scored = pa.concat_tables(self._samples), self._target == "reward"
+        metrics |= sample_metrics(samples, self._sources, self._name, self._resolved.evaluation, scored)
+        return EvaluationResult(metrics, samples.append_column("set", pa.repeat(self._name, len(samples))))
+
+    def _add_losses(self, record: StepRecord) -> None:
         assert isinstance(self._train, TrainNode)
         forward = self.nodes[self._train.name]
         assert isinstance(forward, InferNode)
@@ -64,13 +94,42 @@ class Evaluation:
         for name, terms in {"loss": loss, **metrics}.items():
             self._add(name, (terms[mask] if terms.ndim == 2 else terms).double().numpy())
 
-    def metrics(self) -> dict[str, float]:
-        return {
-            f"eval_{name}": total / count if count else np.nan for name, (total, count) in self._sums.items()
-        }
-
     def _add(self, name: str, values: np.ndarray) -> None:
         self._sums[name] += (np.nansum(values), np.count_nonzero(~np.isnan(values)))
+
+
+def joined_results(results: dict[str, EvaluationResult]) -> EvaluationResult:
+    """Without `data.eval`, a metric with no set in its name is the mean over the sets."""
+    metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
+    for kind in dict.fromkeys(name.partition("/")[0] for name in metrics if "" not in results):
+        metrics[kind] = float(np.mean([metrics.get(f"{kind}/{name}", np.nan) for name in results]))
+    tables = [result.samples for result in results.values() if result.samples is not None]
+    return EvaluationResult(metrics, pa.concat_tables(tables) if tables else None)
+
+
+def _with_eval_samplers(resolved: ResolvedGraph) -> dict[str, Node]:
+    """All that follows from a generate call has as many samples in a row as that now draws."""
+    nodes: dict[str, Node] = {**resolved.nodes, **{node.name: node for node in resolved.eval_samplers}}
+    drawn = {node.name for node in resolved.samplers}
+
+    def resized(value: Value) -> Value:
+        return (
+            replace(value, per_row=resolved.evaluation.samples_per_prompt) if value.node in drawn else value
+        )
+
+    for name, node in nodes.items():
+        if not isinstance(node, GenerateNode) and any(value.node in drawn for value in node.inputs):
+            drawn.add(name)
+        if isinstance(node, MapNode):
+            nodes[name] = replace(
+                node, inputs=tuple(map(resized, node.inputs)), outputs=tuple(map(resized, node.outputs))
+            )
+        elif isinstance(node, InferNode):
+            fields = {
+                key: resized(value) for key, value in vars(node.sequences).items() if isinstance(value, Value)
+            }
+            nodes[name] = replace(node, sequences=replace(node.sequences, **fields))  # type: ignore[arg-type]
+    return nodes
 
 
 def _up_to(tasks: nx.MultiDiGraph, last: str) -> nx.MultiDiGraph:

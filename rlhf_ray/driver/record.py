@@ -77,6 +77,7 @@ class StepRecord(SampleStore):
         default_factory=dict
     )  # by train call, the rows it has begun on
     carried: CarriedRows | None = None  # into the next step
+    positions: list[int] = field(default_factory=list)  # of its rows, once dynamic sampling has picked them
     weight_versions: list[int] = field(default_factory=list)  # by row, where they differ
     parts: dict[tuple[str, int], SampleStore] = field(
         default_factory=dict
@@ -94,6 +95,9 @@ class StepRecord(SampleStore):
         self.columns[f"{BATCH}.row"] = {(row, 0): example.row for row, example in enumerate(examples)}
         self.columns[f"{BATCH}.tokens"] = {id: sequence.ids for id, sequence in sequences.items()}
         self.columns[f"{BATCH}.trained"] = {id: sequence.mask for id, sequence in sequences.items()}
+
+    def forget_samples(self) -> None:
+        self.columns, self.tables, self._episodes = {}, {}, {}
 
     def episodes(self, node: GenerateNode) -> dict[SampleId, EpisodeSummary]:
         if node.name not in self._episodes:
@@ -141,6 +145,12 @@ class StepRecord(SampleStore):
             having = [part for part in parts if name in part.metrics[node.name]]
             values = [part.metrics[node.name][name] for part in having]
             counts = [part.weights[node.name].get(name, len(part.columns[keys[0]])) for part in having]
-            total = sum(value * count for value, count in zip(values, counts, strict=True) if count)
-            mean = total / sum(counts) if any(counts) else float("nan")
-            found[name] = sum(values) if all(type(value) is int for value in values) else mean
+            found[name] = combined_metric(values, counts)
+
+
+def combined_metric(values: list[float], counts: list[int]) -> float:
+    """Over parts of a step, an int is summed and a float averaged."""
+    if all(type(value) is int for value in values):
+        return sum(values)
+    total = sum(value * count for value, count in zip(values, counts, strict=True) if count)
+    return total / sum(counts) if any(counts) else float("nan")

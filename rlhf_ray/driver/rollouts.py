@@ -18,6 +18,7 @@ from planner.engines.rollouts import QueueSizes, piece_size, queue_sizes
 
 from ..data import Example
 from ..engines.generation.queue import GenerationRound
+from ..engines.messages import SamplingParams
 from ..experiment.setup import ExperimentSetup
 from ..graph.columns import Columns, from_tables
 from ..graph.nodes import BATCH, GenerateNode, SampleId
@@ -47,11 +48,16 @@ class _CallState:
 
 class RolloutDispatcher:
     def __init__(
-        self, setup: ExperimentSetup, deployed: DeployedModels, runners: EpisodeRunners, stream: str
+        self,
+        setup: ExperimentSetup,
+        deployed: DeployedModels,
+        runners: EpisodeRunners,
+        stream: str,
+        samplings: Mapping[str, SamplingParams],
     ) -> None:
         """`stream` names the randomness: the seed, and training or evaluation."""
         self._setup, self._deployed, self._stream = setup, deployed, stream
-        self._runners, self._name = runners, uuid.uuid4().hex
+        self.runners, self.samplings, self._name = runners, samplings, uuid.uuid4().hex
         self._states: dict[str, _CallState] = {}
         self._measured: dict[str, CallWorkload] = {}  # by call, as its last step was
         self.carried: CarriedRows | None = None  # as the newest partial rollout left them
@@ -211,7 +217,10 @@ class RolloutDispatcher:
             and not response_lengths(work).fixed
         ):
             sizes = queue_sizes(work, at.layout.dp, at.kv_cache_tokens)
-        return GenerationRound(uuid.uuid4().hex[:12], sizes if at.queue else None)
+        resuming = (
+            UNLIMITED if node.name in flow.redrawn else 0
+        )  # vLLM must keep its weights for another round
+        return GenerationRound(uuid.uuid4().hex[:12], sizes if at.queue else None, resuming=resuming)
 
     def _request(
         self,
@@ -222,10 +231,13 @@ class RolloutDispatcher:
         shares: tuple[float, ...] = (),
     ) -> CallRequest:
         round = replace(
-            round, episodes=self._runners.access(node, self._name, self._stream, position, examples)
+            round,
+            episodes=self.runners.access(
+                node, self.samplings[node.name], self._name, self._stream, position, examples
+            ),
         )
         replicas = tuple(range(round.replicas)) if round.replicas else None
-        sampling = self._setup.resolved.samplings[node.name]
+        sampling = self.samplings[node.name]
         node = replace(node, generation=node.generation.without_code())
         return CallRequest(node, sampling, self._stream, position, 0.0, shares, round, replicas)
 

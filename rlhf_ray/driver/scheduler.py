@@ -8,6 +8,11 @@ import networkx as nx
 
 from planner.dataflow.tasks import END, Task
 
+
+class DrawAgain(Exception):
+    """A filter's wait raises this, to have all the calls that it needs run again in the same step."""
+
+
 WaitForTask = Callable[[], None]
 DispatchTask = Callable[[int, Task], WaitForTask]
 
@@ -38,6 +43,12 @@ class TaskScheduler:
         for name, task in self._tasks.items():
             if task.kind == "reallocate" and task.target:
                 self.done[name] = min(self.done.get(reader, done[END]) for reader in task.target.calls)
+        self._filter = next(
+            (name for name, task in self._tasks.items() if task.call and task.call.filters), None
+        )
+        needed = {self._filter, *nx.ancestors(same_step, self._filter)} if self._filter else set()
+        self._redrawn = [name for name in needed if self._tasks[name].call]
+        self._drawing_again = False
         self._running: dict[str, threading.Thread] = {}
         self._finished: queue.SimpleQueue[tuple[str, BaseException | None]] = queue.SimpleQueue()
         self._failure: BaseException | None = None
@@ -79,10 +90,16 @@ class TaskScheduler:
         for name in sorted(ready, key=lambda name: (self._tasks[name].target is None, self.done[name])):
             step = self.done[name] + 1
             task = self._tasks[name]
-            if step <= last + self.lead[name] or (task.chunk and task.chunk.number):  # a call begun, ends
+            begun = (task.chunk and task.chunk.number) or (name in self._redrawn and self._has_drawn(step))
+            if step <= last + self.lead[name] or begun:  # what has begun, ends
                 finish = self._dispatch(step, task)
                 self._running[name] = threading.Thread(target=self._wait, args=(name, finish), daemon=True)
                 self._running[name].start()
+
+    def _has_drawn(self, step: int) -> bool:
+        """Whether dynamic sampling has used that step's weights. It must end before they can change."""
+        placed = (name for name in self._redrawn if self._tasks[name].devices)
+        return self._drawing_again or any(self.done[name] >= step for name in placed)
 
     def _wait(self, name: str, finish: WaitForTask) -> None:
         try:
@@ -96,6 +113,12 @@ class TaskScheduler:
         assert self._running, f"no task can start after {self.done}"
         name, self._failure = self._finished.get()  # bounded, as every task's own wait is
         del self._running[name]
+        if name == self._filter:
+            self._drawing_again = isinstance(self._failure, DrawAgain)
+        if isinstance(self._failure, DrawAgain):
+            self._failure = None
+            self.done.update(dict.fromkeys(self._redrawn, self.done[name]))
+            return
         if self._failure:
             raise self._failure
         self.done[name] += 1

@@ -1,15 +1,14 @@
-"""What a user sees of a step: its metrics and its samples."""
+"""What a user sees of a step: above all its metrics."""
 
-import json
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 
-from ..episodes.summary import split_episode
 from ..experiment.resolved_graph import ResolvedGraph
-from ..graph.columns import align_samples, mean_of_known
-from ..graph.nodes import BATCH, TrainNode, Value
-from .events import TaskEvent
+from ..graph.columns import mean_of_known
+from ..graph.nodes import BATCH, MapNode, TrainNode, Value
+from .events import TaskEvent, task_seconds
 from .record import StepRecord
 
 
@@ -31,6 +30,18 @@ def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float
     logs = resolved.graph.logs
     columns = record.read(logs.values())
     found |= {name: mean_of_known(columns[value.key].values()) for name, value in logs.items()}
+    if "reward" in logs:
+        squares = (
+            (np.float64(reward) - found["reward"]) ** 2 for reward in columns[logs["reward"].key].values()
+        )
+        found["reward_std"] = mean_of_known(squares) ** 0.5
+    seconds = task_seconds(record.events)
+    timed = [
+        name
+        for name, node in resolved.nodes.items()
+        if not isinstance(node, MapNode) or name in resolved.graph.reward_functions
+    ]
+    found |= {f"{name}_seconds": seconds.get(name, 0.0) for name in timed if name != "step"}
     for name, node in resolved.nodes.items():
         prefix = f"{node.role}_" if isinstance(node, TrainNode) and node.role != resolved.lead else ""
         found |= {prefix + key: value for key, value in record.metrics.get(name, {}).items()}
@@ -43,6 +54,7 @@ def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float
         response, truncated = sampler.output("response"), sampler.output("truncated")
         columns = record.read([response, truncated])
         found["response_tokens"] = mean_of_known(map(len, columns[response.key].values()))
+        found["max_response_tokens"] = max(map(len, columns[response.key].values()))
         found["truncation_rate"] = mean_of_known(columns[truncated.key].values())
         if sampler.generation.has_episodes:
             episodes = record.episodes(sampler).values()
@@ -65,49 +77,3 @@ def episode_waits(resolved: ResolvedGraph, record: StepRecord) -> list[float]:
     """They follow the clock, so they are neither among the metrics nor in the samples."""
     samplers = [node for node in resolved.samplers[:1] if node.generation.has_episodes]
     return [episode.wait_seconds for node in samplers for episode in record.episodes(node).values()]
-
-
-def step_samples(resolved: ResolvedGraph, record: StepRecord, step: int) -> pa.Table | None:
-    if not resolved.samplers:
-        return None
-    sampler, reward = resolved.samplers[0], resolved.graph.logs.get("reward")
-    values = [sampler.output("response"), sampler.output("truncated"), *filter(None, [reward])]
-    ids, (responses, truncated, *rewards) = align_samples(record.read(values), values)
-    examples = [record.examples[row] for row, _ in ids]
-    oldest = int(record.metrics[sampler.name]["weight_version"])
-    versions = record.weight_versions or [oldest] * len(record.examples)
-    prompts, extra = [example.sequences[0].ids for example in examples], {}
-    if sampler.generation.has_episodes:
-        episodes, values = (
-            record.episodes(sampler).values(),
-            [sampler.output("tokens"), sampler.output("trained")],
-        )
-        split = map(split_episode, *align_samples(record.read(values), values)[1])
-        prompts, responses, masks = map(list, zip(*split, strict=True))
-        prompt_texts = resolved.tokenizers[sampler.role].batch_decode([prompt.tolist() for prompt in prompts])
-        texts, starts = [episode.text for episode in episodes], record.column(sampler.output("starts").key)
-        conversations = (json.dumps(episode.messages, ensure_ascii=False) for episode in episodes)
-        extra = {
-            "loss_mask": pa.array(masks, pa.list_(pa.bool_())),
-            "turns": pa.array([len(episode.texts) for episode in episodes], pa.int64()),
-            "messages": [text.encode(errors="replace").decode() for text in conversations],
-        }
-        if sampler.generation.agent:
-            extra["context_starts"] = pa.array([starts[id] for id in ids], pa.list_(pa.int32()))
-    else:
-        prompt_texts = [example.prompt_text for example in examples]
-        texts = resolved.decoders[sampler.name].texts(examples, responses)
-    return pa.table(
-        {
-            "step": pa.array([step] * len(ids), pa.int64()),
-            "row": pa.array([example.row for example in examples], pa.int64()),
-            "prompt": prompt_texts,
-            "prompt_ids": pa.array(prompts, pa.list_(pa.int32())),
-            "response": texts,
-            "response_ids": pa.array(responses, pa.list_(pa.int32())),
-            "reward": pa.array(rewards[0] if rewards else [None] * len(ids), pa.float64(), from_pandas=True),
-            "truncated": truncated,
-            "weight_version": pa.array([versions[row] for row, _ in ids], pa.int64()),
-            **extra,
-        }
-    )

@@ -120,18 +120,20 @@ class _Logprobs(torch.autograd.Function):
         below = peaks - top
         total = (mass * below.exp()).sum(0)
         entropy = total.log() - ((moment + mass * below) * below.exp()).sum(0) / total
-        ctx.save_for_backward(features, weight, peak, (peak - top).exp() / total)
-        ctx.mark_non_differentiable(entropy)
+        ctx.save_for_backward(
+            features, weight, peak, (peak - top).exp() / total, peak - top - total.log() + entropy
+        )
+        ctx.set_materialize_grads(False)  # most losses do not use the entropy, and then pay nothing for it
         return chosen.sum(0) - top - total.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         head: LogprobHead = ctx.head
-        features, weight, peak, normalizer = ctx.saved_tensors
+        features, weight, peak, normalizer, surprise = ctx.saved_tensors
         to_features, to_weight = torch.empty_like(features), ctx.total
         if to_weight is None and ctx.needs_input_grad[1]:
             to_weight = torch.zeros_like(weight, dtype=torch.float32)
-        pull = grads[0][:, None] * head.scale
+        pull = (torch.zeros_like(peak) if grads[0] is None else grads[0])[:, None] * head.scale
         by_row = peak[:, None], -pull * normalizer[:, None], head.columns, pull * head.here
         for rows in reversed(list(head.chunks())):  # those that were kept go first, to make room
             logits, slope = ctx.kept.pop(rows.start, None), None
@@ -139,7 +141,14 @@ class _Logprobs(torch.autograd.Function):
                 logits = head.raw_logits(features[rows], weight)
                 slope = None if head.softcap is None else (logits / head.softcap).square_().neg_().add_(1)
                 head.shape_(logits, rows)
-            grad = _logit_gradient(logits, [values[rows] for values in by_row], slope, features.dtype)
+            own = [values[rows] for values in by_row]
+            if grads[1] is None:
+                grad = _logit_gradient(logits, own, slope, features.dtype)
+            else:
+                push = grads[1][rows, None] * head.scale * normalizer[rows, None]
+                grad = _with_entropy_gradient(logits, own, push, surprise[rows, None], slope).to(
+                    features.dtype
+                )
             del logits, slope
             to_features[rows] = grad if weight is None else input_gradient(grad, weight)
             if ctx.needs_input_grad[1]:
@@ -181,6 +190,23 @@ def _logit_gradient(logits: Tensor, by_row: list[Tensor], slope: Tensor | None, 
         # No copy, unless it ran compiled.
         block.copy_(_softmax_gradient(block, peak, factor, columns, pull, None, dtype))
     return logits if slope is None else logits.mul_(slope)
+
+
+def _with_entropy_gradient(
+    logits: Tensor, by_row: list[Tensor], push: Tensor, surprise: Tensor, slope: Tensor | None
+) -> Tensor:
+    """The entropy H has the gradient -p (log p + H). `surprise` is log p + H at this rank's largest logit."""
+    peak, factor, columns, pull = by_row
+    weights = logits.sub_(peak).exp()
+    grad = (
+        logits.clamp_(min=-1e4)
+        .add_(surprise)
+        .mul_(-push)
+        .add_(factor)
+        .mul_(weights)
+        .scatter_add_(1, columns, pull)
+    )
+    return grad if slope is None else grad.mul_(slope)
 
 
 @compiled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
@@ -13,6 +13,23 @@ if TYPE_CHECKING:
 
 InferOutput = Literal["logprobs", "values", "scores"]
 LossUnit = Literal["token", "sample", "group"]
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """Finds texts in tokens without a tokenizer. `pieces` has the bytes of each token that can be part of one."""
+
+    strings: tuple[bytes, ...]
+    pieces: Mapping[int, bytes] = field(compare=False, repr=False)
+
+    def end_at(self, tokens: Sequence[int], end: int) -> bool:
+        """Whether the token before `end` completes one of them."""
+        if (last := self.pieces.get(tokens[end - 1])) is None:
+            return False
+        before, at, longest = b"", end - 2, max(map(len, self.strings))
+        while at >= 0 and len(before) < longest and tokens[at] in self.pieces:
+            before, at = self.pieces[tokens[at]] + before, at - 1
+        return any(each in before[max(0, len(before) + 1 - len(each)) :] + last for each in self.strings)
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,17 @@ class SamplingParams:
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
+    stop_strings: StopStrings | None = None
+
+    def stops(self, tokens: Sequence[int], end: int, earlier: int = 0) -> bool:
+        """Whether a response ends with `tokens[:end]`. An episode has drawn that many tokens in `earlier` turns."""
+        if tokens[end - 1] in self.stop_ids:
+            return True
+        return (
+            self.stop_strings is not None
+            and earlier + end > self.min_new_tokens
+            and self.stop_strings.end_at(tokens, end)
+        )
 
     @property
     def truncates(self) -> bool:
@@ -83,7 +111,7 @@ class Outputs(NamedTuple):
 
     mask: Tensor  # bool [samples, tokens]
     logprobs: Tensor | None = None  # [samples, tokens], from a language model
-    entropy: Tensor | None = None  # [samples, tokens], with no gradient
+    entropy: Tensor | None = None  # [samples, tokens], of the distribution that tokens are drawn from
     values: Tensor | None = None  # [samples, tokens], from a scalar head, at the state before each token
     scores: Tensor | None = None  # [samples], from a scalar head, at the last token
 

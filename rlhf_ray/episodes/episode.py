@@ -7,7 +7,7 @@ the same code goes on with a live episode, and plays a saved one again from its 
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ import numpy as np
 from ..data.dialogue import Dialogue, ModelReply
 from ..data.example import BrokenRow, Example, Messages
 from ..data.tool_calls import Schemas
-from ..engines.messages import EpisodeState
+from ..engines.messages import EpisodeState, SamplingParams
+from ..settings import Generation
 from .summary import EpisodeSummary
 
 
@@ -24,12 +25,19 @@ class EpisodeFailure(Exception):
 
 
 class EpisodeLimits(NamedTuple):
+    sampling: SamplingParams  # with the tokens that it may sample, and what ends a turn
     turns: int
-    sampled: int  # tokens, as are the others
-    turn: int
+    turn: int  # tokens, as are the others
     observation: int
     after_prompt: int  # all that follows the row's own prompt
     context: int
+
+    @classmethod
+    def of(cls, given: Generation, sampling: SamplingParams, context: int) -> "EpisodeLimits":
+        turn = given.max_turn_tokens or given.max_new_tokens
+        return cls(
+            sampling, given.max_turns, turn, given.max_observation_tokens, given.episode_tokens, context
+        )
 
 
 class SampledTurn(NamedTuple):
@@ -46,13 +54,12 @@ class Episode:
         seed: int,
         dialogue: Dialogue,
         limits: EpisodeLimits,
-        stop_ids: Collection[int],
         seen: np.ndarray | None = None,
     ) -> None:
         """`key` is its own, and `seed` its group's. `seen` are its tokens as a checkpoint has them."""
         self.example, self.key, self.seed, self.dialogue, self.limits = example, key, seed, dialogue, limits
         self.summary, self.truncated, self.environment = EpisodeSummary(), False, b""
-        self._stop_ids, self._seen = frozenset(stop_ids), [] if seen is None else seen.tolist()
+        self._seen = [] if seen is None else seen.tolist()
         self._tokens: list[int] = []
         self._trained: list[bool] = []
         self._starts: list[int] = []
@@ -84,7 +91,10 @@ class Episode:
     @property
     def exhausted(self) -> bool:
         """Whether it may have no further turn."""
-        return len(self.summary.texts) >= self.limits.turns or sum(self._standing) >= self.limits.sampled
+        return (
+            len(self.summary.texts) >= self.limits.turns
+            or sum(self._standing) >= self.limits.sampling.max_new_tokens
+        )
 
     def add_reward(self, reward: float | None) -> None:
         if reward is not None:
@@ -114,12 +124,16 @@ class Episode:
     async def sample(
         self, tools: Schemas, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> SampledTurn:
-        limits, summary = self.limits, self.summary
-        room = min(self._room(), limits.turn, limits.sampled - sum(self._standing), max_tokens or limits.turn)
+        limits, summary, sampled = self.limits, self.summary, sum(self._standing)
+        room = min(
+            self._room(), limits.turn, limits.sampling.max_new_tokens - sampled, max_tokens or limits.turn
+        )
         while True:
             taken = len(self._standing)
             turn = self._drawn[taken : taken + room]
-            end = next((at + 1 for at, token in enumerate(turn) if token in self._stop_ids), None)
+            end = next(
+                (at for at in range(1, len(turn) + 1) if limits.sampling.stops(turn, at, sampled)), None
+            )
             turn, whole = turn[:end], end is not None or len(turn) == room
             stopped = self._through_stop_string(turn, stop) if whole else None
             kept = turn[:stopped]

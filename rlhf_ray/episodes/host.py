@@ -9,7 +9,7 @@ import numpy as np
 
 from ..data.dialogue import Dialogue
 from ..data.example import Example
-from ..engines.messages import EpisodeState
+from ..engines.messages import EpisodeState, SamplingParams
 from ..errors import RunError
 from ..settings import Generation
 from .agent_endpoint import AgentEndpoint
@@ -27,27 +27,14 @@ class EpisodeSpec:
     code: bytes
     interface: EpisodeInterface
     tokenizer: Any
-    stop_ids: tuple[int, ...]
+    sampling: SamplingParams
     max_context: int
     model: str  # the name that an agent is given
     has_reward_functions: bool
 
     def dialogue(self) -> Dialogue:
         given = self.generation
-        return Dialogue(self.tokenizer, self.stop_ids, given.tool_format, given.skip_special_tokens)
-
-    @property
-    def limits(self) -> EpisodeLimits:
-        given = self.generation
-        turn = given.max_turn_tokens or given.max_new_tokens
-        return EpisodeLimits(
-            given.max_turns,
-            given.max_new_tokens,
-            turn,
-            given.max_observation_tokens,
-            given.episode_tokens,
-            self.max_context,
-        )
+        return Dialogue(self.tokenizer, self.sampling.stop_ids, given.tool_format, given.skip_special_tokens)
 
 
 @dataclass
@@ -86,6 +73,7 @@ class EpisodeHost:
         key: int,
         example: Example,
         seed: int,
+        limits: EpisodeLimits,
         drawn: np.ndarray,
         seen: np.ndarray | None,
         pause: bool,
@@ -95,7 +83,7 @@ class EpisodeHost:
         if self._closed:
             raise RunError("The run has been closed.")
         if (name, key) not in self._episodes:
-            episode = Episode(example, key, seed, self._dialogue, spec.limits, spec.stop_ids, seen)
+            episode = Episode(example, key, seed, self._dialogue, limits, seen)
             self._episodes[name, key] = _Hosted(episode)
         hosted = self._episodes[name, key]
         async with hosted.lock:

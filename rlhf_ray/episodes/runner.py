@@ -41,8 +41,8 @@ class EpisodeRunner:
         if (id := batch[0].hex()) not in self._batches:
             self._batches = dict(list(self._batches.items())[-_KEPT_BATCHES:])
             self._batches[id] = asyncio.wrap_future(batch[0].future())
-        example, seed = (await self._batches[id])[row]
-        return await self._hosts[call].advance(name, key, example, seed, *rest)
+        example, seed, limits = (await self._batches[id])[row]
+        return await self._hosts[call].advance(name, key, example, seed, limits, *rest)
 
     async def release(self, call: str, name: str, key: int) -> None:
         self._hosts[call].release(name, key)
@@ -61,7 +61,7 @@ class RemoteEpisodes:
     runners: Sequence[Any]
     call: str
     name: str  # tells apart two uses of one key, such as two evaluations
-    batch: ray.ObjectRef  # by row, its example and its group's seed
+    batch: ray.ObjectRef  # by row, its example, its group's seed and its limits
 
     def advance(
         self, row: int, key: int, drawn: np.ndarray, seen: np.ndarray | None, pause: bool

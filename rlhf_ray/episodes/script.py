@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data.example import Example
 from ..engines.messages import EpisodeState
+from .episode import EpisodeLimits
 from .host import EpisodeHost, EpisodeSpec
 
 
@@ -15,13 +16,14 @@ async def play_script(
 ) -> EpisodeState:
     """Returns when the episode has ended, or the turns have."""
     dialogue, drawn = spec.dialogue(), np.zeros(0, np.int32)
-    state = await host.advance("script", key, example, 0, drawn, None, False)
+    limits = EpisodeLimits.of(spec.generation, spec.sampling, spec.max_context)
+    state = await host.advance("script", key, example, 0, limits, drawn, None, False)
     for text in turns:
         if not state.room:
             break
         ids = [*dialogue.encode(text), dialogue.end_token]
         drawn = np.append(drawn, ids[: state.room]).astype(np.int32)
-        state = await host.advance("script", key, example, 0, drawn, None, False)
+        state = await host.advance("script", key, example, 0, limits, drawn, None, False)
     return state
 
 

@@ -13,7 +13,7 @@ import cloudpickle
 from ..data.tool_calls import ToolCall
 from ..errors import JobError
 from ..settings import Generation
-from ..util.episode_keys import is_mcp_server
+from ..settings.episode_keys import is_mcp_server
 from .episode import EpisodeFailure
 from .fork_server import framed
 from .mcp_server import McpServer

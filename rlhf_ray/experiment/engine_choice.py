@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from typing import NamedTuple
@@ -35,9 +34,13 @@ def choose_engines(
 ) -> dict[str, EngineChoice]:
     """By generate call. `placed` has the calls whose layout is fixed already, which `auto` respects."""
     found = {}
-    for node in resolved.samplers:
+    for node, evaluated in zip(resolved.samplers, resolved.eval_samplers, strict=True):
         asked, shape = node.generation.engine, flow.models[node.role].shape
-        problem = _job_problem(node, flow, cluster.hardware.kind)
+        problem = (
+            _sampling_problem(node, resolved.is_scored(node.name))
+            or _sampling_problem(evaluated, False)
+            or _model_problem(node, flow, cluster.hardware.kind)
+        )
         if asked == "vllm" and problem:
             raise JobError(f"generation.engine is vllm, but {problem}. Change that, or use engine: builtin.")
         if node.generation.kv_cache_dtype == "fp8":
@@ -56,12 +59,22 @@ def choose_engines(
     return found
 
 
+def without_vllm(resolved: ResolvedGraph, choices: Mapping[str, EngineChoice]) -> dict[str, EngineChoice]:
+    """For when no plan fits. vLLM keeps a copy of the weights, and a process, of its own."""
+    free = [
+        node.name
+        for node in resolved.samplers
+        if (node.generation.engine, node.generation.kv_cache_dtype) == ("auto", "auto")
+    ]
+    return {**choices} | {
+        name: EngineChoice("builtin", "no plan with vLLM fits")
+        for name in free
+        if choices[name].engine == "vllm"
+    }
+
+
 def with_engines(flow: Dataflow, choices: Mapping[str, EngineChoice]) -> Dataflow:
-    calls = (
-        replace(call, engine=choices[call.name].engine) if call.name in choices else call
-        for call in flow.calls
-    )
-    return replace(flow, calls=tuple(calls))
+    return flow.on_engines({name: choice.engine for name, choice in choices.items()})
 
 
 def require_installed(resolved: ResolvedGraph, kind: str | None = None) -> None:
@@ -91,15 +104,23 @@ def install_problem(kind: str | None) -> str | None:
     return "vLLM is not installed"
 
 
-def _job_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
-    """What would make vLLM fail, or draw from another distribution than the one that training scores."""
-    given, model = node.generation, flow.models[node.role]
-    if given.top_p < 1:
-        return "vLLM does not tell how many tokens generation.top_p kept, which scoring them needs"
-    if given.top_k and given.temperature == 0:
+def _sampling_problem(node: GenerateNode, scored: bool) -> str | None:
+    """What would make vLLM draw from another distribution than the one that is asked for, or that training scores."""
+    given = node.generation
+    if scored and given.top_p < 1 and not 0 < given.top_k <= vllm.MAX_COUNTED_TOP_K:
+        return (
+            "training must know how many tokens generation.top_p kept, which vLLM tells only beside a top_k of at "
+            f"most {vllm.MAX_COUNTED_TOP_K}"
+        )
+    if scored and given.top_k and given.temperature == 0:
         return "vLLM ignores generation.top_k at temperature 0"
     if 0 < given.temperature < LOWEST_TEMPERATURE:
         return f"vLLM takes no generation.temperature between 0 and {LOWEST_TEMPERATURE}"
+    return None
+
+
+def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
+    model = flow.models[node.role]
     if model.follows:
         return f"vLLM cannot hold {node.role}, which is a moving average"
     if kind == "cpu" and model.shape.experts and flow.trainer(node.role):

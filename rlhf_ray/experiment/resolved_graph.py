@@ -18,16 +18,17 @@ from planner.shapes.model import ModelShape
 from .. import data
 from ..data.chat import stop_the_clock
 from ..data.decoding import ResponseDecoder
-from ..engines.messages import AdamWConfig, SamplingParams
+from ..data.stop_strings import stop_pieces
+from ..engines.messages import AdamWConfig, SamplingParams, StopStrings
 from ..episodes.results import EpisodeInterface
 from ..errors import JobError
 from ..graph.definition import GraphDefinition, ModelDefinition
-from ..graph.nodes import BATCH, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
+from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
 from ..models.describe import describe_model
 from ..models.files import generation_config, stated_stop_ids
 from ..models.identity import model_fingerprint
-from ..models.spec import LoraSpec, ModelSpec
-from ..settings import Model
+from ..models.spec import HeadKind, LoraSpec, ModelSpec
+from ..settings import EvaluationSettings, Model
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,15 @@ class CheckedModels(NamedTuple):
 class ResolvedGraph:
     """Reads no more than is asked of it, so that planning needs only each model's config.json."""
 
-    def __init__(self, graph: GraphDefinition, seed: int, chat_template: str | None = None) -> None:
+    def __init__(
+        self,
+        graph: GraphDefinition,
+        seed: int,
+        chat_template: str | None = None,
+        evaluation: EvaluationSettings | None = None,
+    ) -> None:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
+        self.evaluation = evaluation or EvaluationSettings()
         self.steps: int | None = None  # where learning-rate schedules end
         self.longest_prompt = 0  # tokens, once the data has been read
         self.end_tokens: tuple[int, ...] = ()  # of the data's turns, likewise
@@ -74,6 +82,15 @@ class ResolvedGraph:
             raise JobError("The graph calls no model: add a generate, infer or train call.")
         self.trained = [node.role for node in self.nodes.values() if isinstance(node, TrainNode)]
         self.samplers = [node for node in self.nodes.values() if isinstance(node, GenerateNode)]
+        try:
+            self.eval_samplers = [
+                replace(
+                    node, generation=node.generation.but(**self.evaluation.sampling), staleness=0, carry=0
+                )
+                for node in self.samplers
+            ]
+        except JobError as error:
+            raise JobError(f"evaluation: {error}") from None
         self.partial_sampler = next((node for node in self.samplers if node.carry), None)
         for node in self.samplers:
             if self.partial_sampler not in (None, node) and (node.carry or node.staleness):
@@ -122,14 +139,22 @@ class ResolvedGraph:
     @cached_property
     def samplings(self) -> dict[str, SamplingParams]:
         """By generate call."""
+        return self._samplings(self.samplers)
+
+    @cached_property
+    def eval_samplings(self) -> dict[str, SamplingParams]:
+        return self._samplings(self.eval_samplers) if self.evaluation.model_extra else self.samplings
+
+    def _samplings(self, nodes: list[GenerateNode]) -> dict[str, SamplingParams]:
         found = {}
-        for node in self.samplers:
+        for node in nodes:
             given, tokenizer = node.generation, self.tokenizers[node.role]
             vocab = min(len(tokenizer), self.specs[node.role].shape.vocab)
             if any(token >= vocab for token in given.stop_token_ids):
                 raise JobError(
                     f"generation.stop_token_ids has an id beyond the vocabulary of {vocab} tokens."
                 )
+            strings = tuple(each.encode() for each in given.stop)
             found[node.name] = SamplingParams(
                 given.max_new_tokens,
                 given.min_new_tokens,
@@ -140,6 +165,7 @@ class ResolvedGraph:
                     tokenizer, self._stated_stops[node.role], self.end_tokens, given.stop_token_ids
                 ),
                 vocab,
+                StopStrings(strings, stop_pieces(tokenizer, strings)) if strings else None,
             )
         return found
 
@@ -207,6 +233,11 @@ class ResolvedGraph:
         roles = [role for role, model in self.models.items() if model.head != "classifier"]
         return min(filter(None, (self.specs[role].shape.max_positions for role in roles)), default=None)
 
+    def is_scored(self, sampler: str) -> bool:
+        """Whether a model computes log-probs of what that call draws, for which it must know the exact distribution."""
+        placed = (node for node in self.nodes.values() if isinstance(node, InferNode | TrainNode))
+        return any(node.sequences.sampler == sampler for node in placed)
+
     def lr_at(self, role: str, step: int) -> float:
         return self.models[role].config.lr_at(step, self.steps)
 
@@ -220,7 +251,7 @@ class ResolvedGraph:
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
         self._weights_checked = True
-        _ = self.tokenizers, self.samplings, self._stated_stops, self.fingerprints
+        _ = self.tokenizers, self.samplings, self.eval_samplings, self._stated_stops, self.fingerprints
 
     def checked_models(self) -> CheckedModels:
         return CheckedModels(self.specs, self.fingerprints, self._stated_stops, self.started, self.interfaces)
@@ -246,6 +277,13 @@ class ResolvedGraph:
                 call = replace(
                     call, work=work, per_sample=node.scope == "sample", per_group=node.scope == "group"
                 )
+                if node.name == GROUP_FILTER:  # it runs as far ahead as what it judges
+                    lags = [
+                        each.staleness
+                        for each in self.samplers
+                        if each.name in self.graph.ancestors(node.name)
+                    ]
+                    call = replace(call, filters=True, staleness=max(lags, default=0))
             else:
                 call = self._placed(
                     replace(call, model=node.role, work=self._work(node, rows, lengths)), node
@@ -300,7 +338,7 @@ class ResolvedGraph:
     def outline(self, role: str) -> ModelSpec:
         """Until a model's files are needed anyway, a well-known one is taken by its name, with no download."""
         model = self.models[role]
-        path, lora = str(model.config.path), _lora(model)
+        path, lora = str(model.config.path), lora_of(model.config)
         if "specs" in vars(self):
             return self.specs[role]
         if (
@@ -326,17 +364,20 @@ class ResolvedGraph:
         return tokenizer
 
     def _describe(self, model: ModelDefinition) -> ModelSpec:
-        config = model.config
-        return describe_model(
-            str(config.path),
-            head=model.head,
-            revision=self.commits.get(hub_name(config), config.revision),
-            seed=self.seed,
-            lora=_lora(model),
-            trust_remote_code=config.trust_remote_code,
-            balance_coef=config.balance_coef,
-            stock=config.stock,
-        )
+        return describe_as_given(model.config, model.head, self.seed, self.commits)
+
+
+def describe_as_given(config: Model, head: HeadKind, seed: int, commits: Mapping[str, str]) -> ModelSpec:
+    return describe_model(
+        str(config.path),
+        head=head,
+        revision=commits.get(hub_name(config), config.revision),
+        seed=seed,
+        lora=lora_of(config),
+        trust_remote_code=config.trust_remote_code,
+        balance_coef=config.balance_coef,
+        stock=config.stock,
+    )
 
 
 def hub_name(model: Model) -> str:
@@ -344,6 +385,6 @@ def hub_name(model: Model) -> str:
     return f"{model.path}@{model.revision or 'main'}"
 
 
-def _lora(model: ModelDefinition) -> LoraSpec | None:
-    given = model.config.lora
+def lora_of(model: Model) -> LoraSpec | None:
+    given = model.lora
     return LoraSpec(given.rank, given.alpha, tuple(given.targets or ())) if given else None

@@ -4,31 +4,32 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from planner.dataflow.graph import Dataflow, Quantiles
+from planner.dataflow.oversampling import rows_to_draw
+from planner.errors import NoFitError
 from planner.hardware.cluster import Cluster
 from planner.pins import parse_pins
 from planner.plan import Plan
 from planner.search.planning import PLAN_KINDS, make_plan
 
-from .. import data as datasets
 from .. import settings
 from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
 from ..data.decoding import special_tags
-from ..data.dialogue import Dialogue
-from ..data.example import BrokenRow
+from ..data.order import mixed_rows_at, rows_at
 from ..errors import JobError
 from ..util.imports import without_collections
 from . import engine_choice
 from .episode_lengths import with_episodes
+from .loading import load_rows, max_sequence_tokens
 from .resolved_graph import CheckedModels, ResolvedGraph, TokenLengths
 from .run_lengths import lengths_of, samples_in_folder, turns_of
 
@@ -45,9 +46,14 @@ class CheckedInputs:
     """What one process has read and checked, so that another need not."""
 
     train: Dataset
-    eval: Dataset | None
+    eval_sets: dict[str, Dataset]
     models: CheckedModels
     engines: dict[str, str]  # by generate call, as last announced
+
+
+def eval_key(name: str) -> str:
+    """The job's key for an evaluation set."""
+    return f"evaluation.sets.{name}" if name else "data.eval"
 
 
 class ExperimentSetup:
@@ -76,10 +82,10 @@ class ExperimentSetup:
 
     def checked_inputs(self) -> CheckedInputs:
         """After `check`."""
-        return CheckedInputs(self.train, self.eval, self.resolved.checked_models(), self._engines)
+        return CheckedInputs(self.train, self.eval_sets, self.resolved.checked_models(), self._engines)
 
     def adopt(self, inputs: CheckedInputs) -> None:
-        self.train, self.eval, self._engines = inputs.train, inputs.eval, inputs.engines
+        self.train, self.eval_sets, self._engines = inputs.train, inputs.eval_sets, inputs.engines
         self.resolved.trust(inputs.models)
 
     def plan(
@@ -97,11 +103,19 @@ class ExperimentSetup:
     ) -> Plan:
         placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
         choices = engine_choice.choose_engines(self.resolved, flow, cluster, placed)
-        flow = engine_choice.with_engines(flow, choices)
+        options: dict[str, Any] = {
+            "seed": self.resolved.seed,
+            "dtype_bytes": self.dtype_bytes,
+            "streaming": streaming,
+        }
         with without_collections():
-            plan = make_plan(
-                flow, cluster, how, seed=self.resolved.seed, dtype_bytes=self.dtype_bytes, streaming=streaming
-            )
+            try:
+                plan = make_plan(engine_choice.with_engines(flow, choices), cluster, how, **options)
+            except NoFitError:
+                if (leaner := engine_choice.without_vllm(self.resolved, choices)) == choices:
+                    raise
+                choices = leaner
+                plan = make_plan(engine_choice.with_engines(flow, choices), cluster, how, **options)
         for name, (engine, reason) in choices.items():
             if self._engines.get(name) != engine:
                 self._engines[name] = engine
@@ -119,7 +133,11 @@ class ExperimentSetup:
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        return self.resolved.dataflow(self.batch_size, self.lengths, self._workload.reward_seconds)
+        flow = self.resolved.dataflow(self.batch_size, self.lengths, self._workload.reward_seconds)
+        if most := self.resolved.graph.max_sampling_batches:
+            rows = rows_to_draw(self.batch_size, 1 - self._workload.tied_groups, self.batch_size)
+            flow = flow.drawing(min(rows, most * self.batch_size))
+        return flow
 
     @cached_property
     def lengths(self) -> TokenLengths:
@@ -144,6 +162,7 @@ class ExperimentSetup:
         if quantiles and not generates:
             response = None, math.ceil(quantiles[-1][1])
         correlation = correlation if given.group_correlation is None else given.group_correlation
+        self._warn_beyond_positions(prompt[1], response[1])
         lengths = TokenLengths(*prompt, *response, common, quantiles, correlation)
         for node in self.resolved.samplers:
             if node.generation.has_episodes:
@@ -163,27 +182,43 @@ class ExperimentSetup:
                 packed_code(node.generation),
                 resolved.interfaces[node.name],
                 resolved.tokenizers[node.role],
-                resolved.samplings[node.name].stop_ids,
-                self._max_tokens or 2**31,
+                resolved.samplings[node.name],
+                max_sequence_tokens(resolved, self._data) or 2**31,
                 Path(resolved.specs[node.role].path).name,
                 bool(resolved.graph.reward_functions),
             )
         return found
-
-    @property
-    def _max_tokens(self) -> int | None:
-        return min(filter(None, [self._data.max_tokens, self.resolved.max_positions]), default=None)
 
     @cached_property
     def train(self) -> Dataset:
         if self._data.train is None:
             raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
         self._warn_of_special_tags()
-        return self._load("train")
+        given = self._data
+        rows = load_rows(self.resolved, given, "data.train", given.train, given.max_rows, self.lenient)
+        if given.weights and (len(rows.source_sizes) != len(given.weights) or not all(rows.source_sizes)):
+            raise JobError(
+                "data.weights needs one source with usable rows for each weight: a file, a folder or a Hub name."
+            )
+        return rows
 
     @cached_property
-    def eval(self) -> Dataset | None:
-        return None if self._data.eval is None else self._load("eval")
+    def eval_sets(self) -> dict[str, Dataset]:
+        """By name. That of `data.eval` is empty."""
+        evaluation = self.resolved.evaluation
+        sources = ({} if self._data.eval is None else {"": self._data.eval}) | evaluation.sets
+        return {
+            name: load_rows(
+                self.resolved, self._data, eval_key(name), source, evaluation.max_rows, self.lenient
+            )
+            for name, source in sources.items()
+        }
+
+    def for_evaluation_alone(self) -> None:
+        """So that the training rows are not read."""
+        if not self.eval_sets:
+            raise JobError("There is nothing to evaluate on. Give data.eval or evaluation.sets.")
+        self.train = next(iter(self.eval_sets.values()))
 
     @property
     def _last_row(self) -> int | None:
@@ -195,6 +230,15 @@ class ExperimentSetup:
         if self._last_row is None:
             return self._steps
         return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
+
+    @property
+    def known_steps(self) -> int | None:
+        """The run's length, as far as that is known without reading more."""
+        return (
+            self.last_step()
+            if "train" in vars(self) and not self.resolved.graph.max_sampling_batches
+            else self._steps
+        )
 
     def rows_left(self, position: int) -> int | None:
         """In the stream, if it has an end that lies ahead."""
@@ -209,7 +253,12 @@ class ExperimentSetup:
         """The rows at those places of the stream, which rise."""
         shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
         first, count = positions[0], positions[-1] - positions[0] + 1
-        rows: np.ndarray = datasets.rows_at(first, count, len(self.train), self.resolved.seed, shuffle)
+        if self._data.weights:
+            rows = mixed_rows_at(
+                first, count, self.train.source_sizes, self._data.weights, self.resolved.seed, shuffle
+            )
+        else:
+            rows = rows_at(first, count, len(self.train), self.resolved.seed, shuffle)
         return self.train.take(rows[np.asarray(positions) - first])
 
     def check(self) -> None:
@@ -217,7 +266,7 @@ class ExperimentSetup:
         engine_choice.require_installed(self.resolved)
         with without_collections():
             _ = self.resolved.specs, self.resolved.tokenizers
-        sets = [rows for rows in (self.train, self.eval) if rows is not None]
+        sets = [self.train, *self.eval_sets.values()]
         self.resolved.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
         self.resolved.end_tokens = self.train.end_tokens
         with without_collections():
@@ -230,6 +279,25 @@ class ExperimentSetup:
                     f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
                 )
         vars(self).pop("dataflow", None)  # it may have taken a model's shape from its name
+
+    def _warn_beyond_positions(self, prompt: int, response: int | None) -> None:
+        """Rows that long are refused when they are read, but a `workload` is planned for as it is given."""
+        resolved = self.resolved
+        longest = prompt + max(
+            [response or 0, *(node.generation.max_new_tokens for node in resolved.samplers)]
+        )
+        for role, model in resolved.models.items():
+            if (
+                model.head != "classifier"
+                and 0 < (positions := resolved.outline(role).shape.max_positions) < longest
+            ):
+                log.warning(
+                    "A sequence may have %s tokens here, but %s has only %s positions.",
+                    f"{longest:,}",
+                    model.config.path,
+                    f"{positions:,}",
+                )
+                return
 
     def _warn_of_special_tags(self) -> None:
         resolved = self.resolved
@@ -244,74 +312,3 @@ class ExperimentSetup:
                 "generation.skip_special_tokens to false.",
                 " and ".join(tags[:2]),
             )
-
-    def _for_episodes(self, options: datasets.DataOptions) -> datasets.DataOptions:
-        """Prompts are conversations, and show the tools. Only OpenRLHF's environments work on plain text."""
-        resolved = self.resolved
-        node = next((node for node in resolved.samplers if node.generation.has_episodes), None)
-        if node is None:
-            return options
-        given, interface, tokenizer = (
-            node.generation,
-            resolved.interfaces[node.name],
-            resolved.tokenizers[node.role],
-        )
-        chat = interface.environment != "openrlhf" or bool(interface.schemas)
-        if chat and not tokenizer.chat_template:
-            raise JobError(
-                f"{given.episode_keys} needs a chat template, and the model has none. Set data.chat_template."
-            )
-        try:
-            _ = (
-                interface.schemas
-                and Dialogue(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).parser
-            )
-        except BrokenRow as error:
-            raise JobError(
-                f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."
-            ) from None
-        optional = chat and bool(given.reward_source)
-        return replace(
-            options, chat_implied=chat, episodes=True, tools=interface.schemas, prompt_optional=optional
-        )
-
-    def _load(self, split: Literal["train", "eval"]) -> Dataset:
-        resolved, given = self.resolved, self._data
-        most, max_prompt = self._max_tokens, given.max_prompt_tokens
-        if resolved.samplers and most:
-            new = max(node.generation.max_new_tokens for node in resolved.samplers)
-            if new >= most:
-                raise JobError(
-                    f"generation.max_new_tokens is {new}, which leaves no room for a prompt in the {most} tokens "
-                    "that a sequence may have. Lower it."
-                )
-            max_prompt = min(max_prompt or most, most - new)
-        options = datasets.DataOptions(
-            given.columns,
-            max_prompt,
-            most,
-            given.overlong,
-            given.chat,
-            given.system_prompt,
-            given.chat_template_kwargs,
-            given.invalid,
-            self.lenient,
-        )
-        options = self._for_episodes(options)
-        kind = resolved.graph.data_kind
-        assert kind is not None
-        tokenizer = resolved.tokenizers[resolved.lead]
-        loaded = datasets.load_dataset(
-            getattr(given, split), kind, tokenizer, options, held_out=split == "eval"
-        )
-        if missing := resolved.graph.required_columns - set(loaded.column_names):
-            raise JobError(
-                f"data.{split}: {settings.unknown_name('column', min(missing), loaded.column_names)}"
-            )
-        if loaded.dropped or loaded.truncated:
-            log.warning(
-                "data.%s: %d overlong rows dropped, %d truncated.", split, loaded.dropped, loaded.truncated
-            )
-        for notice in loaded.notices:
-            log.warning("data.%s: %s", split, notice)
-        return loaded

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, get_args, overload
 
@@ -57,19 +57,23 @@ class Graph:
         """The data, read as preferences: each row is a group of the chosen, then the rejected sequence."""
         return self._data("pairs", per_row=2)
 
-    def column(self, name: str, default: Any = REQUIRED) -> Value:
+    def column(self, name: str, default: Any = REQUIRED, *, kind: type | None = None) -> Value:
         """Another column of the data, as the file has it.
 
         Args:
             name: The column's name.
             default: The value for rows that lack it. Without one, the data must have the column.
+            kind: A type such as bool or float, to which each entry is converted. A row that has no such entry is
+                refused before the run starts.
 
         Returns:
             A value with one entry for each row.
         """
         if default is REQUIRED:
             self.definition.required_columns.add(name)
-        read = partial(_read_column, name, None if default is REQUIRED else default)
+        if kind is not None:
+            self.definition.column_kinds[name] = kind if default is REQUIRED else kind | None
+        read = partial(_read_column, name, None if default is REQUIRED else default, kind)
         return self.definition.add_map(f"column_{name}", read, [Value(BATCH, "row")])[0]
 
     def model(
@@ -211,6 +215,30 @@ class Graph:
         self.definition.check_values([value], f"log({name!r})")
         self.definition.logs[name] = value
 
+    def keep(self, name: str, value: Value) -> None:
+        """Stores a value with the samples, as a column of numbers.
+
+        Args:
+            name: The column's name.
+            value: A number for each sample, or numbers for each token, of which the mean is stored.
+        """
+        self.definition.check_values([value], f"keep({name!r})")
+        self.definition.kept[name] = value
+
+    def replace_tied_groups(self, reward: Value, *, max_batches: int = 10) -> None:
+        """Turns on dynamic sampling: a step trains the first `batch_size` rows whose rewards are not all equal.
+
+        All that `reward` needs runs again on further rows until there are enough, and all else runs after that.
+
+        Args:
+            reward: A number for each sample of a group.
+            max_batches: A step looks at no more than this many times `batch_size` rows.
+
+        Raises:
+            JobError: The graph has it already, has partial rollouts, or draws no groups.
+        """
+        self.definition.add_group_filter(reward, max_batches)
+
     def _data(self, kind: DataKind, per_row: int) -> Sequences:
         if self.definition.data_kind not in (None, kind):
             raise JobError(
@@ -231,6 +259,15 @@ class Rollout(Sequences):
     response: Value = field(kw_only=True)  # token ids; in an episode, the sampled ones alone
     logprobs: Value = field(kw_only=True)  # as the sampler gave them
     truncated: Value = field(kw_only=True)  # whether the response was cut at the limit
+
+    masked: Value | None = field(default=None, kw_only=True)  # the samples that `train` leaves out
+
+    def without(self, masked: Value) -> Rollout:
+        """Takes a value that is true for some samples, and returns a rollout on which `train` leaves those out.
+
+        Their tokens do not count in the loss's mean.
+        """
+        return replace(self, masked=masked)
 
     @cached_property
     def text(self) -> Value:
@@ -394,7 +431,18 @@ class ModelHandle:
         sampled = sequences.logprobs if isinstance(sequences, Rollout) and own else None
         plain = self._plain(sequences, name)
         node = TrainNode(
-            name, self.role, plain, loss, values, unit, minibatches, epochs, needed, skip, sampled
+            name,
+            self.role,
+            plain,
+            loss,
+            values,
+            unit,
+            minibatches,
+            epochs,
+            needed,
+            skip,
+            sampled,
+            masked=sequences.masked if isinstance(sequences, Rollout) else None,
         )
         self.graph.definition.check_values(node.inputs, name)
         self.graph.definition.nodes[name] = node
@@ -409,9 +457,14 @@ class ModelHandle:
         )
 
 
-def _read_column(name: str, default: Any, context: MapContext, _: list) -> list[list]:
+def _read_column(name: str, default: Any, kind: type | None, context: MapContext, _: list) -> list[list]:
     entries = (context.examples[row].columns.get(name) for row, _ in context.ids)
-    return [[default if entry is None else entry for entry in entries]]
+    return [
+        [
+            default if entry is None else settings.parse_settings(kind, entry, name) if kind else entry
+            for entry in entries
+        ]
+    ]
 
 
 def _decode(role: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:

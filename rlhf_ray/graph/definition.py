@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .. import settings
 from ..data.example import DataKind
 from ..errors import JobError
 from ..models.spec import HeadKind
-from .nodes import BATCH, GenerateNode, MapNode, MapScope, Node, Value
+from .nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode, MapScope, Node, Value
 
 _RESERVED_NAMES = (BATCH, "end")
 
@@ -33,6 +34,56 @@ class GraphDefinition:
     reward_models: dict[str, settings.Reward] = field(default_factory=dict)  # by role
     scored_samplers: set[str] = field(default_factory=set)  # the generate calls that have `rewards`
     logs: dict[str, Value] = field(default_factory=dict)
+    kept: dict[str, Value] = field(default_factory=dict)  # by column of the samples
+    reward_extras: dict[str, Value] = field(default_factory=dict)  # by reward: JSON of what else it said
+    column_kinds: dict[str, Any] = field(default_factory=dict)
+    max_sampling_batches: int = 0  # with dynamic sampling
+
+    @property
+    def evaluated(self) -> str | None:
+        """The logged value that evaluation reports: the reward or, where samples have none, their KL divergence."""
+        samples = any(isinstance(node, GenerateNode) for node in self.nodes.values())
+        return "reward" if "reward" in self.logs else "kl" if samples and "kl" in self.logs else None
+
+    def for_evaluation(self) -> "GraphDefinition":
+        """Without what the evaluated value does not need, and so without any optimizer."""
+        if not self.evaluated:
+            return self
+        needed = self.ancestors(self.logs[self.evaluated].node)
+        nodes = {name: node for name, node in self.nodes.items() if name in needed}
+        nodes |= {
+            name: replace(node, staleness=0, carry=0)
+            for name, node in nodes.items()
+            if isinstance(node, GenerateNode)
+        }
+        roles = {node.role for node in nodes.values() if not isinstance(node, MapNode)}
+        return replace(
+            self,
+            nodes=nodes,
+            logs={self.evaluated: self.logs[self.evaluated]},
+            reward_functions={name: each for name, each in self.reward_functions.items() if name in needed},
+            reward_models={role: each for role, each in self.reward_models.items() if role in roles},
+            max_sampling_batches=0,
+        )
+
+    def ancestors(self, name: str) -> set[str]:
+        """A node, and all that it needs."""
+        inputs = self.nodes[name].inputs if name in self.nodes else ()
+        return {name}.union(*(self.ancestors(source) for source in {value.node for value in inputs}))
+
+    def add_group_filter(self, reward: Value, max_batches: int) -> None:
+        self.check_values([reward], "replace_tied_groups")
+        if GROUP_FILTER in self.nodes or reward.per_row < 2 or max_batches < 1:
+            raise JobError(
+                "Dynamic sampling is turned on once, for groups of 2 or more, with at least 1 batch."
+            )
+        if any(isinstance(node, GenerateNode) and node.carry for node in self.nodes.values()):
+            raise JobError(
+                "generation.partial_rollouts and dynamic sampling would both pick a step's rows. Turn one off, as "
+                "with algorithm.dynamic_sampling=false. max_staleness alone works with either."
+            )
+        self.nodes[GROUP_FILTER] = MapNode(GROUP_FILTER, _no_outputs, (reward,), (), "batch")
+        self.max_sampling_batches = max_batches
 
     def check_new_role(self, role: str) -> None:
         if not re.fullmatch(r"\w+", role) or role in self.models:
@@ -85,3 +136,8 @@ class GraphDefinition:
             raise JobError(
                 f"{where} needs at least one value, and all with the same samples per row, or one."
             )
+
+
+def _no_outputs(*_: Any) -> list[list]:
+    """The driver itself acts on the group filter's input."""
+    return []

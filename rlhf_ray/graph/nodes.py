@@ -18,6 +18,7 @@ MapScope = Literal["sample", "group", "batch"]
 SampleId = tuple[int, int]  # the row's place in its batch, and the sample's place in the row's group
 
 BATCH = "batch"  # the node that reads a step's rows
+GROUP_FILTER = "dynamic_sampling"  # the node that has the step draw more rows
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,12 @@ class TrainNode:
     skip: Callable[[Mapping[str, float]], bool] | None
     sampled_logprobs: Value | None  # where this model drew the sequences, to compare its two copies
 
+    masked: Value | None = None  # true for the samples that have no trained tokens here
     outputs: tuple[Value, ...] = ()
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        optional = filter(None, [self.needed, self.sampled_logprobs])
+        optional = filter(None, [self.needed, self.sampled_logprobs, self.masked])
         return (*self.sequences.values, *self.arguments.values(), *optional)
 
 

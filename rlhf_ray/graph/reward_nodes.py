@@ -1,5 +1,6 @@
 """Turns a job's rewards into nodes: a placed call for each model, a map for each function or URL, and their sum."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -37,10 +38,14 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
     if configs:
         graph.scored_samplers.add(sampler.name)
     compute = partial(_total, names, weights, log)
-    inputs = [value for _, values in parts for value in values]
+    inputs = [value for _, values in parts for value in values[:2]]
     (total,) = graph.add_map("reward", compute, inputs, scope="group")
     if log:
         graph.logs["reward"] = total
+        graph.kept |= {
+            f"reward/{name}": values[0] for name, (_, values) in zip(names, parts, strict=True) if name
+        }
+        graph.reward_extras |= {name: values[2] for name, values in parts if len(values) > 2}
     return total
 
 
@@ -72,14 +77,12 @@ def _add_function(
     graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
     target = getattr(config.function, "__name__", config.function if isinstance(config.function, str) else "")
-    name = (
-        config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or ("url" if config.url else "function")
-    )
+    name = config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or config.kind
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
     compute = partial(_call_scorer, sampler.name, name)
-    scope: Any = "sample" if config.url or config.chunk_size else "batch"
-    return name, graph.add_map(name, compute, _scored(sampler), outputs=2, scope=scope)
+    scope: Any = "sample" if config.function is None or config.chunk_size else "batch"
+    return name, graph.add_map(name, compute, _scored(sampler), outputs=3, scope=scope)
 
 
 def _scored(sampler: GenerateNode) -> list[Value]:
@@ -110,7 +113,12 @@ def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) ->
     scores = context.rewards[name].score(list(compress(samples, whole)), context.step)
     values[whole], failed[whole] = scores.values, scores.failed
     context.metrics.update({f"reward/{name}/{key}": value for key, value in scores.metrics.items()})
-    return [values.tolist(), failed.tolist()]
+    extras = iter(scores.extras)
+    return [
+        values.tolist(),
+        failed.tolist(),
+        [json.dumps(next(extras) if scored else {}) for scored in whole],
+    ]
 
 
 def _episode_reward(_: MapContext, episodes: list[str]) -> list[list]:

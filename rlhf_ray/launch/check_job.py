@@ -1,15 +1,17 @@
 """`rlhf-ray check`: all that can go wrong before a worker starts, and a look at what the model will see."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from rich.console import Console
 
 from planner.geometry.shards import parameter_count
 
+from .. import data
 from ..data import Example, render_example
 from ..data.example import BrokenRow, MaskedTokens
 from ..data.tool_calls import ToolCall
@@ -18,16 +20,18 @@ from ..episodes.host import EpisodeHost, EpisodeSpec
 from ..episodes.script import example_value, play_script
 from ..episodes.summary import EpisodeSummary, episode_sample
 from ..errors import JobError, RunError
+from ..experiment.resolved_graph import ResolvedGraph
 from ..experiment.scorers import started_scorers
+from ..experiment.setup import ExperimentSetup, eval_key
 from ..jobfile import Job
-from ..rewards import RewardSample
+from ..rewards import RewardSample, RewardScorer
 
 TRIAL_ROWS, TRIAL_TOOLS, TRIAL_STEPS = 4, 8, 3
 TRIAL_RESPONSE = "The answer is 42."
 _WRITTEN_FOR = {"trl": "TRL", "gymnasium": "Gymnasium or GEM", "skyrl": "SkyRL", "openrlhf": "OpenRLHF"}
 
 
-def check_job(job: Job, console: Console) -> None:
+def check_job(job: Job, console: Console, response: str | None = None) -> None:
     setup = job.experiment().setup
     resolved = setup.resolved
     tokenizer = resolved.tokenizers[resolved.lead]
@@ -35,19 +39,17 @@ def check_job(job: Job, console: Console) -> None:
     def say(text: str) -> None:
         console.print(text, markup=False, highlight=False, soft_wrap=True)
 
-    for split, rows in (("train", setup.train), ("eval", setup.eval)):
-        if rows is not None:
-            found = rows.lengths
-            trained = (
-                f", trained {found.trained_mean:.1f} (at most {found.trained_max})"
-                if found.trained_max
-                else ""
-            )
-            say(
-                f"data.{split}: {len(rows)} rows, {rows.dropped} dropped and {rows.truncated} truncated as overlong"
-            )
-            say(f"  mean tokens: prompt {found.prompt_mean:.1f} (at most {found.prompt_max}){trained}")
-            say(f"  other columns: {', '.join(rows.column_names) or 'none'}")
+    for key, rows in {
+        "data.train": setup.train,
+        **{eval_key(name): rows for name, rows in setup.eval_sets.items()},
+    }.items():
+        found = rows.lengths
+        trained = (
+            f", trained {found.trained_mean:.1f} (at most {found.trained_max})" if found.trained_max else ""
+        )
+        say(f"{key}: {len(rows)} rows, {rows.dropped} dropped and {rows.truncated} truncated as overlong")
+        say(f"  mean tokens: prompt {found.prompt_mean:.1f} (at most {found.prompt_max}){trained}")
+        say(f"  other columns: {', '.join(rows.column_names) or 'none'}")
     for role, spec in resolved.specs.items():
         say(
             f"{role}: {spec.path}, {parameter_count(spec.shape):,} parameters"
@@ -55,46 +57,100 @@ def check_job(job: Job, console: Console) -> None:
         )
 
     examples = setup.train.take(range(min(TRIAL_ROWS, len(setup.train))))
-    ids = np.array(tokenizer.encode(TRIAL_RESPONSE, add_special_tokens=False), np.int32)
-    samples = [RewardSample(example, ids, TRIAL_RESPONSE, TRIAL_RESPONSE) for example in examples]
-    first = examples[0]
-    if specs := setup.episode_specs:
+    text, first, specs = TRIAL_RESPONSE if response is None else response, examples[0], setup.episode_specs
+    if response is not None and not (resolved.samplers and "reward" in resolved.graph.logs):
+        raise JobError("--response: this job has no rewards.")
+    ids = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
+    samples, outputs = [RewardSample(example, ids, text, text) for example in examples], []
+    if specs:
         name, episodes = next(iter(specs.items()))
-        state = asyncio.run(_play_trial(episodes, first))
+        state = asyncio.run(_play_trial(episodes, first, response))
         for line in _describe_trial(episodes, state):
             say(line)
-        decoder = resolved.decoders[name]
-        samples = [
-            episode_sample(decoder, first, state.tokens, state.trained, state.summary, state.environment)
+        fields = state.tokens, state.trained, state.summary, state.environment
+        samples, examples = [episode_sample(resolved.decoders[name], first, *fields)], [first]
+        outputs = [
+            dict(zip(("tokens", "trained", "episode", "environment"), fields, strict=True))
+            | {"response": state.tokens[state.trained]}
         ]
         first = replace(first, sequences=(MaskedTokens(state.tokens, state.trained),))
+    elif response is not None:
+        outputs = [_as_sampled(setup, example, ids) for example in examples]
     where = "in that episode" if specs else f"on the first {len(samples)} rows"
-    with started_scorers(setup) as scorers:
-        for name, scorer in scorers.items():
-            try:
-                scores = scorer.score(samples, 0)
-            except RunError as error:
-                raise JobError(str(error)) from None
-            shown = [
-                "failed" if bad else f"{score:g}"
-                for score, bad in zip(scores.values, scores.failed, strict=True)
-            ]
-            say(f"reward {name}, for {TRIAL_RESPONSE!r} {where}: {', '.join(shown)}")
+    with started_scorers(setup, interactive=True) as scorers:
+        try:
+            lines = (
+                _trial_scores(scorers, samples)
+                if response is None
+                else _whole_scores(resolved, scorers, examples, outputs)
+            )
+            for name, shown in lines:
+                say(f"{name}, for {text!r:.200} {where}: {shown}")
+        except RunError as error:
+            raise JobError(str(error)) from None
     say(f"\n{first.where}:")
     console.print(render_example(first, tokenizer))
 
 
-async def _play_trial(spec: EpisodeSpec, example: Example) -> EpisodeState:
-    """A stand-in for the model calls the first tools with made-up arguments, and then answers."""
+def _trial_scores(
+    scorers: Mapping[str, RewardScorer], samples: list[RewardSample]
+) -> Iterator[tuple[str, str]]:
+    for name, scorer in scorers.items():
+        scores = scorer.score(samples, 0)
+        shown = (
+            "failed" if bad else f"{score:g}" for score, bad in zip(scores.values, scores.failed, strict=True)
+        )
+        yield f"reward {name}", ", ".join(shown)
+
+
+def _whole_scores(
+    resolved: ResolvedGraph,
+    scorers: Mapping[str, RewardScorer],
+    examples: list[Example],
+    outputs: list[dict[str, Any]],
+) -> Iterator[tuple[str, str]]:
+    """Each reward with what else it has said, and then their weighted sum."""
+    from .local_rewards import score_locally  # it loads the engines
+
+    graph, columns = resolved.graph, score_locally(resolved, scorers, examples, outputs)
+    for name, value in {**graph.kept, "sum of rewards": graph.logs["reward"]}.items():
+        if value.key in columns:
+            extras = graph.reward_extras.get(name.removeprefix("reward/"))
+            said = (
+                {id: f" {text}" for id, text in columns[extras.key].items() if text != "{}"} if extras else {}
+            )
+            shown = (
+                f"{score:g}".replace("nan", "none") + said.get(id, "")
+                for id, score in sorted(columns[value.key].items())
+            )
+            yield name.replace("reward/", "reward ", 1), ", ".join(shown)
+
+
+def _as_sampled(setup: ExperimentSetup, example: Example, ids: np.ndarray) -> dict[str, Any]:
+    """As if the model had written that, and then ended its turn."""
+    ends = (*setup.train.end_tokens, *data.stop_token_ids(setup.resolved.tokenizers[setup.resolved.lead]))
+    prompt, response = example.sequences[0].ids, np.array([*ids, *ends[:1]], np.int32)
+    tokens = np.concatenate([prompt, response])
+    return {
+        "tokens": tokens,
+        "trained": np.arange(len(tokens)) >= len(prompt),
+        "response": response,
+        "truncated": False,
+    }
+
+
+async def _play_trial(spec: EpisodeSpec, example: Example, response: str | None) -> EpisodeState:
+    """A stand-in for the model gives `response`, or calls the first tools with made-up arguments and answers."""
     schemas, dialogue, turns = spec.interface.schemas, spec.dialogue(), []
-    for function in (schema["function"] for schema in schemas[:TRIAL_TOOLS]):
+    for function in (schema["function"] for schema in schemas[: TRIAL_TOOLS if response is None else 0]):
         arguments = example_value({**(function.get("parameters") or {}), "type": "object"})
         with suppress(BrokenRow):  # a template that asks for calls, but does not write them
             turns.append(dialogue.written(ToolCall(function["name"], arguments, "a1b2c3d4e"), schemas))
-    turns += [TRIAL_RESPONSE] * TRIAL_STEPS
+    turns += [TRIAL_RESPONSE] * TRIAL_STEPS if response is None else [response]
     tokens = sum(len(dialogue.encode(turn)) + 1 for turn in turns)
     limits = {"max_turns": len(turns), "max_new_tokens": tokens, "min_new_tokens": 0, "max_turn_tokens": None}
     spec = replace(spec, generation=spec.generation.model_copy(update=limits | {"max_episode_tokens": None}))
+    spec = replace(spec, sampling=replace(spec.sampling, max_new_tokens=tokens, min_new_tokens=0))
     host = EpisodeHost(spec)
     try:
         return await play_script(host, spec, example, turns + [TRIAL_RESPONSE] * tokens)

@@ -4,24 +4,28 @@ import logging
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Literal, Self
 
+from planner.errors import PlanError
 from planner.plan import Plan
 
-from ..driver.checkpoint import DamagedCheckpointError
 from ..driver.driver import Driver
+from ..driver.manifest import DamagedCheckpointError
 from ..driver.pool import WorkerPool
 from ..driver.replanning import Replanner
 from ..errors import JobError
 from ..experiment.setup import CheckedInputs, ExperimentSetup
 from ..jobfile import Job
-from ..output.run_folder import RunFolder
+from ..output.forking import fork_changes, source_checkpoint
+from ..output.run_folder import RunFolder, step_of
 from ..output.trace import ChromeTrace
+from ..settings import unknown_name
+from ..util.waiting import waiting_for
 from . import recovery
 from .elasticity import ElasticPlan
 from .link import Progress
@@ -81,7 +85,14 @@ def run_attempt(
 
 def _start_workers(setup: ExperimentSetup, plan: Plan, pool: WorkerPool) -> None:
     """The tokenizers load meanwhile, as both take seconds."""
-    with ThreadPoolExecutor(1) as background:
+    with (
+        ThreadPoolExecutor(1) as background,
+        waiting_for(
+            f"Starting the workers of {len(plan.devices)} devices"
+            if len(plan.devices) > 1
+            else "Starting the worker"
+        ),
+    ):
         checked = background.submit(setup.check)
         pool.grow(plan.calls, plan.cluster)
         checked.result()
@@ -101,11 +112,17 @@ def _run_on(
         with recovery.diagnosing_failures(pool, lambda: elastic.plan):
             with recovery.explaining_a_full_disk("A new file", folder.path):
                 recovery.refuse_unshared(pool, folder.path)
-            driver = Driver(setup, elastic.plan, limits.wait_seconds, limits.call_timeout, pool)
+            with waiting_for("Loading the models"):
+                driver = Driver(setup, elastic.plan, limits.wait_seconds, limits.call_timeout, pool)
             stack.callback(driver.close)
         stack.enter_context(recovery.diagnosing_failures(pool, lambda: driver.plan))
         with recovery.explaining_a_full_disk("The run's record", folder.path):
-            _resume(driver, folder)
+            _resume(driver, folder, job)
+            if restarts or folder.metrics():
+                folder.note_event(driver.step, "restart")
+                with suppress(PlanError):
+                    if Plan.load(folder.path / "plan.json").calls != driver.plan.calls:
+                        folder.note_event(driver.step, "plan")
             folder.write_job(job)
             folder.write_plan(driver.plan)
         trackers = stack.enter_context(Trackers(job, folder, driver.step, strict=not restarts))
@@ -137,11 +154,15 @@ def _run_on(
     return "done"
 
 
-def _resume(driver: Driver, folder: RunFolder) -> None:
+def _resume(driver: Driver, folder: RunFolder, job: Job) -> None:
+    if source := source_checkpoint(job):
+        with waiting_for(f"Reading {source}"):
+            driver.restore(source, fork_changes(job, driver.setup, source))
     checkpoints = folder.checkpoints()
     for path in checkpoints:
         try:
-            driver.restore(path)
+            with waiting_for(f"Reading {path}", quiet_seconds=8):
+                driver.restore(path)
         except DamagedCheckpointError as error:
             if path == checkpoints[-1]:
                 raise JobError(
@@ -162,35 +183,64 @@ def _run_steps(
     record: Callable[[dict[str, float]], None],
     should_stop: Callable[[], bool],
 ) -> None:
-    last, stopping = driver.last_step, should_stop()
+    first, stopping = driver.step, should_stop()
     writing = partial(recovery.explaining_a_full_disk, folder=folder.path)
 
-    def due(step: int, every: int | None) -> bool:
-        return step == last or bool(every and step % every == 0)
+    def due(every: int | None) -> bool:
+        return driver.step >= driver.last_step or bool(every and driver.step % every == 0)
 
-    if driver.step == 0 and not stopping and (before := driver.evaluate()):
-        record({"step": 0, **before})
+    def evaluate(keeps: bool = True) -> dict[str, float]:
+        metrics, samples = driver.evaluate()
+        if job.keep_best and job.keep_best not in metrics:
+            raise JobError(f"keep_best: {unknown_name('metric', job.keep_best, metrics)}")
+        if samples is not None and keeps:
+            with writing(f"The evaluation of step {driver.step}"):
+                folder.write_samples(driver.step, samples, "eval")
+        return metrics
+
+    if (
+        driver.setup.eval_sets
+        and not stopping
+        and (not first or (job.keep_best and not folder.checkpoints()))
+    ):
+        with waiting_for("Evaluating before the first step"):
+            before = evaluate(
+                keeps=not first
+            )  # after `resume_from`, it only tells whether `keep_best` is a metric
+        if before and not first:
+            record({"step": 0, **before})
     trace = ChromeTrace(folder.path / "trace.json", driver.step)
     searched = job.plan == "search" or isinstance(job.plan, dict)
-    replanner = Replanner(driver, job.plan, job.streaming, last) if job.replan and searched else None
-    while driver.step < last and not stopping:
+    replanner = (
+        Replanner(driver, job.plan, job.streaming, driver.last_step) if job.replan and searched else None
+    )
+    if driver.step < driver.last_step and not stopping:
+        log.info("Running step %d, which is predicted to take %.3g s...", first + 1, driver.plan.step_seconds)
+    while driver.step < driver.last_step and not stopping:
         # No task of a later step may overlap an evaluation or a save, where its time would go uncounted.
-        periods = filter(None, [job.eval_every, job.checkpoint_every])
-        pause = min([last, *((driver.step // every + 1) * every for every in periods)])
+        periods = filter(None, [job.eval_every, job.checkpoint_every, job.export_every])
+        pause = min([driver.last_step, *((driver.step // every + 1) * every for every in periods)])
         for step in driver.steps(pause - driver.step):
             trace.add(step.events)
-            line = step.metrics | (driver.evaluate() if due(step.number, job.eval_every) else {})
+            line = step.metrics | (evaluate() if due(job.eval_every) else {})
             with writing(f"The record of step {step.number}"):
                 if step.samples is not None:
                     folder.write_samples(step.number, step.samples)
                 record(line)
             monitor.publish(line, step.events, driver.plan)
-            if stopping := should_stop():
+            if (stopping := should_stop()) or driver.step >= driver.last_step:
                 break
             if replanner and replanner.observe(step):
                 folder.write_plan(driver.plan)
-        if stopping or due(driver.step, job.checkpoint_every):
+                folder.note_event(driver.step, "plan")
+        if job.export_every and driver.step % job.export_every == 0:
+            for role in driver.setup.resolved.trained:
+                with writing(f"The export of {role}"):
+                    driver.export(role, folder.exports(driver.step) / role)
+        candidates = {driver.step, *map(step_of, folder.checkpoints())}
+        is_best = job.keep_best and folder.best_step(job.keep_best, candidates) == driver.step
+        if stopping or is_best or due(job.checkpoint_every):
             with writing(f"The checkpoint of step {driver.step}"):
                 trace.write()
-                folder.save(driver.step, driver.save, job.keep_checkpoints)
+                folder.save(driver.step, driver.save, job.keep_checkpoints, job.keep_best)
             stopping = stopping or should_stop()

@@ -11,13 +11,17 @@ from ..errors import JobError, RunError, WorkerLostError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
+from ..output.forking import fork_changes, recall_source, source_checkpoint
 from ..output.run_folder import RunFolder
+from ..util.waiting import waiting_for
 from . import trackers
 from .controller import LaunchSpec, run_attempt
 from .link import Progress
 from .restarts import gave_up, stopping_on_sigterm
 
 log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 8.0  # so that a wrong job still gets its one line
 
 
 def launch(job: Job, progress: Progress) -> None:
@@ -31,23 +35,31 @@ def launch(job: Job, progress: Progress) -> None:
             "`ray job submit -- rlhf-ray train ...`."
         )
     setup = job.experiment().setup
+    recall_source(job, setup)
     folder.recall(setup)
-    setup.check()
-    with started_scorers(setup):
+    with waiting_for("Reading the data, and fetching and checking the models", QUIET_SECONDS):
+        setup.check()
+    if source := source_checkpoint(job):
+        fork_changes(job, setup, source)
+    if job.keep_best and not setup.eval_sets:
+        raise JobError("keep_best needs held-out rows. Give data.eval or evaluation.sets.")
+    with waiting_for("Loading the rewards", QUIET_SECONDS), started_scorers(setup):
         pass  # they load, and fit the data's columns
     with ExitStack() as stack:
         if external := connection.is_external():
             stack.enter_context(connection.connected())
         cluster = job.cluster.resolve(on_ray=external)
         connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
-        plan = setup.plan(cluster, job.plan, job.streaming)
+        with waiting_for("Searching for a plan", QUIET_SECONDS):
+            plan = setup.plan(cluster, job.plan, job.streaming)
         connection.refuse_beyond_this_machine(cluster, plan.devices[-1])
         stack.enter_context(folder.claimed(job, setup))
         log.info(
             "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"
         )
         stack.callback(_report, folder)
-        stack.enter_context(connection.connected())
+        with waiting_for("Starting Ray", QUIET_SECONDS if external else 0):
+            stack.enter_context(connection.connected())
         launch_spec = LaunchSpec.of(job, setup, plan)
         if not external:
             with connection.environment_with({"HOME": environment.get("HOME", str(Path.home()))}):

@@ -1,8 +1,10 @@
 """Writing a model that plain transformers loads, a few whole tensors at a time."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,38 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from planner.geometry.shards import is_trained
+from planner.geometry.shards import is_trained, logical_tensors
 
+from ..errors import JobError
 from .describe import TRAINED_HERE
 from .files import find_model_file, generation_config, stated_stop_ids
 from .naming import fused_parts, split_name, stored_parts
 from .spec import ModelSpec
 
+EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
+SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
 _ADAPTER = ("lora_a", "lora_b")
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _METADATA = {"format": "pt"}
+
+
+def refuse_to_replace(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and ((path / "config.json").exists() or not any(path.iterdir()))):
+        raise JobError(f"{path} exists and is not an earlier export, which alone may be replaced.")
+
+
+def export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
+    """Logical tensors by file. A layer stays whole, and a file is a fraction of a device's share."""
+    sizes = {name: math.prod(dims) for name, dims in logical_tensors(spec.shape).items()}
+    total = sum(sizes.values())
+    limit = total if total <= SINGLE_FILE_ELEMENTS else min(EXPORT_FILE_ELEMENTS, total // devices // 4)
+    files: list[list[str]] = [[]]
+    for _, group in groupby(sizes, lambda name: name.split(".")[1] if name.startswith("layers.") else name):
+        names = list(group)
+        if files[-1] and sum(sizes[name] for name in files[-1] + names) > limit:
+            files.append([])
+        files[-1] += names
+    return files
 
 
 def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -6,10 +6,10 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -98,37 +98,56 @@ class RunFolder:
                 lines.append(json.loads(line))
         return lines
 
-    def write_samples(self, step: int, samples: pa.Table) -> None:
-        (self.path / "samples").mkdir(exist_ok=True)
-        with atomic_file(self.path / "samples" / f"{_name(step)}.parquet") as partial:
+    def note_event(self, step: int, kind: Literal["restart", "plan"]) -> None:
+        """What happened after a step, for the report to mark."""
+        with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "event": kind}) + "\n")
+
+    def write_samples(
+        self, step: int, samples: pa.Table, kind: Literal["samples", "eval"] = "samples"
+    ) -> None:
+        (self.path / kind).mkdir(exist_ok=True)
+        with atomic_file(self.path / kind / f"{_name(step)}.parquet") as partial:
             pq.write_table(samples, partial)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / _name(step)
 
+    def exports(self, step: int) -> Path:
+        return self.path / "exports" / _name(step)
+
+    def best_step(self, metric: str, among: Collection[int] | None = None) -> int | None:
+        """Where it is highest, or lowest if it is a loss or a divergence. Of equal ones, the first."""
+        sign = -1 if metric.partition("/")[0].endswith(("loss", "kl", "truncation_rate")) else 1
+        steps = {step_of(path) for path in self.checkpoints()} if among is None else among
+        lines = [line for line in self.metrics() if line["step"] in steps and line.get(metric) is not None]
+        return max(lines, key=lambda line: sign * line[metric])["step"] if lines else None
+
     def checkpoints(self) -> list[Path]:
         """Newest first."""
         found = (path for path in self.path.glob("checkpoints/*") if re.fullmatch(r"step-\d+", path.name))
-        return sorted(found, key=_step, reverse=True)
+        return sorted(found, key=step_of, reverse=True)
 
-    def save(self, step: int, write: Callable[[Path], None], keep: int) -> None:
-        """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`."""
+    def save(self, step: int, write: Callable[[Path], None], keep: int, best_by: str | None = None) -> None:
+        """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`, but for the best."""
         flush_to_disk(self.path / "metrics.jsonl")  # no step of a checkpoint may lose its line
         write(self.checkpoint(step))
+        best = best_by and self.best_step(best_by)
         for path in self.checkpoints()[keep:]:
-            _delete(path)
+            if step_of(path) != best:
+                _delete(path)
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after `step`, which will be taken again."""
         kept = [line for line in self.metrics() if line["step"] <= step] if step else []
         self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-        for path in self.path.glob("samples/step-*.parquet"):
-            if re.fullmatch(r"step-\d+", path.stem) and _step(path) > step:
+        for path in [*self.path.glob("samples/step-*.parquet"), *self.path.glob("eval/step-*.parquet")]:
+            if re.fullmatch(r"step-\d+", path.stem) and step_of(path) > step:
                 path.unlink()
         for path in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(path)
-        for path in self.checkpoints():
-            if _step(path) > step:
+        for path in [*self.checkpoints(), *self.path.glob("exports/step-[0-9]*[0-9]")]:
+            if step_of(path) > step:
                 _delete(path)
 
     def _write(self, name: str, text: str) -> None:
@@ -150,5 +169,5 @@ def _name(step: int) -> str:
     return f"step-{step:06d}"
 
 
-def _step(path: Path) -> int:
+def step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step-"))

@@ -38,10 +38,13 @@ _FREE_KEYS = {
     "plan",
     "replan",
     "streaming",
+    "evaluation",
+    "keep_best",
+    "export_every",
 }
 _FREE_INNER_KEYS = re.compile(
     r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.api_key_env)|"
-    r"data\.invalid|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env)"
+    r"data\.invalid|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env|judge\.concurrency)"
 )
 _MODEL_KEYS = re.compile(r"models\.\w+\.(path|revision)|rewards\.\d+\.(model|revision)")
 _ROWS = "data.train"
@@ -68,7 +71,7 @@ class RunRecord:
         rows = {"train": f"rows with the fingerprint {setup.train.fingerprint}", "eval": {}}
         keys = {
             key: "a URL"
-            if re.fullmatch(r"rewards\.\d+\.url|generation\.tools\.\d+\.mcp\.url", key)
+            if re.fullmatch(r"rewards\.\d+\.(judge\.)?url|generation\.tools\.\d+\.mcp\.url", key)
             else _without_folder(value)
             for key, value in flatten(given | {"data": given.get("data", {}) | rows})
             if not _FREE_INNER_KEYS.fullmatch(key)
@@ -175,4 +178,14 @@ def _without_folder(value: Any) -> Any:
 def _other_job(folder: Path, key: str, stored: object, given: object) -> JobError:
     return JobError(
         f"output: {folder} holds a different job: its {key} is {stored}, and here it is {given}. Choose another folder."
+        + _way_on(folder)
+    )
+
+
+def _way_on(folder: Path) -> str:
+    newest = max(
+        folder.glob("checkpoints/step-*"), key=lambda path: (len(path.name), path.name), default=None
+    )
+    return (
+        f" To go on from its checkpoint with this change, also give resume_from={newest}." if newest else ""
     )

@@ -11,7 +11,6 @@ from planner.hardware.cluster import format_devices
 from planner.plan import Plan
 
 from ..errors import JobError, RunError
-from ..experiment import engine_choice
 from ..experiment.setup import ExperimentSetup
 from .ranks import Rehearsal, rehearse
 from .script import RehearsalScript
@@ -44,9 +43,7 @@ def script_for(setup: ExperimentSetup, plan: Plan) -> RehearsalScript:
             "cluster.device=h100 cluster.devices_per_node=8."
         )
     resolved, flow = setup.resolved, setup.dataflow
-    flow = engine_choice.with_engines(
-        flow, engine_choice.choose_engines(resolved, flow, plan.cluster, plan.calls)
-    )
+    flow = flow.on_engines(plan.engines)
     specs = {role: resolved.outline(role) for role in resolved.models}
     for spec in specs.values():
         if spec.shape.splittable:

@@ -1,6 +1,6 @@
 """Puts the page together. A live or failed run lacks some files, and the page then lacks their parts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from planner.explain.page import PALETTE, template_environment, timeline_svg
 from planner.explain.terminal import format_seconds
 from planner.plan import Plan, TimelineSpan
 
+from ..output.run_record import flatten
 from . import curves, timing
 from .curves import Series, number
 from .samples import read_samples
@@ -34,8 +35,9 @@ def report_page(run: Path) -> str:
     job, plan = read("job.yaml", _read_job) or {}, read("plan.json", Plan.load)
     seconds = _steps_under(plan, series)
     trace = timing.recent(read("trace.json", timing.read_trace) or {}, set(seconds[:, 0]))
-    samples = read("samples", read_samples) or {}
-    main, other, constant = curves.charts(series)
+    samples = {"Samples": read("samples", read_samples), "Held-out samples": read("eval", read_samples)}
+    events = read("events.jsonl", curves.read_events) or []
+    main, other, constant = curves.charts(series, events)
     return _templates.get_template("report.html").render(
         name=run.resolve().name,
         about=[*job.get("about", []), *([str(plan.cluster)] if plan else [])],
@@ -44,10 +46,37 @@ def report_page(run: Path) -> str:
         main=main,
         other=other,
         constant=constant,
-        samples=samples,
+        sample_parts=samples,
+        events=events,
         plan=plan,
         job_text=job.get("text"),
         **_timelines(plan, trace),
+    )
+
+
+def comparison_page(runs: Sequence[Path]) -> str:
+    """Their curves on the same axes, and the keys in which their jobs differ."""
+    jobs: list[dict[str, Any]] = []
+    for run in runs:
+        try:
+            jobs.append(dict(flatten(yaml.safe_load((run / "job.yaml").read_bytes()))))
+        except (OSError, yaml.YAMLError):
+            jobs.append({})
+    values = {key: [job.get(key, "") for job in jobs] for job in jobs for key in job if key != "output"}
+    events = [
+        event
+        for run in runs
+        if (run / "events.jsonl").exists()
+        for event in curves.read_events(run / "events.jsonl")
+    ]
+    main, other = curves.compared_charts([curves.read_series(run / "metrics.jsonl") for run in runs], events)
+    names = [run.resolve().name for run in runs]
+    return _templates.get_template("compare.html").render(
+        names=names if len(set(names)) == len(names) else list(map(str, runs)),
+        differences={key: each for key, each in values.items() if each.count(each[0]) < len(each)},
+        main=main,
+        other=other,
+        events=events,
     )
 
 

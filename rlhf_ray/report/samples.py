@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data.messages import message_text
@@ -31,6 +32,7 @@ class ShownSample:
     prompt: str
     response: str
     turns: list[ShownTurn]  # of an episode
+    remarks: str
 
 
 def read_samples(folder: Path) -> dict[int, list[ShownSample]]:
@@ -43,9 +45,14 @@ def _first_rows(files: Iterable[Path]) -> list[dict[str, Any]]:
     for file in files:
         try:
             with pq.ParquetFile(file) as opened:
-                if rows := opened.read(
-                    ["step", "row", "prompt", "response", "reward", "messages"]
-                ).to_pylist():
+                columns = [
+                    name for name in opened.schema_arrow.names if name not in ("prompt_ids", "loss_mask")
+                ]
+                table = opened.read(columns)
+                if "response_ids" in columns:
+                    lengths = pc.list_value_length(table["response_ids"])
+                    table = table.drop_columns("response_ids").append_column("tokens", lengths)
+                if rows := table.to_pylist():
                     return rows
         except (OSError, pa.ArrowException):  # damaged, or just deleted by a resume
             continue
@@ -65,9 +72,26 @@ def _choose(rows: list[dict[str, Any]]) -> list[ShownSample]:
             _clipped(row["prompt"], MAX_PROMPT_CHARACTERS),
             _clipped(row["response"], MAX_RESPONSE_CHARACTERS),
             _turns(json.loads(row.get("messages") or "[]")),
+            _remarks(row),
         )
         for rank, row in ranked or [("", row) for row in rows[: 2 * EACH]]
     ]
+
+
+def _remarks(row: dict[str, Any]) -> str:
+    """Earlier releases stored fewer of these."""
+    parts = [name for name in row if name.startswith("reward/")]
+    numbers = [
+        name for name in (*(parts if len(parts) > 1 else ()), "advantage") if row.get(name) is not None
+    ]
+    remarks = [
+        row.get("set"),
+        row.get("tokens") and f"{row['tokens']:,} tokens",
+        row.get("truncated") and "truncated",
+        *(f"{name.removeprefix('reward/')} {row[name]:.3g}" for name in numbers),
+        row.get("ground_truth") and f"ground truth {_clipped(row['ground_truth'], 80)}",
+    ]
+    return "".join(f" · {remark}" for remark in remarks if remark)
 
 
 def _turns(messages: list[dict[str, Any]]) -> list[ShownTurn]:

@@ -2,12 +2,14 @@
 
 from .functions import FunctionReward
 from .http import HttpReward
+from .judge import JudgeReward
 from .models import classifier_ids, classifier_scores
 from .scores import RewardSample, RewardScorer, Scores, combine_scores
 
 __all__ = [
     "FunctionReward",
     "HttpReward",
+    "JudgeReward",
     "RewardSample",
     "RewardScorer",
     "Scores",

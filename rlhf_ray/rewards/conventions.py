@@ -13,7 +13,15 @@ from typing import Any
 from ..data.text_files import plain_name
 from ..errors import JobError
 from ..util.user_code import user_traceback
-from .replies import ScoreFailure, ScoreReply, is_one_number, joined_replies, mean_metric, read_reply
+from .replies import (
+    ScoreFailure,
+    ScoreReply,
+    is_one_number,
+    joined_replies,
+    mean_metric,
+    read_reply,
+    sample_extras,
+)
 from .scores import RewardSample, ScoredEpisode
 
 _LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
@@ -121,7 +129,7 @@ class UserFunction:
         self._check()
 
     def __call__(self, calls: Sequence[RewardInput], step: int) -> ScoreReply:
-        logged: list[tuple[str, float]] = []
+        logged = ScoreReply([])
         returned: Any
         if self.per_sample and self.is_async:
             returned = self._gather(calls)
@@ -140,7 +148,7 @@ class UserFunction:
         else:
             returned = self._invoke({**self._lists(calls), **self._trl_arguments(calls, step, logged)}, {})
         reply = read_reply(self._wait(returned), len(calls), nan_is_none=self._convention == "trl")
-        return ScoreReply(reply.scores, reply.metrics + logged)
+        return ScoreReply(reply.scores, reply.metrics + logged.metrics, reply.extras + logged.extras)
 
     def _call_openrlhf(self, calls: Sequence[RewardInput]) -> Any:
         lists = self._lists(calls)
@@ -200,11 +208,13 @@ class UserFunction:
     def _lists(self, calls: Sequence[RewardInput]) -> dict[str, list[Any]]:
         return {name: [call.columns.get(column) for call in calls] for name, column in self._sources.items()}
 
-    def _trl_arguments(
-        self, calls: Sequence[RewardInput], step: int, logged: list[tuple[str, float]]
-    ) -> dict[str, Any]:
+    def _trl_arguments(self, calls: Sequence[RewardInput], step: int, logged: ScoreReply) -> dict[str, Any]:
         def log(name: str, value: Any) -> None:
-            logged.extend(mean_metric(name, value))
+            logged.metrics.extend(mean_metric(name, value))
+
+        def log_extra(column: str, values: Any) -> None:
+            log(column, values)
+            logged.extras.extend(sample_extras(column, values, len(calls)))
 
         copies = [call.episode.environment if call.episode else b"" for call in calls]
         offered: dict[str, Any] = {}
@@ -221,7 +231,7 @@ class UserFunction:
             # TRL counts the steps that are finished.
             "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
             "log_metric": log,
-            "log_extra": lambda column, values: log(column, values),
+            "log_extra": log_extra,
         }
 
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:

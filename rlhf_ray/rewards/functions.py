@@ -40,6 +40,7 @@ class FunctionReward:
         max_failure_rate: float = MAX_FAILURE_RATE,
         kwargs: Mapping[str, Any] | None = None,
         max_steps: int | None = None,
+        interactive: bool = False,
     ) -> None:
         self.name = name or _default_name(target)
         self.chunked = chunk_size is not None
@@ -47,7 +48,8 @@ class FunctionReward:
             raise JobError(f"Reward {self.name}: processes is {processes}; it must be at least 1.")
         self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
         self._target, self._settings = target, (tuple(columns), dict(kwargs or {}), timeout, max_steps)
-        self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, processes
+        self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, 1 if interactive else processes
+        self._interactive = interactive
         self._processes: list[RewardProcess] = []
         self._grace_seconds = 0.0
 
@@ -93,7 +95,7 @@ class FunctionReward:
         _close_all(self._processes)
 
     def _add_processes(self, setup: bytes, count: int) -> list[tuple[bool, bool]]:
-        added = [RewardProcess(setup) for _ in range(count)]
+        added = [RewardProcess(setup, self._interactive) for _ in range(count)]
         self._processes += added
         for process in added:
             process.launch()
@@ -101,7 +103,7 @@ class FunctionReward:
 
     def _setup(self) -> bytes:
         try:
-            return cloudpickle.dumps((self._target, *self._settings))
+            return cloudpickle.dumps((self._interactive, self._target, *self._settings))
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise JobError(
                 f"it cannot be sent to another process ({error}). Put it in a file and give FILE.py:name."

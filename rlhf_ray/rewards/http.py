@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Sequence
 from http.client import HTTPException
+from typing import Any
 from urllib.parse import urlsplit
 
 from ..errors import JobError, RunError
@@ -15,7 +16,6 @@ from .replies import ScoreFailure, ScoreReply, is_one_number, read_reply
 from .scores import RewardSample, Scores
 from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
 
-_CONNECTIONS = 8
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
 _MAX_REPLY_BYTES = 64 * 2**20
 _ABOUT_THE_SAMPLES = (400, 413, 422, 500)  # statuses that one bad sample, or too many, can cause
@@ -28,6 +28,8 @@ class _OneNumber(Exception):
 
 class HttpReward:
     """POSTs {"query", "prompts", "labels"} and reads {"rewards", "scores", "extra_logs"}."""
+
+    connections, wanted = 8, 'JSON with "rewards"'
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class HttpReward:
 
     def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
         try:
-            return self._scorer.score(samples, self._attempt, self._chunk_size, _CONNECTIONS)
+            return self._scorer.score(samples, self._attempt, self._chunk_size, self.connections)
         except _OneNumber:
             self._chunk_size = 1
             return self.score(samples, step)
@@ -76,10 +78,21 @@ class HttpReward:
     def close(self) -> None:
         self._closed = True
 
+    def request_for(self, calls: list[RewardInput]) -> dict[str, Any]:
+        queries, prompts, labels = openrlhf_arguments(calls)
+        return {"query": queries, "prompts": prompts, "labels": labels}
+
+    def reply_from(self, returned: Any, count: int) -> ScoreReply | None:
+        """None if the server's JSON is not of its protocol."""
+        if not isinstance(returned, dict) or "rewards" not in returned:
+            return None
+        if count > 1 and is_one_number(returned):
+            raise _OneNumber
+        return read_reply(returned, count)
+
     def _attempt(self, calls: list[RewardInput], first: bool) -> ScoreReply | ScoreFailure:
         """The parts of a failed request get one try each, which keeps an outage short."""
-        queries, prompts, labels = openrlhf_arguments(calls)
-        body = json.dumps({"query": queries, "prompts": prompts, "labels": labels}, default=str).encode()
+        body = json.dumps(self.request_for(calls), default=str).encode()
         result, retry = self._request(body, len(calls))
         for number in range(self._retries if first else 0):
             if not retry:
@@ -109,12 +122,11 @@ class HttpReward:
             returned = json.loads(content)
         except (ValueError, RecursionError):
             returned = None
-        if not isinstance(returned, dict) or "rewards" not in returned:
-            reason = f'{self._shown} answered {shown!r}, which is not JSON with "rewards".'
-            return ScoreFailure(reason, divisible=False), True
-        if count > 1 and is_one_number(returned):
-            raise _OneNumber
-        return read_reply(returned, count), False
+        if reply := self.reply_from(returned, count):
+            return reply, False
+        return ScoreFailure(
+            f"{self._shown} answered {shown!r}, which is not {self.wanted}.", divisible=False
+        ), True
 
     def _post(self, body: bytes) -> tuple[int, bytes]:
         deadline = time.monotonic() + self._timeout

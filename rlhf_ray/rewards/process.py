@@ -12,15 +12,17 @@ from ..errors import JobError, RunError
 from ..util.processes import kill_tree, start_program
 from .conventions import RewardInput, timed_out
 from .replies import ScoreFailure, ScoreReply
+from .worker import AT_BREAKPOINT
 
 LOAD_SECONDS = 300.0
+DEBUGGING_SECONDS = 86_400.0
 
 
 class RewardProcess:
     """Starts again by itself after a timeout or a crash."""
 
-    def __init__(self, setup: bytes) -> None:
-        self._setup = setup
+    def __init__(self, setup: bytes, interactive: bool) -> None:
+        self._setup, self._interactive = setup, interactive
         self._lock = threading.Lock()  # `close` may come from another thread
         self._child: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -31,7 +33,7 @@ class RewardProcess:
                 raise RunError("was closed.")
             self._connection, theirs = Pipe()
             with theirs:
-                self._child = start_program(f"{__package__}.worker", theirs.fileno())
+                self._child = start_program(f"{__package__}.worker", theirs.fileno(), self._interactive)
         self._send(self._setup)
 
     def loaded(self) -> tuple[bool, bool]:
@@ -69,8 +71,10 @@ class RewardProcess:
 
     def _receive(self, timeout: float, if_late: str) -> Any:
         try:
-            if self._connection.poll(min(timeout, 1e6)):
-                return self._connection.recv()
+            while self._connection.poll(min(timeout, 1e6)):
+                if (message := self._connection.recv()) != AT_BREAKPOINT:
+                    return message
+                timeout = DEBUGGING_SECONDS
         except (EOFError, OSError):
             status = self._kill(grace_seconds=1)
             how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"

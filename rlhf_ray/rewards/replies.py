@@ -9,6 +9,8 @@ from typing import Any
 
 from ..errors import RunError
 
+MAX_EXTRA_CHARACTERS = 4096
+
 
 @dataclass(frozen=True)
 class ScoreFailure:
@@ -22,15 +24,18 @@ class ScoreFailure:
 class ScoreReply:
     scores: list[float | ScoreFailure | None]
     metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: list[tuple[int, str, Any]] = field(default_factory=list)  # a sample's place, a name and a value
 
 
 def read_reply(returned: Any, count: int, nan_is_none: bool = False) -> ScoreReply:
     """A list with a number, None, or dict with `score` for each sample; or a dict with `rewards`."""
     metrics: list[tuple[str, float]] = []
+    own: list[tuple[int, str, Any]] = []
     if isinstance(returned, Mapping) and "rewards" in returned:
         logs = returned.get("extra_logs")
         extras = {"scores": returned.get("scores"), **(logs if isinstance(logs, Mapping) else {})}
         metrics += [metric for name, value in extras.items() for metric in mean_metric(name, value)]
+        own += [extra for name, value in extras.items() for extra in sample_extras(name, value, count)]
         returned = returned["rewards"]
     items = _plain(returned)
     if count == 1 and items is not None and not isinstance(items, list):
@@ -42,8 +47,9 @@ def read_reply(returned: Any, count: int, nan_is_none: bool = False) -> ScoreRep
             f"was given {count} samples and returned {what}. It must return a list with a number or None "
             "for each; if it scores one sample at a time, set chunk_size: 1."
         )
-    for item in items:
+    for place, item in enumerate(items):
         if isinstance(item, Mapping):
+            own += [(place, str(name), _extra(value)) for name, value in item.items() if name != "score"]
             metrics += [
                 m for name, value in item.items() if name != "score" for m in mean_metric(name, value)
             ]
@@ -51,7 +57,7 @@ def read_reply(returned: Any, count: int, nan_is_none: bool = False) -> ScoreRep
         items = [
             None if isinstance(one := _plain(item), float) and math.isnan(one) else item for item in items
         ]
-    return ScoreReply([_score(item) for item in items], metrics)
+    return ScoreReply([_score(item) for item in items], metrics, own)
 
 
 def is_one_number(returned: Any) -> bool:
@@ -61,7 +67,19 @@ def is_one_number(returned: Any) -> bool:
 
 def joined_replies(replies: list[ScoreReply]) -> ScoreReply:
     scores = [score for reply in replies for score in reply.scores]
-    return ScoreReply(scores, [metric for reply in replies for metric in reply.metrics])
+    extras = [(place, name, value) for place, reply in enumerate(replies) for _, name, value in reply.extras]
+    return ScoreReply(scores, [metric for reply in replies for metric in reply.metrics], extras)
+
+
+def sample_extras(name: Any, values: Any, count: int) -> list[tuple[int, str, Any]]:
+    """Nothing, unless there is one value for each sample."""
+    values = _plain(values)
+    listed = values if isinstance(values, list) else [] if values is None else [values]
+    return (
+        [(place, str(name), _extra(value)) for place, value in enumerate(listed)]
+        if len(listed) == count
+        else []
+    )
 
 
 def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:
@@ -70,6 +88,12 @@ def mean_metric(name: Any, value: Any) -> list[tuple[str, float]]:
     numbers = [_number(item) for item in (value if isinstance(value, list) else [value])]
     finite = [number for number in numbers if number is not None]
     return [(str(name), sum(finite) / len(finite))] if finite else []
+
+
+def _extra(value: Any) -> Any:
+    if value is None or isinstance(value := _plain(value), bool):
+        return value
+    return str(value)[:MAX_EXTRA_CHARACTERS] if (number := _number(value)) is None else number
 
 
 def _score(item: Any) -> float | ScoreFailure | None:

@@ -37,6 +37,7 @@ class Scores:
     values: NDArray[np.float64]  # [samples]; NaN where the reward returned None or failed
     failed: NDArray[np.bool_]  # [samples]
     metrics: dict[str, float]  # means of whatever else the reward reported
+    extras: list[dict[str, Any]]  # [samples]: the numbers and texts that it gave for each
 
 
 class RewardScorer(Protocol):

@@ -5,6 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -85,7 +86,7 @@ class RetryingScorer:
             pool.shutdown(wait=False, cancel_futures=True)
         self._history.recent.extend(tally.failed.tolist())
         metrics = sorted(tally.metrics.items())
-        return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics})
+        return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics}, tally.extras)
 
     def _check(self, tally: "_Tally") -> None:
         failures, count = len(tally.reasons), len(tally.samples)
@@ -114,6 +115,7 @@ class _Tally:
         self.values = np.full(len(samples), np.nan)
         self.failed = np.zeros(len(samples), dtype=np.bool_)
         self.succeeded = self.calls = 0
+        self.extras: list[dict[str, Any]] = [{} for _ in samples]
         self.reasons: dict[int, str] = {}
         self.metrics: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -126,6 +128,8 @@ class _Tally:
             else:
                 self.values[index] = np.nan if score is None else score
                 self.succeeded += 1
+        for place, name, extra in reply.extras:
+            self.extras[part[place]][name] = extra
         by_name = defaultdict(list)
         for name, value in reply.metrics:
             by_name[name].append(value)

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pickle
+import sys
+from functools import partial
 from multiprocessing.connection import Connection
 
 from ..errors import JobError, RunError
@@ -10,6 +12,8 @@ from ..util.processes import fork_watchdog, kill_tree
 from ..util.user_code import load_object, user_traceback
 from .conventions import UserFunction
 from .replies import ScoreFailure
+
+AT_BREAKPOINT = "at a breakpoint"  # a message that lifts the call's timeout
 
 
 def main(descriptor: int, parent: int) -> None:
@@ -24,7 +28,9 @@ def main(descriptor: int, parent: int) -> None:
 def _serve(connection: Connection) -> None:
     setup = connection.recv_bytes()
     try:
-        target, *settings = pickle.loads(setup)
+        interactive, target, *settings = pickle.loads(setup)
+        if "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = partial(_at_breakpoint, connection if interactive else None)
         loaded = load_object(target, by_value=False) if isinstance(target, str) else target
         function = UserFunction(loaded, *settings)
     except Exception as error:
@@ -41,3 +47,12 @@ def _serve(connection: Connection) -> None:
         except BaseException as error:  # timeouts in user code often derive from BaseException
             reply = ScoreFailure(user_traceback(error))
         connection.send(reply)
+
+
+def _at_breakpoint(connection: Connection | None) -> None:
+    import pdb
+
+    if connection is None:
+        raise RunError("has reached breakpoint(), which has a terminal only under `rlhf-ray check`.")
+    connection.send(AT_BREAKPOINT)
+    pdb.Pdb().set_trace(sys._getframe(1))  # noqa: SLF001

@@ -18,11 +18,13 @@ _PROGRAM = (
 )
 
 
-def start_program(module: str, descriptor: int, **defaults: str) -> subprocess.Popen[bytes]:
+def start_program(
+    module: str, descriptor: int, reads_input: bool = False, /, **defaults: str
+) -> subprocess.Popen[bytes]:
     """Runs the module's `main(descriptor, parent)` in a session of its own. `defaults` are for its environment."""
     return subprocess.Popen(
         [sys.executable, "-u", "-c", _PROGRAM, module, str(descriptor), str(os.getpid()), *sys.path],
-        stdin=subprocess.DEVNULL,
+        stdin=None if reads_input else subprocess.DEVNULL,
         stdout=2,  # standard output is kept for results
         pass_fds=[descriptor],
         start_new_session=True,

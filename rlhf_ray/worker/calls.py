@@ -154,6 +154,11 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     node = request.node
     assert isinstance(node, TrainNode)
     ids, entries = align_samples(columns, node.inputs)
+    if node.masked:
+        masked = np.array(entries[node.inputs.index(node.masked)], bool)
+        entries = [
+            _without(node, value, column, masked) for value, column in zip(node.inputs, entries, strict=True)
+        ]
     early = np.array([row in request.accumulated for row, _ in ids])
 
     def minibatch(members: np.ndarray) -> tuple[TokenBatch, Objective]:
@@ -180,6 +185,17 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     if "logprob_gap" in metrics:
         metrics["logprob_gap"] = updates[0]["logprob_gap"]
     return metrics | {"lr": request.lr}
+
+
+def _without(node: TrainNode, value: Value, column: list, masked: np.ndarray) -> list:
+    """A masked sample keeps its tokens, but has no trained one, and so no per-token values."""
+    if value in (node.sequences.tokens, node.sequences.starts):
+        return column
+    blank = np.zeros_like if value == node.sequences.trained else lambda entry: entry[:0]
+    return [
+        blank(entry) if drop and isinstance(entry, np.ndarray) else entry
+        for entry, drop in zip(column, masked, strict=True)
+    ]
 
 
 def sample_keys(stream: str, positions: list[int], samples: int) -> np.ndarray:

@@ -167,7 +167,10 @@ class ModelWorker:
         }
         for first in range(0, len(files), len(devices)):
             turn = dict(zip(devices, files[first:], strict=False))
-            wanted = {device: [_whole(name, dims[name]) for name in names] for device, names in turn.items()}
+            wanted = {
+                device: [shards.whole_piece(name, dims[name]) for name in names]
+                for device, names in turn.items()
+            }
             mine = {name: torch.empty(dims[name], dtype=self._dtype) for name in turn.get(self.number, [])}
             routes = transfer.match_pieces(held, wanted, self._deployment.devices_per_node)
             self._move(routes, self._weights(source), mine, self._dtype)
@@ -271,7 +274,3 @@ class ModelWorker:
 
 def _on_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.cpu() for name, tensor in tensors.items()}
-
-
-def _whole(name: str, dims: tuple[int, ...]) -> shards.ShardPiece:
-    return shards.ShardPiece(name, tuple((0, size) for size in dims), (0,) * len(dims))

@@ -34,9 +34,9 @@ def sides(row):
     return [(encode(row["prompt"]), [*encode(row[side]), tiny.EOS_ID]) for side in ("chosen", "rejected")]
 
 
-def check(graph, rows, pool, pins, role, model, loss):
+def check(graph, rows, pool, pins, role, model, loss, **data):
     """Two steps over all rows, and an evaluation on them, against `loss()`; then the same under `pins`."""
-    experiment = rr.Experiment(graph, {"train": rows, "eval": rows}, batch_size=len(rows))
+    experiment = rr.Experiment(graph, {"train": rows, "eval": rows, **data}, batch_size=len(rows))
     with harness.start(experiment, pool, pins) as run:
         found, evaluated = harness.result(run, list(run.steps(2))), run.evaluate()
     adam = plain.adamw(model)

@@ -6,6 +6,7 @@ import json
 import numpy as np
 import pytest
 
+from rlhf_ray.episodes.episode import EpisodeLimits
 from rlhf_ray.episodes.summary import episode_sample
 from rlhf_ray.errors import JobError
 from rlhf_ray.experiment.scorers import started_scorers
@@ -196,8 +197,12 @@ def test_a_saved_episode_keeps_its_turns_only_while_its_environment_repeats_itse
     saved, none = np.array([a, tiny.EOS_ID, b, tiny.EOS_ID, c], np.int32), np.zeros(0, np.int32)
 
     async def work(host, spec, examples):
+        limits = EpisodeLimits.of(spec.generation, spec.sampling, spec.max_context)
+
         async def advance(name, drawn, seen=None, pause=False):
-            return await asyncio.wait_for(host.advance(name, 0, examples[0], 0, drawn, seen, pause), 30)
+            return await asyncio.wait_for(
+                host.advance(name, 0, examples[0], 0, limits, drawn, seen, pause), 30
+            )
 
         await advance("first", none)
         seen, states = (await advance("first", saved, pause=True)).tokens, []  # it frees the one seat

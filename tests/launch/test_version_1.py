@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf_ray as rr
+from rlhf_ray.output.offline_export import export_checkpoint, find_checkpoint
+from rlhf_ray.output.run_folder import RunFolder
 
-from .. import tiny
+from .. import plain, tiny
 from ..conftest import ROOT
 from . import jobs
 
@@ -56,3 +58,20 @@ def test_the_run_resumes_under_its_own_plan_and_goes_on_under_another(pool, tmp_
     assert after["Advantages"]["_return_weight"] == pytest.approx(
         1.5 * states["Advantages"]["_return_weight"], rel=1e-3
     )
+
+
+def test_its_checkpoint_is_exported_and_a_new_run_goes_on_from_it(pool, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    build_model(tmp_path)
+    # The fixture leaves this file out, since it has absolute paths.
+    RunFolder(tmp_path / "run").write_job(rr.load_job(tmp_path / "job.yaml"))
+    saved = find_checkpoint(tmp_path / "run")
+    export_checkpoint(saved, tmp_path / "actor")
+    boxes = {key: box for file in saved.glob("actor-*") for key, box in load_file(file).items()}
+    embedding = torch.cat([boxes[key] for key in sorted(boxes) if key.startswith("weights|embedding|")])
+    assert torch.equal(plain.language_model(tmp_path / "actor").get_input_embeddings().weight, embedding)
+
+    changes = {"resume_from": str(saved), "steps": 3, "models.actor.lr": 1e-4}
+    one_device = {name: {"devices": [0]} for name in jobs.CALLS}
+    given = jobs.orders(tmp_path / "job.yaml", output=str(tmp_path / "next"), plan=one_device, **changes)
+    assert jobs.run(given, pool) == [3]

@@ -1,9 +1,6 @@
 """HttpReward against a real server on loopback."""
 
-import json
 import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -11,33 +8,6 @@ from rlhf_ray.errors import JobError, RunError
 from rlhf_ray.rewards import HttpReward
 
 from .samples import samples
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.path, request))
-        self.server.authorization = self.headers["Authorization"]
-        status, reply = self.server.answer(request)
-        with suppress(ConnectionError):
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def server():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False) as running:
-        running.request_queue_size = 64
-        running.server_bind()
-        running.server_activate()
-        running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}"
-        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
-        yield running
-        running.shutdown()
 
 
 def lengths(request):

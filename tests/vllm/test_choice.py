@@ -70,7 +70,8 @@ def test_without_vllm(actor, caplog):
     "generation, cluster, how, message",
     [
         ({}, CLUSTER, "search", "vllm engine: it is installed"),
-        ({"top_p": 0.9}, CLUSTER, "search", "builtin engine: vLLM does not tell"),
+        ({"top_p": 0.9}, CLUSTER, "search", "builtin engine: training must know"),
+        ({"top_p": 0.9, "top_k": 50}, CLUSTER, "search", "vllm engine: it is installed"),
         ({}, CLUSTER, PIPELINE, "builtin engine: vLLM runs with dp and tp only"),
         ({}, rr.Cluster(1, 2, "h100"), "search", "builtin engine: the installed vLLM runs only on a CPU"),
     ],

@@ -122,6 +122,21 @@ def test_a_frozen_model_is_loaded_from_its_files_and_honours_top_k(pool, actor):
         assert (logits.topk(5).indices == torch.tensor(response)[:, None]).any(1).all()
 
 
+def test_top_p_stop_strings_dynamic_sampling_and_an_evaluation_of_its_own(pool, actor):
+    generation = GENERATION | {"top_k": 20, "top_p": 0.5, "stop": ["e", "t"], "max_new_tokens": 24}
+    graph = rr.algorithms.dapo({"path": actor, "lr": 0.01}, [scores.every_third_row], generation)
+    rows = [row | {"answer": number} for number, row in enumerate(PROMPTS)]
+    evaluation = {"sets": {"held": rows}, "temperature": 0, "top_k": 0, "max_new_tokens": 40, "stop": []}
+    experiment = rr.Experiment(graph, rows, batch_size=2, evaluation=evaluation)
+    with start(experiment, pool, harness.one_device(experiment)) as run:
+        steps, evaluated = list(run.steps(2)), run.evaluate()
+    assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
+    assert steps[0].metrics["drawn_rows"] > 2 and "eval_reward/held" in evaluated
+    samples, decode = [s for step in steps for s in step.samples.to_pylist()], tiny.tokenizer().decode
+    assert not any({"e", "t"} & set(decode(sample["response_ids"][3:-1])) for sample in samples)
+    assert any({"e", "t"} & set(decode(sample["response_ids"][-1:])) for sample in samples)
+
+
 def test_an_engine_that_cannot_start_says_why(pool, actor, tmp_path):
     path = shutil.copytree(actor, tmp_path / "actor")
     config = Path(path, "config.json")

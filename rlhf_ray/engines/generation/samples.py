@@ -47,7 +47,7 @@ class SampleState:
         self.tokens.append(drawn := int(token))
         self.length += 1
         finish: FinishReason = None
-        if drawn in self.sampling.stop_ids:
+        if self.sampling.stops(self.tokens, len(self.tokens), self.sampled):
             finish = "stop"
         elif len(self.tokens) >= self.limit:
             finish = "length"

@@ -249,7 +249,8 @@ def _loss(
 ) -> Tensor:
     """This micro-batch's part of the mini-batch's loss."""
     # Keeps every weight in the graph whatever the objective reads, so that all ranks run the same collectives.
-    loss = torch.stack([part[:0].sum() for part in output if part is not None]).sum()
+    parts = output if batch.replica.spec.shape.labels else output[:1]  # an entropy's gradient has a cost
+    loss = torch.stack([part[:0].sum() for part in parts if part is not None]).sum()
     if batch.filler:
         return loss
     terms, metrics = objective.terms(batch.indices, batch.outputs(output))

@@ -1,12 +1,14 @@
 """One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
 
 import hashlib
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
+from planner.engines.vllm import MAX_COUNTED_TOP_K
 
 from ...models.files import weight_files
 from ...models.spec import ModelSpec
@@ -68,7 +70,7 @@ class VllmEngine:
 
         torch.set_num_threads(threads)
         self._settings, self.max_tokens = settings, settings.max_tokens
-        self._samplings: dict[int, SamplingParams] = {}  # of the samples that have yet to end
+        self._running: dict[int, tuple[GenerationRequest, list[int]]] = {}  # with the tokens so far
         self._llm = LLM(**_arguments(settings, bool(gpus)))
         self._llm.collective_rpc("attach", args=(addresses, settings.vocab))
         self._awake: Literal["all", "weights", "none"] = "all"
@@ -113,7 +115,7 @@ class VllmEngine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._samplings)
+        return bool(self._running)
 
     def add(self, request: GenerationRequest) -> None:
         check_request(request, self.max_tokens)
@@ -127,20 +129,25 @@ class VllmEngine:
             parameters = _parameters(request, key, len(earlier), request.limit(id, self.max_tokens))
             prompt = {"prompt_token_ids": request.prompt.tolist() + earlier}
             self._llm.llm_engine.add_request(str(id), prompt, parameters)
-            self._samplings[id] = request.sampling
+            self._running[id] = request, earlier
 
     def step(self) -> list[SampledToken]:
-        """Unless a sample is interruptible, its tokens all come when it ends, which spares vLLM an output for each."""
+        """Unless a sample may be cut short, its tokens all come when it ends, which spares vLLM an output for each."""
         tokens = []
         for one in self._llm.llm_engine.step():
             id = int(one.request_id)
-            tokens += _tokens(id, one.outputs[0], self._samplings[id], one.finished)
-            if one.finished:
-                del self._samplings[id]
+            if id in self._running:
+                tokens += _tokens(id, one.outputs[0], *self._running[id], one.finished)
+                if one.finished:
+                    del self._running[id]
+                elif (
+                    tokens and tokens[-1].finish and tokens[-1].id == id
+                ):  # at a stop string, which vLLM cannot see without a tokenizer
+                    self.cancel(id)
         return tokens
 
     def cancel(self, id: int) -> None:
-        if self._samplings.pop(id, None):
+        if self._running.pop(id, None):
             self._llm.llm_engine.abort_request([str(id)])
 
 
@@ -167,6 +174,7 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the job alone sets the sampling
         "logprobs_mode": "processed_logprobs",  # after temperature and masks
+        "max_logprobs": MAX_COUNTED_TOP_K,
         "max_model_len": settings.max_tokens,
         "max_num_seqs": settings.max_sequences,
         "max_num_batched_tokens": max(budget, settings.max_sequences),
@@ -201,21 +209,40 @@ def _parameters(request: GenerationRequest, key: int, drawn: int, limit: int) ->
         seed=key >> 1,
         temperature=sampling.temperature,
         top_k=sampling.top_k,
+        top_p=sampling.top_p,
         max_tokens=limit - drawn,
         min_tokens=max(0, min(sampling.min_new_tokens - request.sampled, limit) - drawn),
         stop_token_ids=list(sampling.stop_ids),
         ignore_eos=True,  # the model's own are among the stop ids
-        logprobs=0,
+        logprobs=sampling.top_k if _counts_kept(sampling) else 0,
         flat_logprobs=True,
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA if request.interruptible else RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA
+        if request.interruptible or sampling.stop_strings
+        else RequestOutputKind.FINAL_ONLY,
     )
 
 
-def _tokens(id: int, output: Any, sampling: SamplingParams, finished: bool) -> list[SampledToken]:
-    flat = output.logprobs  # a position's entries start with the token that was drawn
-    drawn = zip(output.token_ids, flat.start_indices, strict=True)
-    tokens = [SampledToken(id, token, flat.logprobs[start], sampling.top_k, None) for token, start in drawn]
+def _counts_kept(sampling: SamplingParams) -> bool:
+    """Of the `top_k` likeliest tokens, those that top-p has dropped have no finite log-prob."""
+    return sampling.top_p < 1 and 0 < sampling.top_k <= MAX_COUNTED_TOP_K
+
+
+def _tokens(
+    id: int, output: Any, request: GenerationRequest, drawn: list[int], finished: bool
+) -> list[SampledToken]:
+    """Adds them to `drawn`."""
+    flat, sampling = output.logprobs, request.sampling
+    tokens: list[SampledToken] = []
+    # A position's entries start with the token that was drawn.
+    for token, start, stop in zip(output.token_ids, flat.start_indices, flat.end_indices, strict=True):
+        kept = sampling.top_k
+        if _counts_kept(sampling):
+            kept = len({flat.token_ids[at] for at in range(start, stop) if math.isfinite(flat.logprobs[at])})
+        drawn.append(token)
+        if sampling.stops(drawn, len(drawn), request.sampled):
+            return [*tokens, SampledToken(id, token, flat.logprobs[start], kept, "stop")]
+        tokens.append(SampledToken(id, token, flat.logprobs[start], kept, None))
     if finished:
-        tokens[-1] = tokens[-1]._replace(finish="stop" if tokens[-1].token in sampling.stop_ids else "length")
+        tokens[-1] = tokens[-1]._replace(finish="length")
     return tokens

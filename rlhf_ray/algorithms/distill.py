@@ -1,0 +1,44 @@
+"""On-policy distillation: the actor samples, and a token's advantage is how much likelier the teacher finds it.
+
+That is the policy gradient of the reverse KL divergence, one token at a time.
+"""
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
+from ..graph.builder import Graph
+from ..settings import Generation, Model, Reward
+from ..util.lazy import Tensor
+
+
+@algorithm
+def distill(
+    actor: Model,
+    teacher: Model,
+    generation: Generation,
+    rewards: list[Reward] | None = None,
+    *,
+    clip: PositiveFloat = 0.2,
+    importance_cap: PositiveFloat | None = None,
+    minibatches: PositiveInt = 1,
+    max_staleness: NonNegativeInt = 0,
+) -> Graph:
+    """Distils a teacher that has the actor's tokenizer. Rewards are only logged and evaluated.
+
+    Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
+    It returns the graph of one step, and raises JobError for a wrong argument.
+    """
+    graph = Graph()
+    rollout = graph.model("actor", actor).generate(graph.prompts, generation, max_staleness=max_staleness)
+    if rewards or generation.reward_source:
+        graph.reward(rollout, rewards or [])
+    taught = graph.model("teacher", teacher).infer(rollout)
+    log_kl(rollout, taught)
+    advantages = graph.map(teachers_margin, taught, rollout.logprobs)
+    loss = PolicyLoss(clip, importance_cap=importance_cap_for(importance_cap, max_staleness, generation))
+    train_policy(rollout, loss, advantages, minibatches=minibatches)
+    return graph
+
+
+def teachers_margin(taught: Tensor, sampled: Tensor) -> Tensor:
+    return taught - sampled

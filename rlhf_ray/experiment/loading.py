@@ -1,0 +1,99 @@
+"""Reads one set of a job's rows for its graph, and checks that they have what the graph needs."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from .. import data as datasets
+from .. import settings
+from ..data import DataOptions, Dataset
+from ..data.dialogue import Dialogue
+from ..data.example import BrokenRow
+from ..errors import JobError
+from .resolved_graph import ResolvedGraph
+
+log = logging.getLogger(__name__)
+
+
+def load_rows(
+    resolved: ResolvedGraph,
+    given: settings.DataSettings,
+    key: str,
+    source: Any,
+    max_rows: int | None,
+    lenient: bool,
+) -> Dataset:
+    """`key` is the job's, such as data.train. All other sets are held out."""
+    held_out = key != "data.train"
+    most, max_prompt = max_sequence_tokens(resolved, given), given.max_prompt_tokens
+    if resolved.samplers and most:
+        new = max(
+            node.generation.max_new_tokens
+            for node in (resolved.eval_samplers if held_out else resolved.samplers)
+        )
+        if new >= most:
+            section = "evaluation" if held_out else "generation"
+            raise JobError(
+                f"{section}.max_new_tokens is {new}, which leaves no room for a prompt in the {most} tokens "
+                "that a sequence may have. Lower it."
+            )
+        max_prompt = min(max_prompt or most, most - new)
+    chat = given.chat, given.system_prompt, given.chat_template_kwargs
+    options = DataOptions(
+        given.columns, max_prompt, most, given.overlong, *chat, given.invalid, lenient, max_rows
+    )
+    kind, tokenizer = resolved.graph.data_kind, resolved.tokenizers[resolved.lead]
+    assert kind is not None
+    loaded = datasets.load_dataset(
+        source, kind, tokenizer, _for_episodes(resolved, options), held_out=held_out
+    )
+    if missing := resolved.graph.required_columns - set(loaded.column_names):
+        raise JobError(f"{key}: {settings.unknown_name('column', min(missing), loaded.column_names)}")
+    _check_kinds(loaded, resolved.graph.column_kinds)
+    if loaded.dropped or loaded.truncated:
+        log.warning("%s: %d overlong rows dropped, %d truncated.", key, loaded.dropped, loaded.truncated)
+    for notice in loaded.notices:
+        log.warning("%s: %s", key, notice)
+    return loaded
+
+
+def max_sequence_tokens(resolved: ResolvedGraph, given: settings.DataSettings) -> int | None:
+    return min(filter(None, [given.max_tokens, resolved.max_positions]), default=None)
+
+
+def _check_kinds(rows: Dataset, kinds: Mapping[str, Any]) -> None:
+    for index in range(len(rows)) if kinds else ():
+        (example,) = rows.take([index])
+        for name, kind in kinds.items():
+            settings.parse_settings(kind, example.columns.get(name), f"{example.where}: {name}")
+
+
+def _for_episodes(resolved: ResolvedGraph, options: DataOptions) -> DataOptions:
+    """Prompts are conversations, and show the tools. Only OpenRLHF's environments work on plain text."""
+    node = next((node for node in resolved.samplers if node.generation.has_episodes), None)
+    if node is None:
+        return options
+    given, interface, tokenizer = (
+        node.generation,
+        resolved.interfaces[node.name],
+        resolved.tokenizers[node.role],
+    )
+    chat = interface.environment != "openrlhf" or bool(interface.schemas)
+    if chat and not tokenizer.chat_template:
+        raise JobError(
+            f"{given.episode_keys} needs a chat template, and the model has none. Set data.chat_template."
+        )
+    try:
+        _ = (
+            interface.schemas
+            and Dialogue(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).parser
+        )
+    except BrokenRow as error:
+        raise JobError(
+            f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."
+        ) from None
+    optional = chat and bool(given.reward_source)
+    return replace(
+        options, chat_implied=chat, episodes=True, tools=interface.schemas, prompt_optional=optional
+    )

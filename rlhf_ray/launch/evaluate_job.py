@@ -1,0 +1,66 @@
+"""`rlhf-ray eval`: a job's evaluation of any model, with no training and no run folder."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from ..cluster import connection
+from ..driver.driver import Driver
+from ..driver.evaluation import EvaluationResult
+from ..errors import JobError
+from ..jobfile import Job
+from ..output.offline_export import export_checkpoint, find_checkpoint
+from ..settings import Model
+from ..util.waiting import waiting_for
+
+
+def evaluate_job(job: Job, model: str | None) -> EvaluationResult:
+    """`model` takes the place of the one that the job trains: a Hub name, a model's folder, a run or a checkpoint."""
+    with ExitStack() as stack:
+        if model is not None:
+            job = _with_model(job, _as_model(Path(model).expanduser(), stack) or model)
+        setup = job.experiment(evaluation_only=True).setup
+        resolved = setup.resolved
+        if not resolved.graph.evaluated and (resolved.samplers or not resolved.trained):
+            raise JobError("There is nothing to evaluate by. Give the job `rewards`.")
+        with waiting_for("Reading the data, and fetching and checking the models", quiet_seconds=8):
+            setup.for_evaluation_alone()
+            setup.check()
+        if external := connection.is_external():
+            stack.enter_context(connection.connected())
+        calls = {call.name for call in setup.dataflow.placed}
+        pins = (
+            {name: pin for name, pin in job.plan.items() if name in calls}
+            if isinstance(job.plan, dict)
+            else {}
+        )
+        plan, limits = setup.plan(job.cluster.resolve(on_ray=external), pins or "search"), job.cluster
+        with waiting_for("Starting the workers, and loading the models"):
+            driver = Driver(
+                setup, plan, limits.wait_seconds, limits.call_timeout, host_timeout=limits.host_timeout
+            )
+        stack.callback(driver.close)
+        with waiting_for(f"Evaluating {sum(map(len, setup.eval_sets.values())):,} rows"):
+            return driver.evaluate()
+
+
+def _as_model(path: Path, stack: ExitStack) -> str | None:
+    """A checkpoint is exported beside its run, where the workers can see it too."""
+    if not any((path / name).exists() for name in ("manifest.json", "run.json")):
+        return str(path.absolute()) if path.exists() else None
+    checkpoint = find_checkpoint(path).absolute()
+    beside = checkpoint.parents[2] if connection.is_external() else None
+    out = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".eval-", dir=beside)), "model")
+    with waiting_for(f"Reading {checkpoint}"):
+        export_checkpoint(checkpoint, out)
+    return str(out)
+
+
+def _with_model(job: Job, path: str) -> Job:
+    """The reference of DPO and KTO stays the model that the job starts from."""
+    role = "actor" if "actor" in job.models else next(iter(job.models), "actor")
+    models, start = dict(job.models), job.models.get(role, Model())
+    if job.algorithm.name in ("dpo", "ipo", "kto") and not models.get("ref", Model()).path:
+        models["ref"] = start.but(lora=None)
+    models[role] = start.but(path=path, revision=None, lora=None)
+    return job.model_copy(update={"models": models})

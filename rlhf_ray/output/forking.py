@@ -1,0 +1,77 @@
+"""`resume_from`: a new run that goes on from another's checkpoint, and only ever reads it."""
+
+import re
+from pathlib import Path
+
+from ..driver.manifest import ForkChanges, read_manifest, trained_tensors
+from ..errors import JobError
+from ..experiment.setup import ExperimentSetup
+from ..jobfile import Job
+from .run_folder import RunFolder
+from .run_record import RunRecord
+
+_ROW_KEYS = re.compile(r"data\.(train|weights\.\d+|shuffle)|seed")
+_SAMPLING_KEYS = re.compile(
+    r"generation\..*|rewards\..*|batch_size|algorithm\.(name|max_staleness|dynamic_sampling)"
+)
+
+
+def source_checkpoint(job: Job) -> Path | None:
+    """None once the run has a checkpoint of its own."""
+    if job.resume_from is None:
+        return None
+    path = Path(job.resume_from)
+    if Path(job.output).resolve() in path.resolve().parents:
+        raise JobError(f"resume_from: {path} is in this run's own folder. Give the new run another `output`.")
+    if RunFolder(Path(job.output)).checkpoints():
+        return None
+    if not (path / "manifest.json").exists():
+        run = RunFolder(path if (path / "run.json").exists() else path.parent.parent)
+        kept = ", ".join(map(str, run.checkpoints()))
+        raise JobError(
+            f"resume_from: {path} is not a checkpoint." + (f" That run has {kept}." if kept else "")
+        )
+    return path
+
+
+def recall_source(job: Job, setup: ExperimentSetup) -> None:
+    """Before an experiment reads its files: gives it the Hub commits and the date of the run that it goes on from."""
+    if (path := source_checkpoint(job)) and (record := _record_of(path)):
+        record.apply_to(setup)
+
+
+def fork_changes(job: Job, setup: ExperimentSetup, path: Path) -> ForkChanges:
+    """Raises JobError if the job cannot go on from that checkpoint. `setup` has been checked."""
+    manifest, resolved, new = read_manifest(path), setup.resolved, RunRecord.of(job, setup)
+    stateful = [role for role, model in resolved.models.items() if role in resolved.trained or model.follows]
+    stored = {role: model["tensors"] for role, model in manifest["models"].items()}
+    if stored != {role: trained_tensors(resolved.specs[role].shape) for role in stateful}:
+        raise JobError(
+            f"resume_from: {path} holds {' and '.join(stored)}, in other sizes or roles than this job trains. To start "
+            "from its weights alone, give the folder that `rlhf-ray export` writes as a model's path."
+        )
+    old = _record_of(path) or new
+    for role in stateful:
+        if resolved.specs[role].lora and old.models.get(role, new.models[role]) != new.models[role]:
+            raise JobError(
+                f"resume_from: {path} holds adapters for another {role} model than {resolved.specs[role].path}."
+            )
+    changed = [key for key in old.job.keys() | new.job.keys() if old.job.get(key) != new.job.get(key)]
+    changes = ForkChanges(
+        rows=any(map(_ROW_KEYS.fullmatch, changed)),
+        sampling=any(map(_SAMPLING_KEYS.fullmatch, changed)),
+        options=frozenset(key.removeprefix("algorithm.") for key in changed if key.startswith("algorithm.")),
+    )
+    step, position = manifest["step"], 0 if changes.rows else manifest["states"]["batch"]["position"]
+    if (setup.last_step(step, position) or 0) <= step:
+        raise JobError(
+            f"resume_from: {path} is at step {step}, where this job ends already. `steps` and `epochs` count from the "
+            "start of the old run, so raise them."
+        )
+    return changes
+
+
+def _record_of(checkpoint: Path) -> RunRecord | None:
+    """A checkpoint that was copied out of its run has none."""
+    run = checkpoint.parent.parent
+    return RunRecord.read(run) if (run / "run.json").exists() else None

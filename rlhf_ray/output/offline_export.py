@@ -1,0 +1,118 @@
+"""Writes a checkpoint's model for transformers in this process, one file at a time. It needs no Ray and no GPU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from planner.geometry import shards
+
+from .. import data
+from ..data.turns import turn_end
+from ..driver.manifest import DamagedCheckpointError, read_manifest, trained_tensors
+from ..errors import JobError
+from ..experiment.resolved_graph import describe_as_given
+from ..jobfile import Job
+from ..models.export import export_files, finish_export, refuse_to_replace, write_shard
+from ..models.identity import model_fingerprint
+from ..models.loading import load_pieces
+from ..models.spec import ModelSpec
+from ..settings import parse_settings, unknown_name
+from ..util.files import atomic_folder
+from ..worker import state_files
+from .run_folder import RunFolder, step_of
+from .run_record import RunRecord
+
+_PARTS = 4  # as if so many devices shared the export, which makes each file a sixteenth of the model or less
+
+
+def stored_job(run: Path) -> Job:
+    try:
+        return parse_settings(Job, yaml.safe_load((run / "job.yaml").read_bytes()), "")
+    except (OSError, yaml.YAMLError):
+        raise JobError(
+            f"{run} is not a run: it has no readable job.yaml. Give the `output` of `rlhf-ray train`."
+        ) from None
+
+
+def find_checkpoint(path: Path, step: str | None = None) -> Path:
+    """From a run, and a step's number, "best" or by default the newest; or from a checkpoint's own folder."""
+    if (path / "manifest.json").exists() and step is None:
+        return path
+    job, folder = stored_job(path), RunFolder(path)
+    kept = {step_of(each): each for each in folder.checkpoints()}
+    if step == "best":
+        if not job.keep_best or (best := folder.best_step(job.keep_best)) is None:
+            raise JobError(f"{path} has no best checkpoint, which takes `keep_best` in its job.")
+        return kept[best]
+    number = max(kept, default=None) if step is None else int(step) if step.isdecimal() else None
+    if number not in kept:
+        wanted = "no checkpoint" if step is None else f"no checkpoint of step {step}"
+        raise JobError(
+            f"{path} has {wanted}." + f" It has those of {', '.join(map(str, sorted(kept)))}." * bool(kept)
+        )
+    return kept[number]
+
+
+def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> None:
+    """By default of the actor, or of the first model that was trained."""
+    run, manifest = checkpoint.absolute().parent.parent, read_manifest(checkpoint)
+    role = role or ("actor" if "actor" in manifest["models"] else next(iter(manifest["models"]), "actor"))
+    if role not in manifest["models"]:
+        raise JobError(f"{checkpoint} has an {unknown_name('model', role, manifest['models'])}")
+    refuse_to_replace(out)
+    job, stored = stored_job(run), manifest["models"][role]
+    spec = _spec_of(job, RunRecord.read(run), role, stored)
+    for file in stored["files"]:
+        if not state_files.is_intact(checkpoint, file):
+            raise DamagedCheckpointError(
+                f"The checkpoint {checkpoint} is damaged: {file['name']} is missing or has changed."
+            )
+    paths, dims = (
+        [str(checkpoint / file["name"]) for file in stored["files"]],
+        shards.logical_tensors(spec.shape),
+    )
+    dtype, files = getattr(torch, stored.get("dtype", "float32")), export_files(spec, _PARTS)
+    tokenizer = data.load_tokenizer(
+        spec.path,
+        revision=spec.commit,
+        trust_remote_code=spec.trust_remote_code,
+        chat_template=job.data.chat_template,
+    )
+    weight_map: dict[str, str] = {}
+    with atomic_folder(out) as folder:
+        for number, names in enumerate(files):
+            tensors = {name: torch.empty(dims[name], dtype=dtype) for name in names}
+            pieces = [shards.whole_piece(name, dims[name]) for name in names]
+            if frozen := [piece for piece in pieces if piece.tensor not in stored["tensors"]]:
+                load_pieces(spec, frozen, tensors)
+            state_files.read_state(
+                paths, [piece for piece in pieces if piece.tensor in stored["tensors"]], {"weights": tensors}
+            )
+            weight_map |= write_shard(spec, tensors, folder, number, len(files))
+        # The first release's checkpoints do not say at which tokens the model has learnt to stop.
+        stop_ids = stored.get("stop_ids") or data.stop_token_ids(tokenizer, [turn_end(tokenizer, {}).token])
+        finish_export(spec, folder, weight_map, tokenizer, stop_ids)
+
+
+def _spec_of(job: Job, record: RunRecord, role: str, stored: dict[str, Any]) -> ModelSpec:
+    """The model that the run began with gives the config and the tokenizer, and under LoRA the frozen weights."""
+    actor, config = job.models.get("actor"), job.models.get(role)
+    if actor and (config is None or config.path is None):
+        inherited = actor.model_dump(include={"path", "revision", "trust_remote_code", "stock"})
+        config = (config or actor.but(lora=None)).but(
+            **inherited, **({"lora": actor.lora} if role == "ref" else {})
+        )
+    if config is None:
+        raise JobError(f"The run's job does not say which model {role} began as.")
+    head: Any = stored.get("head") or ("lm" if role in ("actor", "ref") else "value")
+    spec = describe_as_given(config, head, job.seed, record.commits)
+    moved = (
+        spec.lora
+        and role in record.models
+        and record.models[role] != model_fingerprint(spec.path, spec.commit)
+    )
+    if moved or trained_tensors(spec.shape) != stored["tensors"]:
+        raise JobError(f"{spec.path} is no longer the model with which this run began.")
+    return spec

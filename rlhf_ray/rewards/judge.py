@@ -1,0 +1,102 @@
+"""A language model behind OpenAI's chat API as a reward."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+from ..data.messages import message_text
+from ..errors import JobError
+from ..settings import JudgeSettings, unknown_name
+from .conventions import RewardInput, label, label_columns
+from .http import HttpReward
+from .replies import MAX_EXTRA_CHARACTERS, ScoreFailure, ScoreReply
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+_NUMBER = r"(?<![\w./])(?<!/ )(?<!out of )(-?\d+(?:\.\d+)?)"  # but not the 10 of "7/10"
+_QUESTION = (
+    "Rate how well the response answers the prompt.\n\n"
+    "<prompt>\n{prompt}\n</prompt>\n\n<response>\n{response}\n</response>\n\n"
+)
+_REFERENCE = "The right answer is: {ground_truth}\n\n"
+_SCALE = "Give your reasons briefly. End with a line such as `Score: 7`, on a scale from 0 to 10."
+
+
+class JudgeReward(HttpReward):
+    """Asks about one sample a request, and reads the score from the answer's text."""
+
+    wanted = "a chat completion"
+
+    def __init__(self, judge: JudgeSettings, columns: Sequence[str], *, name: str, **options: Any) -> None:
+        super().__init__(_chat_url(judge.url), name=name, chunk_size=1, **options)
+        self._judge, self._labels, self.connections = judge, label_columns(columns), judge.concurrency
+        self._prompt = judge.prompt or _QUESTION + _REFERENCE * bool(self._labels) + _SCALE
+        self._top = judge.max_score or (None if judge.prompt else 10.0)
+        self._pattern = re.compile(judge.pattern or _NUMBER)
+        known, used = (
+            ["prompt", "response", *["ground_truth"] * bool(self._labels), *columns],
+            _PLACEHOLDER.findall(self._prompt),
+        )
+        if unknown := [each for each in used if each not in known]:
+            raise JobError(
+                f"Reward {name}: its prompt has an {unknown_name('placeholder', unknown[0], known)}"
+            )
+        if "response" not in used:
+            raise JobError(f"Reward {name}: its prompt never shows the response. Put {{response}} in it.")
+
+    def request_for(self, calls: list[RewardInput]) -> dict[str, Any]:
+        (call,), judge = calls, self._judge
+        prompt = call.prompt if isinstance(call.prompt, str) else _transcript(call.prompt)
+        response = _transcript(call.messages) if len(call.messages) > 1 else call.response
+        values = {
+            **call.columns,
+            "ground_truth": label(call.columns, self._labels),
+            "prompt": prompt,
+            "response": response,
+        }
+        text = _PLACEHOLDER.sub(
+            lambda match: str(values.get(match[1])), self._prompt
+        )  # once, so texts stay text
+        return {
+            "model": judge.model,
+            "messages": [{"role": "user", "content": text}],
+            "temperature": 0,
+            **judge.parameters,
+        }
+
+    def reply_from(self, returned: Any, count: int) -> ScoreReply | None:
+        try:
+            choice = returned["choices"][0]
+            text, cut = str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length"
+        except (LookupError, TypeError, AttributeError):
+            return None
+        score = ScoreFailure(f"The judge's answer was cut off: {text[-200:]!r}") if cut else self._score(text)
+        return ScoreReply([score], extras=[(0, "verdict", text[-MAX_EXTRA_CHARACTERS:])])
+
+    def _score(self, text: str) -> float | ScoreFailure:
+        matches = list(self._pattern.finditer(text.rpartition("</think>")[2]))
+        try:
+            score = float(matches[-1][min(1, self._pattern.groups)])
+        except (IndexError, ValueError, TypeError):
+            return ScoreFailure(f"The judge's answer has no score: {text[-200:]!r}")
+        if not math.isfinite(score):
+            return ScoreFailure(f"The judge's score is {score}.")
+        if self._top and not 0 <= score <= self._top:
+            return ScoreFailure(f"The judge's score of {score:g} is not between 0 and {self._top:g}.")
+        return score / (self._top or 1)
+
+
+def _chat_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return url  # which is refused as any other
+    path = parts.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+    return parts._replace(path=f"{path}/chat/completions").geturl()
+
+
+def _transcript(messages: Sequence[dict[str, Any]]) -> str:
+    if len(messages) == 1:
+        return message_text(messages[0])
+    return "\n\n".join(f"{message['role']}: {message_text(message)}" for message in messages)

@@ -1,0 +1,121 @@
+"""The keys under `generation`."""
+
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from .base import Fraction, StrictSettings, Tokens
+from .episode_keys import checked_environment, checked_target, checked_tools, is_mcp_server
+
+StopTexts = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    Field(max_length=16),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+]
+
+
+class Generation(StrictSettings):
+    """How responses are drawn. Training scores them under the same distribution."""
+
+    samples_per_prompt: Annotated[int, Field(gt=0, le=2**16)] = 1
+    """Responses to each prompt. `grpo` draws 8 by default."""
+    max_new_tokens: Tokens = 256
+    """A response that reaches this length is cut, gets no EOS, and counts as truncated. In an episode it is
+    the most tokens that are sampled, over all turns."""
+    min_new_tokens: NonNegativeInt = 0
+    """A response cannot stop before it has this many tokens."""
+    temperature: NonNegativeFloat = 1.0
+    """0 is greedy decoding."""
+    top_k: NonNegativeInt = 0
+    """Only this many of the likeliest tokens can be drawn. 0 turns it off."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Only the likeliest tokens that add up to this probability can be drawn."""
+    stop_token_ids: list[NonNegativeInt] = []
+    """Tokens that end a response, beside [those of the model and its chat template](data.md#where-a-turn-ends)."""
+    stop: StopTexts = []
+    """Texts that end a response, or an episode's turn, once it has `min_new_tokens`. The token that completes one is
+    kept, and trained."""
+    skip_special_tokens: bool = True
+    """Whether rewards and samples get a response without its special tokens. Turn it off if tags such as `<think>` are
+    special. The token that ends a response is left out either way."""
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
+    partial_rollouts: bool = False
+    """Whether a step trains the groups that are complete, and [unfinished samples go on](long-tail.md#partial-rollouts)
+    under the new weights. It needs `algorithm.max_staleness`."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` is the weights' type. [`fp8`](long-tail.md#an-fp8-cache) takes half the memory of 16 bits, and needs
+    vLLM."""
+    tools: Annotated[list[Any], BeforeValidator(checked_tools)] = []
+    """[Tools](agents.md#tools) that the model may call: functions, verl's classes and tool config, and MCP servers."""
+    environment: Annotated[Any, BeforeValidator(checked_environment)] = None
+    """An [environment](agents.md#environments), as `game.py:Game` or `{class: game.py:Game, kwargs: {...}}`."""
+    agent: Annotated[
+        Any, BeforeValidator(lambda given: given and checked_target(given, "agent.py:solve"))
+    ] = None
+    """[Your own agent](agents.md#your-own-agent): a function `solve(row, base_url, api_key, model)`."""
+    max_turns: Annotated[int, Field(gt=0, le=4096)] = 16
+    """The most turns that the model takes in an episode."""
+    max_turn_tokens: Tokens | None = None
+    """A turn that reaches this length is closed with untrained tokens, and the episode goes on."""
+    max_observation_tokens: Tokens = 1024
+    """A longer result of a tool or an environment's step loses its middle."""
+    max_episode_tokens: Tokens | None = None
+    """The most tokens after a row's prompt, sampled or not. By default it is `max_new_tokens`, and
+    `max_observation_tokens` for each turn, counting at least 8."""
+    timeout: PositiveFloat = 60.0
+    """Seconds for one tool call or environment step, or for an agent between two requests."""
+    concurrency: Annotated[int, Field(gt=0, le=2**20)] | None = None
+    """The most tool calls, and the most environments or agents, at work at once. By default it is 256 for each node."""
+    max_failure_rate: Fraction = 0.25
+    """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
+    tool_format: Literal["auto", "hermes", "qwen3_coder", "glm", "llama3", "mistral"] = "auto"
+    """How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `llama3` or `mistral`. `auto` asks the chat
+    template."""
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether a sample has turns."""
+        return bool(self.tools or self.reward_source)
+
+    @property
+    def reward_source(self) -> str | None:
+        """What may give an episode a reward, beside the job's `rewards`."""
+        return "environment" if self.environment else "agent" if self.agent else None
+
+    def without_code(self) -> Self:
+        """For processes that only pass episodes on, and may not be able to import what plays them."""
+        tools = [tool if is_mcp_server(tool) else "elsewhere" for tool in self.tools]
+        return self.model_copy(
+            update={"tools": tools} | ({self.reward_source: "elsewhere"} if self.reward_source else {})
+        )
+
+    @property
+    def episode_keys(self) -> str:
+        """Those that are set, for a message."""
+        return " or ".join(
+            f"generation.{key}" for key in ("tools", "environment", "agent") if getattr(self, key)
+        )
+
+    @property
+    def episode_tokens(self) -> int:
+        """The most tokens after a row's prompt."""
+        if not self.has_episodes:
+            return self.max_new_tokens
+        return (
+            self.max_episode_tokens
+            or self.max_new_tokens + max(8, self.max_turns) * self.max_observation_tokens
+        )
+
+    @pydantic.model_validator(mode="after")
+    def _lengths(self) -> Self:
+        if self.agent and (self.tools or self.environment):
+            raise ValueError("an agent runs its own tools and environment, so give it without those keys")
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"min_new_tokens ({self.min_new_tokens}) is more than max_new_tokens ({self.max_new_tokens})"
+            )
+        if self.kv_cache_dtype == "fp8" and self.engine == "builtin":
+            raise ValueError("kv_cache_dtype is fp8, which only vLLM has, but engine is builtin")
+        return self

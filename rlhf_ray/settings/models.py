@@ -1,0 +1,76 @@
+"""The keys under `models`."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from .base import Fraction, StrictSettings, as_path
+
+
+class LoraSettings(StrictSettings):
+    """Low-rank adapters, as in PEFT."""
+
+    rank: Annotated[int, Field(gt=0, le=2**16)]
+    """The rank of each adapter."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is scaled by `alpha` over `rank`. By default it equals the rank."""
+    targets: list[str] | None = None
+    """The modules to adapt, such as `q_proj`. By default, every projection of attention and the FFN."""
+
+
+class Model(StrictSettings):
+    """A model's weights and, if it is trained, its AdamW optimizer. A bare string is short for `path`."""
+
+    path: str | None = None
+    """A folder or a Hub name. `critic` and `ref` take the actor's by default."""
+    revision: str | None = None
+    """For a Hub name: a branch, a tag or a commit. A run keeps the commit that it began with."""
+    trust_remote_code: bool = False
+    """Whether to run code that comes with the model."""
+    stock: bool = False
+    """Whether to run transformers' own forward pass even for a known family. It is data-parallel only."""
+    lora: LoraSettings | None = None
+    """Trains adapters instead of all the weights."""
+    ema: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """For `ref` only. After each step, `ref = ema * ref + (1 - ema) * actor`."""
+    balance_coef: NonNegativeFloat | None = None
+    """The weight of the experts' load-balancing loss. By default it is as in transformers."""
+    lr: NonNegativeFloat = 1e-5
+    """The learning rate."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """Adam's decay rates."""
+    eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    weight_decay: NonNegativeFloat = 0.0
+    """It applies to matrices alone."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Gradients are clipped to this norm. `null` turns clipping off."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`, `linear` or `cosine`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises to `lr`."""
+    decay_steps: PositiveInt | None = None
+    """The step at which the schedule ends. By default it is the run's last."""
+    min_lr_ratio: Fraction = 0.0
+    """The share of `lr` at which the schedule ends."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: as_path(value) for key, value in given.items()}
+        return given if isinstance(given, cls) else {"path": as_path(given)}
+
+    def lr_at(self, step: int, steps: int | None) -> float:
+        """The learning rate of a step, counted from 1, in a run of `steps`."""
+        if step <= self.warmup_steps:
+            return self.lr * step / self.warmup_steps
+        end = self.decay_steps or steps
+        if self.schedule == "constant" or end is None:
+            return self.lr
+        progress = min(1.0, (step - 1 - self.warmup_steps) / max(1, end - self.warmup_steps))
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

@@ -1,0 +1,117 @@
+"""The keys of an entry of `rewards`."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
+
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from .base import Fraction, StrictSettings, as_path
+
+
+class JudgeSettings(StrictSettings):
+    """A language model that [scores responses](rewards.md#a-judge), behind an OpenAI-compatible endpoint."""
+
+    url: str
+    """The endpoint's base, such as `http://127.0.0.1:8000/v1`."""
+    model: str
+    """The model's name there."""
+    prompt: str | None = None
+    """The question, with `{prompt}`, `{response}`, `{ground_truth}` or a column's name in braces. The default
+    asks for a score from 0 to 10."""
+    pattern: str | None = None
+    """A regular expression, whose last match in the answer is the score, or has it as its group. By default it is
+    the last number."""
+    max_score: PositiveFloat | None = None
+    """Scores are divided by this, and must lie between it and 0. With the default question it is 10."""
+    parameters: dict[str, Any] = {}
+    """Added to each request, such as `{max_tokens: 512}`. The temperature is 0 by default."""
+    concurrency: Annotated[int, Field(gt=0, le=1024)] = 32
+    """The most requests in flight."""
+
+    @pydantic.field_validator("pattern")
+    @classmethod
+    def _compiles(cls, given: str | None) -> str | None:
+        try:
+            return given and re.compile(given).pattern
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression: {error}") from None
+
+
+class Reward(StrictSettings):
+    """A reward has exactly one of `model`, `function`, `url` and `judge`. In Python, a bare function will do."""
+
+    model: str | None = None
+    """A sequence classifier, as a folder or a Hub name."""
+    function: str | Callable | None = None
+    """A Python function, as `path/file.py:name` or `package.module:name`."""
+    url: str | None = None
+    """An endpoint that speaks OpenRLHF's protocol."""
+    judge: JudgeSettings | None = None
+    """A language model that is asked for a score. It takes the keys for a URL, but for `chunk_size`."""
+    name: Annotated[str, Field(pattern=r"^\w+$")] | None = None
+    """Its name in the metrics."""
+    weight: float = 1.0
+    """Its factor in the sum of rewards."""
+    label: int | str | None = None
+    """For a model: the class that is scored, by name or index. Of two classes, the second is the default."""
+    revision: str | None = None
+    """For a model: as under `models`."""
+    trust_remote_code: bool | None = None
+    """For a model: as under `models`."""
+    stock: bool | None = None
+    """For a model: as under `models`."""
+    timeout: PositiveFloat | None = None
+    """For a function or URL: seconds for one call. The default is 120."""
+    chunk_size: PositiveInt | None = None
+    """For a function or URL: the most samples in one call. By default a call gets a whole step."""
+    max_failure_rate: Fraction | None = None
+    """For a function or URL: the share of samples that may fail before the run stops. The default is 0.25, and at 1
+    the run never stops."""
+    processes: Annotated[int, Field(gt=0, le=1024)] | None = None
+    """For a function: how many processes run it. The default is 1, or one for each core (at most 8) if it has a
+    `chunk_size` or takes one sample."""
+    kwargs: dict[str, Any] | None = None
+    """For a function: further keyword arguments, the same in every call."""
+    retries: NonNegativeInt | None = None
+    """For a URL: further tries of a failed request. The default is 5."""
+    api_key_env: str | None = None
+    """For a URL: the environment variable whose value is sent as `Authorization: Bearer KEY`."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _from_function(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and given.get("model") is not None:
+            return {**given, "model": as_path(given["model"])}
+        return {"function": given} if callable(given) else given
+
+    @pydantic.model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [kind for kind in _REWARD_OPTIONS if getattr(self, kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(
+                f"a reward takes exactly one of model, function, url and judge, and this has {kinds}"
+            )
+        if misplaced := self.options.keys() - _REWARD_OPTIONS[kinds[0]]:
+            raise ValueError(f"{min(misplaced)} does not apply to a {kinds[0]} reward")
+        return self
+
+    @property
+    def kind(self) -> str:
+        """The one of `model`, `function`, `url` and `judge` that it has."""
+        return next(kind for kind in _REWARD_OPTIONS if getattr(self, kind) is not None)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The keys that are set and particular to a kind of reward."""
+        keys = set().union(*_REWARD_OPTIONS.values())
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+
+_REWARD_OPTIONS = {
+    "model": {"label", "revision", "trust_remote_code", "stock"},
+    "function": {"timeout", "chunk_size", "max_failure_rate", "processes", "kwargs"},
+    "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "api_key_env"},
+    "judge": {"timeout", "max_failure_rate", "retries", "api_key_env"},
+}

@@ -1,0 +1,65 @@
+"""A judge behind a real server on loopback."""
+
+from contextlib import closing
+
+import pytest
+
+from rlhf_ray.errors import JobError
+from rlhf_ray.rewards import JudgeReward
+from rlhf_ray.settings import JudgeSettings
+
+from .samples import samples
+
+
+def judged(server, responses, verdict, finish="stop", **keys):
+    def answer(request):
+        content = verdict(request["messages"][0]["content"])
+        return 200, {"choices": [{"message": {"content": content}, "finish_reason": finish}]}
+
+    server.answer, settings = answer, JudgeSettings(url=server.url, model="judge", **keys)
+    with closing(JudgeReward(settings, ["answer"], name="judge", max_failure_rate=1)) as reward:
+        return reward.score(samples(responses, answer=["42"] * len(responses)), 0)
+
+
+def test_it_sees_the_prompt_the_response_and_the_answer_and_keeps_its_verdict(server):
+    scores = judged(server, ["good {prompt}", "bad"], lambda text: f"Score: {9 if 'good' in text else 2}")
+    assert scores.values.tolist() == pytest.approx([0.9, 0.2])
+    assert scores.extras[1] == {"verdict": "Score: 2"}
+    path, request = next(each for each in server.requests if "good" in str(each))
+    assert (path, request["model"], request["temperature"]) == ("/v1/chat/completions", "judge", 0)
+    assert all(text in request["messages"][0]["content"] for text in ("Q:", "good {prompt}", "42"))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "score"),
+    [
+        ("It has 3 faults.\n**Score: 7/10**", 0.7),
+        ("I give it 8.5 out of 10.", 0.85),
+        ("Score: 6 / 10", 0.6),
+        ("<think>maybe 3</think>Score: 4.", 0.4),
+        ("<think>maybe 3</think>I cannot tell.", None),
+        ("Score: 85", None),
+        ("", None),
+    ],
+)
+def test_a_verdict_without_a_usable_score_is_a_failure_and_not_a_low_score(server, verdict, score):
+    scores = judged(server, ["a"], lambda _: verdict)
+    assert scores.failed.tolist() == [score is None]
+    assert score is None or scores.values[0] == pytest.approx(score)
+
+
+def test_a_verdict_that_was_cut_off_is_a_failure(server):
+    assert judged(server, ["a"], lambda _: "Step 1", finish="length").failed.all()
+
+
+def test_a_prompt_and_a_pattern_of_ones_own(server):
+    keys = {
+        "prompt": 'Is {response} {answer}? Say {"ok": N}',
+        "pattern": r'"ok": (\d)',
+        "parameters": {"seed": 1},
+    }
+    assert judged(server, ["41"], lambda _: '{"ok": 3} in 2 steps', **keys).values.tolist() == [3]
+    request = server.requests[0][1]
+    assert (request["messages"][0]["content"], request["seed"]) == ('Is 41 42? Say {"ok": N}', 1)
+    with pytest.raises(JobError, match="unknown placeholder 'answr'"):
+        judged(server, ["a"], str, prompt="{response} {answr}")
