@@ -29,7 +29,7 @@ def _serve(connection: Connection) -> None:
     setup = connection.recv_bytes()
     try:
         interactive, target, *settings = pickle.loads(setup)
-        if "PYTHONBREAKPOINT" not in os.environ:
+        if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):  # importing Ray sets it
             sys.breakpointhook = partial(_at_breakpoint, connection if interactive else None)
         loaded = load_object(target, by_value=False) if isinstance(target, str) else target
         function = UserFunction(loaded, *settings)

@@ -85,9 +85,11 @@ def test_ppo_fills_its_folder_on_loopback_and_leaves_no_process_at_its_end_or_on
         (tmp_path / "hold-3").unlink()
         assert command.communicate(timeout=200)[0] == b"" and command.returncode == 0
     said = [line.split()[0] for line in (tmp_path / "stderr").read_text().splitlines()]
-    assert said == ["actor_gen", "Plan", "Ray", "step", "step", "step", "step", "Done:"], (
-        tmp_path / "stderr"
-    ).read_text()
+    assert said == [
+        *["actor_gen", "Plan", "Starting", "Ray", "Starting", "Loading", "Evaluating", "step", "Running"],
+        *["step"] * 3,
+        "Done:",
+    ], (tmp_path / "stderr").read_text()
 
     lines = jobs.result(output).metrics
     assert [line["step"] for line in lines] == [0, 1, 2, 3]

@@ -101,7 +101,7 @@ def test_the_week(job_file, models, pool, tmp_path):
     slower = {"models.actor.lr": 0.005, "steps": 3, "plan": ONE}
     with pytest.raises(rr.JobError, match=r"models\.actor\.lr.*resume_from=.*step-000004"):
         jobs.run(jobs.orders(job_file, **slower), pool)
-    source = min(old.glob("checkpoints/*"))
+    source = old / "checkpoints/step-000002"
     at, before = int(source.name[5:]), contents(old)
     slower |= {"output": str(new), "resume_from": str(source), "steps": at + 2}
     assert jobs.run(jobs.orders(job_file, **slower), pool) == [at + 1, at + 2]

@@ -60,7 +60,8 @@ def test_a_refusal_lists_changes_that_really_fit_before_it_asks_for_gpus():
     assert experiment({"path": QWEN, "lora": {"rank": 32}}, engine="builtin").plan(cluster).fits
 
 
-def test_auto_leaves_vllm_where_only_the_builtin_engine_fits():
+def test_auto_leaves_vllm_where_only_the_builtin_engine_fits(monkeypatch):
+    monkeypatch.setattr("rlhf_ray.experiment.engine_choice.install_problem", lambda kind: None)
     cluster, actor = rr.Cluster(1, 1, "rtx4090"), {"path": QWEN, "lora": {"rank": 32}}
     assert experiment(actor).plan(cluster).engines == {"actor_gen": "builtin"}
     assert experiment(actor).plan(rr.Cluster(1, 1, "h100")).engines == {"actor_gen": "vllm"}

@@ -26,7 +26,7 @@ def test_gpu_names(reported, memory_gb_per_s):
     assert recognise_gpu(reported).memory_gb_per_s == memory_gb_per_s
 
 
-@pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A10G", "H20", "L40", ""])
+@pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A16", "H20", "L40", ""])
 def test_other_gpus_are_not_mistaken(reported):
     assert recognise_gpu(reported) is None
 
