@@ -11,6 +11,6 @@ evaluation:
   samples_per_prompt: 4
   pass_at: [1, 4]
 batch_size: 4
-steps: 8
+steps: 6
 eval_every: 2
 output: runs/dapo

@@ -18,8 +18,8 @@ from starlette.types import Receive, Scope, Send
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
-EventStream = AsyncGenerator[Json, None]
-Handler = Callable[[bytes], Awaitable[Json | EventStream]]
+Events = AsyncGenerator[Json, None]
+Handler = Callable[[bytes], Awaitable[Json | Events]]
 Body = TypeVar("Body", bound=pydantic.BaseModel)
 
 
@@ -73,7 +73,7 @@ class ApiApp:
         finally:
             self._running -= 1
 
-    async def _answer(self, request: Request) -> Response | EventStream:
+    async def _answer(self, request: Request) -> Response | Events:
         try:
             self._admit(request)
             answer = await self._handler(request)(await self._read(request))
@@ -133,7 +133,7 @@ def parse_body(kind: type[Body], body: bytes) -> Body:
         ) from None
 
 
-async def _lines(events: EventStream) -> AsyncGenerator[str, None]:
+async def _lines(events: Events) -> AsyncGenerator[str, None]:
     """The status has been sent by now, so a failure becomes the last event."""
     try:
         async for event in events:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..data.dialogue import ModelReply
-from .app import EventStream, Json
+from .app import Events, Json
 from .protocol import SamplingFields
 
 
@@ -56,10 +56,10 @@ def answer_choice(index: int, content: Json, finish: str | None) -> Json:
 
 def chat_answer(
     request: SamplingFields, model: str, turns: Sequence[FinishedTurn], usage: TokenUsage
-) -> Json | EventStream:
+) -> Json | Events:
     head = answer_head(model, True, request.stream)
 
-    async def chunks() -> EventStream:
+    async def chunks() -> Events:
         for index, turn in enumerate(turns):
             calls = [
                 call | {"index": number} for number, call in enumerate(turn.message.get("tool_calls", ()))

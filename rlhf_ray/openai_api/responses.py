@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from .app import ApiError, EventStream, Json, parse_body
+from .app import ApiError, Events, Json, parse_body
 from .chat import FinishedTurn, TokenUsage
 from .protocol import MAX_TOOLS, ChatCompletionRequest, SamplingFields
 
@@ -80,7 +80,7 @@ class ResponsesRequest(SamplingFields):
 
 def response_answer(
     request: ResponsesRequest, model: str, turn: FinishedTurn, usage: TokenUsage
-) -> Json | EventStream:
+) -> Json | Events:
     response = {
         "id": _id("resp"),
         "object": "response",
@@ -101,7 +101,7 @@ def response_answer(
         },
     }
 
-    async def events() -> EventStream:
+    async def events() -> Events:
         for number, (kind, fields) in enumerate(_events(response)):
             yield {"type": f"response.{kind}", "sequence_number": number, **fields}
 

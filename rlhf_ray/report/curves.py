@@ -19,7 +19,7 @@ _MAIN_SUPERVISED = ("loss", "accuracy", "grad_norm", "step_seconds")
 _COMPANIONS = ("eval", "predicted")  # eval_reward is drawn with reward
 
 Series = np.ndarray  # [points, 2]: step and value, by rising step
-Events = Sequence[tuple[int, str]]  # a step, and one of EVENTS
+CurveMarks = Sequence[tuple[int, str]]  # a step, and one of EVENTS
 EVENTS = {"restart": "A restart", "plan": "A change of plan"}
 
 
@@ -70,7 +70,7 @@ def read_events(path: Path) -> list[tuple[int, str]]:
 
 
 def compared_charts(
-    runs: Sequence[Mapping[str, Series]], events: Events = ()
+    runs: Sequence[Mapping[str, Series]], events: CurveMarks = ()
 ) -> tuple[list[Chart], list[Chart]]:
     """The main charts and the other ones, each with a line for each run that has its metric."""
     groups: dict[str, dict[str, Series]] = defaultdict(dict)
@@ -88,7 +88,7 @@ def compared_charts(
 
 
 def charts(
-    series: Mapping[str, Series], events: Events = ()
+    series: Mapping[str, Series], events: CurveMarks = ()
 ) -> tuple[list[Chart], list[Chart], dict[str, float]]:
     """The main charts, the other ones, and the value of each other metric that never changes."""
     groups: dict[str, dict[str, Series]] = defaultdict(dict)
@@ -130,7 +130,7 @@ def _is_headline(name: str) -> bool:
     return name.startswith(("eval_reward", "eval_pass@", "eval_loss")) and name.count("/") <= 1
 
 
-def _chart(name: str, group: Mapping[str, Series], last_step: float, events: Events) -> Chart:
+def _chart(name: str, group: Mapping[str, Series], last_step: float, events: CurveMarks) -> Chart:
     values = np.concatenate([points[:, 1] for points in group.values()])
     low, high = 0.0 if name == "step_seconds" else values.min(), values.max()
     flat = high - low <= 1e-4 * abs(high) + 1e-30  # then a scale would magnify rounding
