@@ -12,7 +12,7 @@ from .errors import PlanError, unknown_name_error
 from .geometry.layout import Layout, Placement
 from .hardware.cluster import Cluster, format_devices
 
-DEGREES = ("dp", "tp", "pp")
+DEGREES = ("dp", "tp", "pp", "cp", "ep")
 SWITCHES = ("recompute", "sequence_parallel", "offload", "queue")
 OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens", "tail_replicas", "tail_share")
 
@@ -58,7 +58,16 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 f"plan.{name} has zero: 3, which would gather every weight for every token. "
                 "Split a generate call with tp or pp instead."
             )
+        if call.kind == "generate" and pin.layout.cp > 1:
+            raise PlanError(
+                f"plan.{name} has cp: {pin.layout.cp}, but context parallelism is for inference and training. "
+                "Split a generate call's cache with tp or pp instead."
+            )
         if tail := pin.options.get("tail_replicas"):
+            if pin.layout.shares_experts:
+                raise PlanError(
+                    f"plan.{name} has tail_replicas, but with its ep no replica can run alone. Leave one out."
+                )
             if problem := tail_problem(flow, call):
                 raise PlanError(f"plan.{name} has tail_replicas, but {problem}. Leave it out.")
             if tail >= pin.layout.dp:
@@ -118,8 +127,8 @@ def _parse_pin(name: str, entry: Any) -> PinnedCall:
         counted = "1 device" if len(devices) == 1 else f"{len(devices)} devices"
         raise PlanError(
             f"plan.{name} has {counted} ({format_devices(devices)}), but dp {layout.dp} x tp {layout.tp} x pp "
-            f"{layout.pp} is {layout.size}. The degrees must multiply to the number of devices, and one that is "
-            "left out is 1."
+            f"{layout.pp}{f' x cp {layout.cp}' * (layout.cp > 1)} is {layout.size}. The degrees must multiply to the "
+            "number of devices, and one that is left out is 1." + " ep adds no devices." * (layout.ep > 1)
         )
     return PinnedCall(devices, layout, {key: values[key] for key in OPTIONS if key in values})
 

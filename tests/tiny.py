@@ -4,6 +4,7 @@ The shapes are uneven on purpose: 3 layers, 6 query heads over 2 or 3 KV heads, 
 embedding rows than tokens, and dropout in the config. Code that assumes round numbers fails on them.
 """
 
+import copy
 import string
 
 import transformers
@@ -39,6 +40,42 @@ _COMMON = {
 _GATED = {"intermediate_size": 37, "attention_dropout": 0.1}
 _GEMMA = dict(_GATED, head_dim=12, tie_word_embeddings=True)
 _WINDOWED = dict(_GEMMA, sliding_window=8, query_pre_attn_scalar=10)
+_DELTA = {
+    **{"num_key_value_heads": 2, "head_dim": 16, "linear_key_head_dim": 6, "linear_value_head_dim": 4},
+    **{"linear_num_key_heads": 5, "linear_num_value_heads": 10},
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+}
+_QWEN_EXPERTS = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 9,
+}
+_CORRECTED = dict(
+    _GATED,
+    n_routed_experts=6,
+    num_experts_per_tok=2,
+    moe_intermediate_size=20,
+    n_group=2,
+    topk_group=1,
+    first_k_dense_replace=1,
+    routed_scaling_factor=1.5,
+)
+_LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 11,
+    "kv_lora_rank": 10,
+    "qk_rope_head_dim": 4,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 6,
+}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.8,
+}
 _FAMILIES = {
     "llama": dict(_GATED, num_key_value_heads=3),
     "mistral": dict(_GATED, num_key_value_heads=2, sliding_window=8),
@@ -65,6 +102,60 @@ _FAMILIES = {
     "mixtral": dict(
         _GATED, num_key_value_heads=2, num_local_experts=5, num_experts_per_tok=2, intermediate_size=20
     ),
+    "qwen3_next": _DELTA | _QWEN_EXPERTS | {"intermediate_size": 37, "mlp_only_layers": [1]},
+    "qwen3_5": _DELTA | _GATED,
+    "qwen3_5_moe": _DELTA | _QWEN_EXPERTS,
+    "deepseek_v3": _LATENT | _CORRECTED | {"rope_parameters": _YARN},
+    "glm4_moe_lite": _LATENT | _CORRECTED | {"q_lora_rank": None, "v_head_dim": 16},
+    "glm4_moe": dict(_CORRECTED, num_key_value_heads=2, head_dim=12, use_qk_norm=True, attention_bias=True),
+    "gpt_oss": {
+        "num_key_value_heads": 2,
+        "head_dim": 12,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 20,
+        "sliding_window": 8,
+        "swiglu_limit": 0.7,
+    },
+    "nemotron_h": dict(
+        _CORRECTED,
+        num_key_value_heads=2,
+        head_dim=12,
+        hybrid_override_pattern="M-*EM",
+        num_hidden_layers=5,
+        n_groups=5,
+        mamba_num_heads=10,
+        mamba_head_dim=4,
+        ssm_state_size=6,
+        chunk_size=8,
+        moe_latent_size=16,
+        moe_shared_expert_intermediate_size=9,
+    ),
+    "gemma3": dict(
+        _WINDOWED, num_key_value_heads=2, layer_types=["sliding_attention"] * 2 + ["full_attention"]
+    ),
+    "phi3": dict(_GATED, num_key_value_heads=2),
+}
+_QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "out_hidden_size": 48,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+}
+VISION = {
+    "qwen3_5": _QWEN_VISION,
+    "qwen3_5_moe": _QWEN_VISION,
+    "gemma3": {
+        "num_hidden_layers": 1,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "image_size": 32,
+        "patch_size": 2,
+    },
 }
 FAMILIES = tuple(_FAMILIES)
 
@@ -91,13 +182,21 @@ def tokenizer(bos=False, chat=True):
 
 def config(family, **overrides):
     """The config of a tiny model of one of FAMILIES."""
-    return transformers.AutoConfig.for_model(family, **{**_COMMON, **_FAMILIES[family], **overrides})
+    values = copy.deepcopy({**_COMMON, **_FAMILIES[family], **overrides})
+    if family in VISION:
+        values = {"text_config": values, "vision_config": dict(VISION[family])}
+    return transformers.AutoConfig.for_model(family, **values)
 
 
 def save_model(path, family="llama", seed=0, labels=None, **overrides):
     """Save a causal LM, or a sequence classifier with `labels` outputs, with its tokenizer."""
     if labels is None:
-        model = _random(transformers.AutoModelForCausalLM, config(family, **overrides), seed)
+        auto = (
+            transformers.AutoModelForImageTextToText
+            if family in VISION
+            else transformers.AutoModelForCausalLM
+        )
+        model = _random(auto, config(family, **overrides), seed)
     else:
         classifier = config(family, num_labels=labels, **overrides)
         model = _random(transformers.AutoModelForSequenceClassification, classifier, seed)
@@ -148,7 +247,13 @@ def _random(auto_class, model_config, seed):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = auto_class.from_config(model_config)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.1 * torch.randn_like(parameter))
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if (
+                "inv_freq" not in name
+                and (tensor.ndim == 1 or name.endswith("bias"))
+                and tensor.is_floating_point()
+            ):
+                tensor.add_(0.1 * torch.randn_like(tensor))
+            if name.endswith("A_log"):  # so that a state lasts
+                tensor.sub_(4)
     return model

@@ -28,6 +28,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "sequence_parallel": {"devices": "0-1", "tp": 2, "sequence_parallel": True},
     "zero1": {"devices": "0-1", "dp": 2, "zero": 1},
     "zero3": {"devices": "0-1", "dp": 2, "zero": 3},
+    "cp4": {"devices": "0-3", "cp": 4},
 }
 
 
@@ -51,7 +52,7 @@ def peaks(model: str, length: int, pin: dict[str, Any], pool: WorkerPool) -> tup
     rows = [{"text": " ".join(f"w{word}" for word in words)}] * pin.get("dp", 1)
     experiment = rr.Experiment(rr.algorithms.sft(actor=model), rows, batch_size=len(rows))
     off = {"zero": 0, "recompute": False, "sequence_parallel": False}
-    plan = experiment.plan(rr.Cluster(1, 2, named_hardware("cpu")), {"actor_train": off | pin})
+    plan = experiment.plan(rr.Cluster(1, 4, named_hardware("cpu")), {"actor_train": off | pin})
     outcome = run_plan(experiment, plan, pool, steps=1)
     return max(outcome.peak_gib.values()), max(plan.peak_memory_gib)
 
@@ -66,9 +67,11 @@ def main() -> None:
     print(f"{'':18}" + "".join(f"{length:>14,}" for length in lengths))
     with tempfile.TemporaryDirectory() as model, connection.connected():
         save_model(model, lengths[-1])
+        growth = {}
         for name in arguments.options:
             with closing(WorkerPool(30, 1800)) as pool:
                 found = [peaks(model, length, OPTIONS[name], pool) for length in lengths]
+            growth[name] = found[-1][0] - found[0][0]
             cells = [f"{measured:.2f} ({predicted / measured - 1:+.0%})" for measured, predicted in found]
             slopes = [
                 (found[n][0] - found[n - 1][0]) * GIB / 1024 / (lengths[n] - lengths[n - 1])
@@ -78,6 +81,10 @@ def main() -> None:
                 f"{name:18}", *(f"{cell:>13}" for cell in cells), *(f"{s:6.0f}" for s in slopes), flush=True
             )
             worst = max(worst, *(abs(predicted / measured - 1) for measured, predicted in found))
+    if {"plain", "cp4"} <= set(growth):
+        print(
+            f"From the first length to the last, cp4 grows by {growth['cp4'] / growth['plain']:.0%} of what plain does."
+        )
     print(f"Largest error: {worst:.0%}")
 
 

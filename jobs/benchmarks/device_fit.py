@@ -9,6 +9,7 @@ import numpy as np
 from planner.estimator.layer_time import attention_seconds, decode_attention_seconds, product_seconds
 from planner.estimator.machine import EngineTraits, Machine
 from planner.estimator.overheads import NO_OVERHEADS
+from planner.geometry.layout import Layout
 from planner.geometry.rank_sizes import rank_sizes
 from planner.hardware.profiles import Hardware
 from planner.shapes.model import ModelShape
@@ -85,7 +86,7 @@ def _seconds(row: Row, machine: Machine) -> float:
     heads, kv_heads, head_dim, length = (
         int(row[key]) for key in ("heads", "kv_heads", "head_dim", "context_len")
     )
-    share = rank_sizes(ModelShape(1, heads * head_dim, heads, kv_heads, head_dim, 8, 8), 1, 1)
+    share = rank_sizes(ModelShape(1, heads * head_dim, heads, kv_heads, head_dim, 8, 8), Layout()).layers[0]
     tokens = int(row["batch_seqs"]) * length
     if kind == "decode":
         return decode_attention_seconds(machine, share, tokens)

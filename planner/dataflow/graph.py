@@ -84,6 +84,7 @@ class Dataflow:
     models: Mapping[str, DataflowModel]
     calls: tuple[Call, ...]
     chunks: int = 1  # the parts in which responses stream to the calls that can take them so
+    extra_axes: bool = True  # whether the search tries `cp` and `ep`
 
     def __post_init__(self) -> None:
         _refuse_repeats("call name", [call.name for call in self.calls])

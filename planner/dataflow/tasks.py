@@ -207,7 +207,7 @@ def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Pla
         return [chain[0], *later]
     at = placements.get(task.name)
     free = at.replicas_outside(busy) if at else ()
-    if at and free and (len(free) == at.layout.dp or not at.shards_weights):  # ZeRO 3 needs them all
+    if at and free and (len(free) == at.layout.dp or not at.lockstep):
         return [
             *(replace(link, devices=at.replica_devices(free), replicas=free) for link in chain[:-1]),
             chain[-1],

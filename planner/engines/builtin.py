@@ -1,7 +1,16 @@
 """The sizes that the built-in engines work with. The estimator prices the same ones."""
 
+from ..geometry.layout import Layout
+from ..shapes.model import ModelShape
+
 CHUNK_LOGITS = {"cpu": 2**25, "gpu": 2**27}  # that the head computes at once
 KEPT_LOGITS = 2**27  # of a micro-batch, which the head keeps for the backward pass
 SMALL_WEIGHT = 2**16  # elements; smaller ones, not worth a kernel for each shape, take torch's own product
 WORTH_PACKING = 24  # tokens of a response, from which a CPU gains by keeping a packed copy of its weights
+GATHERED_TOKENS = 2**19  # of one layer's cache, that decoding without its kernel copies at once
 GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded as a CUDA graph
+
+
+def is_graphable(shape: ModelShape, layout: Layout) -> bool:
+    """Whether a decode step has the fixed sizes that a CUDA graph needs."""
+    return shape.splittable and layout.ep == 1

@@ -4,6 +4,7 @@ from math import ceil
 
 from ..dataflow.graph import CallWorkload
 from ..dataflow.lengths import longest_lengths
+from ..geometry.rank_sizes import StageSizes
 from ..shapes.model import ModelShape
 
 BLOCK_TOKENS = 16
@@ -14,9 +15,14 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def kv_bytes_per_token(layers: int, kv_width: int, dtype_bytes: int) -> int:
-    """`kv_width` is a rank's KV heads times their size."""
-    return 2 * layers * kv_width * dtype_bytes
+def tokens_per_state(longest: int) -> int:
+    """A recurrent model's cache has one running sample's state for each so many of its tokens."""
+    return max(1, longest // 2)
+
+
+def kv_bytes_per_token(stage: StageSizes, dtype_bytes: int, longest: int) -> float:
+    """With its share of the recurrent states, where sequences have up to `longest` tokens."""
+    return stage.cached * dtype_bytes + 4 * stage.state / tokens_per_state(longest)
 
 
 def group_blocks(prompt: int, response: int, samples: int) -> int:
@@ -31,4 +37,5 @@ def worst_case_tokens(shape: ModelShape, work: CallWorkload, sequences: int) -> 
         return sequences * sum(longest_lengths(work))
     group = min(work.group_size, sequences)
     tokens = ceil(sequences / group) * group_blocks(*longest_lengths(work), group) * BLOCK_TOKENS
-    return max(tokens, sum(longest_lengths(work)))
+    longest = sum(longest_lengths(work))
+    return max(tokens, longest, shape.recurrent * sequences * tokens_per_state(longest))

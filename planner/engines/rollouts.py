@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..dataflow.graph import CallWorkload
-from ..dataflow.lengths import response_lengths
+from ..dataflow.lengths import longest_lengths, response_lengths
 from ..shapes.model import ModelShape
-from .paging import BLOCK_TOKENS, worst_case_tokens
+from .paging import BLOCK_TOKENS, tokens_per_state, worst_case_tokens
 
 PROMPTS_PER_PIECE = (
     20  # a piece's responses have this many times its prompt's tokens, so a copy of it is cheap
@@ -104,6 +104,8 @@ def concurrent_samples(
     """The most of a rank's sequences that decode at once. A stock model's each hold room for their longest."""
     if cache_tokens is None or cache_tokens >= worst_case_tokens(shape, work, sequences):
         return sequences
+    if shape.recurrent:
+        sequences = min(sequences, max(1, cache_tokens // tokens_per_state(sum(longest_lengths(work)))))
     if shape.splittable and (work.slices > 1 or not response_lengths(work).fixed):
         return min(sequences, queue_sizes(work, 1, cache_tokens).first)
     each = worst_case_tokens(shape, work, work.group_size) / work.group_size

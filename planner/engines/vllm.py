@@ -8,6 +8,7 @@ from ..geometry import shards, transfer
 from ..geometry.layout import Layout
 from ..geometry.shards import Sharding
 from ..geometry.transfer import BUCKET_BYTES, TransferRoute
+from ..shapes.layers import Attention
 from ..shapes.model import ModelShape
 
 VOCAB_PADDING = 64
@@ -16,13 +17,17 @@ MAX_COUNTED_TOP_K = 128  # up to this top-k, the engine counts the tokens that t
 
 def layout_problem(shape: ModelShape, devices: range, layout: Layout, devices_per_node: int) -> str | None:
     """Why vLLM cannot run a model there; None if it can. Unlike the built-in engine, it only splits evenly."""
-    if layout.pp > 1:
-        return "vLLM runs with dp and tp only, so pp must be 1"
+    for name in ("pp", "cp", "ep"):
+        if getattr(layout, name) > 1:
+            return f"vLLM runs with dp and tp only, so {name} must be 1"
     vocab = shape.vocab + -shape.vocab % VOCAB_PADDING
-    counts = {"attention heads": shape.heads, "FFN units": shape.ffn, "padded vocabulary rows": vocab}
-    if layout.tp % shape.kv_heads:
-        counts["KV heads"] = shape.kv_heads
-    for name, count in counts.items():
+    counts = [("padded vocabulary rows", vocab)]
+    for mixer, ffn in shape.layer_kinds:
+        if isinstance(mixer, Attention) and layout.tp % mixer.kv_heads:
+            counts.append(("KV heads", mixer.kv_heads))
+        counts[:0] = [("FFN units", ffn.width)] if ffn else []
+        counts[:0] = [(mixer.sizes.unit_name, mixer.sizes.query.units)] if mixer else []
+    for name, count in counts:
         if count % layout.tp:
             return f"vLLM needs tp to divide the model's {count} {name}"
     one_node = devices.start // devices_per_node == devices[-1] // devices_per_node
@@ -33,6 +38,7 @@ def layout_problem(shape: ModelShape, devices: range, layout: Layout, devices_pe
     return None
 
 
+@lru_cache(maxsize=1 << 14)
 def nearest_layout(shape: ModelShape, devices: range, layout: Layout, devices_per_node: int) -> Layout:
     """The widest TP that vLLM can run, up to the number of parts that `layout` cuts the model into."""
     size = len(devices)

@@ -20,7 +20,7 @@ def call_seconds(
 ) -> float:
     """Without dispatch and offload, which depend on the rest of the plan."""
     machine = machine.on(at.devices, at.layout.tp)
-    part = rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    part = rank_sizes(shape, at.layout, machine.engine.balanced_stages)
     if kind == "generate":
         return work.slowdown * generation_seconds(machine, part, work, at)
     updates = update_count(work) if kind == "train" else 1
@@ -41,7 +41,7 @@ def part_seconds(
 ) -> float:
     """The passes for a share of an infer call's tokens, or of one mini-batch's, on some of the DP replicas."""
     machine = machine.on(at.devices, at.layout.tp)
-    part = rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    part = rank_sizes(shape, at.layout, machine.engine.balanced_stages)
     groups = share * work.groups / (update_count(work) if kind == "train" else 1)
     some = replace(work, groups=max(1, round(groups)), minibatches=1)
     layout = replace(at.layout, dp=replicas)

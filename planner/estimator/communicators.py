@@ -13,14 +13,20 @@ CommunicatorKey = tuple[int, int, int, str]
 
 def communicator_keys(call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
     """Those of a call on the built-in engines."""
-    dp, tp, pp, trains = at.layout.dp, at.layout.tp, at.layout.pp, call.kind == "train"
-    groups = [(1, tp, "collectives"), (dp * tp, pp, "onwards"), (dp * tp, pp, "back")]
+    layout, trains = at.layout, call.kind == "train"
+    tp, pp, stage = layout.tp, layout.pp, layout.stage_size
+    groups = [(1, tp, "collectives"), (tp, layout.cp, "collectives"), (1, layout.ep, "collectives")]
+    groups += [(stage, pp, "onwards"), (stage, pp, "back")]
     if trains or at.zero == 3:
-        groups.append((tp, dp, "collectives"))
-    if trains and at.zero and tp > 1:  # for the gradients of what TP ranks share, such as norms
-        groups.append((1, dp * tp, "collectives"))
+        groups += [
+            (tp, layout.copies, "collectives"),
+            (layout.expert_ranks, layout.expert_copies, "collectives"),
+        ]
+    # For the gradients of what TP ranks share, such as norms; or to keep generating replicas in step.
+    if (trains and at.zero and tp > 1) or (call.kind == "generate" and layout.shares_experts):
+        groups.append((1, stage, "collectives"))
     if trains and shape.tied and pp > 1:
-        groups.append((dp * tp * (pp - 1), 2, "collectives"))
+        groups.append((stage * (pp - 1), 2, "collectives"))
     return frozenset(
         (stride, size, at.devices.start % (stride * size), kind) for stride, size, kind in groups if size > 1
     )

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..dataflow.graph import CallWorkload
 from ..dataflow.lengths import longest_lengths, response_lengths
+from ..engines.paging import tokens_per_state
 from ..engines.rollouts import Cohorts, cache_demand, piece_size, prompt_footprint
 from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes
@@ -105,6 +106,12 @@ def _in_waves(
     """Those that the caches can see to their end start at once. The others follow as fast as room is given back."""
     if part.shape.splittable:
         peak, total = cache_demand(cohorts, prompt_footprint(work, piece))
+        if part.shape.recurrent:
+            each = tokens_per_state(sum(longest_lengths(work)))
+            peak, total = (
+                max(peak, each * cohorts.samples.sum()),
+                max(total, each * float(cohorts.samples @ cohorts.left)),
+            )
     else:  # each holds room for the longest
         each = sum(longest_lengths(work))
         peak, total = each * cohorts.samples.sum(), each * float(cohorts.samples @ cohorts.left)

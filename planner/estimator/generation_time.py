@@ -53,7 +53,7 @@ def _with_turns(
         max(1.0, observed / at.micro_batch_tokens),
         work.prompt_tokens + work.response_tokens / 2,
     )
-    if not part.shape.splittable:  # it keeps no cache between turns
+    if not part.shape.splittable or part.shape.recurrent:  # it keeps no cache between turns
         observed += work.sequences * (episodes.turns - 1) * context / at.layout.dp
     sizes = MicroBatchSizes(passes, max(1.0, observed / passes), 1.0, observed * context / passes, 0.0, 0.0)
     busy = prefill + share * (one_turn - prefill) + pipeline_seconds(machine, part, sizes, at, backward=False)
@@ -129,7 +129,7 @@ def generation_bound(
 
 def _on_mesh(machine: Machine, shape: ModelShape, at: Placement) -> tuple[Machine, RankSizes]:
     machine = machine.on(at.devices, at.layout.tp)
-    return machine, rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    return machine, rank_sizes(shape, at.layout, machine.engine.balanced_stages)
 
 
 @lru_cache(maxsize=1 << 13)

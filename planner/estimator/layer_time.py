@@ -3,16 +3,20 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, SMALL_WEIGHT
-from ..geometry.rank_sizes import RankSizes
+from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, SMALL_WEIGHT, is_graphable
+from ..geometry.layout import Layout
+from ..geometry.rank_sizes import LayerSizes, RankSizes
+from ..shapes.layers import Experts, LatentAttention
 from ..shapes.model import ModelShape
-from .machine import Machine
+from .machine import UNFUSED, Machine
 
 # Reads and writes of an activation by the norms, residuals, rotary embedding and FFN gate of a layer.
 HIDDEN_TOUCHES, HEAD_TOUCHES, FFN_TOUCHES = 10, 4, 3
 LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
 ATTENTION_TOUCHES = 4  # of queries and keys, which stand for values and results too, by a GPU's kernel
+# Assumed, for a recurrent layer: FLOPs for each token and element of its state, and passes over its inputs.
+SCAN_FLOPS, SCAN_TOUCHES = 12, 16
 
 
 class PassSeconds(NamedTuple):
@@ -33,35 +37,59 @@ def product_seconds(
     )
 
 
-def attention_seconds(machine: Machine, share: RankSizes, tokens: float, pairs: float) -> float:
-    """Over whole sequences, in which queries meet keys `pairs` times."""
-    flops, seconds = 4 * pairs * share.query, machine.hardware.attention_seconds
+def attention_seconds(machine: Machine, share: LayerSizes, tokens: float, pairs: float) -> float:
+    """Over whole sequences, in which queries meet keys `pairs` times. A recurrent layer's scan takes its place."""
+    if not share.heads:
+        return 0.0
+    tokens, pairs, seconds = (
+        tokens * share.context_share,
+        pairs * share.context_share,
+        machine.hardware.attention_seconds,
+    )
+    if share.state:
+        touched = SCAN_TOUCHES * tokens * (share.query + 2 * share.key) * machine.dtype_bytes
+        return (
+            seconds
+            + SCAN_FLOPS * tokens * share.state / machine.attention_flops
+            + touched / machine.bandwidth
+        )
+    flops = 4 * pairs * share.query
     if machine.hardware.bare_kernels:
         touched = ATTENTION_TOUCHES * tokens * (share.query + share.key)
         seconds += touched * machine.dtype_bytes / machine.bandwidth
     if machine.engine.attention == "fused" and not _masks_attention(machine, share):
         return seconds + flops / machine.attention_flops
-    scores = 2 * pairs * share.query / share.shape.head_dim * machine.dtype_bytes
+    scores = 2 * pairs * share.heads * machine.dtype_bytes
     return seconds + 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
 
 
-def decode_attention_seconds(machine: Machine, share: RankSizes, keys: float) -> float:
+def decode_attention_seconds(machine: Machine, share: LayerSizes, keys: float) -> float:
     """One query of each sequence against its cache, which holds `keys` tokens over all of them."""
-    hardware = machine.hardware
-    width = share.key + (machine.overheads.grouped_queries - 1) * (share.query - share.key)
+    hardware, query = machine.hardware, share.query
+    width = share.cached + 2 * (machine.overheads.grouped_queries - 1) * (share.query - share.key)
+    if isinstance(share.spec.mixer, LatentAttention):  # every head reads the whole latent
+        query = share.heads * share.cached
+    copies = UNFUSED if gathers_cache(machine, share.shape) and not machine.lacks("paged_attention") else 1
     return hardware.attention_seconds + machine.roofline(
-        4 * keys * share.query / (machine.peak_flops * hardware.decode_attention_efficiency),
-        2 * keys * width * machine.cache_dtype_bytes / machine.cache_bandwidth,
+        4 * keys * query / (machine.peak_flops * hardware.decode_attention_efficiency),
+        copies * keys * width * machine.cache_dtype_bytes / machine.cache_bandwidth,
     )
+
+
+def gathers_cache(machine: Machine, shape: ModelShape) -> bool:
+    """Whether a GPU decodes this model from a copy of each layer's cache."""
+    return machine.builtin_gpu and shape.splittable and not shape.takes_paged_kernel
 
 
 @lru_cache(maxsize=1 << 16)
 def layer_seconds(
-    machine: Machine, share: RankSizes, tokens: float, pairs: float, sequence_parallel: bool
+    machine: Machine, share: LayerSizes, tokens: float, pairs: float, sequence_parallel: bool
 ) -> PassSeconds:
-    """Whole sequences through a layer, issued kernel by kernel."""
-    products, rest, traffic = _layer_parts(machine, share, tokens, sequence_parallel)
+    """Whole sequences through a layer, issued kernel by kernel. `tokens` are those of all CP ranks."""
+    own = tokens / share.layout.cp
+    products, rest, traffic = _layer_parts(machine, share, own, sequence_parallel)
     attention = attention_seconds(machine, share, tokens, pairs)
+    traffic += _context_seconds(machine, share, own)
     launch = _launch_seconds(machine, share, sequence_parallel) * machine.overheads.launch
     # Backward finds the gradients of inputs and, unless they are frozen, of weights. Fused attention
     # computes its scores again.
@@ -71,20 +99,22 @@ def layer_seconds(
     return PassSeconds(machine.issued(forward, launch), machine.issued(backward, 2 * launch))
 
 
-def decode_layer_seconds(machine: Machine, share: RankSizes, sequences: float, context: float) -> float:
+def decode_layer_seconds(machine: Machine, share: LayerSizes, sequences: float, context: float) -> float:
     """One new token of each sequence through a layer, against `context` cached tokens."""
-    attention = decode_attention_seconds(machine, share, sequences * context)
-    graphed = has_graphs(machine, share.shape) and sequences <= GRAPH_ROWS
+    attention = decode_attention_seconds(machine, share, sequences * context) if share.cached else 0.0
+    # A recurrent state is read and written.
+    attention += 8 * sequences * share.state * (UNFUSED if machine.builtin_gpu else 1) / machine.bandwidth
+    graphed = has_graphs(machine, share.shape, share.layout) and sequences <= GRAPH_ROWS
     seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention
     if graphed:
         return seconds
     return machine.issued(seconds, _launch_seconds(machine, share, False) * machine.overheads.decode_launch)
 
 
-def has_graphs(machine: Machine, shape: ModelShape) -> bool:
+def has_graphs(machine: Machine, shape: ModelShape, layout: Layout) -> bool:
     """Whether decode steps are recorded as CUDA graphs."""
     able = machine.gpu and machine.engine.cuda_graphs and not machine.lacks("paged_attention")
-    return able and (shape.splittable or not machine.builtin_gpu)
+    return able and (is_graphable(shape, layout) or not machine.builtin_gpu)
 
 
 def head_seconds(machine: Machine, share: RankSizes, tokens: float) -> PassSeconds:
@@ -116,7 +146,7 @@ def draw_seconds(machine: Machine, share: RankSizes, sequences: float) -> float:
     return seconds + machine.serial(host + hardware.launch_seconds * overheads.scheduling)
 
 
-def _masks_attention(machine: Machine, share: RankSizes) -> bool:
+def _masks_attention(machine: Machine, share: LayerSizes) -> bool:
     """Whether a GPU runs attention over whole sequences without its flash kernel."""
     shape = share.shape
     unfit = machine.builtin_gpu and not shape.takes_flash(machine.dtype_bytes)
@@ -135,43 +165,74 @@ def _end_seconds(machine: Machine) -> float:
 
 @lru_cache(maxsize=1 << 16)
 def _layer_parts(
-    machine: Machine, share: RankSizes, tokens: float, sequence_parallel: bool, graphed: bool = False
+    machine: Machine, share: LayerSizes, tokens: float, sequence_parallel: bool, graphed: bool = False
 ) -> tuple[float, float, float]:
-    """Seconds in matrix products, in the kernels between them, and in tensor-parallel traffic."""
-    shape = share.shape
-    routed, matrices = tokens * share.ffn_passes, 1.0
+    """Seconds in matrix products, in the kernels between them, and in the traffic of TP and EP."""
+    shape, layout, ffn = share.shape, share.layout, share.spec.ffn
+    routed, matrices, halves = tokens * share.expert_passes, 1.0, sum(map(bool, share.spec)) / 2
     if share.experts and graphed and _ungrouped(machine):  # fixed shapes: every token meets every expert
         routed, matrices = tokens * share.experts, share.experts
-    elif share.experts:
-        matrices = share.experts * (1 - (1 - shape.active_experts / shape.experts) ** tokens)
-    stock = not shape.splittable
-    products = sum(product_seconds(machine, tokens, *sides, 1, stock) for sides in share.products[:2])
-    stock = stock or bool(share.experts)
-    products += sum(product_seconds(machine, routed, *sides, matrices, stock) for sides in share.products[2:])
+    elif isinstance(ffn, Experts):
+        matrices = share.experts * (
+            1 - (1 - ffn.active / ffn.count) ** (tokens * layout.expert_ranks / layout.tp)
+        )
+    products = sum(
+        product_seconds(machine, tokens, *sides, 1, not shape.splittable) for sides in share.products
+    )
+    products += sum(
+        product_seconds(machine, routed, *sides, matrices, True) for sides in share.expert_products
+    )
 
-    touched = tokens * HIDDEN_TOUCHES * shape.hidden / (share.tp if sequence_parallel else 1)
-    touched += tokens * HEAD_TOUCHES * (share.query + share.key) + routed * FFN_TOUCHES * share.products[2][1]
+    touched = tokens * halves * HIDDEN_TOUCHES * shape.hidden / (layout.tp if sequence_parallel else 1)
+    touched += tokens * (
+        HEAD_TOUCHES * (share.query + share.key) + FFN_TOUCHES * (1 + shape.gated) * share.ffn
+    )
+    traffic = 0.0
     if share.experts:  # tokens are gathered for their experts, and scattered back
-        touched += 4 * routed * shape.hidden
+        outer, inner = share.expert_products[0]
+        touched += routed * (FFN_TOUCHES * inner + (8 if layout.ep > 1 else 4) * outer)
+        if layout.ep > 1:
+            group = machine.spread(layout.ep, 1, layout.ep)
+            traffic = 2 * machine.all_to_all_seconds(routed * outer * machine.dtype_bytes, group)
+            # The counts go first, and the device idles until the host has read them and issued the next kernels.
+            traffic += machine.all_to_all_seconds(0, group) + machine.hardware.launch_seconds / 4
     if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
         touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
     rest = touched * machine.dtype_bytes / machine.activation_bandwidth * machine.elementwise_passes
     rest += machine.kernel_seconds * _kernels(share)
 
-    sent = tokens * shape.hidden * machine.dtype_bytes, _tp_group(machine, share)
+    sent = tokens * shape.hidden * machine.dtype_bytes, machine.spread(layout.tp, 1, layout.tp)
     if sequence_parallel:
-        return products, rest, 2 * (machine.scatter_seconds(*sent) + machine.all_gather_seconds(*sent))
-    return products, rest, 4 * machine.gather_seconds(*sent)
+        return (
+            products,
+            rest,
+            traffic + 2 * halves * (machine.scatter_seconds(*sent) + machine.all_gather_seconds(*sent)),
+        )
+    return products, rest, traffic + 4 * halves * machine.gather_seconds(*sent)
 
 
-def _kernels(share: RankSizes) -> float:
+def _context_seconds(machine: Machine, share: LayerSizes, tokens: float) -> float:
+    """CP trades a rank's tokens for some heads of all tokens, and back."""
+    tp, cp = share.layout.tp, share.layout.cp
+    if cp == 1 or not share.heads:
+        return 0.0
+    key = max(share.key, cp * share.query // share.heads)  # each rank needs a whole KV head
+    sizes = [tokens * width * machine.dtype_bytes for width in (share.query, key, key, share.query)]
+    group = machine.spread(cp, tp, cp * tp)
+    return sum(machine.all_to_all_seconds(size, group) + 2 * size / machine.bandwidth for size in sizes)
+
+
+def _kernels(share: LayerSizes) -> float:
     """Kernels in a layer, against a dense one without adapters."""
-    return 1 + bool(share.experts) + 0.5 * bool(share.shape.lora_rank)
+    unusual = bool(share.state) or isinstance(share.spec.mixer, LatentAttention)
+    return sum(map(bool, share.spec)) / 2 + bool(share.experts) + unusual + 0.5 * bool(share.shape.lora_rank)
 
 
-def _launch_seconds(machine: Machine, share: RankSizes, sequence_parallel: bool) -> float:
+def _launch_seconds(machine: Machine, share: LayerSizes, sequence_parallel: bool) -> float:
     """A collective, or an expert that runs by itself, costs the host about a quarter of a plain layer."""
-    collectives = 0 if share.tp == 1 else 4 if sequence_parallel else 2
+    layout = share.layout
+    collectives = 0 if layout.tp == 1 else 4 if sequence_parallel else 2
+    collectives += 4 * (layout.cp > 1 and share.heads > 0) + 4 * (layout.ep > 1 and share.experts > 0)
     experts = share.experts * _ungrouped(machine)
     return machine.hardware.launch_seconds * (_kernels(share) + (collectives + experts) / 4)
 

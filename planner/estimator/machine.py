@@ -209,6 +209,20 @@ class Machine:
         seconds = self.gather_seconds(size_bytes, group)
         return seconds if self.gpu or not seconds else seconds + 3 * size_bytes / self.bandwidth
 
+    def all_to_all_seconds(self, size_bytes: float, group: tuple[int, int]) -> float:
+        """Each rank deals out that many bytes. What leaves the node goes through the rank's own network port."""
+        local, nodes = group
+        hardware, overheads, each = self.hardware, self.overheads, size_bytes / (local * nodes)
+        inside = (
+            each * (local - 1) / (hardware.link_gb_per_s * 1e9) + hardware.link_seconds * overheads.latency
+        )
+        if nodes == 1:
+            return inside
+        between = each * local * (nodes - 1) / (hardware.network_gb_per_s * 1e9)
+        return max(
+            inside, between * (1 + (overheads.contention - 1) * (1 - 2 / nodes)) + hardware.network_seconds
+        )
+
     def send_seconds(self, size_bytes: float, across_nodes: bool) -> float:
         """Inside a CPU node it goes twice as fast as a collective, in which each core sends and receives."""
         hardware = self.hardware

@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 from ..dataflow.graph import CallKind, CallWorkload
 from ..dataflow.lengths import longest_lengths
-from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
+from ..engines.builtin import GATHERED_TOKENS, GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
 from ..engines.paging import kv_bytes_per_token, worst_case_tokens
 from ..engines.rollouts import concurrent_samples
 from ..geometry.layout import Placement
-from ..geometry.rank_sizes import RankSizes, StageSizes, rank_sizes
+from ..geometry.rank_sizes import LayerSizes, RankSizes, StageSizes, rank_sizes, sharded_elements
 from ..shapes.model import ModelShape
 from .call_time import micro_batches, rank_sequences
-from .layer_time import has_graphs
+from .layer_time import gathers_cache, has_graphs
 from .machine import Machine
 from .pass_time import adds_in_place
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
+STATE_COPIES = 10  # of a recurrent layer's inputs, kept for the backward pass
 SLACK = 0.08  # of short-lived tensors, lost to the allocator's rounding and fragments
 HEAP_SLACK = 0.3  # the same on a CPU, whose heap never shrinks, except under recomputation
 
 
 def rank_sizes_for(machine: Machine, shape: ModelShape, at: Placement) -> RankSizes:
-    return rank_sizes(shape, at.layout.tp, at.layout.pp, machine.engine.balanced_stages)
+    return rank_sizes(shape, at.layout, machine.engine.balanced_stages)
 
 
 class ResidentBytes(NamedTuple):
@@ -38,13 +39,14 @@ def resident_bytes(
     machine: Machine, kind: CallKind, stage: StageSizes, at: Placement, averaged: bool = False
 ) -> ResidentBytes:
     """A float32 copy is kept of 16-bit weights that are trained (the master) or are a moving average."""
-    shards = at.layout.dp if at.zero == 3 else 1
-    copy = 0 if machine.dtype_bytes == 4 else 4
-    weights = (stage.weights * machine.dtype_bytes + averaged * copy * stage.trained) / shards
+    copy, held, trained = 0 if machine.dtype_bytes == 4 else 4, float(stage.weights), float(stage.trained)
+    state = sharded_elements(stage, at.layout, True) if at.zero and at.layout.copies > 1 else trained
+    if at.shards_weights:
+        held, trained = sharded_elements(stage, at.layout, False), state
+    weights = held * machine.dtype_bytes + averaged * copy * trained
     if kind != "train":
         return ResidentBytes(weights, 0.0, 0.0)
-    gradients = stage.trained * machine.engine.gradient_bytes / shards
-    return ResidentBytes(weights, gradients, stage.trained * (8 + copy) / (at.layout.dp if at.zero else 1))
+    return ResidentBytes(weights, trained * machine.engine.gradient_bytes, state * (8 + copy))
 
 
 class OffloadSplit(NamedTuple):
@@ -75,8 +77,41 @@ def offload_seconds(machine: Machine, held: ResidentBytes, weights: bool, optimi
     return 2 * machine.host_seconds(weights * held.weights + optimizer * held.optimizer)
 
 
-def cache_bytes_per_token(machine: Machine, part: RankSizes, stage: StageSizes) -> int:
-    return kv_bytes_per_token(stage.layers, part.key, machine.cache_dtype_bytes)
+def cache_bytes_per_token(machine: Machine, stage: StageSizes, work: CallWorkload) -> float:
+    return kv_bytes_per_token(stage, machine.cache_dtype_bytes, sum(longest_lengths(work)))
+
+
+def _layer_bytes(
+    machine: Machine, share: LayerSizes, work: CallWorkload, at: Placement, tokens: float, repeated: float
+) -> float:
+    """What a layer keeps for the backward pass, given a CP rank's tokens."""
+    shape, engine, halves = share.shape, machine.engine, sum(map(bool, share.spec))
+    hidden = shape.hidden / (at.layout.tp if at.sequence_parallel else 1)
+    lean = engine.lean_layers and shape.splittable
+    widths = 2 if not shape.gated else 3 if lean else 4
+    ffn = float(share.ffn * widths)
+    if share.experts:
+        inner, outer = share.expert_products[1]
+        ffn += share.expert_passes * (inner * widths + (3 if at.layout.ep > 1 else 2) * outer)
+    # Each norm keeps its input; unless it is lean, in float32 and again when normalised.
+    # The product after it keeps whole sequences.
+    stored = halves * hidden * (machine.dtype_bytes + (0 if lean else 4))
+    # Attention keeps queries and keys before and after their rotation, values, and its result.
+    attention = 3.0 * (share.query + share.key)
+    if share.state:  # assumed: the convolution's inputs and sum, and the scan's inputs and gates
+        attention = STATE_COPIES * (share.query + 2 * share.key)
+    elif machine.builtin_gpu and shape.takes_flash(machine.dtype_bytes):
+        # Fused, the rotation keeps its input only for the sake of the norms before it.
+        attention = 2 * (share.query + share.key) + shape.qk_norm * (share.query + 2 * share.key)
+    if at.layout.cp > 1 and share.heads:  # the result in both forms, and a whole KV head on each rank
+        attention = attention * share.context_share * at.layout.cp + share.query
+        attention += 2 * max(0, at.layout.cp * share.query / share.heads - share.key)
+    stored += (halves * shape.hidden + attention + ffn) * machine.dtype_bytes
+    copied = 2 * share.key + (3 * share.query if share.state else 0)
+    layer = tokens * stored + repeated * copied * machine.dtype_bytes
+    if engine.attention == "stored":
+        layer += 5 * tokens * sum(longest_lengths(work)) * share.heads
+    return layer
 
 
 def working_bytes(
@@ -91,28 +126,15 @@ def working_bytes(
     resumes = work.slices > 1 or work.response_tokens < longest_lengths(work)[1]
     if kind == "generate" and resumes and not engine.chunked_prefill:  # a sample resumes in one pass
         tokens = max(tokens, sum(longest_lengths(work)))
-    hidden = shape.hidden / (layout.tp if at.sequence_parallel else 1)
-    lean = engine.lean_layers and shape.splittable
-    widths = 2 if not shape.gated else 3 if lean else 4
-    ffn = part.ffn_passes * (part.ffn * widths + (2 * shape.hidden if part.experts else 0))
-    # Each of two norms keeps its input; unless it is lean, in float32 and again when normalised.
-    # The product after it keeps whole sequences.
-    stored = 2 * hidden * (machine.dtype_bytes + (0 if lean else 4))
-    # Attention keeps queries and keys before and after their rotation, values, and its result.
-    attention = 3 * (part.query + part.key)
-    if machine.builtin_gpu and shape.takes_flash(machine.dtype_bytes):
-        # Fused, the rotation keeps its input only for the sake of the norms before it.
-        attention = 2 * (part.query + part.key) + shape.qk_norm * (part.query + 2 * part.key)
-    stored += (2 * shape.hidden + attention + ffn) * machine.dtype_bytes
-    layer = tokens * stored + batches.repeated * 2 * part.key * machine.dtype_bytes
-    if engine.attention == "stored":
-        layer += 5 * tokens * sum(longest_lengths(work)) * part.query / shape.head_dim
+    tokens, repeated = tokens / layout.cp, batches.repeated / layout.cp
+    layers = [(_layer_bytes(machine, share, work, at, tokens, repeated), count) for share, count in stage.mix]
 
-    items = {"activations": layer}
+    items = {"activations": max(layers, default=(0.0,))[0]}
     if kind == "train":
         # Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
-        kept = tokens * hidden * machine.dtype_bytes if at.recompute else layer
-        items["activations"] += min(layout.pp - index, batches.passes) * stage.layers * kept
+        inputs = tokens * shape.hidden / (layout.tp if at.sequence_parallel else 1) * machine.dtype_bytes
+        kept = stage.layers * inputs if at.recompute else sum(size * count for size, count in layers)
+        items["activations"] += min(layout.pp - index, batches.passes) * kept
     sequences = rank_sequences(work.sequences, layout)
     if stage.last and kind == "generate":
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
@@ -127,9 +149,13 @@ def working_bytes(
         items["logits"] = tokens * part.outputs * LOGIT_BYTES
     if at.shards_weights:
         # The layer in use and the next are whole, as are the embedding and the head.
-        ends = stage.weights - stage.layers * part.layer_weights
+        ends = stage.weights - sum(share.weights * count for share, count in stage.mix)
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
         items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
+    if kind == "generate" and gathers_cache(machine, shape):
+        rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
+        widest = max(share.cached * machine.dtype_bytes + 12 * share.heads for share in part.layers)
+        items["gathered cache"] = min(rows * sum(longest_lengths(work)), GATHERED_TOKENS) * widest
     if not machine.gpu:
         counted = "head gradient" in items or adds_in_place(machine, shape, at)
         items |= _host_copies(machine, kind, part, stage, at, counted)
@@ -138,9 +164,11 @@ def working_bytes(
     if kind == "generate":
         packs = not machine.gpu and machine.dtype_bytes == 4 and longest_lengths(work)[1] >= WORTH_PACKING
         if packs and shape.splittable and not shape.experts:
-            items["packed weights"] = 4 * (stage.layers * part.layer_weights + stage.last * part.embedding)
+            items["packed weights"] = 4 * (
+                sum(share.weights * count for share, count in stage.mix) + stage.last * part.embedding
+            )
         cache = at.kv_cache_tokens or worst_case_tokens(shape, work, sequences)
-        items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage)
+        items["KV cache"] = cache * cache_bytes_per_token(machine, stage, work)
     return items
 
 
@@ -148,7 +176,7 @@ def graph_bytes(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
 ) -> float:
     """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
-    if kind != "generate" or not machine.builtin_gpu or not has_graphs(machine, shape):
+    if kind != "generate" or not machine.builtin_gpu or not has_graphs(machine, shape, at.layout):
         return 0.0
     return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
 
@@ -178,7 +206,7 @@ def _host_copies(
     largest = max(part.layer_weights, part.embedding * (stage.first or stage.last)) * dtype_bytes
     if kind == "train" and stage.first and not part.shape.lora_rank and not counted:
         items["embedding gradient"] = part.embedding * dtype_bytes
-    if at.zero and at.layout.dp > 1:  # gloo gathers a tensor between buffers of its own
+    if at.zero and at.layout.copies > 1:  # gloo gathers a tensor between buffers of its own
         items["collective buffers"] = 2 * largest
     if at.offload:  # smaller tensors cut up the blocks that a trainer's state left, so it returns to new ones
         held = resident_bytes(machine, kind, stage, at)

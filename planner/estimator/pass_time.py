@@ -2,7 +2,7 @@
 
 from ..dataflow.workload import MicroBatchSizes
 from ..geometry.layout import Layout, Placement
-from ..geometry.rank_sizes import RankSizes
+from ..geometry.rank_sizes import RankSizes, sharded_elements
 from ..shapes.model import ModelShape
 from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
 from .machine import Machine
@@ -21,29 +21,37 @@ def update_seconds(machine: Machine, part: RankSizes, batches: MicroBatchSizes, 
     """One mini-batch: a pipeline flush, the reduction of gradients and the optimizer's step."""
     layout = at.layout
     seconds = pipeline_seconds(machine, part, batches, at, backward=True)
-    trained = max(stage.trained for stage, _ in part.kinds)
-    gradient_bytes = trained * machine.engine.gradient_bytes
-    if at.zero < 3:
-        group = machine.spread(layout.dp, layout.tp, layout.size)
+    fullest = max((stage for stage, _ in part.kinds), key=lambda stage: stage.trained)
+    trained, passes_seconds = fullest.trained, seconds
+    for group, elements in (
+        _by_copies(machine, layout, trained, fullest.routed_trained) if at.zero < 3 else ()
+    ):
+        gradient_bytes = elements * machine.engine.gradient_bytes
         reduction = 2 * machine.gather_seconds(gradient_bytes, group)
         if at.zero and machine.gpu and machine.engine.scatters_gradients:
             reduction = machine.scatter_seconds(gradient_bytes, group)
         # Only the last micro-batch's backward pass can hide it.
-        seconds += machine.exposed(reduction, 2 / 3 * seconds / (batches.passes + layout.pp - 1))
+        hiding = 2 / 3 * passes_seconds / (batches.passes + layout.pp - 1) * elements / max(1, trained)
+        seconds += machine.exposed(reduction, hiding)
         if at.zero == 1:
-            seconds += machine.all_gather_seconds(trained * machine.dtype_bytes, group)
+            seconds += machine.all_gather_seconds(elements * machine.dtype_bytes, group)
         if at.zero == 1 and not machine.gpu:
             # Each tensor is gathered by itself, with two copies, and gloo takes as long as for an all-reduce.
             tensors = TENSORS_PER_LAYER * max(stage.layers for stage, _ in part.kinds)
             seconds += tensors * machine.gather_seconds(0, group)
-            seconds += machine.gather_seconds(trained * machine.dtype_bytes, group)
-            seconds += 3 * trained * machine.dtype_bytes / machine.bandwidth
+            seconds += machine.gather_seconds(elements * machine.dtype_bytes, group)
+            seconds += 3 * elements * machine.dtype_bytes / machine.bandwidth
     shape = part.shape
     if layout.pp > 1 and shape.tied and not shape.labels and not shape.lora_rank:
         embedding = part.outputs * shape.hidden * machine.engine.gradient_bytes
         # Both ends send their gradient. A GPU's link carries the two directions at once.
         seconds += (2 - machine.gpu) * machine.send_seconds(embedding, layout.size > machine.devices_per_node)
-    return seconds + OPTIMIZER_BYTES * trained / (layout.dp if at.zero else 1) / machine.bandwidth
+    return (
+        seconds
+        + OPTIMIZER_BYTES
+        * (sharded_elements(fullest, layout, True) if at.zero else trained)
+        / machine.bandwidth
+    )
 
 
 def pipeline_seconds(
@@ -52,19 +60,19 @@ def pipeline_seconds(
     """The first micro-batch crosses every stage, and the rest follow at the pace of the slowest."""
     layout = at.layout
     split = at.sequence_parallel and layout.tp > 1
-    layer = layer_seconds(machine, part, batches.tokens, batches.pairs, split)
-    head = head_seconds(machine, part, batches.scored)
-    per_layer, per_head = layer.forward, head.forward
-    if backward:
-        per_layer += layer.backward + at.recompute * layer.forward
-        per_head += head.backward
-    activation = batches.tokens * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
+    head, per_layer = head_seconds(machine, part, batches.scored / layout.cp), {}
+    for kind in part.layers:
+        layer = layer_seconds(machine, kind, batches.tokens, batches.pairs, split)
+        per_layer[kind] = layer.forward + backward * (layer.backward + at.recompute * layer.forward)
+    per_head = head.forward + backward * head.backward
+    activation = (
+        batches.tokens / layout.cp * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
+    )
     hop = _hop_seconds(machine, layout, activation) * (1 + backward) * machine.engine.virtual_stages
-    group = machine.spread(layout.dp, layout.tp, layout.size)
 
     total = slowest = 0.0
     for stage, count in part.kinds:
-        seconds = stage.layers * per_layer + stage.last * per_head + hop
+        seconds = sum(number * per_layer[kind] for kind, number in stage.mix) + stage.last * per_head + hop
         seconds += machine.serial(machine.hardware.pass_seconds) * (1 + 2 * backward)
         dense = not (machine.gpu or part.shape.lora_rank or adds_in_place(machine, part.shape, at))
         if backward and stage.first and dense:
@@ -73,11 +81,15 @@ def pipeline_seconds(
             seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
         if at.shards_weights:
             # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
-            units = stage.layers + 1
-            traffic = machine.all_gather_seconds(stage.weights * machine.dtype_bytes / units, group)
-            if backward:
-                gradients = stage.trained * machine.engine.gradient_bytes / units
-                traffic = 2 * traffic + machine.scatter_seconds(gradients, group)
+            units, traffic = stage.layers + 1, 0.0
+            for group, elements in _by_copies(machine, layout, stage.weights, stage.routed):
+                traffic += (1 + backward) * machine.all_gather_seconds(
+                    elements * machine.dtype_bytes / units, group
+                )
+            for group, elements in _by_copies(machine, layout, stage.trained, stage.routed_trained):
+                traffic += backward * machine.scatter_seconds(
+                    elements * machine.engine.gradient_bytes / units, group
+                )
             seconds += machine.exposed(units * traffic, seconds)
             seconds += (1 + 2 * backward) * 2 * stage.weights * machine.dtype_bytes / machine.bandwidth
             if not machine.gpu:  # FSDP's hooks cost about as much as issuing a layer twice
@@ -96,11 +108,27 @@ def token_seconds(
     """One more token for every live sequence. A pipeline keeps a group of them in flight per stage."""
     groups = min(layout.pp, sequences)
     batch = sequences / groups
-    layer = decode_layer_seconds(machine, part, batch, context)
+    layers = {kind: decode_layer_seconds(machine, kind, batch, context) for kind in part.layers}
     head = draw_seconds(machine, part, batch)
     hop = _hop_seconds(machine, layout, batch * part.shape.hidden * machine.dtype_bytes)
-    stages = [(stage.layers * layer + stage.last * head + hop, count) for stage, count in part.kinds]
+    stages = [
+        (sum(number * layers[kind] for kind, number in stage.mix) + stage.last * head + hop, count)
+        for stage, count in part.kinds
+    ]
     return max(sum(seconds * count for seconds, count in stages), groups * max(stages)[0])
+
+
+def _by_copies(
+    machine: Machine, layout: Layout, elements: int, routed: int
+) -> list[tuple[tuple[int, int], int]]:
+    """Each group of ranks that hold the same weights, and how many of the elements those are."""
+    dense = machine.spread(layout.copies, layout.tp, layout.size)
+    if layout.ep == 1:
+        return [(dense, elements)]
+    return [
+        (dense, elements - routed),
+        (machine.spread(layout.expert_copies, layout.ep, layout.size), routed),
+    ]
 
 
 def _hop_seconds(machine: Machine, layout: Layout, size_bytes: float) -> float:

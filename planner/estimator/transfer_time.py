@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..geometry.rank_sizes import rank_sizes
+from ..geometry.rank_sizes import rank_sizes, sharded_elements
 from ..geometry.shards import Sharding
 from ..geometry.transfer import BUCKET_BYTES, route_traffic
 from ..shapes.model import ModelShape
@@ -57,8 +57,9 @@ def rough_transfer_seconds(
     wanted = shard_bytes(machine, shape, target)
     ours, theirs = source.devices, target.devices
     inside = ours.start <= theirs.start and theirs.stop <= ours.stop
-    whole = source.layout.pp == 1 and not source.sharded  # every node of the source has all of the model
-    replicated = whole and source.layout.tp == 1
+    # Whether every node of the source has all of the model.
+    whole = source.layout.pp == 1 and not source.sharded and source.layout.ep <= node
+    replicated = whole and source.layout.tp == source.layout.ep == 1
     same_cut = (ours, source.layout) == (theirs, target.layout) and not source.sharded
     if inside and (replicated or same_cut):
         return _device_seconds(machine, wanted, 0, 0)
@@ -80,13 +81,14 @@ def staging_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> floa
 
 
 def shard_bytes(machine: Machine, shape: ModelShape, end: TransferEnd) -> float:
-    trained = max(stage.trained for stage, _ in rank_sizes(shape, end.layout.tp, end.layout.pp).kinds)
-    return trained * machine.dtype_bytes / (end.layout.dp if end.sharded else 1)
+    stages = (stage for stage, _ in rank_sizes(shape, end.layout).kinds)
+    sizes = (sharded_elements(stage, end.layout, True) if end.sharded else stage.trained for stage in stages)
+    return max(sizes) * machine.dtype_bytes
 
 
 def _parts(end: TransferEnd) -> int:
     """Into which it cuts the model."""
-    return end.layout.size // (1 if end.sharded else end.layout.dp)
+    return end.layout.size if end.sharded else end.layout.pp * max(end.layout.tp, end.layout.ep)
 
 
 def _device_seconds(machine: Machine, local: float, inside: float, between: float) -> float:

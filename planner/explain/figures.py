@@ -6,6 +6,8 @@ from typing import Any
 
 from ..dataflow.graph import Call, Dataflow
 from ..dataflow.lengths import longest_lengths, response_lengths
+from ..geometry.layout import Layout
+from ..geometry.rank_sizes import rank_sizes
 from ..geometry.shards import is_trained, logical_tensors
 from ..plan import Plan
 from ..shapes.model import ModelShape
@@ -74,17 +76,18 @@ def _trained_parameters(shape: ModelShape) -> int:
 
 
 def _flops(shape: ModelShape, call: Call) -> float:
-    work, experts = call.work, shape.active_experts * (3 if shape.gated else 2) * shape.ffn * shape.hidden
-    layer = sum(map(prod, shape.projections.values())) + experts
+    work, sizes = call.work, rank_sizes(shape, Layout())
+    weights = sum(
+        count * (sum(map(prod, kind.products)) + kind.expert_passes * sum(map(prod, kind.expert_products)))
+        for kind, count in sizes.stages[0].mix
+    )
     prompt, response, copies = work.prompt_tokens, work.response_tokens, work.sequences
     tokens = work.groups * prompt + copies * response
     pairs = work.groups * prompt**2 / 2 + copies * (
         prompt * response + response_lengths(work).mean_square / 2
     )
-    products = 2 * (
-        tokens * shape.layers * layer + copies * response * shape.hidden * (shape.labels or shape.vocab)
-    )
-    attention = 4 * pairs * shape.layers * shape.heads * shape.head_dim
+    products = 2 * (tokens * weights + copies * response * shape.hidden * (shape.labels or shape.vocab))
+    attention = 4 * pairs * sum(count * kind.query for kind, count in sizes.stages[0].mix if kind.cached)
     if call.kind != "train":
         return products + attention
     return (2 if shape.lora_rank else 3) * products + 3 * attention

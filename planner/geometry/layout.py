@@ -12,31 +12,62 @@ class Coordinates(NamedTuple):
     dp: int
     tp: int
     pp: int
+    cp: int = 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Degrees of data, tensor and pipeline parallelism.
+    """Degrees of data, tensor, pipeline, context and expert parallelism.
 
-    Ranks count through TP first, then DP, then PP, so the axis that talks most stays inside a node.
+    Ranks count through TP first, then CP, DP and PP, so the axis that talks most stays inside a node. EP adds no
+    ranks: each run of `ep` ranks of a stage holds all experts once. With an `ep` of 1, TP splits the experts.
     """
 
     dp: int = 1
     tp: int = 1
     pp: int = 1
+    cp: int = 1
+    ep: int = 1
 
     @property
     def size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.stage_size * self.pp
+
+    @property
+    def stage_size(self) -> int:
+        return self.dp * self.cp * self.tp
+
+    @property
+    def copies(self) -> int:
+        """The ranks that hold the same weights, over which ZeRO shards."""
+        return self.dp * self.cp
+
+    @property
+    def expert_ranks(self) -> int:
+        """Over which a layer's experts are spread."""
+        return self.ep if self.ep > 1 else self.tp
+
+    @property
+    def expert_copies(self) -> int:
+        return self.stage_size // self.expert_ranks
+
+    @property
+    def shares_experts(self) -> bool:
+        """Whether DP replicas send tokens to each other's experts."""
+        return self.cp * self.tp % self.ep > 0
 
     def coordinates(self, rank: int) -> Coordinates:
-        return Coordinates(dp=rank // self.tp % self.dp, tp=rank % self.tp, pp=rank // (self.tp * self.dp))
+        copy = rank // self.tp % self.copies
+        return Coordinates(copy // self.cp, rank % self.tp, rank // self.stage_size, copy % self.cp)
 
-    def rank(self, dp: int, tp: int, pp: int) -> int:
-        return (pp * self.dp + dp) * self.tp + tp
+    def rank(self, dp: int, tp: int, pp: int, cp: int = 0) -> int:
+        return ((pp * self.dp + dp) * self.cp + cp) * self.tp + tp
 
     def __str__(self) -> str:
-        return f"dp{self.dp} tp{self.tp} pp{self.pp}"
+        extra = "".join(
+            f" {name}{degree}" for name, degree in (("cp", self.cp), ("ep", self.ep)) if degree > 1
+        )
+        return f"dp{self.dp} tp{self.tp} pp{self.pp}{extra}"
 
 
 @dataclass(frozen=True)
@@ -63,7 +94,7 @@ class Placement:
         firsts = sorted(layout.rank(dp, 0, pp) for dp, pp in product(replicas, range(layout.pp)))
         runs: list[range] = []
         for first in firsts:
-            own = self.devices[first : first + layout.tp]
+            own = self.devices[first : first + layout.tp * layout.cp]
             runs.append(range(runs.pop().start, own.stop) if runs and runs[-1].stop == own.start else own)
         return tuple(runs)
 
@@ -78,4 +109,9 @@ class Placement:
 
     @property
     def shards_weights(self) -> bool:
-        return self.zero == 3 and self.layout.dp > 1
+        return self.zero == 3 and self.layout.copies > 1
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether every forward pass needs other DP replicas, so that none can run alone."""
+        return self.shards_weights or self.layout.shares_experts

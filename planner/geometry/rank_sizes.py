@@ -1,13 +1,54 @@
 """A rank's share of a model, counted rather than listed. Where a split is uneven, the fullest rank's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from math import prod
+from itertools import accumulate
+from math import log2, prod
 from typing import NamedTuple
 
+from ..shapes.layers import Band, Experts, LayerSpec, MixerSizes, Mlp
 from ..shapes.model import ModelShape
 from .layout import Layout
-from .shards import ShardPiece, end_pieces, is_trained, layer_pieces, rank_heads, stage_layers
+from .shards import (
+    ShardPiece,
+    end_pieces,
+    held_units,
+    is_trained,
+    layer_pieces,
+    layer_tensors,
+    local_dims,
+    stage_layers,
+)
+
+# Assumed: how much more than its share the busiest rank's experts get, for each doubling of `ep`.
+EXPERT_IMBALANCE = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class LayerSizes:
+    """One kind of layer. Widths are heads x head size, before CP deals the heads out again."""
+
+    shape: ModelShape
+    spec: LayerSpec
+    layout: Layout
+    heads: int
+    query: int
+    key: int
+    cached: int  # elements for each token
+    state: int  # float32 elements for each sequence
+    ffn: int  # the width of its dense FFN or shared expert
+    products: tuple[tuple[int, int], ...]  # (inputs, outputs) of those that every token takes
+    experts: int  # held here
+    expert_products: tuple[tuple[int, int], ...]
+    expert_passes: float  # through these experts, for each of the rank's tokens
+    weights: int  # elements
+    trained: int
+    routed: int  # of the weights, those of experts
+
+    @property
+    def context_share(self) -> float:
+        """Of these heads, that one CP rank runs."""
+        return -(-self.heads // self.layout.cp) / max(1, self.heads)
 
 
 class StageSizes(NamedTuple):
@@ -16,19 +57,22 @@ class StageSizes(NamedTuple):
     last: bool
     weights: int  # elements
     trained: int  # the elements that have gradients: all, or the adapters
+    routed: int  # of the weights, those of experts
+    mix: tuple[tuple[LayerSizes, int], ...]  # its kinds of layer, and how many there are of each
+    cached: int  # as in LayerSizes
+    state: int
+
+    @property
+    def routed_trained(self) -> int:
+        return self.routed if self.trained == self.weights else 0
 
 
 @dataclass(frozen=True, eq=False)
 class RankSizes:
     shape: ModelShape
     tp: int
-    query: int  # widths: heads x head size
-    key: int
-    ffn: int  # of one expert, where there are experts
-    experts: int  # held here
     outputs: int  # rows of the head
-    products: tuple[tuple[int, int], ...]  # (inputs, outputs) of a layer's two attention and two FFN products
-    layer_weights: int
+    layers: tuple[LayerSizes, ...]  # one of each kind
     stages: tuple[StageSizes, ...]
     kinds: tuple[tuple[StageSizes, int], ...]  # the distinct stages, and how many there are of each
 
@@ -38,40 +82,86 @@ class RankSizes:
         return -(-self.shape.vocab // self.tp) * self.shape.hidden
 
     @property
-    def ffn_passes(self) -> float:
-        """How often the average token passes through an FFN of this rank."""
-        return self.shape.active_experts * self.experts / self.shape.experts if self.experts else 1.0
+    def layer_weights(self) -> int:
+        """Of the largest layer."""
+        return max(layer.weights for layer in self.layers)
+
+
+def rank_sizes(shape: ModelShape, layout: Layout, balanced: bool = False) -> RankSizes:
+    return _rank_sizes(shape, layout.tp, layout.pp, layout.cp, layout.ep, balanced)
+
+
+def sharded_elements(stage: StageSizes, layout: Layout, trained: bool) -> float:
+    """A rank's part of its weights under ZeRO. Experts stay whole, so some of their copies may get none."""
+    total, routed = (stage.trained, stage.routed_trained) if trained else (stage.weights, stage.routed)
+    if not routed:
+        return total / layout.copies
+    held = max(layer.experts for layer, _ in stage.mix)
+    return (total - routed) / layout.copies + routed * -(-held // layout.expert_copies) / held
 
 
 @lru_cache(maxsize=4096)
-def rank_sizes(shape: ModelShape, tp: int, pp: int, balanced: bool = False) -> RankSizes:
-    hidden = shape.hidden
-    heads = [rank_heads(shape, tp, rank) for rank in range(tp)]
-    query, key = (max(len(held[side]) for held in heads) * shape.head_dim for side in (0, 1))
-    experts = -(-shape.experts // tp)
-    ffn = shape.ffn if experts else -(-shape.ffn // tp)
-    products = ((hidden, query + 2 * key), (query, hidden), (hidden, (1 + shape.gated) * ffn), (ffn, hidden))
+def _rank_sizes(shape: ModelShape, tp: int, pp: int, cp: int, ep: int, balanced: bool) -> RankSizes:
     outputs = shape.labels or -(-shape.vocab // tp)
-    layer, layer_trained = _layer_elements(shape, tp)
-
+    kinds = {spec: _layer_sizes(shape, spec, tp, cp, ep) for spec in shape.layer_kinds}
+    layers = [kinds[spec] for spec in shape.layer_specs]
     counts = [len(stage_layers(shape, pp, stage)) for stage in range(pp)]
     if balanced:
-        counts = _balance(shape.layers, pp, hidden * outputs / layer)
+        counts = _balance(shape.layers, pp, shape.hidden * outputs / layers[-1].weights)
     stages = []
-    for index, layers in enumerate(counts):
-        first, last = index == 0, index == pp - 1
+    for index, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True)):
+        first, last, own = index == 0, index == pp - 1, layers[stop - count : stop]
         held = end_pieces(shape, Layout(tp=tp, pp=pp), index * tp) if first or last else []
         ends, ends_trained = _elements(shape, held)
-        stages.append(
-            StageSizes(layers, first, last, layers * layer + ends, layers * layer_trained + ends_trained)
+        weights, trained, routed, cached, state = (
+            sum(getattr(layer, name) for layer in own)
+            for name in ("weights", "trained", "routed", "cached", "state")
         )
-    kinds = tuple((stage, stages.count(stage)) for stage in dict.fromkeys(stages))
-    return RankSizes(shape, tp, query, key, ffn, experts, outputs, products, layer, tuple(stages), kinds)
+        mix = tuple((kind, own.count(kind)) for kind in kinds.values() if kind in own)
+        stages.append(
+            StageSizes(count, first, last, weights + ends, trained + ends_trained, routed, mix, cached, state)
+        )
+    distinct = tuple((stage, stages.count(stage)) for stage in dict.fromkeys(stages))
+    return RankSizes(shape, tp, outputs, tuple(kinds.values()), tuple(stages), distinct)
 
 
-@lru_cache(maxsize=256)
-def _layer_elements(shape: ModelShape, tp: int) -> tuple[int, int]:
-    return max(_elements(shape, layer_pieces(shape, Layout(tp=tp), rank)) for rank in range(tp))
+@lru_cache(maxsize=1024)
+def _layer_sizes(shape: ModelShape, spec: LayerSpec, tp: int, cp: int, ep: int) -> LayerSizes:
+    def width(band: Band) -> int:
+        return max(len(held_units(band, tp, rank)) for rank in range(tp)) * band.width
+
+    layout, (mixer, ffn) = Layout(ep, tp, 1, cp, ep), spec
+    sizes = mixer.sizes if mixer else MixerSizes("", Band(0))
+    priced = replace(shape, stock_tensors=())  # a stock model's products are those of its nearest shape
+    tensors = layer_tensors(priced, spec)
+    ranks = (layer_pieces(priced, spec, layout, rank) for rank in range(tp))
+    pieces = max(ranks, key=lambda held: _elements(shape, held))
+    dims = local_dims(pieces)
+    products = tuple((size[1], size[0]) for name, size in dims.items() if tensors[name].adaptable)
+    routed = {name: size for name, size in dims.items() if tensors[name].routed}
+    experts, passes, dense = 0, 0.0, ffn.width if isinstance(ffn, Mlp) else ffn.shared if ffn else 0
+    if isinstance(ffn, Experts):
+        experts = -(-ffn.count // layout.expert_ranks)
+        passes = (
+            ffn.active * experts / ffn.count * layout.expert_ranks / tp * (1 + EXPERT_IMBALANCE * log2(ep))
+        )
+    return LayerSizes(
+        shape,
+        spec,
+        layout,
+        -(-sizes.query.units // tp),
+        width(sizes.query),
+        width(sizes.key),
+        width(sizes.cached),
+        width(sizes.state),
+        -(-dense // tp),
+        products,
+        experts,
+        tuple((size[2], size[1]) for size in routed.values() if len(size) == 3),
+        passes,
+        *((0, 0) if shape.stock_tensors else _elements(shape, pieces)),
+        0 if shape.stock_tensors else sum(map(prod, routed.values())),
+    )
 
 
 def _elements(shape: ModelShape, pieces: list[ShardPiece]) -> tuple[int, int]:

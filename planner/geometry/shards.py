@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..shapes.model import Dims, ModelShape
+from ..shapes.layers import Band, Dims, Experts, LayerSpec, Mlp, TensorSpec
+from ..shapes.model import ModelShape
 from .layout import Layout
 
 Box = tuple[tuple[int, int], ...]  # (start, stop) along each dimension
@@ -30,7 +31,7 @@ class Sharding:
 
     devices: range
     layout: Layout = Layout()  # noqa: RUF009 (it is frozen)
-    sharded: bool = False  # over DP too
+    sharded: bool = False  # over the ranks that hold the same weights too
 
     def trained_pieces(self, shape: ModelShape, device: int) -> list[ShardPiece]:
         return rank_pieces(
@@ -38,22 +39,20 @@ class Sharding:
         )
 
 
-class _Tensor(NamedTuple):
-    dims: Dims
-    cut: str | None = None  # which of `_spans` a TP rank holds; None is the whole
-    axis: int = 0
-
-
 def logical_tensors(shape: ModelShape) -> dict[str, Dims]:
     """Every logical tensor, in the order of the forward pass."""
-    ends = {name: tensor.dims for name, tensor in _ends(shape).items()}
-    first = {name: ends.pop(name) for name in ("embedding", "positions") if name in ends}
-    layer = _layer(shape)
-    return (
-        first
-        | {layer_tensor(n, name): layer[name].dims for n in range(shape.layers) for name in layer}
-        | ends
-    )
+    return {name: tensor.dims for name, tensor in tensor_specs(shape).items()}
+
+
+@lru_cache(maxsize=64)
+def tensor_specs(shape: ModelShape) -> dict[str, TensorSpec]:
+    ends = dict(_ends(shape))
+    found: dict[str, TensorSpec] = {
+        name: ends.pop(name) for name in ("embedding", "positions") if name in ends
+    }
+    for n, layer in enumerate(shape.layer_specs):
+        found |= {layer_tensor(n, name): tensor for name, tensor in layer_tensors(shape, layer).items()}
+    return found | ends
 
 
 @lru_cache(maxsize=64)
@@ -91,23 +90,30 @@ def stage_layers(shape: ModelShape, pp: int, stage: int) -> range:
     return even_split(shape.layers, pp, stage)
 
 
-def rank_heads(shape: ModelShape, tp: int, rank: int) -> tuple[range, range]:
-    """A TP rank's query heads, and the KV heads that they read, which a neighbour may hold too."""
-    queries = even_split(shape.heads, tp, rank)
-    group = max(1, shape.heads // shape.kv_heads)
-    return queries, range(queries.start // group, -(-queries.stop // group))
+def held_units(band: Band, parts: int, part: int) -> range:
+    """A KV head may be held by a neighbour too."""
+    if not band.readers:
+        return even_split(band.units, parts, part)
+    return read_heads(even_split(band.readers, parts, part), max(1, band.readers // band.units))
+
+
+def read_heads(queries: range, group: int) -> range:
+    """The KV heads of some query heads, of which `group` read each."""
+    return range(queries.start // group, -(-queries.stop // group))
 
 
 def layout_problem(shape: ModelShape, layout: Layout) -> str | None:
     """Why a model cannot run in a layout; None if it can."""
-    if not shape.splittable and layout.tp * layout.pp > 1:
-        return "the model runs on its stock forward pass, so tp and pp must be 1"
+    if not shape.splittable and layout.tp * layout.pp * layout.cp * layout.ep > 1:
+        return "the model runs on its stock forward pass, so tp and pp must be 1, as must cp and ep"
     if layout.pp > shape.layers:
         return f"pp {layout.pp} is more than the model's {shape.layers} layers"
-    units = {"attention heads": shape.heads, "vocabulary rows": shape.vocab}
-    units |= {"experts": shape.experts} if shape.experts else {"FFN units": shape.ffn}
-    for name, count in units.items():
-        if layout.tp > max(count, 1):
+    if layout.ep > max(1, shape.experts):
+        return f"ep {layout.ep} is more than the model's {shape.experts} experts"
+    if layout.stage_size % layout.ep:
+        return f"ep {layout.ep} does not divide the {layout.stage_size} devices of a pipeline stage"
+    for name, count in _units(shape):
+        if layout.tp > max(count, 1) and (name != "experts" or layout.ep == 1):
             return f"tp {layout.tp} is more than the model's {count} {name}"
     return None
 
@@ -115,20 +121,29 @@ def layout_problem(shape: ModelShape, layout: Layout) -> str | None:
 def rank_pieces(
     shape: ModelShape, layout: Layout, rank: int, *, sharded: bool = False, trained_only: bool = False
 ) -> list[ShardPiece]:
-    """All that a rank holds. `sharded` cuts each local tensor again, on dimension 0 over DP."""
-    layer = layer_pieces(shape, layout, rank, sharded=sharded, trained_only=trained_only)
+    """All that a rank holds. `sharded` cuts each local tensor again, on dimension 0 over its copies."""
+    by_kind = {
+        layer: layer_pieces(shape, layer, layout, rank, sharded=sharded, trained_only=trained_only)
+        for layer in shape.layer_kinds
+    }
     return end_pieces(shape, layout, rank, sharded=sharded, trained_only=trained_only) + [
         ShardPiece(layer_tensor(n, piece.tensor), piece.box, piece.at)
         for n in stage_layers(shape, layout.pp, layout.coordinates(rank).pp)
-        for piece in layer
+        for piece in by_kind[shape.layer_specs[n]]
     ]
 
 
 def layer_pieces(
-    shape: ModelShape, layout: Layout, rank: int, *, sharded: bool = False, trained_only: bool = False
+    shape: ModelShape,
+    layer: LayerSpec,
+    layout: Layout,
+    rank: int,
+    *,
+    sharded: bool = False,
+    trained_only: bool = False,
 ) -> list[ShardPiece]:
-    """What a rank holds of each layer of its stage, named without the `layers.N.` prefix."""
-    return _pieces(shape, _layer(shape), layout, rank, sharded, trained_only)
+    """What a rank holds of each such layer of its stage, named without the `layers.N.` prefix."""
+    return _pieces(shape, layer_tensors(shape, layer), layout, rank, sharded, trained_only)
 
 
 def end_pieces(
@@ -155,21 +170,59 @@ def local_dims(held: Iterable[ShardPiece]) -> dict[str, Dims]:
     return found
 
 
+@lru_cache(maxsize=256)
+def layer_tensors(shape: ModelShape, layer: LayerSpec) -> dict[str, TensorSpec]:
+    """With norms, biases and adapters."""
+    if shape.stock_tensors:
+        return {}
+    found: dict[str, TensorSpec] = {}
+    for name, part in zip(("attention", "ffn"), layer, strict=True):
+        if part:
+            found |= _norm(shape, f"{name}_norm") | part.tensors(shape.hidden)
+            found |= _norm(shape, f"post_{name}_norm") if shape.post_norms else {}
+    adapters = _adapters(shape, found)
+    for name in shape.biases:
+        if tensor := found.get(name):
+            cut = () if tensor.axis else tensor.cut
+            found[f"{name}_bias"] = tensor._replace(
+                dims=tensor.dims[: 1 + tensor.routed], cut=cut, axis=0, adaptable=False
+            )
+    return found | adapters
+
+
+@lru_cache(maxsize=64)
+def _units(shape: ModelShape) -> list[tuple[str, int]]:
+    """What TP deals out, and how many there are of each."""
+    mixers = (layer.mixer.sizes for layer in shape.layer_kinds if layer.mixer)
+    found = [*((sizes.unit_name, sizes.query.units) for sizes in mixers), ("vocabulary rows", shape.vocab)]
+    for _, ffn in shape.layer_kinds:
+        if isinstance(ffn, Mlp):
+            found.append(("FFN units", ffn.width))
+        elif isinstance(ffn, Experts):
+            found += [("experts", ffn.count), *[("units of a shared expert", ffn.shared)] * bool(ffn.shared)]
+    return found
+
+
 def _pieces(
-    shape: ModelShape, held: dict[str, _Tensor], layout: Layout, rank: int, sharded: bool, trained_only: bool
+    shape: ModelShape,
+    held: dict[str, TensorSpec],
+    layout: Layout,
+    rank: int,
+    sharded: bool,
+    trained_only: bool,
 ) -> list[ShardPiece]:
-    dp, tp, _ = layout.coordinates(rank)
-    spans = _spans(shape, layout.tp, tp)
     found = []
-    for name, (dims, cut, axis) in held.items():
+    for name, (dims, cut, axis, *_, routed) in held.items():
         if trained_only and not is_trained(shape, name):
             continue
+        parts = layout.expert_ranks if routed else layout.tp
+        copy, part = divmod(rank % layout.stage_size, parts)
         rest = [(0, size) for size in dims[1:]]
         if cut and axis:
-            rest[axis - 1] = spans[cut][0]
-        rows = spans[cut] if cut and not axis else [(0, dims[0])]
+            rest[axis - 1] = _spans(cut, parts, part)[0]
+        rows = _spans(cut, parts, part) if cut and not axis else [(0, dims[0])]
         count = sum(stop - start for start, stop in rows)
-        mine = fsdp_chunk(count, layout.dp, dp) if sharded else range(count)
+        mine = fsdp_chunk(count, layout.stage_size // parts, copy) if sharded else range(count)
         offset = 0
         for start, stop in rows:
             low, high = max(offset, mine.start), min(offset + stop - start, mine.stop)
@@ -180,91 +233,49 @@ def _pieces(
     return found
 
 
-@lru_cache(maxsize=1024)
-def _spans(shape: ModelShape, tp: int, rank: int) -> dict[str, list[tuple[int, int]]]:
-    def span(run: range, width: int = 1, offset: int = 0) -> tuple[int, int]:
-        return (offset + run.start) * width, (offset + run.stop) * width
-
-    def joined(*parts: tuple[int, int]) -> list[tuple[int, int]]:
-        return [(0, parts[-1][1])] if tp == 1 else list(parts)
-
-    queries, keys = rank_heads(shape, tp, rank)
-    q, k = span(queries, shape.head_dim), span(keys, shape.head_dim, shape.heads)
-    ffn = even_split(shape.ffn, tp, rank)
-    return {
-        "q": [q],
-        "kv": [span(keys, shape.head_dim)],
-        "qkv": joined(q, k, span(keys, shape.head_dim, shape.heads + shape.kv_heads)),
-        "ffn": [span(ffn)],
-        "gate_up": joined(span(ffn), span(ffn, offset=shape.ffn)),
-        "experts": [span(even_split(shape.experts, tp, rank))],
-        "vocab": [span(even_split(shape.vocab, tp, rank))],
-    }
+@lru_cache(maxsize=4096)
+def _spans(cut: tuple[Band, ...], parts: int, part: int) -> list[tuple[int, int]]:
+    spans, offset = [], 0
+    for band in cut:
+        units = held_units(band, parts, part)
+        spans.append((offset + units.start * band.width, offset + units.stop * band.width))
+        offset += band.size
+    return [(0, offset)] if parts == 1 else spans
 
 
-@lru_cache(maxsize=64)
-def _layer(shape: ModelShape) -> dict[str, _Tensor]:
-    if shape.stock_tensors:
-        return {}
-    hidden, up = shape.hidden, shape.ffn * (1 + shape.gated)
-    found = _norm(shape, "attention_norm")
-    found["qkv"] = _Tensor(((shape.heads + 2 * shape.kv_heads) * shape.head_dim, hidden), "qkv")
-    if shape.qk_norm:
-        found |= dict.fromkeys(("q_norm", "k_norm"), _Tensor((shape.head_dim,)))
-    found["out"] = _Tensor((hidden, shape.heads * shape.head_dim), "q", 1)
-    found |= _norm(shape, "ffn_norm")
-    if shape.experts:
-        found["router"] = _Tensor((shape.experts, hidden))
-        found["up"] = _Tensor((shape.experts, up, hidden), "experts")
-        found["down"] = _Tensor((shape.experts, hidden, shape.ffn), "experts")
-    else:
-        found["up"] = _Tensor((up, hidden), "gate_up" if shape.gated else "ffn")
-        found["down"] = _Tensor((hidden, shape.ffn), "ffn", 1)
-    if shape.post_norms:
-        found |= _norm(shape, "post_attention_norm") | _norm(shape, "post_ffn_norm")
-    for name in ("qkv", "out", "up", "down"):
-        if name in shape.biases:
-            dims, cut, axis = found[name]
-            found[f"{name}_bias"] = _Tensor(dims[:1], None if axis else cut)
-    return found | _adapters(shape)
-
-
-def _adapters(shape: ModelShape) -> dict[str, _Tensor]:
+def _adapters(shape: ModelShape, tensors: dict[str, TensorSpec]) -> dict[str, TensorSpec]:
     """Of an adapter's two matrices, TP cuts the one that touches the cut side of its projection."""
-    cuts = {
-        "q": "q",
-        "k": "kv",
-        "v": "kv",
-        "qkv": "qkv",
-        "out": "q",
-        "gate": "ffn",
-        "up": "ffn",
-        "down": "ffn",
-    }
     found = {}
-    for name, (outputs, inputs) in shape.projections.items():
-        if shape.lora_rank and (name in shape.lora_targets or not shape.lora_targets or not shape.splittable):
-            by_input = name in ("out", "down")
-            found[f"{name}_lora_a"] = _Tensor((shape.lora_rank, inputs), cuts[name] if by_input else None, 1)
-            found[f"{name}_lora_b"] = _Tensor((outputs, shape.lora_rank), None if by_input else cuts[name])
+    for fused, tensor in tensors.items():
+        if not (shape.lora_rank and tensor.adaptable):
+            continue
+        apart: dict[str, tuple[int, tuple[Band, ...]]] = {
+            name: (band.size, (band,)) for name, band in zip(tensor.parts, tensor.cut, strict=False)
+        }
+        for name, (outputs, cut) in (apart or {fused: (tensor.dims[0], tensor.cut)}).items():
+            if name in shape.lora_targets or not shape.lora_targets or not shape.splittable:
+                found[f"{name}_lora_a"] = TensorSpec(
+                    (shape.lora_rank, tensor.dims[1]), cut if tensor.axis else (), 1
+                )
+                found[f"{name}_lora_b"] = TensorSpec((outputs, shape.lora_rank), () if tensor.axis else cut)
     return found
 
 
 @lru_cache(maxsize=64)
-def _ends(shape: ModelShape) -> dict[str, _Tensor]:
+def _ends(shape: ModelShape) -> dict[str, TensorSpec]:
     if shape.stock_tensors:
-        return {name: _Tensor(dims) for name, dims in shape.stock_tensors}
-    found = {"embedding": _Tensor((shape.vocab, shape.hidden), "vocab")}
+        return {name: TensorSpec(dims) for name, dims in shape.stock_tensors}
+    found = {"embedding": TensorSpec((shape.vocab, shape.hidden), (Band(shape.vocab),))}
     if shape.learned_positions:
-        found["positions"] = _Tensor((shape.max_positions, shape.hidden))
+        found["positions"] = TensorSpec((shape.max_positions, shape.hidden))
     found |= _norm(shape, "norm")
     if shape.labels:
-        found["head"] = _Tensor((shape.labels, shape.hidden))
+        found["head"] = TensorSpec((shape.labels, shape.hidden))
     elif not shape.tied:
         found["head"] = found["embedding"]
     return found
 
 
-def _norm(shape: ModelShape, name: str) -> dict[str, _Tensor]:
+def _norm(shape: ModelShape, name: str) -> dict[str, TensorSpec]:
     names = (name, f"{name}_bias") if "norm" in shape.biases else (name,)
-    return dict.fromkeys(names, _Tensor((shape.hidden,)))
+    return dict.fromkeys(names, TensorSpec((shape.hidden,)))

@@ -1,7 +1,7 @@
 """Routes: who sends which box of which tensor to whom, to turn one layout of a model into another.
 
 Nothing moves that is already in place, a sender on the same node is preferred, and senders are balanced.
-All layers of a stage are cut alike, so a route stands for a range of layers and routes stay few.
+Layers of one kind are cut alike, so a route stands for many layers and routes stay few.
 """
 
 import math
@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from ..shapes.layers import LayerSpec
 from ..shapes.model import ModelShape
 from .layout import Layout
 from .shards import Box, Sharding, ShardPiece, end_pieces, layer_pieces, layer_tensor, stage_layers
@@ -30,7 +31,7 @@ class TransferRoute(NamedTuple):
     size: tuple[int, ...]
     source_at: tuple[int, ...]
     target_at: tuple[int, ...]
-    layers: range | None = None  # where set, `tensor` is a name inside each of these layers
+    layers: tuple[int, ...] | None = None  # where set, `tensor` is a name inside each of these layers
 
     @property
     def elements(self) -> int:
@@ -64,7 +65,7 @@ def match_pieces(
     held: PiecesByDevice,
     wanted: PiecesByDevice,
     devices_per_node: int,
-    layers: range | None = None,
+    layers: tuple[int, ...] | None = None,
     sent: Counter[int] | None = None,
 ) -> list[TransferRoute]:
     """Intersects wanted pieces with held ones. `sent` carries each sender's load from call to call."""
@@ -84,8 +85,8 @@ def match_pieces(
             for size, target_at, box, holders in parts[piece]:
                 source = target
                 if target not in holders:
-                    near = [device for device in holders if device // devices_per_node == node]
-                    source = min(near or holders, key=sent.__getitem__)
+                    near = holders.keys() & range(node * devices_per_node, (node + 1) * devices_per_node)
+                    source = min(sorted(near) or holders, key=sent.__getitem__)
                     sent[source] += math.prod(size) * repeats
                 source_at = _offset(holders[source], box)
                 found.append(TransferRoute(source, target, piece.tensor, size, source_at, target_at, layers))
@@ -113,9 +114,13 @@ def _routes(
 ) -> tuple[TransferRoute, ...]:
     sent: Counter[int] = Counter()
     found = match_pieces(_ends(shape, *source), _ends(shape, *target), devices_per_node, None, sent)
-    for (have, held), (want, wanted) in product(_stages(shape, *source), _stages(shape, *target)):
-        if layers := range(max(have.start, want.start), min(have.stop, want.stop)):
-            found += match_pieces(held, wanted, devices_per_node, layers, sent)
+    for kind in shape.layer_kinds:
+        for (have, held), (want, wanted) in product(
+            _stages(shape, kind, *source), _stages(shape, kind, *target)
+        ):
+            both = range(max(have.start, want.start), min(have.stop, want.stop))
+            if layers := tuple(n for n in both if shape.layer_specs[n] == kind):
+                found += match_pieces(held, wanted, devices_per_node, layers, sent)
     return tuple(found)
 
 
@@ -127,11 +132,11 @@ def _ends(shape: ModelShape, devices: range, layout: Layout, sharded: bool) -> P
 
 
 def _stages(
-    shape: ModelShape, devices: range, layout: Layout, sharded: bool
+    shape: ModelShape, kind: LayerSpec, devices: range, layout: Layout, sharded: bool
 ) -> list[tuple[range, PiecesByDevice]]:
     stages: list[dict[int, Sequence[ShardPiece]]] = [{} for _ in range(layout.pp)]
     for rank, device in enumerate(devices):
-        pieces = layer_pieces(shape, layout, rank, sharded=sharded, trained_only=True)
+        pieces = layer_pieces(shape, kind, layout, rank, sharded=sharded, trained_only=True)
         stages[layout.coordinates(rank).pp][device] = pieces
     return [(stage_layers(shape, layout.pp, stage), held) for stage, held in enumerate(stages)]
 

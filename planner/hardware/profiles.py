@@ -214,6 +214,24 @@ H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_g
 B200 = replace(
     H200, name="b200", memory_gib=178.3, tflops=2250.0, memory_gb_per_s=8000.0, link_gb_per_s=630.0
 )
+H20 = replace(
+    H200,
+    name="h20",
+    memory_gib=95.0,
+    tflops=148.0,
+    memory_gb_per_s=4000.0,
+    matmul_efficiency=A100.matmul_efficiency,
+)
+# A node is one tray of four. The trays of an NVL72 rack share NVLink, so that is its network, within one rack.
+GB200 = replace(
+    B200,
+    name="gb200",
+    memory_gib=184.0,
+    host_memory_gib=890.0,
+    tflops=2500.0,
+    network_gb_per_s=630.0,
+    host_gb_per_s=160.0,
+)
 L40S = replace(
     H100,
     name="l40s",
@@ -255,7 +273,9 @@ GPUS = {
     "a100-40gb": A100_40GB,
     "h100": H100,
     "h200": H200,
+    "h20": H20,
     "b200": B200,
+    "gb200": GB200,
     "l40s": L40S,
     **_SMALL_CARDS,
 }
@@ -278,7 +298,7 @@ def recognise_gpu(gpu: str) -> Hardware | None:
     text = gpu.lower()
     if small := re.search(r"(?<![0-9])([34]090)(?![0-9])|(?<![a-z0-9])(a5000|a10g?|l4)(?![a-z0-9])", text):
         return named_hardware(small[1] or small[2])
-    found = re.search(r"(?:([ah])[ _-]?[18]00|(h200|b200)|(l40s))(?![0-9])", text)
+    found = re.search(r"(?:([ah])[ _-]?[18]00|(h200?|g?b200)|(l40s))(?![0-9])", text)
     if found is None:
         return None
     # The A800 and H800 are the A100 and H100 with NVLink cut to 200 GB/s a direction, before losses.

@@ -94,7 +94,11 @@ class CallOptions:
         found: dict[tuple, Placement] = {}
         for budget in BUDGETS[self.machine.hardware.kind]:
             for split in splits:
-                values = {"micro_batch_tokens": budget, "sequence_parallel": split, "kv_cache_tokens": cache}
+                values = {
+                    "micro_batch_tokens": budget * base.layout.cp,
+                    "sequence_parallel": split,
+                    "kv_cache_tokens": cache,
+                }
                 at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
                 found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
         priced: list[tuple[float, Placement]] = []
@@ -126,7 +130,7 @@ class CallOptions:
         at, over = option.placement, option.working_bytes - free_bytes
         if over <= 0 or not at.kv_cache_tokens or "kv_cache_tokens" in self.pinned:
             return option
-        per_token = max(cache_bytes_per_token(self.machine, self.part, s) for s, _ in self.part.kinds)
+        per_token = max(cache_bytes_per_token(self.machine, s, self.call.work) for s, _ in self.part.kinds)
         tokens = int((at.kv_cache_tokens - over / per_token) // BLOCK_TOKENS) * BLOCK_TOKENS
         at = replace(at, kv_cache_tokens=max(tokens, sum(longest_lengths(self.call.work))))
         return self._option(self._price(at), at)

@@ -4,6 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from .scorer import CallChoice, PlanScore, PlanScorer, SearchState
@@ -141,13 +142,13 @@ class MarkovChain:
         return scorer.choice(index, mesh, *ways[rank], offload)
 
     def _put(self, state: list[CallChoice], index: int, mesh: range) -> None:
-        """Moves a call, if it may go there. It often keeps its TP and PP degrees, which memory may demand."""
+        """Moves a call, if it may go there. It often keeps its degrees but DP, which memory may demand."""
         old = state[index]
         if mesh not in self._members[index] or mesh == old.devices:
             return
         if self.rng.random() < 0.5:
             for layout, zero in self.scorer.ranked(index, mesh):
-                if (layout.tp, layout.pp) == (old.layout.tp, old.layout.pp) and zero >= min(old.zero, 1):
+                if replace(layout, dp=old.layout.dp) == old.layout and zero >= min(old.zero, 1):
                     state[index] = self.scorer.choice(index, mesh, layout, zero, old.offload)
                     return
         state[index] = self._on(index, mesh, old.offload)

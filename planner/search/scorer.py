@@ -27,7 +27,7 @@ from ..geometry.layout import Layout, Placement
 from ..hardware.profiles import GIB
 from ..pins import PinnedCall
 from .call_options import CallOptions, PricedPlacement
-from .space import candidate_layouts, zero_stages
+from .space import call_layouts, zero_stages
 
 
 @dataclass(frozen=True, eq=False, slots=True)  # there is one object per choice, so identity will do
@@ -103,6 +103,8 @@ class PlanScorer:
             call, pin = self.calls[index], self.pins[index]
             options = pin.options if pin else {}
             devices, layout = (pin.devices, pin.layout) if pin else (devices, layout)
+            if call.kind == "generate" and layout.cp > 1:
+                layout = replace(layout, dp=layout.copies, cp=1)
             zero = options.get("zero", zero if zero in zero_stages(call, layout) else 0)
             offload = options.get("offload", offload and self.machine.gpu)
             layout = self._runnable(index, devices, layout)
@@ -145,8 +147,8 @@ class PlanScorer:
         devices = pin.devices if pin else devices
         key = (self._twins[index], self.machine.on(devices), len(devices))
         if key not in self._ranked:
-            shape, node = self.flow.shape(call), self.machine.devices_per_node
-            layouts = [pin.layout] if pin else candidate_layouts(shape, len(devices), node)
+            node = self.machine.devices_per_node
+            layouts = [pin.layout] if pin else call_layouts(self.flow, call, len(devices), node)
             pinned_zero = [pin.options["zero"]] if pin and "zero" in pin.options else []
             options_by_way = {}
             for layout in layouts:

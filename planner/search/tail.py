@@ -34,11 +34,11 @@ def tail_candidates(flow: Dataflow, pins: Mapping[str, PinnedCall]) -> list[str]
 def with_best_tail(
     flow: Dataflow, machine: Machine, placements: Mapping[str, Placement], name: str, pin: PinnedCall | None
 ) -> tuple[float, dict[str, Placement]] | None:
-    """Its rough step time and its placements. None if the call has only one replica."""
+    """Its rough step time and its placements. None if the call has no replica that can run alone."""
     at, flow = placements[name], replace(flow, chunks=TAIL_CHUNKS)
     counts = sorted({max(1, int(share * at.layout.dp)) for share in REPLICA_SHARES} - {at.layout.dp})
     shares = [at.tail_share] if pin and "tail_share" in pin.options else TAIL_SHARES
-    if not counts:
+    if not counts or at.lockstep:
         return None
 
     def placed(replicas: int, share: float) -> dict[str, Placement]:

@@ -34,16 +34,91 @@ _SHAPES = {
     "qwen/qwen3-32b": ("qwen3", 64, 5120, 64, 8, 128, 25600, 151936, 40960, False),
     "qwen/qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151936, 40960, False),
     "qwen/qwen3-235b-a22b": ("qwen3_moe", 94, 4096, 64, 4, 128, 12288, 151936, 40960, False),
+    "qwen/qwen3-next-80b-a3b": ("qwen3_next", 48, 2048, 16, 2, 256, 5120, 151936, 262144, False),
+    "qwen/qwen3.5-4b": ("qwen3_5_text", 32, 2560, 16, 4, 256, 9216, 248320, 262144, True),
+    "qwen/qwen3.5-9b": ("qwen3_5_text", 32, 4096, 16, 4, 256, 12288, 248320, 262144, False),
+    "qwen/qwen3.5-27b": ("qwen3_5_text", 64, 5120, 24, 4, 256, 17408, 248320, 262144, False),
+    "qwen/qwen3.5-35b-a3b": ("qwen3_5_moe_text", 40, 2048, 16, 2, 256, None, 248320, 262144, False),
+    "qwen/qwen3.5-122b-a10b": ("qwen3_5_moe_text", 48, 3072, 32, 2, 256, None, 248320, 262144, False),
+    "qwen/qwen3.5-397b-a17b": ("qwen3_5_moe_text", 60, 4096, 32, 2, 256, None, 248320, 262144, False),
+    "deepseek-ai/deepseek-v3": ("deepseek_v3", 61, 7168, 128, 128, None, 18432, 129280, 163840, False),
+    "moonshotai/kimi-k2": ("deepseek_v3", 61, 7168, 64, 64, None, 18432, 163840, 131072, False),
+    "moonshotai/moonlight-16b-a3b": ("deepseek_v3", 27, 2048, 16, 16, None, 11264, 163840, 8192, False),
+    "zai-org/glm-4.5": ("glm4_moe", 92, 5120, 96, 8, 128, 12288, 151552, 131072, False),
+    "zai-org/glm-4.5-air": ("glm4_moe", 46, 4096, 96, 8, 128, 10944, 151552, 131072, False),
+    "zai-org/glm-4.7-flash": ("glm4_moe_lite", 47, 2048, 20, 20, None, 10240, 154880, 202752, False),
+    "openai/gpt-oss-20b": ("gpt_oss", 24, 2880, 64, 8, 64, 2880, 201088, 131072, False),
+    "openai/gpt-oss-120b": ("gpt_oss", 36, 2880, 64, 8, 64, 2880, 201088, 131072, False),
+    "nvidia/nemotron-h-8b": ("nemotron_h", 52, 4096, 32, 8, 128, 21504, 131072, 8192, False),
+    "nvidia/nvidia-nemotron-3-nano-30b-a3b": (
+        "nemotron_h",
+        52,
+        2688,
+        32,
+        2,
+        128,
+        1856,
+        131072,
+        262144,
+        False,
+    ),
+    "google/gemma-3-4b": ("gemma3_text", 34, 2560, 8, 4, 256, 10240, 262208, 131072, True),
+    "google/gemma-3-12b": ("gemma3_text", 48, 3840, 16, 8, 256, 15360, 262208, 131072, True),
+    "google/gemma-3-27b": ("gemma3_text", 62, 5376, 32, 16, 128, 21504, 262208, 131072, True),
+    "microsoft/phi-4": ("phi3", 40, 5120, 40, 10, 128, 17920, 100352, 16384, False),
 }
-_EXPERT_FFN = {"qwen/qwen3-30b-a3b": 768, "qwen/qwen3-235b-a22b": 1536}
+
+
+def _experts(count: int, active: int, width: int, **others: Any) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": active, "moe_intermediate_size": width, **others}
+
+
+def _nemotron(pattern: str, **sizes: Any) -> dict[str, Any]:
+    return {"hybrid_override_pattern": pattern, **sizes}
+
+
+_UNGROUPED = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+# What differs from the family's defaults, beside the sizes above.
+_EXTRAS: dict[str, dict[str, Any]] = {
+    "qwen/qwen3-30b-a3b": _experts(128, 8, 768),
+    "qwen/qwen3-235b-a22b": _experts(128, 8, 1536),
+    "qwen/qwen3.5-27b": {"linear_num_value_heads": 48},
+    "qwen/qwen3.5-122b-a10b": _experts(
+        256, 8, 1024, shared_expert_intermediate_size=1024, linear_num_value_heads=64
+    ),
+    "qwen/qwen3.5-397b-a17b": _experts(
+        512, 10, 1024, shared_expert_intermediate_size=1024, linear_num_value_heads=64
+    ),
+    "moonshotai/kimi-k2": {"n_routed_experts": 384, **_UNGROUPED},
+    "moonshotai/moonlight-16b-a3b": {
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1408,
+    }
+    | {"n_shared_experts": 2, "q_lora_rank": None, **_UNGROUPED},
+    "zai-org/glm-4.5": {"n_routed_experts": 160, "moe_intermediate_size": 1536, "first_k_dense_replace": 3}
+    | {"use_qk_norm": True, "attention_bias": True},
+    "zai-org/glm-4.5-air": {"attention_bias": True},
+    "openai/gpt-oss-20b": {"num_local_experts": 32},
+    "nvidia/nemotron-h-8b": _nemotron("M-M-M-M*-" + "M-M-M-M-M*-" * 3 + "M-M-M-M-M-"),
+    "nvidia/nvidia-nemotron-3-nano-30b-a3b": _nemotron(
+        "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+        **{"n_routed_experts": 128, "num_experts_per_tok": 6, "moe_intermediate_size": 1856},
+        **{"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64},
+    ),
+}
+_SAME_SHAPE = {
+    "deepseek-ai/deepseek-r1": "deepseek-ai/deepseek-v3",
+    "deepseek-ai/deepseek-v3.1": "deepseek-ai/deepseek-v3",
+}
 
 
 def known_config(name: str) -> dict[str, Any] | None:
     """By Hub name. Base, chat and instruct models have one shape."""
-    key = re.sub(r"(-(instruct|chat|base|hf))+$", "", name.lower().replace("/meta-llama-", "/llama-"))
+    endings = r"(-(instruct|chat|base|hf|it|pt|thinking|bf16|8k|0324|0528))+$"
+    key = re.sub(endings, "", name.lower().replace("/meta-llama-", "/llama-"))
+    key = _SAME_SHAPE.get(key, key)
     if key not in _SHAPES:
         return None
-    config = dict(zip(_KEYS, _SHAPES[key], strict=True))
-    if key in _EXPERT_FFN:
-        config |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": _EXPERT_FFN[key]}
-    return config
+    stated = {name: value for name, value in zip(_KEYS, _SHAPES[key], strict=True) if value is not None}
+    return stated | _EXTRAS.get(key, {})

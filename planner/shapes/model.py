@@ -1,17 +1,19 @@
 """The shape of a model: all that geometry and costs need to know of it, read from its `config.json`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from ..errors import PlanError
 from .families import FAMILIES
-
-Dims = tuple[int, ...]
+from .layers import Attention, Dims, Experts, LayerSpec, Mlp, Recurrence
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Without a `stack`, every layer has the attention and the FFN that the other fields describe."""
+
     layers: int
     hidden: int
     heads: int
@@ -28,13 +30,14 @@ class ModelShape:
     lora_rank: int = 0
     splittable: bool = True  # False: it runs on its stock forward pass, and only data-parallel
     lora_targets: tuple[str, ...] = ()  # among `projections`; none means all of them
-    biases: tuple[str, ...] = ()  # among qkv, out, up, down and norm (which makes every norm a LayerNorm)
+    biases: tuple[str, ...] = ()  # the tensors that have one; `norm` makes every norm a LayerNorm
     qk_norm: bool = False
     post_norms: bool = False  # a norm after attention and after the FFN, besides those before
     learned_positions: bool = False
     joint_qkv: bool = False  # the original has one projection for queries, keys and values
     capped_scores: bool = False  # attention scores pass through a soft cap
     stock_tensors: tuple[tuple[str, Dims], ...] = ()  # a stock model's own parameters, where they are known
+    stack: tuple[LayerSpec, ...] = field(default=(), hash=False)
 
     @classmethod
     def from_config(
@@ -43,12 +46,11 @@ class ModelShape:
         """An architecture outside the table gets its nearest dense shape, and is not splittable."""
         kind = config.get("model_type", "")
         family = FAMILIES[kind].defaults if kind in FAMILIES else None
-        given = {
-            _ALIASES.get(key, key): value for key, value in (config.get("text_config") or config).items()
-        }
+        given = {_ALIASES.get(key, key): value for key, value in text_config(config).items()}
         value = {**(family or {}), **{key: item for key, item in given.items() if item is not None}}
-        if "num_key_value_heads" in given:  # null means as many as query heads, not the family's default
-            value["num_key_value_heads"] = given["num_key_value_heads"]
+        # In these, null has a meaning of its own, and is not the family's default.
+        value |= {key: given[key] for key in ("num_key_value_heads", "q_lora_rank") if key in given}
+        value["qk_norm"] = value.get("use_qk_norm" if kind == "glm4_moe" else "qk_norm", False)
         hidden, layers = _size(value, "hidden_size"), _size(value, "num_hidden_layers")
         if not hidden or not layers:
             raise PlanError(
@@ -61,6 +63,7 @@ class ModelShape:
         for switch, names in value.get("bias_switches", {}).items():
             biases += names if value.get(switch) else ()
         may_cap = kind in FAMILIES and FAMILIES[kind].attention_softcap
+        traits: dict[str, Any] = {key: family is not None and bool(value.get(key)) for key in _TRAITS}
         shape = cls(
             layers=layers,
             hidden=hidden,
@@ -79,26 +82,91 @@ class ModelShape:
             splittable=why_stock(config) is None,
             biases=biases,
             capped_scores=may_cap and given.get("attn_logit_softcapping", "by default") is not None,
-            **{key: (family or {}).get(key, False) for key in _TRAITS},
+            **traits,
         )
-        return replace(shape, lora_targets=_targets(shape, lora_targets))
+        if family and (stack := FAMILIES[kind].stack):
+            dense = Mlp(_size(value, "intermediate_size"), shape.gated)
+            shape = shape.with_layers(stack(value, shape.attention, dense))
+        return replace(shape, lora_targets=_targets(shape, kind, lora_targets))
+
+    def with_layers(self, stack: Sequence[LayerSpec]) -> "ModelShape":
+        sparse = [layer.ffn for layer in stack if isinstance(layer.ffn, Experts)]
+        counts = (sparse[0].count, sparse[0].active) if sparse else (0, 0)
+        return replace(
+            self, stack=tuple(stack), layers=len(stack), experts=counts[0], active_experts=counts[1]
+        )
 
     @property
-    def projections(self) -> dict[str, tuple[int, int]]:
-        """(outputs, inputs) of each projection of a layer that LoRA can adapt, as the original has them."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        outputs = {"qkv": queries + 2 * keys} if self.joint_qkv else {"q": queries, "k": keys, "v": keys}
-        found = {name: (width, self.hidden) for name, width in outputs.items()}
-        found["out"] = (self.hidden, queries)
-        if not self.experts:
-            found |= dict.fromkeys(("gate", "up") if self.gated else ("up",), (self.ffn, self.hidden))
-            found["down"] = (self.hidden, self.ffn)
-        return found
+    def attention(self) -> Attention:
+        return Attention(self.heads, self.kv_heads, self.head_dim, self.qk_norm, self.joint_qkv)
+
+    @cached_property
+    def layer_specs(self) -> tuple[LayerSpec, ...]:
+        sparse = Experts(self.experts, self.active_experts, self.ffn, self.gated)
+        plain = LayerSpec(self.attention, sparse if self.experts else Mlp(self.ffn, self.gated))
+        return self.stack or (plain,) * self.layers
+
+    @cached_property
+    def layer_kinds(self) -> tuple[LayerSpec, ...]:
+        return tuple(dict.fromkeys(self.layer_specs))
+
+    @cached_property
+    def expert_layers(self) -> tuple[int, ...]:
+        return tuple(n for n, layer in enumerate(self.layer_specs) if isinstance(layer.ffn, Experts))
+
+    @cached_property
+    def recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, Recurrence) for layer in self.layer_kinds)
+
+    @cached_property
+    def has_sinks(self) -> bool:
+        return any(isinstance(layer.mixer, Attention) and layer.mixer.sinks for layer in self.layer_kinds)
+
+    @cached_property
+    def takes_paged_kernel(self) -> bool:
+        """Whether the built-in engine's decoding kernel can run its attention."""
+        mixers = (layer.mixer for layer in self.layer_kinds if layer.mixer)
+        return not self.has_sinks and all(isinstance(mixer, Attention | Recurrence) for mixer in mixers)
+
+    @property
+    def projections(self) -> list[str]:
+        """Those that LoRA can adapt, as the original has them."""
+        parts = (part for layer in self.layer_kinds for part in layer if part)
+        tensors = (item for part in parts for item in part.tensors(self.hidden).items())
+        return list(
+            dict.fromkeys(each for name, one in tensors if one.adaptable for each in one.parts or [name])
+        )
+
+    @cached_property
+    def _flash_sized(self) -> bool:
+        mixers = (
+            layer.mixer
+            for layer in self.layer_kinds
+            if layer.mixer and not isinstance(layer.mixer, Recurrence)
+        )
+        return all(mixer.sizes.query.width <= 256 and mixer.sizes.query.width % 8 == 0 for mixer in mixers)
 
     def takes_flash(self, dtype_bytes: int) -> bool:
         """Whether torch's variable-length flash attention can run it, on a GPU that has that."""
-        narrow = self.head_dim <= 256 and self.head_dim % 8 == 0
-        return self.splittable and dtype_bytes == 2 and narrow and not self.capped_scores
+        plain_scores = not self.capped_scores and not self.has_sinks
+        return self.splittable and dtype_bytes == 2 and self._flash_sized and plain_scores
+
+
+def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """That of the language model, under the type that transformers knows it by."""
+    family, inner = FAMILIES.get(config.get("model_type", "")), config.get("text_config")
+    if not (inner or (family and family.text_type)):
+        return {**config, "model_type": (family and family.native_type) or config.get("model_type")}
+    outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+    return {**(inner or {}), **outer, **({"model_type": family.text_type} if family else {})}
+
+
+def quantization_problem(config: Mapping[str, Any]) -> str | None:
+    """Why a checkpoint's weights cannot be read back as floats; None if they can."""
+    stated = config.get("quantization_config") or {}
+    method = stated.get("quant_method")
+    fp8 = method == "fp8" or stated.get("format") == "float-quantized" or stated.get("quant_algo") == "FP8"
+    return None if not stated or fp8 or method == "mxfp4" else f"it is quantized with {method}"
 
 
 def why_stock(config: Mapping[str, Any]) -> str | None:
@@ -106,13 +174,17 @@ def why_stock(config: Mapping[str, Any]) -> str | None:
     kind = config.get("model_type")
     if kind not in FAMILIES:
         return f"its architecture, {kind}, is not in the family table"
-    for key in _UNIMPLEMENTED:
+    if problem := quantization_problem(config):
+        return problem
+    family, config = FAMILIES[kind], text_config(config)
+    for key in (*_UNIMPLEMENTED, *family.unimplemented):
         if config.get(key):
             return f"its config sets {key}"
-    if config.get("decoder_sparse_step", 1) != 1 or config.get("is_causal") is False:
-        return "its layers are not all alike and causal"
+    if config.get("is_causal") is False:
+        return "its layers are not causal"
     layer_types = set(config.get("layer_types") or ())
-    if layer_types - {"full_attention", "sliding_attention"} or (kind == "mistral" and layer_types):
+    others = layer_types - {"full_attention", "sliding_attention"}
+    if (others and "conv" not in family.modules) or (kind == "mistral" and layer_types):
         return f"its config sets layer_types to {', '.join(sorted(layer_types))}"
     for rope in _ropes(config):
         if _rope_type(rope) not in ("default", "linear", "llama3", "yarn"):
@@ -147,13 +219,14 @@ def _max_positions(config: Mapping[str, Any]) -> int:
     return int(max([stated, *scaled]))
 
 
-def _targets(shape: ModelShape, targets: Sequence[str]) -> tuple[str, ...]:
+def _targets(shape: ModelShape, kind: str, targets: Sequence[str]) -> tuple[str, ...]:
     """Our names for LoRA targets, which may be given as PEFT's module names."""
     if not shape.splittable:
         return tuple(targets)
     wanted: set[str] = set()
     for target in targets:
-        names = _MODULES.get(target, (target,))
+        modules = FAMILIES[kind].modules
+        names = [name for name in shape.projections if f".{modules[name]}".endswith(f".{target}")] or [target]
         if not set(names) <= set(shape.projections):
             raise PlanError(
                 f"LoRA target {target!r} is not a projection of this model. "
@@ -173,14 +246,10 @@ _ALIASES = {
     "num_experts": "num_local_experts", "n_routed_experts": "num_local_experts",
     "n_positions": "max_position_embeddings",
 }
-_MODULES = {
-    "q_proj": ("q",), "k_proj": ("k",), "v_proj": ("v",), "o_proj": ("out",),
-    "gate_proj": ("gate",), "up_proj": ("up",), "down_proj": ("down",),
-    "c_attn": ("qkv",), "c_fc": ("up",), "c_proj": ("out", "down"),
-    "query_key_value": ("qkv",), "dense": ("out",), "dense_h_to_4h": ("up",), "dense_4h_to_h": ("down",),
-}
 # fmt: on
 _UNIMPLEMENTED = (
-    *("quantization_config", "use_bidirectional_attention", "add_cross_attention", "mlp_only_layers"),
-    *("attention_chunk_size", "per_layer_config"),
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "attention_chunk_size",
+    "per_layer_config",
 )

@@ -1,6 +1,6 @@
 """An actor group: one model in one layout, on the workers of its devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import ray
@@ -11,6 +11,8 @@ from ..worker.calls import CallRequest
 from ..worker.model_worker import TaskReport
 from .pool import WorkerPool
 
+CallWaiter = Callable[[], tuple[list[TaskReport], list[ray.ObjectRef]]]
+
 
 @dataclass(frozen=True)
 class ActorGroup:
@@ -19,17 +21,19 @@ class ActorGroup:
     pool: WorkerPool
     replica: ReplicaSpec
 
-    def call(
-        self, request: CallRequest, step: int, tables: Sequence[ray.ObjectRef]
-    ) -> Callable[[], tuple[list[TaskReport], list[ray.ObjectRef]]]:
+    def call(self, request: CallRequest, step: int, tables: Sequence[ray.ObjectRef]) -> CallWaiter:
         """Each wait gives the next chunk's reports, and its tables, which stay in the object store."""
-        name = request.node.name
+        replicas = request.replicas or range(self.replica.layout.dp)
+        return self.call_each(request.node.name, step, dict.fromkeys(replicas, (request, *tables)))
+
+    def call_each(self, name: str, step: int, arguments: Mapping[int, Sequence]) -> CallWaiter:
+        """As `call`, with a request and tables for each DP replica that takes part."""
         streams = {
             device: self.pool.workers[device]
             .call.options(name=f"{name} rank {rank}")
-            .remote(request, *tables)
+            .remote(*arguments[replica])
             for rank, device in enumerate(self.replica.devices)
-            if request.replicas is None or self.replica.layout.coordinates(rank).dp in request.replicas
+            if (replica := self.replica.layout.coordinates(rank).dp) in arguments
         }
 
         def wait() -> tuple[list[TaskReport], list[ray.ObjectRef]]:

@@ -1,7 +1,7 @@
 """Starts the tasks of a step.
 
-Placed calls pass samples to each other through the object store. Maps run in threads of the driver, which
-reads only the columns that they take.
+Placed calls pass samples to each other through the object store. The driver reads only the columns that its maps take,
+and those that it deals out to a call's DP replicas.
 """
 
 import copy
@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import ray
+
 from planner.dataflow.tasks import Task
 
 from ..data import Example
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import ResolvedGraph
-from ..graph.columns import align_samples
+from ..graph.columns import align_samples, to_table
 from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
 from ..rewards import RewardScorer
-from ..worker.calls import CallRequest
+from ..worker.calls import CallRequest, deal_call
 from .actor_group import ActorGroup
 from .deployed import DeployedModels
 from .dynamic_sampling import GroupFilter
@@ -129,7 +131,16 @@ class Dispatcher:
         lr = self.resolved.lr_at(node.role, step) if isinstance(node, TrainNode) else 0.0
         request = CallRequest(node, sampling, lr=lr, replicas=replicas, accumulated=accumulated)
         group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])
-        wait = group.call(request, step, part.share(node.inputs))
+        at = self.deployed.plan.calls[node.name]
+        if at.layout.dp == 1:
+            wait = group.call(request, step, part.share(node.inputs))
+        else:
+            shares = deal_call(request, part.read(node.inputs), self.resolved.specs[node.role].shape, at)
+            arguments = {
+                dp: (own, ray.put(to_table(columns))) if columns else (own,)
+                for dp, (own, columns) in shares.items()
+            }
+            wait = group.call_each(node.name, step, arguments)
 
         def finish() -> None:
             reports, tables = wait()

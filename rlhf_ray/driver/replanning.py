@@ -106,7 +106,7 @@ class Replanner:
         for call in flow.placed:
             if call.kind == "train" and not flow.shape(call).lora_rank:
                 at = plan.calls[call.name]
-                holders = at.layout.size // (1 if at.zero else at.layout.dp)
+                holders = at.layout.size // (1 if at.zero else at.layout.copies)
                 seconds += 12 * parameter_count(flow.shape(call)) / holders * seconds_per_byte
         return seconds
 

@@ -8,7 +8,7 @@ import torch
 from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.decoder import ForwardOptions
+from ..models.block import ForwardOptions
 from .messages import InferOutput, TokenBatch
 from .microbatch import MicroBatches
 from .pipeline import PipelineChannel
@@ -27,8 +27,8 @@ def infer(
 ) -> dict[int, np.ndarray]:
     """By sequence index: float32 [trained tokens], or raw logits [labels] for scores.
 
-    Every rank of the mesh gets the whole batch. One rank of each DP replica gives that replica's share, and
-    the others give nothing. `base_only` leaves out the LoRA adapters. With `replicas`, only those DP replicas run.
+    Every rank of the mesh gets the whole batch, or its replica's share. One rank of each DP replica gives that share.
+    `base_only` leaves out the LoRA adapters. With `replicas`, only those DP replicas run.
     """
     spec, mesh = replica.spec, replica.mesh
     if (output == "logprobs") == bool(spec.shape.labels):

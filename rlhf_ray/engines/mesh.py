@@ -25,12 +25,20 @@ class Mesh:
     layout: Layout
     rank: int  # in the layout
     all: CommGroup  # for Python objects and CPU tensors
-    dp: CommGroup
+    copies: CommGroup  # DP and CP together: the ranks that hold the same weights
     tp: CommGroup
+    cp: CommGroup
+    ep: CommGroup
+    expert_copies: CommGroup  # the ranks that hold the same experts
     pp: CommGroup  # carries what flows towards the last stage
     back: CommGroup  # the same ranks, for what flows the other way: opposing sends never queue behind each other
-    stage: CommGroup  # DP and TP together
+    stage: CommGroup  # DP, CP and TP together
     ends: CommGroup  # the first and last stage; a group of one elsewhere
+
+    @property
+    def replica(self) -> int:
+        """Its DP replica's number."""
+        return self.layout.coordinates(self.rank).dp
 
     @property
     def first(self) -> bool:
@@ -43,12 +51,12 @@ class Mesh:
     @property
     def leads(self) -> bool:
         """Whether it is the first rank of its DP replica."""
-        return self.first and self.tp.rank == 0
+        return self.first and self.tp.rank == self.cp.rank == 0
 
     @property
     def reports(self) -> bool:
         """True on the one rank of each DP replica that returns results."""
-        return self.last and self.tp.rank == 0
+        return self.last and self.tp.rank == self.cp.rank == 0
 
 
 class MeshFactory:
@@ -66,12 +74,17 @@ class MeshFactory:
             raise ValueError(
                 f"{layout} needs {layout.size} rising ranks below {self.world}, but got {ranks}."
             )
-        grid = torch.tensor(ranks).view(layout.pp, layout.dp, layout.tp)
+        grid = torch.tensor(ranks).view(layout.pp, layout.copies, layout.tp)
         pipelines = grid.flatten(1).T
         groups = {
             "all": self._mine(grid.view(1, -1), "objects"),
-            "dp": self._mine(grid.transpose(1, 2).flatten(0, 1)),
+            "copies": self._mine(grid.transpose(1, 2).flatten(0, 1)),
             "tp": self._mine(grid.flatten(0, 1)),
+            "cp": self._mine(grid.view(-1, layout.cp, layout.tp).transpose(1, 2).flatten(0, 1)),
+            "ep": self._mine(grid.view(-1, layout.ep)),
+            "expert_copies": self._mine(
+                grid.view(layout.pp, -1, layout.expert_ranks).transpose(1, 2).flatten(0, 1)
+            ),
             "pp": self._mine(pipelines, "onwards"),
             "back": self._mine(pipelines, "back"),
             "stage": self._mine(grid.flatten(1)),

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from .batching import PrefixGroup
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -44,6 +46,7 @@ class SamplingParams:
     stop_ids: tuple[int, ...] = ()
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
     stop_strings: StopStrings | None = None
+    records_routes: bool = False  # responses say which experts each token's position took
 
     def stops(self, tokens: Sequence[int], end: int, earlier: int = 0) -> bool:
         """Whether a response ends with `tokens[:end]`. An episode has drawn that many tokens in `earlier` turns."""
@@ -88,6 +91,17 @@ class Response:
     truncated: bool
     finished: bool = True  # otherwise it was paused, and any engine can go on with it
     episode: EpisodeState | None = None
+    routes: np.ndarray | None = (
+        None  # int16 [new, expert layers x active], at the position that gave each token
+    )
+
+
+class DealtBatches(NamedTuple):
+    """One DP replica's part of a batch, and what it must know of the whole."""
+
+    micro_batches: list[list[PrefixGroup]]
+    passes: int  # with the fillers that keep it in step with other replicas
+    units: dict[str, int]  # of the whole batch, by LossUnit
 
 
 @dataclass(frozen=True)
@@ -101,6 +115,10 @@ class TokenBatch:
     kept: Sequence[np.ndarray] | None = None  # as in Response: the support is the top `kept` plus the token
     # For each sequence, the positions after 0 at which a fresh context starts. It sees nothing before it.
     starts: Sequence[np.ndarray] | None = None
+    routes: Sequence[np.ndarray] | None = (
+        None  # as in Response, flattened: the experts that those positions take
+    )
+    dealt: DealtBatches | None = None  # where these sequences are one replica's part
 
     def __len__(self) -> int:
         return len(self.tokens)

@@ -1,6 +1,7 @@
 """A batch of sequences as this rank's forward passes, for inference and training alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch import Tensor
 from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.decoder import ForwardOptions
+from ..models.block import ForwardOptions
 from ..models.devices import upload
 from ..models.pack import PackedBatch
 from . import batching
 from .batching import PrefixGroup
+from .dealing import deal_batch, model_input
 from .head import LogprobHead
 from .messages import Outputs, SamplingParams, TokenBatch
 from .pipeline import PipelineChannel
@@ -25,7 +27,7 @@ _FILLER = TokenBatch([np.zeros(2, np.int32)], [np.array([False, True])], np.zero
 
 
 class MicroBatch:
-    """One forward pass. A filler only keeps this rank in step with FSDP's collectives, and is not used."""
+    """One forward pass. A filler only keeps this rank in step with other replicas' collectives, and is not used."""
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class MicroBatch:
         ]
         shares = replica.backend.packs_sequences and all(len(each) == 1 for each in contexts.values())
         common_prefix = batching.common_prefix_length(inputs, prefix_groups) if shares else 0
-        self.pack = PackedBatch(contents, replica.mesh.device, replica.flash, common_prefix)
+        self.pack = PackedBatch(contents, replica.mesh.device, replica.flash, common_prefix, replica.mesh.cp)
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
         read = []
@@ -70,7 +72,7 @@ class MicroBatch:
             hidden = pipe.receive((rows, replica.spec.shape.hidden), replica.dtype, mesh.pp.rank - 1)
             hidden.requires_grad_(torch.is_grad_enabled())
         read = self._scalars if replica.spec.shape.labels else self._logprobs
-        output, balance = replica.model(self.pack, hidden, read, options)
+        output, balance = replica.model(self.pack, hidden, read, replace(options, replayed=self._replayed()))
         if not mesh.last:
             pipe.send(output, mesh.pp.rank + 1)
         return hidden, output, balance
@@ -90,6 +92,25 @@ class MicroBatch:
     def _host_mask(self) -> np.ndarray:
         return np.arange(self.counts.max()) < self.counts[:, None]
 
+    def _replayed(self) -> tuple[Tensor, Tensor] | None:
+        """A row that several sequences share takes the experts of the first."""
+        if self.sequences.routes is None:
+            return None
+        shape, device = self.replica.spec.shape, self.replica.mesh.device
+        routes = np.concatenate([self.sequences.routes[index] for index in self.indices])
+        routes = routes.reshape(-1, len(shape.expert_layers), shape.active_experts)
+        rows, firsts = np.unique(self.pack.read_rows, return_index=True)
+        return upload(rows, device), upload(routes[self.pack.reads[firsts]], device)
+
+    def _joined(self, values: Tensor, count: int) -> Tensor:
+        """Of all rows that the head reads, from those of this CP rank."""
+        context = self.pack.context
+        return (
+            values
+            if context.group.size == 1
+            else context.joined(values, upload(self.pack.reads, values.device), count)
+        )
+
     def _padded(self, values: Tensor) -> Tensor:
         """By index, because the backward pass of a masked scatter waits for the device to count."""
         cells = upload(np.flatnonzero(self._host_mask), values.device)
@@ -99,13 +120,13 @@ class MicroBatch:
         sequences, replica = self.sequences, self.replica
         targets = [sequences.tokens[index][at] for index, at in zip(self.indices, self.trained, strict=True)]
         steps = np.concatenate([np.arange(count) for count in self.counts])
-        kept = None
+        kept, mine = None, self.pack.reads if replica.mesh.cp.size > 1 else slice(None)
         if sequences.kept is not None:
-            kept = np.concatenate([sequences.kept[index] for index in self.indices])
+            kept = np.concatenate([sequences.kept[index] for index in self.indices])[mine]
         has_logits = weight is None  # a stock model has applied its own head
         head = LogprobHead(
-            np.concatenate(targets),
-            steps,
+            np.concatenate(targets)[mine],
+            steps[mine],
             kept,
             sequences.sampling or SamplingParams(),
             vocab=features.shape[1] if has_logits else replica.spec.shape.vocab,
@@ -114,7 +135,8 @@ class MicroBatch:
             entropy=torch.is_grad_enabled(),
             device=features.device,
         )
-        return head(features, weight)
+        logprobs, entropies = head(features, weight)
+        return self._joined(logprobs, len(steps)), self._joined(entropies, len(steps))
 
     def _scalars(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor | None, Tensor]:
         if weight is None:
@@ -122,6 +144,7 @@ class MicroBatch:
         scalars, copies = features.float() @ weight.float().T, self.replica.mesh.tp.size
         if copies > 1 and scalars.requires_grad:  # every TP rank computes the loss, so each owes a part
             scalars.register_hook(lambda grad: grad / copies)
+        scalars = self._joined(scalars, int((self.counts + 1).sum()))
         is_score = np.zeros(len(scalars), bool)
         is_score[(self.counts + 1).cumsum() - 1] = True
         values, scores = (upload(np.flatnonzero(rows), scalars.device) for rows in (~is_score, is_score))
@@ -141,37 +164,16 @@ class MicroBatches:
         replicas: Sequence[int] | None = None,
     ) -> None:
         """`replicas` are the DP replicas that share the work, if not all do."""
-        shape, dp, packs = replica.spec.shape, replica.mesh.dp, replica.backend.packs_sequences
         self.replica, self.sequences = replica, sequences
         self.inputs = [_input(replica, sequences, index) for index in range(len(sequences))]
-        lengths = [len(tokens) for tokens in self.inputs]
-        wanted = np.ones(len(sequences), bool) if needed is None else np.asarray(needed, bool)
-        if whole_groups:
-            runs = group_numbers(sequences)
-            wanted = np.isin(runs, runs[wanted])
-        groups = batching.prefix_groups(self.inputs, sequences.groups, np.flatnonzero(wanted).tolist(), packs)
-        if (starts := sequences.starts) is not None:
-            groups = [
-                PrefixGroup(group.members) if any(len(starts[member]) for member in group.members) else group
-                for group in groups
+        at = replace(placement, layout=replica.mesh.layout, zero=3 * replica.sharded)
+        dealt = (
+            sequences.dealt
+            or deal_batch(replica.spec.shape, sequences, at, needed, whole_groups, replicas)[
+                replica.mesh.replica
             ]
-
-        def cost(prefix_group: PrefixGroup) -> float:
-            """In tokens. Attention matches a layer's matrices at a length of about 12 times the width."""
-            pairs = sum(lengths[member] ** 2 for member in prefix_group.members)
-            pairs -= (len(prefix_group.members) - 1) * prefix_group.prefix**2
-            return prefix_group.tokens(lengths) + pairs / (12 * shape.hidden)
-
-        ranks = replicas or range(dp.size)
-        shares = dict(
-            zip(ranks, batching.deal_to_ranks(groups, cost, len(ranks), not whole_groups), strict=True)
         )
-        cut = batching.packed_batches if packs else batching.padded_batches
-        batches = {
-            rank: cut(shares[rank], lengths, placement.micro_batch_tokens, not whole_groups)
-            for rank in (range(dp.size) if replica.sharded else [dp.rank])
-        }
-        self.mine, self.count = batches[dp.rank], max(map(len, batches.values()))
+        self.mine, self.count = dealt.micro_batches, dealt.passes
 
     def __len__(self) -> int:
         return self.count
@@ -182,12 +184,6 @@ class MicroBatches:
         return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [PrefixGroup((0,))])
 
 
-def group_numbers(sequences: TokenBatch) -> np.ndarray:
-    """Numbers the runs of equal group ids from 1."""
-    groups = np.asarray(sequences.groups)
-    return np.append(True, groups[1:] != groups[:-1])[: len(groups)].cumsum()
-
-
 def _contexts(sequences: TokenBatch, index: int, tokens: np.ndarray) -> list[np.ndarray]:
     if sequences.starts is None:
         return [tokens]
@@ -195,14 +191,9 @@ def _contexts(sequences: TokenBatch, index: int, tokens: np.ndarray) -> list[np.
 
 
 def _input(replica: Replica, sequences: TokenBatch, index: int) -> np.ndarray:
-    """A language model need not see the last scored token, nor anything after it."""
     shape, path = replica.spec.shape, replica.spec.path
-    tokens, mask = sequences.tokens[index], sequences.mask[index]
-    if not len(tokens) or len(mask) != len(tokens) or mask[0]:
-        raise ValueError("A sequence needs tokens, and a mask of their length that leaves out the first.")
-    replica.check_tokens(tokens)
-    if not shape.labels:
-        tokens = tokens[: np.flatnonzero(mask).max(initial=1)]
+    tokens = model_input(shape, sequences, index)
+    replica.check_tokens(sequences.tokens[index])
     longest = max(map(len, _contexts(sequences, index, tokens)))
     if shape.learned_positions and longest > shape.max_positions:
         raise JobError(

@@ -10,6 +10,7 @@ from planner.geometry import shards
 
 from ..errors import JobError
 from ..models.backends import LocalModel, backend_for
+from ..models.collectives import CommGroup
 from ..models.flash import FLASH_ATTENTION
 from ..models.loading import load_pieces
 from ..models.spec import ModelSpec
@@ -18,7 +19,7 @@ from .offload import CpuOffloader
 
 
 class Replica:
-    """`sharded` cuts the weights over DP too, under FSDP2. Without `load`, trained tensors start at zero."""
+    """`sharded` cuts the weights over their copies too, under FSDP2. Without `load`, trained tensors start at zero."""
 
     def __init__(
         self, spec: ModelSpec, mesh: Mesh, *, dtype: torch.dtype, sharded: bool = False, load: bool = True
@@ -27,9 +28,11 @@ class Replica:
         if problem := shards.layout_problem(shape, mesh.layout):
             raise ValueError(f"{spec.path} cannot run as {mesh.layout}: {problem}.")
         self.spec, self.mesh, self.dtype, self.loaded = spec, mesh, dtype, load
-        self.sharded = sharded and mesh.dp.size > 1
-        self.backend = backend_for(spec)
-        self.model = self.backend.build(spec, mesh.layout, mesh.rank, mesh.tp, dtype, device, self.shard)
+        self.sharded = sharded and mesh.copies.size > 1
+        self.backend, self._units = backend_for(spec), list[Any]()  # FSDP's
+        self.model = self.backend.build(
+            spec, mesh.layout, mesh.rank, mesh.tp, mesh.ep, dtype, device, self.shard
+        )
         self.parameters = self.model.tensors()
         local = {name: local_tensor(parameter) for name, parameter in self.parameters.items()}
         self._weights = {name: tensor for name, tensor in local.items() if tensor.numel()}
@@ -63,11 +66,18 @@ class Replica:
                 f"has {vocab}. Models that read the same tokens must share a tokenizer."
             )
 
+    def copies_of(self, tensor: str) -> CommGroup:
+        """The ranks that hold the same part of it."""
+        return self.mesh.expert_copies if self.spreads(tensor) else self.mesh.copies
+
+    def spreads(self, tensor: str) -> bool:
+        """Whether EP splits it, and not TP."""
+        return self.mesh.ep.size > 1 and shards.tensor_specs(self.spec.shape)[tensor].routed
+
     def reshard(self) -> None:
         """Drop what FSDP keeps gathered after a forward pass, or it would outlive the next change of weights."""
         if self.sharded:
-            module: Any
-            for module in (*self.model.blocks, self.model):
+            for module in self._units:
                 module.reshard()
 
     def _load(self) -> None:
@@ -86,10 +96,21 @@ class Replica:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-        over = DeviceMesh.from_group(self.mesh.dp.handle, self.mesh.device.type)
-        policy = MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-        for module in (*model.blocks, model):
-            unit: Any = fully_shard(module, mesh=over, mp_policy=policy)
+        mesh, policy = self.mesh, MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
+        banks = list(getattr(model, "banks", {}).values()) if mesh.ep.size > 1 else []
+        units = [(module, mesh.copies) for module in (*model.blocks, model)]
+        whole = None
+        if mesh.expert_copies.size > 1:
+            units[:0] = [(bank, mesh.expert_copies) for bank in banks]
+        else:
+            whole = {parameter for bank in banks for parameter in bank.parameters()}
+        meshes = {
+            group: DeviceMesh.from_group(group.handle, mesh.device.type)
+            for group in {each for _, each in units}
+        }
+        for module, group in units:
+            unit: Any = fully_shard(module, mesh=meshes[group], mp_policy=policy, ignored_params=whole)
+            self._units.append(unit)
             unit.set_gradient_divide_factor(1.0)  # losses are already divided by global counts
             unit.set_force_sum_reduction_for_comms(True)
 

@@ -11,6 +11,7 @@ from planner.engines import vllm
 from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
 from planner.pins import PinnedCall
+from planner.shapes.layers import Attention, DeltaNet, LatentAttention
 from planner.shapes.model import ModelShape
 
 from ..errors import JobError
@@ -125,8 +126,15 @@ def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
         return f"vLLM cannot hold {node.role}, which is a moving average"
     if kind == "cpu" and model.shape.experts and flow.trainer(node.role):
         return "vLLM's CPU build does not repack experts after an update, and so would misread them"
+    if node.generation.routing_replay:
+        return "only the built-in engine records the experts for generation.routing_replay"
+    if kind == "cpu" and any(
+        isinstance(layer.mixer, LatentAttention | DeltaNet) for layer in model.shape.layer_kinds
+    ):
+        return "latent attention and delta-net layers run on vLLM only on a GPU"
     sizes = CPU_HEAD_SIZES if kind == "cpu" else GPU_HEAD_SIZES
-    if model.shape.splittable and model.shape.head_dim not in sizes:
+    plain = any(isinstance(layer.mixer, Attention) for layer in model.shape.layer_kinds)
+    if model.shape.splittable and plain and model.shape.head_dim not in sizes:
         return f"vLLM has no {kind.upper()} kernel for attention heads of size {model.shape.head_dim}"
     return None
 

@@ -154,6 +154,11 @@ class ResolvedGraph:
                 raise JobError(
                     f"generation.stop_token_ids has an id beyond the vocabulary of {vocab} tokens."
                 )
+            shape = self.specs[node.role].shape
+            if given.routing_replay and not (shape.experts and shape.splittable):
+                raise JobError(
+                    f"generation.routing_replay needs a model with experts of a known family, which {node.role} is not."
+                )
             strings = tuple(each.encode() for each in given.stop)
             found[node.name] = SamplingParams(
                 given.max_new_tokens,
@@ -166,6 +171,7 @@ class ResolvedGraph:
                 ),
                 vocab,
                 StopStrings(strings, stop_pieces(tokenizer, strings)) if strings else None,
+                given.routing_replay,
             )
         return found
 

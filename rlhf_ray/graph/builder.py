@@ -351,6 +351,7 @@ class ModelHandle:
             node.name,
             kept if config.top_k or config.top_p < 1 else None,
             node.output("starts") if config.agent else None,
+            node.output("routes") if config.routing_replay else None,
             model=self,
             response=response,
             logprobs=logprobs,
@@ -452,8 +453,9 @@ class ModelHandle:
         on_prompts = self.graph.definition.data_kind == "prompts"
         if not isinstance(sequences, Sequences) or (on_prompts and sequences.tokens.node == BATCH):
             raise JobError(f"{where} reads a rollout, `graph.texts` or `graph.pairs`, not {sequences!r:.80}.")
+        routes = sequences.routes if isinstance(sequences, Rollout) and sequences.model is self else None
         return Sequences(
-            sequences.tokens, sequences.trained, sequences.sampler, sequences.kept, sequences.starts
+            sequences.tokens, sequences.trained, sequences.sampler, sequences.kept, sequences.starts, routes
         )
 
 

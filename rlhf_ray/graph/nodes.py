@@ -46,10 +46,11 @@ class Sequences:
     sampler: str | None = None  # the generate call that drew them
     kept: Value | None = None  # the size of the sampler's support, under top-k or top-p
     starts: Value | None = None  # where an agent began a fresh context
+    routes: Value | None = None  # the experts that the sampler took, for its own model to take again
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return (self.tokens, self.trained, *filter(None, [self.kept, self.starts]))
+        return (self.tokens, self.trained, *filter(None, [self.kept, self.starts, self.routes]))
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,14 @@ class GenerateNode:
         """`response` has the sampled tokens alone. `episode` is an EpisodeSummary as JSON."""
         fields = ("tokens", "trained", "response", "logprobs", "kept", "truncated")
         episodes = ("starts", "episode", "environment") if self.generation.has_episodes else ()
-        return tuple(self.output(name) for name in (*fields, *episodes))
+        return tuple(
+            self.output(name) for name in (*fields, *episodes, *["routes"] * self.generation.routing_replay)
+        )
 
     @property
     def resumed(self) -> tuple[str, ...]:
         """The outputs that it needs of a sample to go on with it."""
-        return ("response", "logprobs", "kept", *["tokens"] * self.generation.has_episodes)
+        return ("response", "logprobs", "kept", "routes", *["tokens"] * self.generation.has_episodes)
 
     def output(self, name: str) -> Value:
         return Value(self.name, name, self.generation.samples_per_prompt)

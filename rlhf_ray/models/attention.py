@@ -56,15 +56,26 @@ class RepeatRows(torch.autograd.Function):
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: AttentionConfig) -> Tensor:
     """q is [batch, heads, queries, width], k and v [batch, KV heads, keys, width]; `bias` adds to the scores."""
-    if how.softcap is None:
+    if how.plain_scores:
         return scaled_dot_product_attention(
             q, k, v, bias, scale=how.scale, enable_gqa=q.shape[1] != k.shape[1]
         )
     folded = q.reshape(*k.shape[:2], -1, q.shape[-1])  # the query heads of one KV head, end to end
     scores = (folded @ k.mT).view(*q.shape[:3], -1).float()
-    scores = torch.tanh(scores * (how.scale / how.softcap)) * how.softcap
-    weights = (scores if bias is None else scores + bias).softmax(-1).to(v.dtype)
+    scores = (
+        torch.tanh(scores * (how.scale / how.softcap)) * how.softcap if how.softcap else scores * how.scale
+    )
+    weights = softmax_beside(scores if bias is None else scores + bias, how.sinks, q.shape[1]).to(v.dtype)
     return (weights.view(*folded.shape[:3], -1) @ v).view(q.shape)
+
+
+def softmax_beside(scores: Tensor, sinks: Tensor | None, heads: int) -> Tensor:
+    """Of [..., heads, queries, keys]. There is a sink for each head, or for each query of each head."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return (
+        scores - torch.logaddexp(scores.logsumexp(-1, keepdim=True), sinks.float().view(heads, -1, 1))
+    ).exp()
 
 
 def causal_bias(positions: Tensor, keys: range, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -123,7 +134,7 @@ class _Tile:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         q, k, v = (x.unflatten(0, (len(self.real), -1)).transpose(1, 2) for x in (q, k, v))
         keys = k.shape[2]
-        if how.softcap is None and not self.offsets.any() and (how.window is None or how.window >= keys):
+        if how.plain_scores and not self.offsets.any() and (how.window is None or how.window >= keys):
             gqa = q.shape[1] != k.shape[1]
             output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=how.scale, enable_gqa=gqa)
         elif q.shape[2] <= QUERY_BLOCK:

@@ -9,6 +9,8 @@ from planner.geometry.layout import Layout
 
 from .collectives import CommGroup
 from .decoder import PipelineStage
+from .devices import upload
+from .loading import router_corrections
 from .spec import ModelSpec
 from .stock import StockModel
 
@@ -25,6 +27,7 @@ class ModelBackend(Protocol):
         layout: Layout,
         rank: int,
         tp: CommGroup,
+        ep: CommGroup,
         dtype: torch.dtype,
         device: torch.device,
         shard: Callable[[LocalModel], None],
@@ -41,12 +44,15 @@ class DecoderBackend:
         layout: Layout,
         rank: int,
         tp: CommGroup,
+        ep: CommGroup,
         dtype: torch.dtype,
         device: torch.device,
         shard: Callable[[LocalModel], None],
     ) -> LocalModel:
-        model = PipelineStage(spec, layout, rank, tp, dtype, device)
+        model = PipelineStage(spec, layout, rank, tp, dtype, device, ep)
         shard(model)
+        for index, correction in router_corrections(spec, model.banks, device.type != "meta").items():
+            model.banks[index].correction = upload(correction, device)
         return model.to_empty(device=device)
 
 
@@ -59,6 +65,7 @@ class StockBackend:
         layout: Layout,
         rank: int,
         tp: CommGroup,
+        ep: CommGroup,
         dtype: torch.dtype,
         device: torch.device,
         shard: Callable[[LocalModel], None],

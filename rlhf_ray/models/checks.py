@@ -9,19 +9,22 @@ import torch
 
 from planner.geometry.layout import Layout
 from planner.geometry.shards import logical_tensors, rank_pieces
+from planner.shapes.model import text_config
 
 from ..errors import JobError
+from .backends import DecoderBackend
+from .block import ForwardOptions
 from .collectives import CommGroup
-from .decoder import ForwardOptions, PipelineStage
 from .describe import describe_model
 from .files import weight_files
 from .forward_constants import config_object
 from .fresh import is_fresh
-from .loading import StoredWeights, list_stored, load_pieces
+from .loading import correction_names, load_pieces
 from .naming import module_name, stored_parts
 from .pack import PackedBatch
 from .spec import ModelSpec
 from .stock import StockModel, quiet_transformers
+from .stored import StoredWeights, list_stored
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
 
@@ -49,24 +52,23 @@ def check_weights(spec: ModelSpec) -> None:
 
 def _check_tensors(spec: ModelSpec) -> None:
     checkpoint = StoredWeights(spec)
+    wanted: dict[str, tuple[int, ...]] = dict.fromkeys(correction_names(spec).values(), (spec.shape.experts,))
     for tensor, dims in logical_tensors(spec.shape).items():
-        wanted: dict[str, tuple[int, ...]] = {}
-        if is_fresh(spec, tensor):
-            continue
-        for part in stored_parts(spec, tensor, dims):
+        for part in () if is_fresh(spec, tensor) else stored_parts(spec, tensor, dims):
             size = (part.start + len(part.rows), *dims[1 if part.expert is None else 2 :])
-            wanted[part.name] = max(wanted.get(part.name, ()), size[::-1] if part.transposed else size)
-        for name, size in wanted.items():
-            if name not in checkpoint.dims:
-                raise JobError(
-                    f"Model {spec.path} lacks the tensor {name}, so it would run on random weights. "
-                    "Give a complete checkpoint."
-                )
-            if checkpoint.dims[name] != size:
-                raise JobError(
-                    f"Model {spec.path} stores {name} as {list(checkpoint.dims[name])}, but its config.json "
-                    f"gives {list(size)}. Correct the config."
-                )
+            size = (*size[:-2], size[-1], size[-2]) if part.transposed else size
+            wanted[part.name] = max(wanted.get(part.name, ()), size)
+    for name, size in wanted.items():
+        if name not in checkpoint.dims:
+            raise JobError(
+                f"Model {spec.path} lacks the tensor {name}, so it would run on random weights. "
+                "Give a complete checkpoint."
+            )
+        if checkpoint.dims[name] != size:
+            raise JobError(
+                f"Model {spec.path} stores {name} as {list(checkpoint.dims[name])}, but its config.json "
+                f"gives {list(size)}. Correct the config."
+            )
     head, embedding = f"{spec.family.head}.weight", f"{module_name(spec, '', 'embedding')}.weight"
     if spec.shape.tied and head in checkpoint.dims:
         box = ((0, min(spec.shape.vocab, 64)), (0, spec.shape.hidden))
@@ -90,7 +92,7 @@ def _gap(config_json: str) -> float:
         tempfile.TemporaryDirectory() as folder,
     ):
         torch.default_generator.manual_seed(0)
-        config = config_object(_shrunk(json.loads(config_json)))
+        config = config_object(_shrunk(text_config(json.loads(config_json))))
         stock = AutoModelForCausalLM.from_config(
             config, attn_implementation="eager", dtype=torch.float32
         ).eval()
@@ -99,7 +101,9 @@ def _gap(config_json: str) -> float:
         expected = stock(torch.as_tensor(tokens)[None], use_cache=False).logits[0]
         stock.save_pretrained(folder)
         small = describe_model(folder, head="lm")
-        stage = PipelineStage(small, Layout(), 0, CommGroup(), torch.float32, cpu).to_empty(device=cpu)
+        stage = DecoderBackend().build(
+            small, Layout(), 0, CommGroup(), CommGroup(), torch.float32, cpu, lambda _: None
+        )
         load_pieces(small, rank_pieces(small.shape, Layout(), 0), stage.tensors())
         logits, _ = stage(
             PackedBatch([(0, [tokens])], cpu), None, torch.nn.functional.linear, ForwardOptions()
@@ -117,11 +121,22 @@ def _shrunk(stored: dict) -> dict:
     sizes = {
         **dict.fromkeys(("num_hidden_layers", "n_layer", "num_attention_heads", "n_head"), 2),
         **dict.fromkeys(("hidden_size", "n_embd"), 2 * width),
-        **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner"), 24),
-        **dict.fromkeys(("num_experts", "num_local_experts"), 4),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "n_inner", "moe_latent_size"), 24),
+        **dict.fromkeys(("shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"), 24),
+        **dict.fromkeys(("q_lora_rank", "kv_lora_rank", "mamba_head_dim", "ssm_state_size"), 16),
+        **dict.fromkeys(("linear_num_key_heads", "n_groups", "n_group"), 2),
+        **dict.fromkeys(("linear_num_value_heads", "mamba_num_heads"), 4),
+        **dict.fromkeys(("topk_group", "first_k_dense_replace"), 1),
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
         **{"num_key_value_heads": 1, "num_experts_per_tok": 2, "vocab_size": 64, "sliding_window": 5},
     }
     config |= {key: size for key, size in sizes.items() if config.get(key)}
-    if kinds := config.get("layer_types"):
-        config["layer_types"] = [min(kinds), max(kinds)]
+    if config.get("kv_lora_rank"):
+        config["num_key_value_heads"] = 2
+    for key in ("layer_types", "mlp_layer_types"):
+        if kinds := config.get(key):
+            config[key] = [min(kinds), max(kinds)]
+    if kinds := config.get("layers_block_type"):
+        config["layers_block_type"] = sorted(set(kinds))
+    config.pop("quantization_config", None)
     return config | dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))

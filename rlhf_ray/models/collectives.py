@@ -1,4 +1,4 @@
-"""Process groups, and the differentiable collectives of tensor parallelism.
+"""Process groups, and the differentiable collectives of tensor, context and expert parallelism.
 
 Each backward pass here is the exact adjoint of its forward pass. So where several ranks hold a copy of an
 activation or a weight, each gets a part of its gradient, and the parts add up to the whole. That one rule
@@ -7,6 +7,7 @@ covers norms, biases, routers, adapters, replicated KV heads and tied embeddings
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,6 +46,12 @@ class CommGroup:
         reduce_scatter_into(mine, tensor.contiguous(), group=self.handle)
         return mine
 
+    def exchange(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """An all-to-all: each rank in turn gets `sent[rank]` of these rows, and gives `received[rank]`."""
+        arrived = tensor.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(arrived, tensor.contiguous(), received, sent, group=self.handle)
+        return arrived
+
     def gather_objects(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
@@ -52,21 +59,21 @@ class CommGroup:
         return values
 
 
-def reduce_over_tp(partial: Tensor, group: CommGroup, sequence_parallel: bool) -> Tensor:
+def reduce_over_tp(term: Tensor, group: CommGroup, sequence_parallel: bool) -> Tensor:
     """Add up the ranks' [tokens, hidden]. Under sequence parallelism a rank keeps only its share of tokens."""
     if group.size == 1:
-        return partial
+        return term
     if sequence_parallel:
-        if padding := -len(partial) % group.size:
-            partial = torch.nn.functional.pad(partial, (0, 0, 0, padding))
-        return _Collective.apply(partial, group.sum_scatter, group.gather)
-    if not partial.requires_grad:
-        return group.sum_(partial.contiguous())
+        if padding := -len(term) % group.size:
+            term = torch.nn.functional.pad(term, (0, 0, 0, padding))
+        return _Collective.apply(term, group.sum_scatter, group.gather)
+    if not term.requires_grad:
+        return group.sum_(term.contiguous())
 
     def total(tensor: Tensor) -> Tensor:
         return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
 
-    return _Collective.apply(partial, total, total)
+    return _Collective.apply(term, total, total)
 
 
 def gather_over_tp(hidden: Tensor, group: CommGroup, sequence_parallel: bool, tokens: int) -> Tensor:
@@ -74,6 +81,14 @@ def gather_over_tp(hidden: Tensor, group: CommGroup, sequence_parallel: bool, to
     if group.size == 1 or not sequence_parallel:
         return hidden
     return _Collective.apply(hidden, group.gather, group.sum_scatter)[:tokens]
+
+
+def all_to_all(tensor: Tensor, group: CommGroup, sent: list[int], received: list[int]) -> Tensor:
+    """As `CommGroup.exchange`."""
+    there, back = (
+        partial(group.exchange, sent=a, received=b) for a, b in ((sent, received), (received, sent))
+    )
+    return _Collective.apply(tensor, there, back)
 
 
 class _Collective(torch.autograd.Function):

@@ -1,18 +1,28 @@
 """From a model's config.json to its spec. For a known family this loads neither torch nor transformers."""
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from planner.errors import PlanError
-from planner.shapes.model import ModelShape, why_stock
+from planner.shapes.families import FAMILIES
+from planner.shapes.model import ModelShape, text_config, why_stock
 
 from ..errors import JobError
 from .files import config_file, read_json
+from .forward_constants import config_object
 from .spec import HeadKind, LoraSpec, ModelSpec
 
 TRAINED_HERE = "rlhf_ray_scores_at_turn_end"  # a key of an exported classifier's config
+_SIZE_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "vocab_size",
+    "max_position_embeddings",
+)
 
 
 def describe_model(
@@ -45,11 +55,13 @@ def describe_model(
     fresh = head == "value" and len(names) != 1
     names = () if head == "lm" else ("LABEL_0",) if fresh else names
     reason = why_stock(config)
-    if stock or (trust_remote_code and config.get("auto_map")):
+    native = reason is None and FAMILIES[config["model_type"]].native_type
+    if stock or (trust_remote_code and config.get("auto_map") and not native):
         reason = reason or ("the job asks for that" if stock else "it brings its own code")
     rank, targets = (lora.rank, tuple(lora.targets)) if lora else (0, ())
     try:
-        shape = ModelShape.from_config(config, len(names), rank, () if reason else targets)
+        sized = config if config.get("model_type") in FAMILIES else _with_sizes(config)
+        shape = ModelShape.from_config(sized, len(names), rank, () if reason else targets)
     except PlanError as error:
         raise JobError(f"Model {path}: {error}") from None
     if balance_coef is None:
@@ -72,6 +84,23 @@ def describe_model(
         notice += " It gets no load-balancing loss."
     shape = replace(shape, splittable=False, lora_targets=targets, stock_tensors=list_tensors(spec))
     return replace(spec, shape=shape, notice=notice, balance_coef=0.0)
+
+
+def _with_sizes(config: dict[str, Any]) -> dict[str, Any]:
+    """Its language model's config, with the sizes that transformers finds under other keys or by default."""
+    from transformers import CONFIG_MAPPING
+
+    if config.get("model_type") not in CONFIG_MAPPING:
+        return config
+    found = text_config(config) | {"model_type": ""}
+    with suppress(Exception):  # the stock path reads the config again, and says what is wrong with it
+        text = config_object(config).get_text_config(decoder=True)
+        for key in _SIZE_KEYS:
+            found |= {key: size} if isinstance(size := getattr(text, key, None), int) else {}
+    # One that is made of several models is priced as the deepest of them.
+    parts = [part for part in config.values() if isinstance(part, dict) and part.get("num_hidden_layers")]
+    deepest = max(parts, key=lambda part: part["num_hidden_layers"], default={})
+    return found if found.get("num_hidden_layers") else deepest | found
 
 
 def _label_names(config: dict[str, Any]) -> tuple[str, ...]:

@@ -167,11 +167,11 @@ def _add_rms_norm(
     return total, _normed(total, weight, eps, offset)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     """Rotary positions on the first `cos.shape[-1]` features. The direction -1 gives the backward pass."""
     width = cos.shape[-1]
     if width < x.shape[-1]:
-        return torch.cat([_rotated(x[..., :width], cos, sin, direction), x[..., width:]], -1)
+        return torch.cat([rotated(x[..., :width], cos, sin, direction), x[..., width:]], -1)
     return (x * cos).addcmul_(x.roll(width // 2, -1), sin, value=direction)
 
 
@@ -189,7 +189,7 @@ def _split_heads(
     q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if q_weight is not None and k_weight is not None:
         q, k = _normed(q, q_weight, eps, offset), _normed(k, k_weight, eps, offset)
-    return _rotated(q, cos, sin, 1), _rotated(k, cos, sin, 1), v.clone()
+    return rotated(q, cos, sin, 1), rotated(k, cos, sin, 1), v.clone()
 
 
 @compiled
@@ -205,7 +205,7 @@ def _split_heads_backward(
     eps: float,
     offset: float,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    to_q, to_k = _rotated(to_q, cos, sin, -1), _rotated(to_k, cos, sin, -1)
+    to_q, to_k = rotated(to_q, cos, sin, -1), rotated(to_k, cos, sin, -1)
     to_q_weight = to_k_weight = None
     if qkv is not None and q_weight is not None and k_weight is not None:
         q, k, _ = qkv.split([to_q.shape[1], to_k.shape[1], to_v.shape[1]], 1)

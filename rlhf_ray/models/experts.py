@@ -1,4 +1,4 @@
-"""A mixture of experts. Every TP rank routes every token, and computes what its own experts add.
+"""What a rank's experts add to its tokens.
 
 In each `mix` function, x is [tokens, hidden], `gates` and `chosen` are [tokens, active], and `up` and `down` are
 this rank's [experts, outputs, inputs]. `chosen` counts from this rank's first expert, so other ids are other ranks'.
@@ -15,24 +15,7 @@ from .kernels.compiling import compiled
 from .kernels.fast_path import FastPath
 
 Activation = Callable[[Tensor], Tensor]
-
-
-def route_tokens(x: Tensor, router: Tensor, active: int, normalize: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Probabilities [tokens, experts], and the gates and ids [tokens, active] of the chosen experts."""
-    probabilities = functional.linear(x, router).float().softmax(-1)
-    gates, chosen = probabilities.topk(active)
-    if normalize:
-        gates = gates / gates.sum(-1, keepdim=True)
-    return probabilities, gates.to(x.dtype), chosen
-
-
-def balance_loss(probabilities: Tensor, chosen: Tensor, averages: Tensor) -> Tensor:
-    """The Switch Transformer's loss, 1 at perfect balance, for each sequence alone and then summed.
-
-    Statistics over a micro-batch, as is usual, would make the loss depend on the plan.
-    """
-    load = torch.zeros_like(probabilities).scatter_(1, chosen, 1 / chosen.shape[1])
-    return ((averages @ load) * (averages @ probabilities)).sum() * probabilities.shape[1]
+ExpertBiases = tuple[Tensor, Tensor] | None  # of `up` and `down`, each [experts, outputs]
 
 
 def choose_mixer(down: Tensor, static: bool) -> Callable[..., Tensor]:
@@ -44,7 +27,13 @@ def choose_mixer(down: Tensor, static: bool) -> Callable[..., Tensor]:
 
 
 def mix_grouped(
-    x: Tensor, gates: Tensor, chosen: Tensor, up: Tensor, down: Tensor, act: Activation
+    x: Tensor,
+    gates: Tensor,
+    chosen: Tensor,
+    up: Tensor,
+    down: Tensor,
+    act: Activation,
+    biases: ExpertBiases = None,
 ) -> Tensor:
     """Two grouped products, with no host sync.
 
@@ -57,12 +46,25 @@ def mix_grouped(
     ends = torch.searchsorted(ids, torch.arange(experts, device=x.device), right=True, out_int32=True)
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     order, rows = order[:, None], rows.view(-1, active)
-    inner = act(functional.grouped_mm(_Dispatch.apply(x, order, rows, mine), up.mT, offs=ends))
-    return _Combine.apply(functional.grouped_mm(inner, down.mT, offs=ends), gates, order, rows, mine)
+
+    def product(inputs: Tensor, weight: Tensor, which: int) -> Tensor:
+        y = functional.grouped_mm(inputs, weight.mT, offs=ends)
+        return (
+            y + functional.pad(biases[which], (0, 0, 0, 1))[ids] if biases else y
+        )  # unwritten rows get the padding
+
+    outputs = product(act(product(_Dispatch.apply(x, order, rows, mine), up, 0)), down, 1)
+    return _Combine.apply(outputs, gates, order, rows, mine)
 
 
 def mix_in_turn(
-    x: Tensor, gates: Tensor, chosen: Tensor, up: Tensor, down: Tensor, act: Activation
+    x: Tensor,
+    gates: Tensor,
+    chosen: Tensor,
+    up: Tensor,
+    down: Tensor,
+    act: Activation,
+    biases: ExpertBiases = None,
 ) -> Tensor:
     """One expert after another. One without tokens runs too, so that every weight has a gradient."""
     experts = len(up)
@@ -70,20 +72,34 @@ def mix_in_turn(
     counts = torch.searchsorted(ids, torch.arange(experts + 1, device=x.device)).diff().tolist()
     order = order[: sum(counts)]
     tokens = order // chosen.shape[1]
-    parts = zip(x.index_select(0, tokens).split(counts), up.unbind(), down.unbind(), strict=True)
-    outputs = torch.cat([act(part @ first.T) @ second.T for part, first, second in parts])
+    added = [each.unbind() for each in biases] if biases else [[None] * experts] * 2
+    parts = zip(x.index_select(0, tokens).split(counts), up.unbind(), down.unbind(), *added, strict=True)
+    linear = functional.linear
+    outputs = torch.cat(
+        [linear(act(linear(part, first, a)), second, b) for part, first, second, a, b in parts]
+    )
     return torch.zeros_like(x).index_add(0, tokens, outputs * gates.flatten()[order, None])
 
 
-def mix_dense(x: Tensor, gates: Tensor, chosen: Tensor, up: Tensor, down: Tensor, act: Activation) -> Tensor:
+def mix_dense(
+    x: Tensor,
+    gates: Tensor,
+    chosen: Tensor,
+    up: Tensor,
+    down: Tensor,
+    act: Activation,
+    biases: ExpertBiases = None,
+) -> Tensor:
     """Every expert runs on every token, for a CUDA graph where there are no grouped products.
 
     A decode step is bound by reading the weights, and a batch of some size reads nearly all experts anyway.
     """
     ids = torch.arange(len(up), device=x.device)[:, None, None]
     weights = ((chosen == ids) * gates).sum(-1, keepdim=True)  # [experts, tokens, 1]
-    inner = act(torch.bmm(x.expand(len(up), -1, -1), up.mT).flatten(0, 1)).unflatten(0, (len(up), -1))
-    return (torch.bmm(inner, down.mT) * weights).sum(0)
+    inner = torch.bmm(x.expand(len(up), -1, -1), up.mT)
+    inner = act((inner + biases[0][:, None] if biases else inner).flatten(0, 1)).unflatten(0, (len(up), -1))
+    outputs = torch.bmm(inner, down.mT)
+    return ((outputs + biases[1][:, None] if biases else outputs) * weights).sum(0)
 
 
 class _Dispatch(torch.autograd.Function):
@@ -133,13 +149,13 @@ def _check(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] not in (9, 10):
         raise RuntimeError("torch has a grouped kernel only for compute capability 9 and 10.")
     generator = torch.Generator().manual_seed(0)
-    sizes = [(9, 16), (9, 2), (3, 32, 16), (3, 16, 32)]
+    sizes = [(9, 16), (9, 2), (3, 32, 16), (3, 16, 32), (3, 32), (3, 16)]
     inputs = [(torch.randn(size, generator=generator) / 3).to(device, torch.bfloat16) for size in sizes]
-    x, gates, up, down = (tensor.requires_grad_() for tensor in inputs)
+    x, gates, up, down, up_bias, down_bias = (tensor.requires_grad_() for tensor in inputs)
     chosen = torch.tensor([[-1, 0], [2, 0], [3, 4]] * 3, device=device)
     results = []
     for mix in (mix_grouped, mix_in_turn):
-        output = mix(x, gates, chosen, up, down, torch.tanh)
+        output = mix(x, gates, chosen, up, down, torch.tanh, (up_bias, down_bias))
         results.append([output, *torch.autograd.grad(output, inputs, x.detach())])
     torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
 

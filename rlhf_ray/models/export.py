@@ -13,18 +13,20 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from planner.geometry.shards import is_trained, logical_tensors
+from planner.geometry.shards import is_trained, logical_tensors, tensor_specs
 
 from ..errors import JobError
 from .describe import TRAINED_HERE
 from .files import find_model_file, generation_config, stated_stop_ids
 from .naming import fused_parts, split_name, stored_parts
 from .spec import ModelSpec
+from .stored import StoredWeights
 
 EXPORT_FILE_ELEMENTS = 2**30  # the most in one exported file, unless a single layer has more
 SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
 _ADAPTER = ("lora_a", "lora_b")
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _METADATA = {"format": "pt"}
 
 
@@ -59,7 +61,7 @@ def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[t
         found.setdefault(part.name, []).append(matrix[part.rows.start : part.rows.stop])
     for key, rows in found.items():
         whole = rows[0] if len(rows) == 1 else torch.cat(rows)
-        yield key, whole.T if stored[0].transposed else whole
+        yield key, whole.mT if stored[0].transposed else whole
 
 
 def merge_adapters(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -90,7 +92,7 @@ def write_shard(
     if spec.lora:
         trained = [item for item in tensors.items() if is_trained(spec.shape, item[0])]
         adapter = {
-            f"base_model.model.{key}": value
+            f"base_model.model.{_as_loaded(spec, key)}": value
             for item in trained
             for key, value in checkpoint_tensors(spec, *item)
         }
@@ -111,8 +113,18 @@ def finish_export(
     folder, config, weight_map = Path(folder), spec.config, dict(weight_map)
     if not spec.shape.splittable:
         config |= _finish_stock(spec, folder, weight_map)
-    elif spec.shape.labels:
-        config["architectures"] = [f"{spec.family.classes}ForSequenceClassification"]
+    else:
+        config.pop("quantization_config", None)
+        config.pop("auto_map", None)
+        config["model_type"] = spec.family.native_type or config["model_type"]
+        if spec.shape.labels:
+            config["architectures"] = [f"{spec.family.classes}ForSequenceClassification"]
+    with safe_open(folder / min(weight_map.values()), "pt") as opened:
+        kinds = {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+    config.pop("torch_dtype", None)
+    config["dtype"] = next(name for kind, name in _DTYPES.items() if kind in kinds)
+    if spec.shape.splittable and spec.family.carries:
+        _carry_over(spec, folder, weight_map, getattr(torch, config["dtype"]))
     files = sorted(set(weight_map.values()))
     if files != ["model.safetensors"]:
         size = sum((folder / file).stat().st_size for file in files)
@@ -120,10 +132,6 @@ def finish_export(
             folder / "model.safetensors.index.json",
             {"metadata": {"total_size": size}, "weight_map": weight_map},
         )
-    with safe_open(folder / files[0], "pt") as opened:
-        kinds = {opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
-    config.pop("torch_dtype", None)
-    config["dtype"] = next(name for kind, name in _DTYPES.items() if kind in kinds)
 
     tokenizer = tokenizer or AutoTokenizer.from_pretrained(
         spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
@@ -150,14 +158,47 @@ def finish_export(
         _finish_adapter(spec, folder / "adapter")
 
 
+def _carry_over(spec: ModelSpec, folder: Path, weight_map: dict[str, str], dtype: torch.dtype) -> None:
+    """Copies what we do not train, such as a vision tower or a head for further tokens, and how images are read."""
+    checkpoint, files, size = StoredWeights(spec), list[list[str]](), EXPORT_FILE_ELEMENTS
+    alone = set(weight_map.values()) == {"model.safetensors"}
+    for name, dims in checkpoint.dims.items():
+        if name not in weight_map and not name.startswith((f"{spec.family.head}.", "score.")):
+            if not files or (not alone and size + math.prod(dims) > EXPORT_FILE_ELEMENTS):
+                files.append([])
+                size = 0
+            files[-1].append(name)
+            size += math.prod(dims)
+    for number, names in enumerate(files, 1):
+        file = "model.safetensors" if alone else f"untrained-{number:05}-of-{len(files):05}.safetensors"
+        tensors = {name: checkpoint.read(name) for name in names}
+        tensors = {
+            name: tensor.to(dtype) if tensor.ndim > 1 and tensor.dtype == torch.float32 else tensor
+            for name, tensor in tensors.items()
+        }
+        _save(tensors | (load_file(folder / file) if alone else {}), folder / "carried.tmp")
+        (folder / "carried.tmp").replace(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    for name in _PROCESSOR_FILES if spec.family.text_type else ():
+        if found := find_model_file(spec.path, name, spec.commit):
+            shutil.copyfile(found, folder / name)
+
+
+def _as_loaded(spec: ModelSpec, name: str) -> str:
+    base = spec.family.loaded_base if spec.shape.splittable else None
+    return name.replace(spec.family.base, base, 1) if base else name
+
+
 def _adapters(spec: ModelSpec, tensor: str) -> dict[str, slice]:
     """The start of the names of a weight's possible adapters, and the rows that each adds to."""
     if not spec.shape.splittable:
         return {tensor.removesuffix("weight"): slice(None)}
-    layer, name = split_name(tensor)
+    if not tensor_specs(spec.shape)[tensor].adaptable:
+        return {}
+    layer, _ = split_name(tensor)
     stacked = {
         f"{layer}{part}_": slice(rows.start, rows.stop)
-        for part, rows in fused_parts(spec.shape, name).items()
+        for part, rows in fused_parts(spec.shape, tensor).items()
     }
     return stacked or {f"{tensor}_": slice(None)}
 

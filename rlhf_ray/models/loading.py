@@ -1,61 +1,17 @@
 """Reading pieces from a checkpoint, and nothing but those pieces."""
 
-import zipfile
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from planner.geometry.shards import Box, ShardPiece, logical_tensors
-from planner.shapes.model import Dims
 
-from ..errors import JobError
-from .files import weight_files
 from .fresh import fresh_tensor, is_fresh
-from .naming import StoredPart, module_name, stored_parts
+from .naming import StoredPart, parameter_name, stored_parts
 from .spec import ModelSpec
 from .stock import StockModel
-
-
-class StoredWeights:
-    """The stored tensors of a model of a known family, under the names that `naming` gives."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self.dims: dict[str, Dims] = {}
-        self._where: dict[str, tuple[Path, str]] = {}
-        self._pickled = lru_cache(maxsize=1)(_unpickle)
-        base = f"{spec.family.base}."
-        for file in weight_files(spec.path, spec.commit):
-            for stored, dims in list_stored(file).items():
-                name = stored.replace("lm_head", spec.family.head)
-                if not name.startswith((base, spec.family.head, "score")):  # saved from the base model
-                    name = base + name
-                self.dims[name], self._where[name] = dims, (file, stored)
-        head, embedding = f"{spec.family.head}.weight", f"{module_name(spec, '', 'embedding')}.weight"
-        if spec.shape.tied and head in self.dims and embedding not in self.dims:
-            self.dims[embedding], self._where[embedding] = self.dims[head], self._where[head]
-
-    def read(self, name: str, box: Box) -> Tensor:
-        file, stored = self._where[name]
-        if file.suffix != ".safetensors":
-            return self._pickled(file)[stored][_slices(box)]
-        # Opened for each read, so that the pages it maps do not add up in this process.
-        with safe_open(file, "pt") as opened:
-            return opened.get_slice(stored)[_slices(box)]
-
-
-def list_stored(file: Path) -> dict[str, Dims]:
-    try:
-        if file.suffix != ".safetensors":
-            return {name: tuple(tensor.shape) for name, tensor in _unpickle(file).items()}
-        with safe_open(file, "pt") as opened:
-            return {name: tuple(opened.get_slice(name).get_shape()) for name in opened.keys()}  # noqa: SIM118
-    except Exception as error:  # the two readers raise many kinds
-        raise JobError(f"{file} is truncated or damaged ({error}). Download or copy it again.") from None
+from .stored import StoredWeights
 
 
 @torch.no_grad()
@@ -81,6 +37,28 @@ def load_pieces(spec: ModelSpec, pieces: Iterable[ShardPiece], into: Mapping[str
                 _copy(checkpoint, part, piece.box[1:], target[part.expert - piece.box[0][0]])
 
 
+def correction_names(spec: ModelSpec) -> dict[int, str]:
+    """By layer, the stored names of the corrections to its router's scores."""
+    layers = (
+        spec.shape.expert_layers
+        if spec.shape.splittable and "router_correction" in spec.family.parameters
+        else ()
+    )
+    return {n: parameter_name(spec, f"layers.{n}.", "router_correction") for n in layers}
+
+
+def router_corrections(spec: ModelSpec, layers: Collection[int], read: bool = True) -> dict[int, Tensor]:
+    """Of those layers, in float32. They are no logical tensors, as nothing changes them. Unless `read`, zeros."""
+    names = {n: name for n, name in correction_names(spec).items() if n in layers}
+    checkpoint = StoredWeights(spec) if names and read else None
+    return {
+        n: checkpoint.read(name).to(torch.float32, copy=True)
+        if checkpoint
+        else torch.zeros(spec.shape.experts)
+        for n, name in names.items()
+    }
+
+
 def piece_view(local: Mapping[str, Tensor], piece: ShardPiece) -> Tensor:
     """Where a piece lies in its local tensor."""
     spans = zip(piece.at, piece.box, strict=True)
@@ -92,13 +70,11 @@ def _copy(checkpoint: StoredWeights, part: StoredPart, box: Box, target: Tensor)
     if low < high:
         shift = part.start - part.rows.start
         stored = ((low + shift, high + shift), *box[1:])
-        values = checkpoint.read(part.name, stored[::-1] if part.transposed else stored)
-        target[low - box[0][0] : high - box[0][0]].copy_(values.T if part.transposed else values)
+        values = checkpoint.read(
+            part.name, (*stored[:-2], stored[-1], stored[-2]) if part.transposed else stored
+        )
+        target[low - box[0][0] : high - box[0][0]].copy_(values.mT if part.transposed else values)
 
 
 def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in box)
-
-
-def _unpickle(file: Path) -> dict[str, Any]:
-    return torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))

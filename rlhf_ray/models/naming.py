@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from planner.geometry.shards import tensor_specs
 from planner.shapes.model import Dims, ModelShape
 
 from .spec import ModelSpec
@@ -14,7 +15,7 @@ class StoredPart(NamedTuple):
     rows: range
     start: int = 0
     expert: int | None = None
-    transposed: bool = False
+    transposed: bool = False  # its last two dimensions are stored the other way round
 
 
 def split_name(tensor: str) -> tuple[str, str]:
@@ -23,18 +24,15 @@ def split_name(tensor: str) -> tuple[str, str]:
     return layer + dot, name
 
 
-def fused_parts(shape: ModelShape, name: str) -> dict[str, range]:
+def fused_parts(shape: ModelShape, tensor: str) -> dict[str, range]:
     """The original projections that one of ours stacks, with their rows. Empty for any other tensor."""
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    if name == "qkv" and not shape.joint_qkv:
-        return {
-            "q": range(queries),
-            "k": range(queries, queries + keys),
-            "v": range(queries + keys, queries + 2 * keys),
-        }
-    if name == "up" and shape.gated:
-        return {"gate": range(shape.ffn), "up": range(shape.ffn, 2 * shape.ffn)}
-    return {}
+    dims, cut, *_, parts, routed = tensor_specs(shape)[tensor]
+    sizes = [dims[1] // len(parts) for _ in parts] if routed else [band.size for band in cut]
+    return {part: range(sum(sizes[:n]), sum(sizes[: n + 1])) for n, part in enumerate(parts)}
+
+
+def parameter_name(spec: ModelSpec, layer: str, name: str) -> str:
+    return f"{spec.family.base}.{layer}{spec.family.parameters[name]}"
 
 
 def module_name(spec: ModelSpec, layer: str, name: str) -> str:
@@ -48,7 +46,13 @@ def module_name(spec: ModelSpec, layer: str, name: str) -> str:
 def stored_parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[StoredPart]:
     """For an adapter, the names are PEFT's, without its prefix."""
     layer, name = split_name(tensor)
-    suffix = "weight"
+    suffix, routed = "weight", tensor_specs(spec.shape)[tensor].routed
+    if name in spec.family.parameters:
+        return [
+            StoredPart(
+                parameter_name(spec, layer, name), range(dims[0]), transposed=routed and len(dims) == 3
+            )
+        ]
     for ending, stored in (("_bias", "bias"), ("_lora_a", "lora_A.weight"), ("_lora_b", "lora_B.weight")):
         if name.endswith(ending):
             name, suffix = name.removesuffix(ending), stored
@@ -61,12 +65,13 @@ def stored_parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[StoredPart]:
             )
             for n in range(3 * shape.heads)
         ]
-    originals = ({} if "lora" in suffix else fused_parts(shape, name)) or {name: range(dims[len(dims) == 3])}
+    originals = fused_parts(shape, tensor) or {name: range(dims[routed])}
     transposed = spec.family.transposed and bool(layer) and len(dims) == 2 and suffix == "weight"
+    modules = {
+        module_name(spec, layer, "expert_" * routed + original): rows for original, rows in originals.items()
+    }
     return [
-        StoredPart(
-            f"{module_name(spec, layer, original).format(expert)}.{suffix}", rows, 0, expert, transposed
-        )
-        for expert in (range(dims[0]) if len(dims) == 3 else [None])
-        for original, rows in originals.items()
+        StoredPart(f"{module.format(expert)}.{suffix}", rows, 0, expert, transposed)
+        for expert in (range(dims[0]) if routed else [None])
+        for module, rows in modules.items()
     ]

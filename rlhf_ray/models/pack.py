@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from .attention import AttentionSegment, TiledAttention
+from .collectives import CommGroup
+from .context import ContextSplit
 from .devices import upload
 from .flash import FlashAttention
 from .forward_constants import AttentionConfig
+from .scan import ScanInputs, SequenceScan
 
 
 class PackedBatch:
@@ -18,10 +21,11 @@ class PackedBatch:
 
     All sequences start with the same `common_prefix` tokens, such as a system prompt.
 
-    `places[s][p]` is the row of position p of sequence s. `rows` are those that the head reads.
+    `places[s][p]` is the row of position p of sequence s. Under CP, `tokens` and `positions` are this rank's
+    rows, and `rows` count from the first of those. `rows` are those that the head reads.
     """
 
-    static = False
+    static = reads_cache = False
 
     def __init__(
         self,
@@ -29,6 +33,7 @@ class PackedBatch:
         device: torch.device,
         flash: bool = False,
         common_prefix: int = 0,
+        cp: CommGroup = CommGroup(),  # noqa: B008 (it is frozen)
     ) -> None:
         self.sequences = [sequence for _, sequences in prefix_groups for sequence in sequences]
         self.places: list[np.ndarray] = []
@@ -44,25 +49,44 @@ class PackedBatch:
         table = np.empty((2, size), np.int64)
         for sequence, places in zip(self.sequences, self.places, strict=True):
             table[0, places], table[1, places] = sequence, np.arange(len(sequence))
-        self.tokens, self.positions = upload(table, device)
+        self.context = ContextSplit(cp, size)
+        self.tokens, self.positions = upload(self.context.own(table), device)
         self.rows: Tensor | None = None
         self._flash = flash
 
     def read_at(self, positions: Sequence[np.ndarray | list[int]]) -> None:
-        """Have the head read these positions of each sequence."""
+        """Have the head read these positions of each sequence. `reads` says which of them this rank has."""
         rows = np.concatenate([places[wanted] for places, wanted in zip(self.places, positions, strict=True)])
-        self.rows = upload(rows, self.tokens.device)
+        rows = rows - self.context.first_row
+        self.reads = np.flatnonzero((rows >= 0) & (rows < self.context.rows))
+        self.read_rows = rows[self.reads]
+        self.rows = upload(self.read_rows, self.tokens.device)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
+    def attend(self, slot: int | None, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
+        if slot is not None:
+            self.store(slot, k, v)
         return self._attention(q, k, v, how)
+
+    def store(self, slot: int, k: Tensor, v: Tensor) -> None:
+        """A plain pack has no cache."""
+
+    def convolve(self, slot: int, x: Tensor, weight: Tensor) -> Tensor:
+        return self._scan.convolve(x, weight)
+
+    def scan(self, slot: int, inputs: ScanInputs) -> Tensor:
+        return self._scan(inputs)[0]
+
+    @cached_property
+    def _scan(self) -> SequenceScan:
+        return SequenceScan(self.places, self.context.tokens, self.tokens.device)
 
     @cached_property
     def averages(self) -> Tensor:
         """[sequences, rows]: times a value for each row, it gives each sequence's mean."""
-        weights = np.zeros((len(self.places), len(self.tokens)), np.float32)
+        weights = np.zeros((len(self.places), self.context.tokens), np.float32)
         for row, places in zip(weights, self.places, strict=True):
             row[places] = 1 / len(places)
-        return upload(weights, self.tokens.device)
+        return upload(self.context.own(weights), self.tokens.device)
 
     @cached_property
     def _attention(self) -> FlashAttention | TiledAttention:

@@ -13,7 +13,8 @@ from planner.geometry.shards import is_trained
 from planner.shapes.model import Dims
 
 from ..errors import JobError
-from .decoder import ForwardOptions, HeadFunction
+from .block import ForwardOptions
+from .decoder import HeadFunction
 from .files import weight_files
 from .fresh import fresh_tensor, is_fresh
 from .pack import PackedBatch
@@ -130,7 +131,7 @@ def meta_model(spec: ModelSpec) -> StockModel:
     try:
         with quiet_transformers(), torch.device("meta"):
             model = _auto_class(spec).from_config(config, trust_remote_code=spec.trust_remote_code)
-    except (ValueError, ImportError) as error:
+    except Exception as error:  # a model's own code raises many kinds
         kind = "a sequence classifier" if spec.shape.labels else "a causal language model"
         raise JobError(f"transformers cannot build {spec.path} as {kind}: {_first_line(error)}") from None
     return StockModel(spec, model)
@@ -169,7 +170,10 @@ def _config(spec: ModelSpec) -> Any:
 
     stored = spec.config
     if stored.get("quantization_config"):
-        raise JobError(f"Model {spec.path} is quantized, which is not supported. Give the unquantized model.")
+        raise JobError(
+            f"Model {spec.path} is quantized. Only FP8 and MXFP4 load, and only in a known family. "
+            "Give the unquantized model."
+        )
     if (
         stored.get("auto_map")
         and stored.get("model_type") not in CONFIG_MAPPING

@@ -131,17 +131,24 @@ def call_probes(shape: ModelShape, cluster: Cluster, limits: ProbeLimits) -> Ite
 
 
 def plain_shape(shape: ModelShape) -> ModelShape:
-    """As a language model on our own decoder, without adapters."""
+    """As a language model on our own decoder, with plain layers and no adapters."""
     vocab = shape.vocab or SMALL_VOCAB
     return replace(
-        shape, vocab=vocab, labels=0, lora_rank=0, lora_targets=(), splittable=True, stock_tensors=()
+        shape,
+        vocab=vocab,
+        labels=0,
+        lora_rank=0,
+        lora_targets=(),
+        splittable=True,
+        stock_tensors=(),
+        stack=(),
     )
 
 
 def cut_down(shape: ModelShape, limits: ProbeLimits) -> tuple[ModelShape, ModelShape]:
     """A few layers with next to no vocabulary, and one layer with the embedding and the head."""
     vocab, shape = shape.vocab, replace(shape, vocab=SMALL_VOCAB)
-    while (weights := rank_sizes(shape, 1, 1).layer_weights) > limits.layer_weights:
+    while (weights := rank_sizes(shape, Layout()).layer_weights) > limits.layer_weights:
         shape = _narrower(shape)
     layers = min(shape.layers, 8, max(1, limits.body_weights // weights))
     vocab = min(vocab, limits.head_weights // shape.hidden)

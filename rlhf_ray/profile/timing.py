@@ -59,7 +59,7 @@ def time_message(meshes: MeshFactory, probe: MessageProbe, threads: int) -> floa
         return None
     torch.set_num_threads(threads)
     buffer = torch.zeros(probe.size_bytes // 4, device=mesh.device)
-    group, last, offloader = mesh.dp, mesh.dp.size - 1, CpuOffloader([buffer])
+    group, last, offloader = mesh.copies, mesh.copies.size - 1, CpuOffloader([buffer])
     count = 1 if probe.size_bytes > 2**20 else 10  # in a row, since a GPU takes longer to synchronise
 
     def there_and_back() -> None:

@@ -32,6 +32,7 @@ class RecordingNetwork:
             ("_allgather_base", "all_gather_single"), self.all_gather
         )  # old and new names
         methods |= dict.fromkeys(("_reduce_scatter_base", "reduce_scatter_single"), self.reduce_scatter)
+        methods |= dict.fromkeys(("alltoall_base", "all_to_all_single"), self.all_to_all)
         with ExitStack() as stack:
             for name in functions:
                 stack.enter_context(patch.object(dist, name, getattr(self, name)))
@@ -77,6 +78,14 @@ class RecordingNetwork:
         if not mine.is_meta:
             mine.detach().view(-1).copy_(whole.detach().view(group.size(), -1)[group.rank()])
         return self._issue(group, OperationPart("reduce-scatter", _describe(whole)))
+
+    def all_to_all(self, group: Any, arrived: Tensor, *_: Any) -> "_PendingWork":
+        """Ranks may differ in their rows, but not in what a row is."""
+        if not arrived.is_meta:
+            arrived.detach().zero_()
+        return self._issue(
+            group, OperationPart("all-to-all", f"rows of {tuple(arrived.shape[1:])} {arrived.dtype}")
+        )
 
     def send(self, group: Any, tensors: list[Tensor], peer: int, *_: Any) -> "_PendingWork":
         return self._issue(group, _message("send", tensors[0], dist.get_global_rank(group, peer)))

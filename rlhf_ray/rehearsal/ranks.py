@@ -81,6 +81,9 @@ def _neighbours(script: RehearsalScript) -> Iterator[int]:
         yield from (at.devices[layout.rank(0, 0, stage)] for stage in range(layout.pp))
         yield at.devices[layout.rank(0, layout.tp - 1, layout.pp - 1)]
         yield at.devices[layout.rank(layout.dp - 1, 0, layout.pp - 1)]
+        yield at.devices[layout.rank(0, 0, layout.pp - 1, layout.cp - 1)]
+        for offset in (layout.ep - 1, layout.ep % layout.stage_size) if layout.ep > 1 else ():
+            yield at.devices[layout.rank(0, 0, layout.pp - 1) + offset]
 
 
 _script: RehearsalScript  # of a process of the pool

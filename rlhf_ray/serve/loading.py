@@ -8,6 +8,7 @@ import torch
 
 from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
 from planner.geometry.layout import Layout
+from planner.geometry.rank_sizes import rank_sizes
 
 from ..data import load_tokenizer
 from ..engines.generation.builtin import BuiltinEngine
@@ -44,17 +45,17 @@ def load_app(target: ServedModel, options: ServeOptions, device: str) -> ApiApp:
 
 
 def _engine_maker(replica: Replica, max_batch: int | None, context: int) -> Callable[[], GenerationEngine]:
-    tokens = min(_cache_tokens(replica), (max_batch or MAX_BATCH) * (context + BLOCK_TOKENS))
+    tokens = min(_cache_tokens(replica, context), (max_batch or MAX_BATCH) * (context + BLOCK_TOKENS))
     if not replica.spec.shape.splittable:  # its cache is not paged
         return partial(StockEngine, replica, max_batch or max(1, tokens // context), context)
     samples = max_batch or MAX_BATCH
     return partial(BuiltinEngine, replica, max_samples=samples, max_tokens=context, cache_tokens=tokens)
 
 
-def _cache_tokens(replica: Replica) -> int:
+def _cache_tokens(replica: Replica, context: int) -> int:
     """How many the device has room for."""
     shape, device = replica.spec.shape, replica.mesh.device
-    token_bytes = kv_bytes_per_token(shape.layers, shape.kv_heads * shape.head_dim, replica.dtype.itemsize)
+    token_bytes = kv_bytes_per_token(rank_sizes(shape, Layout()).stages[0], replica.dtype.itemsize, context)
     if device.type == "cuda":
         room = _GPU_CACHE_SHARE * torch.cuda.mem_get_info(device)[0]
     else:

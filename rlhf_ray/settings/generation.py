@@ -47,6 +47,8 @@ class Generation(StrictSettings):
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`auto` is the weights' type. [`fp8`](long-tail.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""
+    routing_replay: bool = False
+    """Whether training sends each sampled token through [the experts that drew it](models.md#routing-replay)."""
     tools: Annotated[list[Any], BeforeValidator(checked_tools)] = []
     """[Tools](agents.md#tools) that the model may call: functions, verl's classes and tool config, and MCP servers."""
     environment: Annotated[Any, BeforeValidator(checked_environment)] = None

@@ -3,16 +3,26 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from planner.geometry.layout import Placement
+from planner.shapes.model import ModelShape
 
+from ..engines.dealing import deal_batch
 from ..engines.generation.queue import GenerationRound
 from ..engines.infer import infer as run_forward
-from ..engines.messages import EpisodeState, Objective, Outputs, Response, SamplingParams, TokenBatch
+from ..engines.messages import (
+    DealtBatches,
+    EpisodeState,
+    Objective,
+    Outputs,
+    Response,
+    SamplingParams,
+    TokenBatch,
+)
 from ..engines.replica import Replica
 from ..engines.training.trainer import Trainer
 from ..graph.columns import Columns, align_samples, collate, mean_of_known
@@ -24,6 +34,13 @@ from ..models.devices import upload
 GenerateFunction = Callable[..., Iterator[Response]]
 
 GAP_ROWS = 2
+
+
+class ReplicaPart(NamedTuple):
+    """A DP replica's samples of one mini-batch, or of an infer call. `dealt` counts them in this order."""
+
+    ids: list[SampleId]
+    dealt: DealtBatches
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,9 @@ class CallRequest:
     accumulated: frozenset[int] = (
         frozenset()
     )  # rows that train ahead of their update: now if `replicas`, or earlier
+    parts: tuple[ReplicaPart, ...] | None = (
+        None  # for each mini-batch, where a replica is sent only its own samples
+    )
 
     @property
     def keys(self) -> list[str]:
@@ -102,6 +122,11 @@ def _sample_fields(
         if new is not None:
             drawn = np.concatenate([earlier[name].get(response.index, new[:0]), new])
             fields[name] = drawn[episode.standing] if episode and response.finished else drawn
+    if response.routes is not None:  # a column holds them flat
+        routes = np.append(earlier["routes"].get(response.index, np.zeros(0, np.int16)), response.routes)
+        if episode and response.finished and len(routes):
+            routes = routes.reshape(len(episode.standing), -1)[episode.standing].ravel()
+        fields["routes"] = routes
     if episode is None:
         tokens = np.concatenate([prompt, fields["response"]])
         episode = EpisodeState(
@@ -122,13 +147,13 @@ def sampler_gap(
     """
     node = request.node
     assert isinstance(node, GenerateNode)
-    names = ("tokens", "trained", "logprobs", "kept", "starts")
+    names = ("tokens", "trained", "logprobs", "kept", "starts", "routes")
     fields = [drawn.get(node.output(name).key, {}) for name in names]
     mine = {id: [each.get(id) for each in fields] for id in fields[0] if id < (GAP_ROWS, 0) and id[1] == 0}
     probes = sorted(item for part in replica.mesh.all.gather_objects(mine) for item in part.items())
     tokens, trained, logprobs, *optional = zip(*(entries for _, entries in probes), strict=True)
-    kept, starts = (None if column[0] is None else column for column in optional)
-    sequences = TokenBatch(tokens, trained, np.arange(len(tokens)), request.sampling, kept, starts)
+    kept, starts, routes = (None if column[0] is None else column for column in optional)
+    sequences = TokenBatch(tokens, trained, np.arange(len(tokens)), request.sampling, kept, starts, routes)
     gaps = [
         abs(ours - logprobs[index])
         for index, ours in run_forward(replica, sequences, "logprobs", placement).items()
@@ -141,8 +166,7 @@ def sampler_gap(
 def run_infer(replica: Replica, placement: Placement, request: CallRequest, columns: Columns) -> Columns:
     node = request.node
     assert isinstance(node, InferNode)
-    ids, entries = align_samples(columns, node.inputs)
-    sequences = _sequences(request, ids, dict(zip(node.inputs, entries, strict=True)))
+    ((ids, _, sequences, _),) = _minibatches(request, columns)
     outputs = run_forward(
         replica, sequences, node.output, placement, base_only=node.base_only, replicas=request.replicas
     )
@@ -153,38 +177,90 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     """Returns metrics averaged over the updates, but for counts, and the gap at the weights that sampled."""
     node = request.node
     assert isinstance(node, TrainNode)
-    ids, entries = align_samples(columns, node.inputs)
-    if node.masked:
-        masked = np.array(entries[node.inputs.index(node.masked)], bool)
-        entries = [
-            _without(node, value, column, masked) for value, column in zip(node.inputs, entries, strict=True)
-        ]
-    early = np.array([row in request.accumulated for row, _ in ids])
-
-    def minibatch(members: np.ndarray) -> tuple[TokenBatch, Objective]:
-        inputs = {
-            value: [column[i] for i in members] for value, column in zip(node.inputs, entries, strict=True)
-        }
-        return _sequences(request, [ids[i] for i in members], inputs), _objective(node, inputs)
-
-    if request.replicas:
-        trainer.accumulate(*minibatch(np.flatnonzero(early)), request.replicas)
-        return {}
     updates: list[dict[str, float]] = []
-    for members in split_minibatches(ids, node.minibatches, split_groups=node.unit != "group") * node.epochs:
-        sequences, objective = minibatch(members)
-        needed = np.ones(len(members), bool) if objective.needed is None else objective.needed
-        if not needed.any():
-            needed = np.arange(len(members)) == 0  # so that there are metrics
-        elif not updates:
-            needed = needed & ~early[members]
-        updates.append(trainer.update(sequences, replace(objective, needed=needed), request.lr))
+    for _, inputs, sequences, needed in _minibatches(request, columns):
+        objective = _objective(node, inputs, needed)
+        if request.replicas:
+            trainer.accumulate(sequences, objective, request.replicas)
+            return {}
+        updates.append(trainer.update(sequences, objective, request.lr))
     metrics = {name: float(np.mean([update[name] for update in updates])) for name in updates[0]}
     for name in ("skipped", "nonfinite"):
         metrics[f"{name}_updates"] = round(metrics.pop(name) * len(updates))
     if "logprob_gap" in metrics:
         metrics["logprob_gap"] = updates[0]["logprob_gap"]
     return metrics | {"lr": request.lr}
+
+
+def deal_call(
+    request: CallRequest, columns: Columns, shape: ModelShape, placement: Placement
+) -> dict[int, tuple[CallRequest, Columns]]:
+    """An infer or train call for each DP replica, with only the samples that it runs."""
+    node, parts = request.node, dict[int, list[ReplicaPart]]()
+    whole_groups = isinstance(node, TrainNode) and node.unit == "group"
+    for ids, _, sequences, needed in _minibatches(request, columns):
+        for replica, dealt in deal_batch(
+            shape, sequences, placement, needed, whole_groups, request.replicas
+        ).items():
+            members = sorted(
+                member for batch in dealt.micro_batches for group in batch for member in group.members
+            )
+            places = {member: place for place, member in enumerate(members)}
+            batches = [
+                [group._replace(members=tuple(map(places.__getitem__, group.members))) for group in batch]
+                for batch in dealt.micro_batches
+            ]
+            part = ReplicaPart([ids[member] for member in members], dealt._replace(micro_batches=batches))
+            parts.setdefault(replica, []).append(part)
+    found = {}
+    for replica, own in parts.items():
+        ids = sorted({id for part in own for id in part.ids})
+        entries = {
+            value.key: {id: columns[value.key][id if value.per_row > 1 else (id[0], 0)] for id in ids}
+            for value in node.inputs
+        }
+        found[replica] = replace(request, parts=tuple(own)), entries if ids else {}
+    return found
+
+
+def _minibatches(
+    request: CallRequest, columns: Columns
+) -> Iterator[tuple[list[SampleId], dict[Value, list], TokenBatch, np.ndarray | None]]:
+    """For each update, or for all of an infer call: its samples, their inputs and tokens, and which of them run."""
+    node = request.node
+    assert not isinstance(node, GenerateNode)
+
+    def select(
+        ids: list[SampleId], dealt: DealtBatches | None = None
+    ) -> tuple[list[SampleId], dict[Value, list], TokenBatch]:
+        inputs = {
+            value: [columns[value.key][id if dealt or value.per_row > 1 else (id[0], 0)] for id in ids]
+            for value in node.inputs
+        }
+        if isinstance(node, TrainNode) and node.masked:
+            masked = np.array(inputs[node.masked], bool)
+            inputs = {value: _without(node, value, column, masked) for value, column in inputs.items()}
+        return ids, inputs, replace(_sequences(request, ids, inputs), dealt=dealt)
+
+    if request.parts is not None:
+        yield from ((*select(*part), None) for part in request.parts)
+        return
+    everyone = align_samples(columns, node.inputs)[0]
+    if not isinstance(node, TrainNode):
+        yield *select(everyone), None
+        return
+    early = np.array([row in request.accumulated for row, _ in everyone])
+    splits = split_minibatches(everyone, node.minibatches, split_groups=node.unit != "group") * node.epochs
+    for number, members in enumerate([np.flatnonzero(early)] if request.replicas else splits):
+        ids, inputs, sequences = select([everyone[member] for member in members])
+        needed = np.array(
+            [np.any(entry) for entry in inputs[node.needed]] if node.needed else [True] * len(ids), bool
+        )
+        if not request.replicas and not needed.any():
+            needed = np.arange(len(members)) == 0  # so that there are metrics
+        elif not request.replicas and not number:
+            needed = needed & ~early[members]
+        yield ids, inputs, sequences, needed
 
 
 def _without(node: TrainNode, value: Value, column: list, masked: np.ndarray) -> list:
@@ -236,12 +312,15 @@ def loss_terms(
 def _sequences(request: CallRequest, ids: list[SampleId], inputs: Mapping[Value, list]) -> TokenBatch:
     assert not isinstance(request.node, GenerateNode)
     handle = request.node.sequences
-    kept, starts = (inputs[value] if value else None for value in (handle.kept, handle.starts))
+    optional = (inputs[value] if value else None for value in (handle.kept, handle.starts, handle.routes))
+    kept, starts, routes = optional
     groups = np.array([row for row, _ in ids])
-    return TokenBatch(inputs[handle.tokens], inputs[handle.trained], groups, request.sampling, kept, starts)
+    return TokenBatch(
+        inputs[handle.tokens], inputs[handle.trained], groups, request.sampling, kept, starts, routes
+    )
 
 
-def _objective(node: TrainNode, inputs: Mapping[Value, list]) -> Objective:
+def _objective(node: TrainNode, inputs: Mapping[Value, list], needed: np.ndarray | None) -> Objective:
     def terms(indices: np.ndarray, outputs: Outputs) -> tuple[torch.Tensor, dict]:
         def pick(value: Value) -> list:
             return [inputs[value][index] for index in indices]
@@ -254,7 +333,6 @@ def _objective(node: TrainNode, inputs: Mapping[Value, list]) -> Objective:
             metrics["logprob_gap"] = (outputs.logprobs.detach() - sampled).abs()
         return loss, metrics
 
-    needed = None if node.needed is None else np.array([np.any(entry) for entry in inputs[node.needed]])
     return Objective(terms, node.unit, needed, node.skip)
 
 

@@ -1,6 +1,7 @@
 """Independent answers: plain transformers in one process, one sequence at a time."""
 
 import copy
+import re
 import tempfile
 
 import numpy as np
@@ -10,11 +11,15 @@ from safetensors.torch import load_file
 
 from rlhf_ray.models.export import checkpoint_tensors
 
+UNTRAINED = re.compile("visual|vision|multi_modal|e_score_correction")
+
 
 def load(path, classifier=False):
     auto = (
         transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
     )
+    if hasattr(transformers.AutoConfig.from_pretrained(path), "vision_config") and not classifier:
+        auto = transformers.AutoModelForImageTextToText
     return auto.from_pretrained(path, attn_implementation="eager", dtype=torch.float32).eval()
 
 
@@ -62,7 +67,8 @@ def stored(model, gradients=False):
         theirs.data = torch.zeros_like(ours) if ours.grad is None else ours.grad.clone()
     with tempfile.TemporaryDirectory() as folder:
         twin.save_pretrained(folder)
-        return {name: tensor.clone() for name, tensor in load_file(f"{folder}/model.safetensors").items()}
+        found = load_file(f"{folder}/model.safetensors")
+        return {name: tensor.clone() for name, tensor in found.items() if not UNTRAINED.search(name)}
 
 
 def as_stored(spec, tensors, factor=1):

@@ -1,11 +1,13 @@
 """An export is the trained model, as plain transformers and PEFT see it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.infer import infer
@@ -46,6 +48,17 @@ def test_a_language_model(model, tmp_path, family):
     plain.assert_close(found, plain.logprobs(plain.load(tmp_path).requires_grad_(False), batch))
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == tiny.CHAT_TEMPLATE
     assert transformers.GenerationConfig.from_pretrained(tmp_path).eos_token_id == tiny.EOS_ID
+    if family != "hybrid":
+        before, after = (stored_tensors(folder) for folder in (spec.path, tmp_path))
+        untrained = [name for name in before if plain.UNTRAINED.search(name)]
+        assert bool(untrained) == (family in tiny.VISION or "router_correction" in spec.family.parameters)
+        assert all(torch.equal(before[name], after[name]) for name in untrained)
+
+
+def stored_tensors(folder):
+    return {
+        name: each for file in Path(folder).glob("*.safetensors") for name, each in load_file(file).items()
+    }
 
 
 @pytest.mark.parametrize(("family", "stock"), [("qwen2", False), ("gpt_neox", False), ("gemma3_text", True)])
@@ -71,6 +84,11 @@ def test_a_value_head_becomes_a_classifier(model, tmp_path, family, stock):
         ("gpt2", ()),
         ("gpt_neox", ()),
         ("mixtral", ()),
+        ("qwen3_next", ("q_proj", "in_proj_qkvz", "out_proj")),
+        ("deepseek_v3", ("q_a_proj", "kv_b_proj", "o_proj")),
+        ("nemotron_h", ("in_proj", "q_proj")),
+        ("gemma3", ("q_proj", "down_proj")),
+        ("phi3", ()),
         ("hybrid", ()),
     ],
 )

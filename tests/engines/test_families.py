@@ -20,6 +20,12 @@ pytestmark = pytest.mark.slow
 LAYOUTS = [Layout(), Layout(tp=2, pp=2), Layout(dp=2, tp=2), Layout(tp=4), Layout(dp=2, pp=2)]
 
 
+def layouts_for(spec):
+    """With every axis that applies."""
+    spread = [Layout(dp=4, ep=4), Layout(2, 2, ep=2), Layout(2, 1, 2, ep=2)] if spec.shape.experts else []
+    return LAYOUTS + spread + [Layout(cp=4), Layout(tp=2, cp=2, ep=4 if spread else 1)]
+
+
 def check_gradients(pool, spec, reference, layouts, batch=None, budget=24):
     if batch is None:
         batch = ranks.sequences()
@@ -45,21 +51,23 @@ def check_outputs(pool, spec, reference, layouts):
     for layout in layouts:
         found = pool.run(ranks.run_infer, layout, spec, batch, "logprobs", micro_batch_tokens=32)
         plain.assert_close(ranks.joined(found), expected)
+        if layout.cp > 1:
+            continue
         responses = pool.run(ranks.run_generate, layout, spec, lengths, 1, SamplingParams(7, temperature=0))
         assert [response.tokens.tolist() for response in ranks.joined(responses)] == greedy
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logprobs_and_greedy_tokens(pool, model, family):
-    check_outputs(pool, model(family), plain.load(model(family).path), LAYOUTS)
+    check_outputs(pool, model(family), plain.load(model(family).path), layouts_for(model(family)))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_gradients(pool, model, family):
-    check_gradients(pool, model(family), plain.load(model(family).path), LAYOUTS)
+    check_gradients(pool, model(family), plain.load(model(family).path), layouts_for(model(family)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "qwen3_moe", "qwen3_5", "deepseek_v3", "nemotron_h"])
 def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
     spec, reference = model(family), plain.load(model(family).path)
     batch = ranks.sequences([(9, (3, 5)), (6, (4,)), (12, (2, 2, 7)), (8, (6,))], stem=6)
@@ -72,6 +80,20 @@ def test_a_system_prompt_runs_once_for_all_groups(pool, model, family):
     responses = generate(replica, prompts, 2, np.array(keys), SamplingParams(5, temperature=0), ranks.ONE)
     found = [response.tokens.tolist() for response in sorted(responses, key=lambda one: one.index)]
     assert found == [plain.greedy(reference, prompts[key // 2], 5) for key in keys]
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_a_recurrent_state_crosses_chunks_and_survives_a_full_cache(pool, model, family):
+    spec, reference = model(family), plain.load(model(family).path)
+    batch = ranks.sequences([(70, (65, 3)), (2, (62,)), (5, (60,))])
+    check_gradients(pool, spec, reference, [Layout(), Layout(cp=3)], batch, budget=500)
+    lengths, sampling = (14, 15, 3), SamplingParams(20, temperature=0, stop_ids=(1,))
+    found = ranks.joined(
+        pool.run(ranks.run_generate, Layout(pp=2), spec, lengths, 2, sampling, kv_cache_tokens=64)
+    )
+    with torch.no_grad():
+        for prompt, response in zip(ranks.prompts_and_keys(lengths, 1)[0], found[1::2], strict=True):
+            assert response.tokens.tolist() == plain.greedy(reference, prompt, len(response.tokens))
 
 
 def with_tuned_products(mesh, function, *args):
@@ -114,7 +136,7 @@ def test_a_middle_stage(pool, model):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 def test_gradients_of_a_scalar_head(pool, model, family):
     spec = model(family, labels=1, head="value")
-    check_gradients(pool, spec, plain.load(spec.path, classifier=True), LAYOUTS[:3])
+    check_gradients(pool, spec, plain.load(spec.path, classifier=True), [*LAYOUTS[:3], Layout(tp=2, cp=2)])
 
 
 @torch.no_grad()
@@ -123,7 +145,7 @@ def test_values_and_scores(pool, model):
     reference = plain.load(spec.path, classifier=True)
     scores = [reference(plain.ids(tokens)).logits[0] for tokens in batch.tokens]
     values = [plain.values(reference, *pair) for pair in zip(batch.tokens, batch.mask, strict=True)]
-    for layout in LAYOUTS[:3]:
+    for layout in [*LAYOUTS[:3], Layout(pp=2, cp=2)]:
         plain.assert_close(ranks.joined(pool.run(ranks.run_infer, layout, spec, batch, "scores")), scores)
         plain.assert_close(ranks.joined(pool.run(ranks.run_infer, layout, spec, batch, "values")), values)
 

@@ -195,7 +195,7 @@ def with_static_steps(mesh, spec):
     return found
 
 
-@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+@pytest.mark.parametrize("family", ["mistral", "mixtral", "qwen3_next", "deepseek_v3", "gpt_oss"])
 def test_static_steps_draw_the_same_tokens(pool, model, family):
     found = ranks.joined(pool.run(with_static_steps, Layout(tp=2, pp=2), model(family)))
     assert tokens_of(found) == tokens_of(on_one_device(model(family)))

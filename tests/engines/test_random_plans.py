@@ -1,6 +1,7 @@
 """Seeded random batches under random plans, for the corners: idle lanes, empty ranks, nothing to train."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,13 +19,22 @@ MODELS = [
     {"family": "qwen2"},
     {"family": "gpt_neox", "lora": LoraSpec(1)},
     {"family": "qwen3_moe", "lora": LoraSpec(2), "balance_coef": 0.3},
+    {"family": "qwen3_next", "balance_coef": 0.3},
+    {"family": "deepseek_v3", "balance_coef": 0.3},
+    {"family": "gpt_oss"},
+    {"family": "nemotron_h", "balance_coef": 0.3},
+    {"family": "glm4_moe_lite", "lora": LoraSpec(2)},
+    {"family": "qwen3_5_moe", "lora": LoraSpec(2)},
 ]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(44))
 def test_a_plan_changes_nothing(pool, model, seed):
     pick = random.Random(seed)
     spec, layout = model(**MODELS[seed % len(MODELS)]), LAYOUTS[seed % len(LAYOUTS)]
+    cp = pick.choice([cp for cp in range(1, 5) if layout.dp % cp == 0])
+    ep = pick.choice([ep for ep in range(1, 1 + (spec.shape.experts or 1)) if layout.stage_size % ep == 0])
+    layout = replace(layout, dp=layout.dp // cp, cp=cp, ep=ep)
     groups = [
         (pick.randint(1, 9), pick.choices([0, 1, 7], k=pick.randint(1, 3))) for _ in range(pick.randint(1, 3))
     ]
@@ -47,6 +57,20 @@ def test_a_plan_changes_nothing(pool, model, seed):
         "kv_cache_tokens": pick.choice([1, 30, 70, None]),
         "micro_batch_tokens": options["micro_batch_tokens"],
     }
-    found = ranks.joined(pool.run(ranks.run_generate, layout, *call, **cache))
+    found = ranks.joined(
+        pool.run(ranks.run_generate, replace(layout, dp=layout.copies, cp=1), *call, **cache)
+    )
     alone = ranks.joined([ranks.run_generate(ranks.alone(), *call)])
     assert [one.tokens.tolist() for one in found] == [one.tokens.tolist() for one in alone]
+
+
+@pytest.mark.parametrize("zero", [0, 1, 3])
+@pytest.mark.parametrize("layout", [Layout(dp=4, ep=4), Layout(dp=4, ep=2), Layout(tp=2, cp=2, ep=2)])
+def test_ranks_without_a_token_finish(pool, model, layout, zero):
+    spec, batch = model("deepseek_v3", balance_coef=0.3), ranks.sequences([(1, (1,))])
+    results = pool.run(ranks.run_train, layout, spec, batch, zero=zero, recompute=True)
+    expected = ranks.run_train(ranks.alone(), spec, batch)
+    assert results[0]["metrics"][0] == pytest.approx(expected["metrics"][0], rel=1e-4)
+    torch.testing.assert_close(
+        ranks.joined([each["after"] for each in results]), [expected["after"][0]], atol=1e-3, rtol=0
+    )

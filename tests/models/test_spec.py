@@ -11,7 +11,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from jobs.benchmarks.flows import fixed_work, grpo
+from planner.estimator.estimate import estimate
+from planner.geometry.layout import Layout, Placement
 from planner.geometry.shards import parameter_count
+from planner.hardware.cluster import Cluster
 from planner.shapes import families
 from planner.shapes.model import ModelShape
 from rlhf_ray.errors import JobError
@@ -39,7 +43,7 @@ def assert_matches_transformers(folder):
 def test_defaults_are_those_of_transformers(family):
     config = transformers.AutoConfig.for_model(family)
     with torch.device("meta"):
-        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        count = transformers.AutoModelForCausalLM.from_config(config.get_text_config()).num_parameters()
     shape = ModelShape.from_config({"model_type": family})
     assert shape == ModelShape.from_config(config.to_dict())
     assert parameter_count(shape) == count
@@ -74,7 +78,9 @@ LLAMA3 = {
         ),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}),
-        ("qwen3_moe", {"norm_topk_prob": True}),
+        ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+        ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}),
+        ("nemotron_h", {"moe_latent_size": None, "use_conv_bias": False, "time_step_limit": [0.5, 1.2]}),
     ],
 )
 def test_config_options(tmp_path, family, options):
@@ -85,7 +91,7 @@ def test_config_options(tmp_path, family, options):
     ("family", "options", "reason"),
     [
         ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("qwen3_moe", {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        ("nemotron_h", {"use_bias": True}, "use_bias"),
     ],
 )
 def test_an_option_that_we_lack_goes_to_the_stock_path(tmp_path, family, options, reason):
@@ -204,3 +210,19 @@ def test_a_known_family_is_described_without_torch(tmp_path):
         "assert not {'torch', 'transformers', 'ray'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=60)
+
+
+@pytest.mark.parametrize(
+    "kind", ["olmo3", "gemma4_text", "jamba", "falcon_h1", "mamba2", "zamba2", "bloom", "blt"]
+)
+def test_other_architectures_get_a_plan_and_a_notice(tmp_path, kind):
+    transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)
+    spec = describe_model(tmp_path, head="lm")
+    assert "stock forward pass" in spec.notice
+    at = Placement(range(8), Layout(dp=8))
+    plan = estimate(
+        grpo(spec.shape, fixed_work(8, 16, 16)),
+        Cluster(1, 8, "h100"),
+        dict.fromkeys(("actor_gen", "ref_inf", "actor_train"), at),
+    )
+    assert min(plan.peak_memory_gib) > 2 * parameter_count(spec.shape) / 2**30

@@ -131,7 +131,10 @@ def test_a_share_is_that_of_the_fullest_rank():
         sum(prod(b - a for a, b in piece.box) for piece in rank_pieces(model, layout, rank))
         for rank in range(4)
     ]
-    assert [stage.weights for stage in rank_sizes(model, 2, 2).stages] == [max(held[:2]), max(held[2:])]
+    assert [stage.weights for stage in rank_sizes(model, Layout(tp=2, pp=2)).stages] == [
+        max(held[:2]),
+        max(held[2:]),
+    ]
 
 
 def test_memory_options_trade_time_for_memory():

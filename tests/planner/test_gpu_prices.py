@@ -41,7 +41,7 @@ def driven(engine, hardware=H100, dtype_bytes=2, **options):
     ],
 )
 def test_decoding_attention_takes_its_measured_time(engine, hardware, heads, kv_heads, microseconds):
-    share = rank_sizes(ModelShape(1, 4096, heads, kv_heads, 128, 8, 8), 1, 1)
+    share = rank_sizes(ModelShape(1, 4096, heads, kv_heads, 128, 8, 8), Layout()).layers[0]
     seconds = decode_attention_seconds(driven(engine, hardware), share, 64 * 2048)
     assert seconds * 1e6 == pytest.approx(microseconds, rel=0.11)
 
@@ -79,7 +79,7 @@ def test_our_training_is_no_faster_than_llm_foundry():
 
 
 def test_an_fp8_cache_halves_what_decoding_reads():
-    share = rank_sizes(LLAMA_8B, 1, 1)
+    share = rank_sizes(LLAMA_8B, Layout()).layers[0]
     half, whole = (
         decode_attention_seconds(driven("vllm", fp8_cache=fp8), share, 1e7) for fp8 in (True, False)
     )

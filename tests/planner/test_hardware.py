@@ -1,6 +1,8 @@
 import pytest
 
 from planner.errors import PlanError
+from planner.geometry.layout import Layout
+from planner.geometry.rank_sizes import rank_sizes
 from planner.geometry.shards import parameter_count
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import H100, Hardware, recognise_gpu
@@ -26,7 +28,12 @@ def test_gpu_names(reported, memory_gb_per_s):
     assert recognise_gpu(reported).memory_gb_per_s == memory_gb_per_s
 
 
-@pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A16", "H20", "L40", ""])
+def test_names_that_hold_another_are_told_apart():
+    names = ("NVIDIA H20", "NVIDIA H200", "NVIDIA GB200", "NVIDIA B200")
+    assert [recognise_gpu(name).name for name in names] == ["h20", "h200", "gb200", "b200"]
+
+
+@pytest.mark.parametrize("reported", ["Tesla T4", "NVIDIA RTX A1000", "A16", "L40", ""])
 def test_other_gpus_are_not_mistaken(reported):
     assert recognise_gpu(reported) is None
 
@@ -77,6 +84,45 @@ def test_catalog_shapes_have_their_published_sizes(name, billions):
     assert parameter_count(ModelShape.from_config(known_config(name))) / 1e9 == pytest.approx(
         billions, rel=0.002
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("Qwen/Qwen3-Next-80B-A3B-Instruct", 80),
+        ("Qwen/Qwen3.5-9B", 9),
+        ("Qwen/Qwen3.5-27B", 27),
+        ("Qwen/Qwen3.5-35B-A3B", 35),
+        ("Qwen/Qwen3.5-122B-A10B", 122),
+        ("Qwen/Qwen3.5-397B-A17B", 397),
+        ("deepseek-ai/DeepSeek-R1-0528", 671),
+        ("moonshotai/Kimi-K2-Instruct", 1026),
+        ("moonshotai/Moonlight-16B-A3B", 16),
+        ("zai-org/GLM-4.5", 355),
+        ("zai-org/GLM-4.5-Air", 106),
+        ("zai-org/GLM-4.7-Flash", 30),
+        ("openai/gpt-oss-20b", 20.9),
+        ("openai/gpt-oss-120b", 116.8),
+        ("nvidia/Nemotron-H-8B-Base-8K", 8.1),
+        ("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 31.6),
+        ("google/gemma-3-27b-it", 27),
+        ("microsoft/phi-4", 14.7),
+    ],
+)
+def test_newer_shapes_have_their_makers_round_sizes(name, billions):
+    """Without vision towers and heads for further tokens."""
+    assert parameter_count(ModelShape.from_config(known_config(name))) / 1e9 == pytest.approx(
+        billions, rel=0.011
+    )
+
+
+def test_each_family_has_its_own_cache():
+    def whole(name):
+        return rank_sizes(ModelShape.from_config(known_config(name)), Layout()).stages[0]
+
+    assert whole("deepseek-ai/DeepSeek-V3").cached == 61 * (512 + 64)
+    hybrid = whole("Qwen/Qwen3-Next-80B-A3B")
+    assert (hybrid.cached, hybrid.state) == (12 * 2 * 2 * 256, 36 * (32 * 128 * 128 + 3 * 8192))
 
 
 def test_a_name_that_is_only_similar_is_not_in_the_catalog():

@@ -63,7 +63,11 @@ def test_pieces_cover_the_model_and_shard_as_torch_chunks(shape, layout):
 def test_uneven_heads_share_a_kv_head():
     assert parameter_count(SMOL) == 134_515_008
     rows = [
-        [piece.box[0] for piece in shards.layer_pieces(SMOL, Layout(tp=2), rank) if piece.tensor == "qkv"]
+        [
+            piece.box[0]
+            for piece in shards.layer_pieces(SMOL, SMOL.layer_specs[0], Layout(tp=2), rank)
+            if piece.tensor == "qkv"
+        ]
         for rank in (0, 1)
     ]
     assert rows == [[(0, 320), (576, 704), (768, 896)], [(320, 576), (640, 768), (832, 960)]]

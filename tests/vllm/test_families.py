@@ -22,6 +22,7 @@ from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.loading import load_pieces
 
 from .. import plain, tiny
+from ..engines.plain import load
 from .conftest import EVEN
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
@@ -33,6 +34,34 @@ SHAPES = {
     "gpt_neox": MULTI_HEAD | {"intermediate_size": 96},
     "qwen2": EVEN | {"hidden_size": 128},  # vLLM takes its heads' size from this
     "qwen3_moe": EVEN | {"moe_intermediate_size": 32},
+    "glm4_moe": EVEN | {"moe_intermediate_size": 32},
+    "phi3": EVEN | {"hidden_size": 128},
+    "qwen3_5": EVEN
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+    "qwen3_next": EVEN
+    | {
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+    "gpt_oss": EVEN | {"swiglu_limit": 7.0},  # vLLM knows no other
+    "nemotron_h": EVEN
+    | {
+        "hybrid_override_pattern": "M-*M",
+        "num_hidden_layers": 4,
+        "n_groups": 2,
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 32,
+    },
 }
 
 
@@ -50,11 +79,11 @@ def repack_experts(model):
             module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
 
 
-def respond(path, stock):
+def respond(path, stock, dtype="float32"):
     gc.collect()  # the engine before this one gives up its process groups, which a model with experts cannot use
     spec, engine = describe_model(path, head="lm", stock=stock), VllmEngine()
     settings = VllmSettings(
-        spec, "float32", 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
+        spec, dtype, 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
     )  # a budget below the prompt
     whole = shards.rank_pieces(spec.shape, Layout(), 0)
 
@@ -65,7 +94,7 @@ def respond(path, stock):
         engine.start(settings, [listener.address], [], 1)
         connection = listener.accept()
     with ThreadPoolExecutor(1) as threads:
-        options = {"dtype": torch.float32, "device": torch.device("cpu"), "timeout_seconds": 60}
+        options = {"dtype": getattr(torch, dtype), "device": torch.device("cpu"), "timeout_seconds": 60}
         threads.submit(send_weights, connection, spec, vllm.weight_buckets(spec.shape, 4), gather, **options)
         engine.update()
     engine._llm.apply_model(repack_experts)
@@ -73,16 +102,23 @@ def respond(path, stock):
     return engine.turn(requests)
 
 
-@pytest.mark.parametrize("family, stock", [*((family, False) for family in tiny.FAMILIES), ("qwen2", True)])
+# The CPU build has no kernel for latent attention of this size. The last two add no tensor that the others lack.
+LEFT_OUT = ("deepseek_v3", "glm4_moe_lite", "qwen3_5_moe", "gemma3_text")
+
+
+@pytest.mark.parametrize(
+    "family, stock",
+    [*((family, False) for family in tiny.FAMILIES if family not in LEFT_OUT), ("qwen2", True)],
+)
 def test_logprobs(process, tmp_path, family, stock):
     path = tiny.save_model(tmp_path, family, **SHAPES.get(family, EVEN))
-    responses = process.submit(respond, path, stock).result()
-    reference = plain.language_model(path)
-    reference.set_attn_implementation("eager")  # the only one with Gemma 2's softcap
+    coarse = family in ("qwen3_5", "qwen3_next")  # its delta-net kernel takes only bfloat16
+    responses = process.submit(respond, path, stock, "bfloat16" if coarse else "float32").result()
+    reference = load(path)
     assert [len(response.tokens) for response in responses] == [12, 12]
     for response in responses:
         wanted = plain.logprobs(reference, PROMPT, response.tokens.tolist(), 0.7)
-        np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=1e-3)
+        np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=0.2 if coarse else 1e-3)
 
 
 def test_yarn_gives_more_positions_than_the_config_states(process, tmp_path):

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks
+from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks, tokens_per_state
 from planner.geometry.layout import Placement
 
 from ..messages import Response, SamplingParams
 from ..replica import Replica
 from .blocks import BlockAllocator
+from .lockstep import ExpertLockstep
 from .prefix_cache import PrefixCache
 from .protocol import EngineSession, GenerationRequest, SampledToken, check_request
 from .queue import GenerationRound, ReplicaShare
@@ -53,9 +54,12 @@ class BuiltinEngine:
         replica.onload()
         self.replica, self.max_tokens = replica, min(max_tokens, shape.max_positions or max_tokens)
         blocks = max(cache_tokens // BLOCK_TOKENS, blocks_for(self.max_tokens))
+        if shape.recurrent:  # a state is that after a sample's last token, and so no other can reuse it
+            max_samples = min(max_samples, max(1, cache_tokens // tokens_per_state(self.max_tokens)))
+            prefix_cache = False
         allocator = (PrefixCache if prefix_cache else BlockAllocator)(blocks, max_samples, self.max_tokens)
         self.scheduler = BatchScheduler(allocator, stages, prefill_tokens)
-        self._runner = ModelRunner(replica, blocks, self.max_tokens, sampling)
+        self._runner = ModelRunner(replica, blocks, max_samples, self.max_tokens, sampling)
         self._under_way: dict[int, tuple[ScheduledBatch, Tensor | None]] = {}  # by lane
         self._lane = 0
 
@@ -115,16 +119,21 @@ def generate(
 
     round = round or GenerationRound()
     share, episodes = (
-        ReplicaShare(prompts, samples, keys, sampling, round, mesh.dp.size, mesh.dp.rank),
+        ReplicaShare(prompts, samples, keys, sampling, round, mesh.layout.dp, mesh.replica),
         round.episodes,
     )
-    if not (requests := share.possible):
-        return
-    with closing(_engine_for(replica, requests, last, placement, episodes and episodes.max_tokens)) as engine:
-        session, relay = EngineSession(engine), ReplicaRelay(mesh)
-        turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size, eager=bool(episodes))
-        yield from share.draw(turn, session.withdraw, relay.agree, mesh.leads)
-        relay.drain()
+    replica.onload()
+    lockstep = ExpertLockstep(replica)
+    if requests := share.possible:
+        with closing(
+            _engine_for(replica, requests, last, placement, episodes and episodes.max_tokens)
+        ) as engine:
+            session, relay = EngineSession(engine), ReplicaRelay(mesh)
+            turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size, eager=bool(episodes))
+            idle = lockstep.idle if mesh.layout.shares_experts else None
+            yield from share.draw(turn, session.withdraw, relay.agree, mesh.leads, idle)
+            relay.drain()
+    lockstep.finish()
 
 
 def _engine_for(
@@ -144,6 +153,7 @@ def _engine_for(
             replica, max(1, (placement.kv_cache_tokens or count * longest) // longest), longest
         )
     worst = BLOCK_TOKENS * sum(group_blocks(len(one.prompt), room(one), len(one.ids)) for one in requests)
+    worst = max(worst, replica.spec.shape.recurrent * count * tokens_per_state(longest))
     return BuiltinEngine(
         replica,
         max_samples=count,

@@ -2,6 +2,7 @@
 
 A graph holds addresses, not values. Reallocation overwrites weights in place, and the attention kernel looks the
 cache's address up, so graphs outlive both. They are recorded again only if an offload has moved the weights.
+But one that reads recurrent states, or the cache without that kernel, lasts only for its call.
 """
 
 import logging
@@ -10,9 +11,10 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from planner.engines.builtin import GRAPH_ROWS
+from planner.engines.builtin import GRAPH_ROWS, is_graphable
 from planner.engines.paging import blocks_for
-from planner.geometry.shards import rank_heads, stage_layers
+from planner.geometry.shards import held_units, stage_layers
+from planner.shapes.layers import LatentAttention
 
 from ...models.kernels.paged_attention import PAGED_ATTENTION, KVCache
 from ..replica import Replica
@@ -21,6 +23,8 @@ from .batches import FIELDS
 log = logging.getLogger(__name__)
 
 SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, GRAPH_ROWS)
+
+_WIDTHS = 16
 
 DecodeStep = Callable[[], Tensor]
 GraphRecorder = Callable[[DecodeStep], DecodeStep]  # turns a step into one that replays it
@@ -55,14 +59,16 @@ class CudaGraphs:
 
     def __init__(self, replica: Replica, max_tokens: int) -> None:
         shape, mesh, device = replica.spec.shape, replica.mesh, replica.mesh.device
-        layers = len(stage_layers(shape, mesh.pp.size, mesh.pp.rank))
-        kv_heads = len(rank_heads(shape, mesh.tp.size, mesh.tp.rank)[1])
-        self.cache = KVCache(layers, kv_heads, shape.head_dim, replica.dtype, device)
+        self.cache = _cache_for(replica)
         self.max_tokens = 1 << (max_tokens - 1).bit_length()  # so that slightly longer prompts fit too
         self.addresses = _addresses(replica)
         self.recorded: dict[tuple[int, Hashable], DecodeStep] = {}
-        self._record = RECORDERS[device.type](device) if device.type in RECORDERS else None
-        self._alone = mesh.tp.size == 1
+        self._record = (
+            RECORDERS[device.type](device)
+            if device.type in RECORDERS and is_graphable(shape, mesh.layout)
+            else None
+        )
+        self._alone, self._recurrent = mesh.tp.size == 1, shape.recurrent
         rows = GRAPH_ROWS if self._record else 0
         self._inputs = torch.zeros(
             rows, FIELDS + blocks_for(self.max_tokens), dtype=torch.long, device=device
@@ -86,13 +92,22 @@ class CudaGraphs:
         if self._record is None or rows > GRAPH_ROWS:
             return None
         size = next(size for size in SIZES if size >= rows)
+        columns = None
+        if (
+            not self.cache.kernel
+        ):  # it copies as many blocks as a row has, so that is one of a few numbers too
+            columns = width + -width % -(-self._inputs.shape[1] // _WIDTHS)
+            variant = variant, columns
         self._inputs[:rows, :width] = inputs
         if rows < size:
             self._inputs[rows:size, : FIELDS + 1] = 0  # position 0 of block 0
         if hidden is not None:
             self._hidden[:rows] = hidden
         if (size, variant) not in self.recorded:
-            padded = self._inputs[:size], None if hidden is None else self._hidden[:size]
+            padded = self._inputs[:size, :columns], None if hidden is None else self._hidden[:size]
+            self._inputs[:rows, FIELDS - 1] = (
+                0  # recording runs the step, which must not advance a sample's state
+            )
             try:
                 self.recorded[size, variant] = self._record(lambda: step(*padded))
             except RuntimeError as error:
@@ -101,7 +116,18 @@ class CudaGraphs:
                 log.warning("CUDA graphs could not be recorded, so decoding runs without them: %s", error)
                 self._record = None
                 return None
+            self._inputs[:rows, :width] = inputs
         return self.recorded[size, variant]()[:rows].clone()  # the next replay overwrites it
+
+    def release(self) -> None:
+        """Frees the cache, and the graphs that hold addresses which go with it."""
+        if self._record and (self._recurrent or not self.cache.kernel):
+            device = self._inputs.device
+            self.recorded, self._record = (
+                {},
+                RECORDERS[device.type](device),
+            )  # a pool ends with its last graph
+        self.cache.release()
 
 
 def graphs_for(replica: Replica, max_tokens: int) -> CudaGraphs:
@@ -116,6 +142,17 @@ def graphs_for(replica: Replica, max_tokens: int) -> CudaGraphs:
         replica.graphs = None  # their memory goes before more is taken
         replica.graphs = CudaGraphs(replica, max_tokens)
     return replica.graphs
+
+
+def _cache_for(replica: Replica) -> KVCache:
+    shape, mesh = replica.spec.shape, replica.mesh
+    mixers = (shape.layer_specs[n].mixer for n in stage_layers(shape, mesh.pp.size, mesh.pp.rank))
+    caching = [mixer for mixer in mixers if mixer and mixer.sizes.cached.width]
+    heads, width, latent = 1, 1, False
+    if caching:
+        band, latent = caching[0].sizes.cached, isinstance(caching[0], LatentAttention)
+        heads, width = len(held_units(band, mesh.tp.size, mesh.tp.rank)), band.width // (2 - latent)
+    return KVCache(len(caching), heads, width, replica.dtype, mesh.device, latent, shape.takes_paged_kernel)
 
 
 def _addresses(replica: Replica) -> list[int]:

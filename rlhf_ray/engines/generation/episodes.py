@@ -61,6 +61,7 @@ class EpisodeLoop:
         withdraw: Callable[[], list[Response]],
         agree: Callable[[Callable[[], Any]], Any],
         leads: bool,
+        idle: Callable[[], None] | None = None,
     ) -> None:
         self._access, self._turn, self._withdraw, self._agree, self._leads = (
             access,
@@ -69,6 +70,7 @@ class EpisodeLoop:
             agree,
             leads,
         )
+        self._idle = idle  # called when it has nothing to draw, if other replicas wait for that
         self._playing: dict[int, _Playing] = {}
         self._states: dict[int, EpisodeState] = {}  # of those that leave
         self._answers: SimpleQueue[tuple[int, Future[EpisodeState]]] = SimpleQueue()
@@ -81,6 +83,8 @@ class EpisodeLoop:
                 self._advance(id, self._access.seen.get(id))
         turns, leaving = self._agree(self._collect)
         self._drawing += len(turns)
+        if self._idle and not self._drawing:
+            self._idle()
         for drawn in self._turn(turns) if self._drawing else ():
             self._drawing -= 1
             self._playing[drawn.index].turns.append(drawn)
@@ -106,7 +110,9 @@ class EpisodeLoop:
         turns, leaving = list[GenerationRequest](), list[int]()
         with suppress(Empty):
             while True:
-                id, answer = self._answers.get(not (self._drawing or turns or leaving), IDLE_SECONDS)
+                id, answer = self._answers.get(
+                    not (self._drawing or turns or leaving), 0.001 if self._idle else IDLE_SECONDS
+                )
                 one, state = self._playing[id], answer.result()
                 if room := min(state.room, one.budget):
                     sampled = int(state.trained.sum())
@@ -129,4 +135,9 @@ class EpisodeLoop:
 
         kept = joined("kept", np.int32) if one.request.sampling.truncates else None
         tokens, logprobs = joined("tokens", np.int32), joined("logprobs", np.float32)
-        return Response(id, tokens, logprobs, kept, bool(state and state.truncated), finished, state)
+        routes = None
+        if one.request.sampling.records_routes:
+            routes = np.array(
+                [row for turn in one.turns if turn.routes is not None for row in turn.routes], np.int16
+            )
+        return Response(id, tokens, logprobs, kept, bool(state and state.truncated), finished, state, routes)

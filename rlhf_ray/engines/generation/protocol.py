@@ -46,6 +46,7 @@ class SampledToken(NamedTuple):
     logprob: float
     kept: int  # as in Response; 0 when top-k and top-p are off
     finish: FinishReason
+    route: np.ndarray | None = None  # a row of a Response's routes
 
 
 class GenerationEngine(Protocol):
@@ -123,4 +124,7 @@ class EngineSession:
             np.array([token.kept for token in tokens], np.int32) if request.sampling.truncates else None,
             truncated=full and not stopped,
             finished=full or stopped,
+            routes=np.array([token.route for token in tokens], np.int16)
+            if request.sampling.records_routes
+            else None,
         )

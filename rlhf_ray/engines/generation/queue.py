@@ -89,10 +89,11 @@ class ReplicaShare:
         withdraw: Callable[[], list[Response]],
         agree: Callable[[Callable[[], Any]], Any] = lambda ask: ask(),
         leads: bool = True,
+        idle: Callable[[], None] | None = None,
     ) -> Iterator[Response]:
         """`turn` and `withdraw` are a session's. Only the rank that `leads` yields. `agree` is a relay's."""
         if self._round.episodes:
-            loop = EpisodeLoop(self._round.episodes, turn, withdraw, agree, leads)
+            loop = EpisodeLoop(self._round.episodes, turn, withdraw, agree, leads, idle)
             turn, withdraw = loop.turn, loop.withdraw
         new, holding, asks = self.first, 0, bool(self._queued or (self._round.leave and self.first))
         while True:

@@ -20,7 +20,7 @@ class ReplicaRelay:
     def __init__(self, mesh: Mesh) -> None:
         layout, self._mesh = mesh.layout, mesh
         self._ranks = [
-            layout.rank(mesh.dp.rank, tp, pp) for pp in range(layout.pp) for tp in range(layout.tp)
+            layout.rank(mesh.replica, tp, pp) for pp in range(layout.pp) for tp in range(layout.tp)
         ]
         self._sent: deque[list[Any]] = deque()
 

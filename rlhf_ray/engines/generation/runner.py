@@ -11,15 +11,16 @@ from torch.nn import functional
 from planner.engines.builtin import CHUNK_LOGITS, WORTH_PACKING
 from planner.geometry.shards import even_split, stage_layers
 
-from ...models.decoder import ForwardOptions
+from ...models.block import ForwardOptions
 from ...models.devices import upload
 from ...models.matmul import float32_linear, set_packing
 from ..messages import SamplingParams
 from ..pipeline import PipelineChannel
 from ..replica import Replica
 from ..sampling import sample_tokens, softcapped
-from .batches import DecodeBatch, MixedBatch, PrefillBatch, decode_inputs
+from .batches import DecodeBatch, MixedBatch, PrefillBatch, RecurrentStates, decode_inputs
 from .cuda_graphs import graphs_for
+from .lockstep import ExpertLockstep
 from .samples import SampleState
 from .scheduler import ScheduledBatch
 
@@ -31,40 +32,55 @@ class ModelRunner:
     """
 
     def __init__(
-        self, replica: Replica, blocks: int, max_tokens: int, sampling: SamplingParams | None
+        self, replica: Replica, blocks: int, seats: int, max_tokens: int, sampling: SamplingParams | None
     ) -> None:
         self.replica, self.mesh, self.sampling = replica, replica.mesh, sampling
         self._graphs = graphs_for(replica, max_tokens)
         self._cache = self._graphs.cache
         self._cache.allocate(blocks + 1)
         set_packing(replica.parameters.values(), sampling is None or sampling.max_new_tokens >= WORTH_PACKING)
-        self._pipe = PipelineChannel(self.mesh, depth=2 * self.mesh.pp.size)
-        self._first_layer = stage_layers(replica.spec.shape, self.mesh.pp.size, self.mesh.pp.rank).start
+        self._pipe = PipelineChannel(self.mesh, depth=3 * self.mesh.pp.size)
+        self._states, self._lockstep = RecurrentStates(seats), ExpertLockstep(replica)
+        shape, records = replica.spec.shape, sampling is not None and sampling.records_routes
+        first = stage_layers(shape, self.mesh.pp.size, self.mesh.pp.rank).start
+        self._route_width = records * shape.active_experts * len(shape.expert_layers)
+        self._routes_before = records * shape.active_experts * sum(n < first for n in shape.expert_layers)
 
     def launch(self, work: ScheduledBatch, table: np.ndarray) -> Tensor | None:
         """Starts a pass, and waits for nothing on a GPU. The last stage gets the draws, for `collect`."""
         mesh, samples = self.mesh, work.samples
+        options = ForwardOptions(recorded=[] if self._route_width else None)
+        self._lockstep.begin_pass()
         if work.prefill or work.joining:
             batch: PrefillBatch | MixedBatch
             flash = self.replica.flash
             if work.prefill:
-                batch = PrefillBatch(self._cache, self._first_layer, samples, flash)
+                batch = PrefillBatch(self._cache, samples, flash, self._states)
             else:
                 decoding, joining = samples[: -work.joining], samples[-work.joining :]
-                batch = MixedBatch(self._cache, self._first_layer, decoding, joining, table, flash)
-            output, _ = self.replica.model(
-                batch, self._receive(len(batch.tokens)), _features, ForwardOptions()
-            )
+                batch = MixedBatch(self._cache, decoding, joining, table, flash)
+            output, _ = self.replica.model(batch, self._receive(len(batch.tokens)), _features, options)
         else:
             inputs, hidden = upload(decode_inputs(samples, table), mesh.device), self._receive(len(samples))
-            output = self._graphs.run(partial(self._decode, static=True), self.sampling, inputs, hidden)
+            step, output = partial(self._decode, options=options), None
+            if not self._route_width:
+                output = self._graphs.run(partial(step, static=True), self.sampling, inputs, hidden)
             if output is None:
-                output = self._decode(inputs, hidden, static=False)
+                output = step(inputs, hidden, static=False)
+        routes = options.recorded or []
+        if self._routes_before:
+            routes.insert(
+                0, self._pipe.receive((len(samples), self._routes_before), torch.long, mesh.pp.rank - 1)
+            )
         if not mesh.last:
             self._pipe.send(output, mesh.pp.rank + 1)
+            if routes:
+                self._pipe.send(torch.cat(routes, 1), mesh.pp.rank + 1)
             return None
         if work.prefill or work.joining or self.sampling is None:
             output = self._in_chunks(output, lambda logits, rows: draw_tokens(logits, samples[rows]))
+        if routes:
+            output = torch.cat([output, *routes], 1)
         if not mesh.first:
             self._pipe.send(output, 0)
         return output
@@ -73,7 +89,9 @@ class ModelRunner:
         """The one wait of a pass. Draws go from the last stage to the first, and on from there."""
         stages = self.mesh.pp
         if draws is None:
-            draws = self._pipe.receive((len(work.samples), 3), torch.float64, (stages.rank - 1) % stages.size)
+            draws = self._pipe.receive(
+                (len(work.samples), 3 + self._route_width), torch.float64, (stages.rank - 1) % stages.size
+            )
             if stages.rank < stages.size - 2:
                 self._pipe.send(draws, stages.rank + 1)
         return draws.tolist()
@@ -82,13 +100,14 @@ class ModelRunner:
         self._pipe.drain()
 
     def close(self) -> None:
-        self._cache.release()
+        self._graphs.release()
+        self._states.release()
         set_packing(self.replica.parameters.values(), False)
 
-    def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> Tensor:
+    def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool, options: ForwardOptions) -> Tensor:
         """Gives the draws if it can, and else the stage's output."""
-        batch, sampling = DecodeBatch(self._cache, self._first_layer, inputs, static), self.sampling
-        output = self.replica.model(batch, hidden, _features, ForwardOptions())[0]
+        batch, sampling = DecodeBatch(self._cache, inputs, static, self._states), self.sampling
+        output = self.replica.model(batch, hidden, _features, options)[0]
         if sampling is None or not self.mesh.last:
             return output
         return self._in_chunks(

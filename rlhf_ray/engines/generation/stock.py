@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.decoder import ForwardOptions
+from ...models.block import ForwardOptions
 from ...models.stock import quiet_transformers
 from ..replica import Replica
 from .protocol import GenerationRequest, SampledToken, check_request

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -25,27 +25,34 @@ SCATTERING_DEVICES = (
 
 
 class GradientBuffers:
-    """`own` is this rank's part, in the geometry of the optimizer's state: with `sharded`, cut over DP."""
+    """`own` is this rank's part, in the geometry of the optimizer's state: with `sharded`, cut over the copies."""
 
     def __init__(self, replica: Replica, sharded: bool) -> None:
         self.replica, self.sharded = replica, sharded
         mesh, shape = replica.mesh, replica.spec.shape
-        self._scatter = sharded and not replica.sharded  # ZeRO 1; under ZeRO 3, FSDP reduces over DP
+        self._scatter = sharded and not replica.sharded  # ZeRO 1; under ZeRO 3, FSDP reduces
         # In about the order in which the backward pass finishes them.
         trained = [name for name in shards.logical_tensors(shape) if name in replica.parameters][::-1]
         self._parameters = {
             name: replica.parameters[name] for name in trained if shards.is_trained(shape, name)
         }
         dims = {name: local_tensor(parameter).shape for name, parameter in self._parameters.items()}
-        multiple = mesh.dp.size if self._scatter else 1
-        sizes = {name: (size[0] + -size[0] % multiple) * math.prod(size[1:]) for name, size in dims.items()}
+        groups = {name: replica.copies_of(name) for name in dims}
+        sizes = {
+            name: (size[0] + -size[0] % (groups[name].size if self._scatter else 1)) * math.prod(size[1:])
+            for name, size in dims.items()
+        }
         self.flat = torch.empty(sum(sizes.values()), device=mesh.device)  # each update zeroes it
         self._padded = dict(zip(sizes, self.flat.split(list(sizes.values())), strict=True))
         self._sums = {name: self._padded[name][: size.numel()].view(size) for name, size in dims.items()}
-        self._buckets = _buckets(sizes)
+        runs = groupby(sizes, groups.__getitem__)
+        self._buckets = [
+            bucket for _, run in runs for bucket in _buckets({name: sizes[name] for name in run})
+        ]
         self._spans = self.flat.split([sum(sizes[name] for name in bucket) for bucket in self._buckets])
         own = {
-            name: own_rows(replica, total) if self._scatter else total for name, total in self._sums.items()
+            name: own_rows(replica, name, total) if self._scatter else total
+            for name, total in self._sums.items()
         }
         self.own = {name: tensor for name, tensor in own.items() if tensor.numel()}
         self._pieces = shards.rank_pieces(shape, mesh.layout, mesh.rank, sharded=sharded, trained_only=True)
@@ -55,7 +62,7 @@ class GradientBuffers:
 
     @contextmanager
     def collecting(self, earlier: float = 0.0, reduce: bool = True) -> Iterator[None]:
-        """Adds the backward passes inside it to `earlier` times the sums, and then sums over DP."""
+        """Adds the backward passes inside it to `earlier` times the sums, and then sums over the copies."""
         if not earlier:
             self.flat.zero_()
         elif earlier != 1:
@@ -97,11 +104,13 @@ class GradientBuffers:
             start, stop = piece.box[0]
             if piece.tensor in self._shared:
                 stop = max(start, min(stop, self._shared[piece.tensor][0]))
-            if not (tied and mesh.last and piece.tensor == "embedding"):
+            counts = self.sharded or self.replica.copies_of(piece.tensor).rank == 0
+            if counts and not (tied and mesh.last and piece.tensor == "embedding"):
                 squares.append(_square(piece_view(self.own, piece)[: stop - start]))
         for names in _buckets({name: math.prod(dims) for name, (_, dims) in self._shared.items()}):
-            squares += self._sum_shared(names)
-        if squares and (self.sharded or mesh.dp.rank == 0):
+            shared = self._sum_shared(names)
+            squares += shared if self.sharded or mesh.copies.rank == 0 else []
+        if squares:
             return torch.stack(squares).sum()
         return self.flat.new_zeros((), dtype=torch.float64)
 
@@ -115,16 +124,16 @@ class GradientBuffers:
 
     def _launch(self) -> None:
         """Strictly in order, so that a rank without a backward pass issues the same collectives."""
-        dp = self.replica.mesh.dp
-        if dp.size == 1 or self.replica.sharded or self._ready is None:
+        if self.replica.sharded or self._ready is None:
             return
         while self._launched < len(self._buckets) and self._ready.issuperset(self._buckets[self._launched]):
-            if self._scatter and self.flat.device.type in SCATTERING_DEVICES:
+            dp = self.replica.copies_of(self._buckets[self._launched][0])
+            if dp.size > 1 and self._scatter and self.flat.device.type in SCATTERING_DEVICES:
                 for name in self._buckets[self._launched]:
                     whole = self._padded[name]
                     mine = whole.view(dp.size, -1)[dp.rank]
                     self._pending.append(reduce_scatter_into(mine, whole, group=dp.handle, async_op=True))
-            else:
+            elif dp.size > 1:
                 self._pending.append(
                     dist.all_reduce(self._spans[self._launched], group=dp.handle, async_op=True)
                 )
@@ -159,9 +168,10 @@ class GradientBuffers:
         return [_square(total) for total in totals.values()] if group.rank == 0 else []
 
 
-def own_rows(replica: Replica, tensor: Tensor) -> Tensor:
-    """This DP rank's rows of a local tensor."""
-    rows = shards.fsdp_chunk(len(tensor), replica.mesh.dp.size, replica.mesh.dp.rank)
+def own_rows(replica: Replica, name: str, tensor: Tensor) -> Tensor:
+    """This copy's rows of a local tensor."""
+    copies = replica.copies_of(name)
+    rows = shards.fsdp_chunk(len(tensor), copies.size, copies.rank)
     return tensor[rows.start : rows.stop]
 
 
@@ -175,7 +185,7 @@ def _shared_rows(replica: Replica) -> dict[str, tuple[int, tuple[int, ...]]]:
     logical, found = shards.logical_tensors(shape), {}
     for name, held in boxes.items():
         starts = [b[0][0] for a, b in pairwise(sorted(held)) if a[1:] == b[1:] and b[0][0] < a[0][1]]
-        if starts:
+        if starts and not replica.spreads(name):
             found[name] = (min(starts), (logical[name][0] - min(starts), *logical[name][1:]))
     return found
 

@@ -15,11 +15,12 @@ from torch.optim.adam import adam
 from planner.geometry import shards
 from planner.geometry.layout import Placement
 
-from ...models.decoder import ForwardOptions
+from ...models.block import ForwardOptions
 from ...models.loading import load_pieces
 from ..allocator import sparing_memory
+from ..dealing import count_units
 from ..messages import AdamWConfig, Objective, TokenBatch
-from ..microbatch import MicroBatch, MicroBatches, group_numbers
+from ..microbatch import MicroBatch, MicroBatches
 from ..offload import CpuOffloader
 from ..pipeline import PipelineChannel, one_forward_one_backward
 from ..replica import Replica
@@ -33,7 +34,7 @@ class Trainer:
 
     def __init__(self, replica: Replica, adamw: AdamWConfig, placement: Placement) -> None:
         mesh, spec = replica.mesh, replica.spec
-        sharded = placement.zero >= 1 and mesh.dp.size > 1
+        sharded = placement.zero >= 1 and mesh.copies.size > 1
         if replica.sharded != (sharded and placement.zero == 3):
             raise ValueError("A replica must be sharded exactly when its trainer has zero 3.")
         replica.onload()
@@ -85,13 +86,14 @@ class Trainer:
         if not self._gathers:
             return
         for name, tensor in self.replica.weights().items():
-            if shards.is_trained(self.replica.spec.shape, name):
-                mine = own_rows(self.replica, tensor)
+            copies = self.replica.copies_of(name)
+            if copies.size > 1 and shards.is_trained(self.replica.spec.shape, name):
+                mine = own_rows(self.replica, name, tensor)
                 padded = tensor.new_empty(
-                    -(-len(tensor) // mesh.dp.size), *tensor.shape[1:], device=mesh.device
+                    -(-len(tensor) // copies.size), *tensor.shape[1:], device=mesh.device
                 )
                 padded[: len(mine)] = mine
-                tensor.copy_(mesh.dp.gather(padded)[: len(tensor)])
+                tensor.copy_(copies.gather(padded)[: len(tensor)])
 
     def accumulate(self, sequences: TokenBatch, objective: Objective, replicas: Sequence[int]) -> None:
         """Computes a part of the next update's mini-batch ahead of it, on these DP replicas alone.
@@ -99,24 +101,26 @@ class Trainer:
         That update gets the whole mini-batch, in which these sequences are not `needed`.
         """
         if self.replica.spec.balance_coef or (
-            self.replica.sharded and len(replicas) < self.replica.mesh.dp.size
+            self.placement.lockstep and len(replicas) < self.replica.mesh.layout.dp
         ):
             raise ValueError(
-                "Accumulating needs all replicas under ZeRO 3, and takes no load-balancing loss."
+                "Accumulating needs all replicas under ZeRO 3 or shared experts, and takes no load-balancing loss."
             )
         self.replica.onload()
         self._scratch.come_back()
-        units = self._accumulated[0] if self._accumulated else max(1, _count_units(sequences, objective))
+        units = self._accumulated[0] if self._accumulated else max(1, count_units(sequences, objective.unit))
         self._accumulated = units, self._collect(sequences, objective, units, replicas)
 
     def update(self, sequences: TokenBatch, objective: Objective, lr: float) -> dict[str, float]:
-        """Every rank gets the whole mini-batch, and gives the same metrics.
+        """Every rank gets the whole mini-batch or its replica's share, and gives the same metrics.
 
         The objective's own metrics are over the sequences that ran, and absent if none did.
         """
         self.replica.onload()
         self.onload()
-        sums_by_metric = self._collect(sequences, objective, max(1, _count_units(sequences, objective)), None)
+        sums_by_metric = self._collect(
+            sequences, objective, max(1, count_units(sequences, objective.unit)), None
+        )
         self._accumulated = None
         # The update's one wait for the device.
         square, *totals = torch.stack(
@@ -175,15 +179,16 @@ class Trainer:
 
         def forward(batch: MicroBatch) -> tuple[Tensor | None, Tensor, Tensor | None]:
             hidden, output, balance = batch.forward(pipe, options)
-            counted = mesh.tp.rank == 0 and not batch.filler
+            counted, layers = mesh.tp.rank == 0 and not batch.filler, len(spec.shape.expert_layers)
+            reports = mesh.reports and not batch.filler
             if mesh.last:
-                output = _loss(batch, output, objective, units, sums_by_metric if counted else None)
-            if balance is not None and counted:
-                sums_by_metric["balance_loss"][0] += balance.detach() / spec.shape.layers
-                sums_by_metric["balance_loss"][1] += len(batch.indices) * mesh.last
+                output = _loss(batch, output, objective, units, sums_by_metric if reports else None)
+            if options.balance and counted:
+                sums_by_metric["balance_loss"][0] += 0 if balance is None else balance.detach() / layers
+                sums_by_metric["balance_loss"][1] += len(batch.indices) * reports
             if balance is None or not spec.balance_coef:
                 return hidden, output, None
-            share = spec.balance_coef / (len(sequences) * spec.shape.layers * mesh.tp.size)
+            share = spec.balance_coef / (count_units(sequences, "sample") * layers * mesh.tp.size)
             return hidden, output, balance * (0.0 if batch.filler else share)
 
         def backward(hidden: Tensor | None, output: Tensor, balance: Tensor | None) -> None:
@@ -233,15 +238,9 @@ class Trainer:
     def _own_weights(self) -> dict[str, Tensor]:
         weights = self.replica.weights()
         return {
-            name: own_rows(self.replica, weights[name]) if self._gathers else weights[name]
+            name: own_rows(self.replica, name, weights[name]) if self._gathers else weights[name]
             for name in self._gradients.own
         }
-
-
-def _count_units(sequences: TokenBatch, objective: Objective) -> int:
-    if objective.unit == "token":
-        return sum(int(np.count_nonzero(mask)) for mask in sequences.mask)
-    return len(sequences) if objective.unit == "sample" else int(group_numbers(sequences).max(initial=0))
 
 
 def _loss(

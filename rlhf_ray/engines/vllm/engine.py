@@ -1,14 +1,20 @@
 """One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
 
 import hashlib
+import json
 import math
 import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
+from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token, tokens_per_state
 from planner.engines.vllm import MAX_COUNTED_TOP_K
+from planner.geometry.layout import Layout
+from planner.geometry.rank_sizes import rank_sizes
+from planner.shapes.model import text_config
 
 from ...models.files import weight_files
 from ...models.spec import ModelSpec
@@ -71,7 +77,8 @@ class VllmEngine:
         torch.set_num_threads(threads)
         self._settings, self.max_tokens = settings, settings.max_tokens
         self._running: dict[int, tuple[GenerationRequest, list[int]]] = {}  # with the tokens so far
-        self._llm = LLM(**_arguments(settings, bool(gpus)))
+        self._folder = tempfile.TemporaryDirectory()
+        self._llm = LLM(_model_folder(settings, self._folder.name), **_arguments(settings, bool(gpus)))
         self._llm.collective_rpc("attach", args=(addresses, settings.vocab))
         self._awake: Literal["all", "weights", "none"] = "all"
         self._has_weights = not settings.replaced
@@ -151,6 +158,16 @@ class VllmEngine:
             self._llm.llm_engine.abort_request([str(id)])
 
 
+def _model_folder(settings: VllmSettings, scratch: str) -> str:
+    from .model_view import language_config
+
+    spec = settings.spec
+    if not settings.replaced:
+        return str(weight_files(spec.path, spec.commit)[0].parent)
+    Path(scratch, "config.json").write_text(json.dumps(language_config(spec)), encoding="utf-8")
+    return scratch
+
+
 def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
     spec = settings.spec
     block = BLOCK_TOKENS if gpu else CPU_BLOCK_TOKENS
@@ -159,12 +176,18 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
     # The CPU build fails on a seeded request whose prompt it has cut into chunks.
     budget = settings.micro_batch_tokens if gpu else max(settings.micro_batch_tokens, settings.max_tokens)
     # YaRN stretches a model beyond the positions that its config states, and vLLM goes by those.
-    stretched = spec.shape.max_positions > spec.config.get(
+    stretched = spec.shape.max_positions > text_config(spec.config).get(
         "max_position_embeddings", spec.shape.max_positions
     )
+    overrides: dict[str, Any] = {"max_position_embeddings": spec.shape.max_positions} if stretched else {}
+    sequences = settings.max_sequences
+    if spec.shape.recurrent:
+        sequences = min(sequences, blocks * block // tokens_per_state(settings.max_tokens))
+        # vLLM grows its blocks until one holds a state, and each sample then fills a part of one.
+        blocks += 2 * -(-settings.max_tokens // block)
     return {
-        "hf_overrides": {"max_position_embeddings": spec.shape.max_positions} if stretched else {},
-        "model": str(weight_files(spec.path, spec.commit)[0].parent),
+        "hf_overrides": overrides,
+        "language_model_only": "vision_config" in spec.config and not settings.replaced,
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",
         "dtype": settings.dtype,
@@ -176,12 +199,12 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         "logprobs_mode": "processed_logprobs",  # after temperature and masks
         "max_logprobs": MAX_COUNTED_TOP_K,
         "max_model_len": settings.max_tokens,
-        "max_num_seqs": settings.max_sequences,
+        "max_num_seqs": sequences,
         "max_num_batched_tokens": max(budget, settings.max_sequences),
         "enable_chunked_prefill": gpu,
-        "enable_prefix_caching": True,
+        "enable_prefix_caching": not spec.shape.recurrent,
         "block_size": block,
-        "kv_cache_memory_bytes": blocks * block * _cache_bytes(settings),
+        "kv_cache_memory_bytes": int(blocks * block * _cache_bytes(settings)),
         "kv_cache_dtype": "fp8" if settings.fp8_cache else "auto",
         "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only what must be free at the start
         "enable_sleep_mode": gpu,
@@ -190,10 +213,10 @@ def _arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
     }
 
 
-def _cache_bytes(settings: VllmSettings) -> int:
+def _cache_bytes(settings: VllmSettings) -> float:
     """For one token on one rank."""
     shape, size = settings.spec.shape, 1 if settings.fp8_cache else 4 if settings.dtype == "float32" else 2
-    return kv_bytes_per_token(shape.layers, max(1, shape.kv_heads // settings.tp) * shape.head_dim, size)
+    return kv_bytes_per_token(rank_sizes(shape, Layout(tp=settings.tp)).stages[0], size, settings.max_tokens)
 
 
 def _parameters(request: GenerationRequest, key: int, drawn: int, limit: int) -> Any:

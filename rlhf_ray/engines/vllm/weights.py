@@ -22,7 +22,9 @@ from planner.geometry import shards
 from planner.shapes.model import Dims
 
 from ...models.export import checkpoint_tensors, merge_adapters
+from ...models.loading import correction_names, router_corrections
 from ...models.spec import ModelSpec
+from .model_view import vllm_tensors
 
 _DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`
 
@@ -76,8 +78,19 @@ class WeightReceiver:
         has_head = any(
             name.endswith("lm_head") for name, _ in self.get_model().named_modules(remove_duplicate=False)
         )
+        sinks = []  # vLLM copies these past the loaders that a reload records, so they go in after it
+
+        def others() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in receive_tensors(self._sender, self.device, has_head):
+                if name.endswith(".sinks"):
+                    sinks.append((name, tensor))
+                else:
+                    yield name, tensor
+
         try:
-            self.reload_weights(weights_iterator=receive_tensors(self._sender, self.device, has_head))
+            self.reload_weights(weights_iterator=others())
+            if sinks:
+                self.get_model().load_weights(sinks)
         except BaseException:
             self._sender.close()  # or the sender would wait for a reply
             raise
@@ -92,6 +105,10 @@ def receive_tensors(
     spec, contents = connection.recv()
     buffer = _open(connection, device)
     embedding = _tied_embedding(spec) if has_head else None
+    names = correction_names(spec)
+    yield from (
+        (names[layer], tensor.to(device)) for layer, tensor in router_corrections(spec, names).items()
+    )
     for bucket in contents:
         connection.recv_bytes()
         # vLLM keeps what it is given until a layer is complete, so it must never see the buffer itself.
@@ -99,7 +116,8 @@ def receive_tensors(
         _synchronize(device)
         connection.send_bytes(b"empty")
         for name, tensor in merge_adapters(spec, tensors):
-            yield from checkpoint_tensors(spec, name, tensor)
+            for stored in checkpoint_tensors(spec, name, tensor):
+                yield from vllm_tensors(spec, *stored)
             if name == embedding:  # vLLM may hold a repacked copy of a tied head
                 yield "lm_head.weight", tensor
 

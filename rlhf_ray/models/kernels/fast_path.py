@@ -18,8 +18,9 @@ class FastPath:
     `verdicts` says by device whether it runs. The meta device stands for a GPU on which all of them work.
     """
 
-    def __init__(self, name: str, check: KernelCheck) -> None:
-        self.name, self.check = name, check
+    def __init__(self, name: str, check: KernelCheck, fallback: str | None = None) -> None:
+        """One that the planner does not know says itself what happens without it."""
+        self.name, self.check, self._fallback = name, check, fallback or FAST_PATHS[name]
         self.verdicts = {torch.device("cpu"): False, torch.device("meta"): True}
 
     def usable(self, device: torch.device) -> bool:
@@ -42,7 +43,7 @@ class FastPath:
             "%s does not work on %s, so %s. %s: %s",
             self.name,
             device,
-            FAST_PATHS[self.name],
+            self._fallback,
             type(error).__name__,
             reason,
         )

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from planner.engines.builtin import GATHERED_TOKENS
 from planner.engines.paging import BLOCK_TOKENS
 
-from ..attention import masked_attention
+from ..attention import masked_attention, softmax_beside
 from ..devices import upload
 from ..forward_constants import AttentionConfig
 from .compiling import MetaLaunches
@@ -30,18 +31,27 @@ class KVCache:
     """`data` is [layers, keys and values, KV heads, slots, width]. Block b is the slots from b * BLOCK_TOKENS on.
 
     It has memory only between `allocate` and `release`. Nothing reads a slot before it has been written.
+    A `latent` is key and value in one. Without `kernel`, the Triton kernels may not read it.
     """
 
     def __init__(
-        self, layers: int, kv_heads: int, width: int, dtype: torch.dtype, device: torch.device
+        self,
+        layers: int,
+        kv_heads: int,
+        width: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        latent: bool = False,
+        kernel: bool = True,
     ) -> None:
-        self.data = torch.empty(layers, 2, kv_heads, 0, width, dtype=dtype, device=device)
+        self.kernel = kernel
+        self.data = torch.empty(layers, 2 - latent, kv_heads, 0, width, dtype=dtype, device=device)
         self.pool = torch.zeros(2, dtype=torch.long, device=device)  # where the Triton kernels find `data`
 
     def allocate(self, blocks: int) -> None:
-        layers, _, kv_heads, _, width = self.data.shape
-        self.data = self.data.new_empty(layers, 2, kv_heads, 0, width)  # the old memory goes first
-        self.data = self.data.new_empty(layers, 2, kv_heads, blocks * BLOCK_TOKENS, width)
+        layers, sides, kv_heads, _, width = self.data.shape
+        self.data = self.data.new_empty(layers, sides, kv_heads, 0, width)  # the old memory goes first
+        self.data = self.data.new_empty(layers, sides, kv_heads, blocks * BLOCK_TOKENS, width)
         where = torch.tensor([self.data.data_ptr(), blocks * BLOCK_TOKENS])
         self.pool.copy_(upload(where, self.pool.device))
 
@@ -50,7 +60,7 @@ class KVCache:
 
     def write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """k and v are [slots, KV heads, width]."""
-        for stored, new in zip(self.data[layer], (k, v), strict=True):
+        for stored, new in zip(self.data[layer], (k, v), strict=False):
             stored.index_copy_(1, slots, new.transpose(0, 1))
 
 
@@ -59,7 +69,7 @@ DecodeAttention = Callable[[int, Tensor, Tensor, Tensor, AttentionConfig], Tenso
 
 def decode_attention(cache: KVCache, tables: Tensor, positions: Tensor) -> DecodeAttention:
     """The fastest way that works on the cache's device."""
-    if PAGED_ATTENTION.usable(tables.device):
+    if cache.kernel and PAGED_ATTENTION.usable(tables.device):
         return TritonDecoding(cache, tables, positions)
     sparse = cache.data.is_cpu and cache.data.dtype == torch.float32
     return (SparseDecoding if sparse else GatheredDecoding)(cache, tables, positions)
@@ -116,10 +126,14 @@ class GatheredDecoding:
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         self.cache.write(layer, self.newest, k, v)
-        keys, values = (stored[:, self.slots].transpose(0, 1) for stored in self.cache.data[layer])
         bias = torch.where(self.seen(how.window), 0.0, -torch.inf).to(q.dtype)[:, None, None]
         grouped = q.unflatten(1, (k.shape[1], -1))  # a KV head's query heads act as its queries
-        return masked_attention(grouped, keys, values, bias, how).flatten(1, 2)
+        rows, outputs = max(1, GATHERED_TOKENS // self.slots.shape[1]), []
+        for queries, slots, added in zip(*(x.split(rows) for x in (grouped, self.slots, bias)), strict=True):
+            sides = [stored[:, slots].transpose(0, 1) for stored in self.cache.data[layer]]
+            outputs.append(masked_attention(queries, sides[0], sides[-1], added, how))
+            del sides
+        return torch.cat(outputs).flatten(1, 2)
 
 
 class SparseDecoding(GatheredDecoding):
@@ -134,18 +148,19 @@ class SparseDecoding(GatheredDecoding):
         if how.window not in self._patterns:
             self._patterns[how.window] = self._pattern(q.shape[1], how.window)
         pattern, cells = self._patterns[how.window]
-        keys, values = self.cache.data[layer].flatten(1, 2)
+        keys, values = (self.cache.data[layer, side].flatten(0, 1) for side in (0, -1))
         scores = torch.sparse.sampled_addmm(pattern, q.flatten(0, 1), keys.T, alpha=how.scale).values()
         if how.softcap:
             scores = scores.div_(how.softcap).tanh_().mul_(how.softcap)
         padded = scores.new_full((len(pattern), self.slots.shape[1]), -torch.inf)
         padded.view(-1).index_copy_(0, cells, scores)
+        weights = softmax_beside(padded.view(*q.shape[:2], 1, -1), how.sinks, q.shape[1])
         return functional.embedding_bag(
             pattern.col_indices(),
             values,
             pattern.crow_indices(),
             mode="sum",
-            per_sample_weights=padded.softmax(-1).view(-1).index_select(0, cells),
+            per_sample_weights=weights.view(-1).index_select(0, cells),
             include_last_offset=True,
         ).view(q.shape)
 

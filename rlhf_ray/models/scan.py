@@ -1,0 +1,164 @@
+"""The recurrence of Mamba-2 and of the gated delta rule, and the convolution before it.
+
+A head's state S [key, value] decays, and then gains k v'. With a `beta`, v is first replaced by beta (v - S' k).
+The output is S' q. Every sequence starts from zero, so none sees another of its pack.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .attention import RepeatRows
+from .devices import upload
+from .kernels.fast_path import FastPath
+
+CHUNK_TOKENS = 64
+
+
+class ScanInputs(NamedTuple):
+    q: Tensor  # [tokens, heads, key]
+    k: Tensor
+    v: Tensor  # [tokens, heads, value]
+    decay: Tensor  # float32 [tokens, heads], as a logarithm
+    beta: Tensor | None  # float32 [tokens, heads]
+
+
+def scan_step(state: Tensor, inputs: ScanInputs) -> Tensor:
+    """One token for each float32 state [rows, heads, key, value], which is changed in place."""
+    q, k, v = (x.float()[:, :, None] for x in inputs[:3])
+    state.mul_(inputs.decay.exp()[..., None, None])
+    if inputs.beta is not None:
+        v = (v - k @ state) * inputs.beta[..., None, None]
+    return (q @ state.addcmul_(k.mT, v))[:, :, 0].to(inputs.v.dtype)
+
+
+class SequenceScan:
+    """Over a pack, where `places[s]` are the rows of sequence s. A shared prefix is scanned for each that has it."""
+
+    def __init__(self, places: Sequence[np.ndarray], tokens: int, device: torch.device) -> None:
+        self._places, self._tokens, self._device = places, tokens, device
+        self._earlier: dict[int, Tensor] = {}
+
+    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Float32, from x [tokens, channels] and a weight [kernel, channels] whose last row is for the token itself."""
+        padded, y = functional.pad(x, (0, 0, 0, 1)), x * weight[-1].float()
+        for distance in range(1, len(weight)):
+            y = y + padded.index_select(0, self._rows_before(distance)) * weight[-1 - distance].float()
+        return y
+
+    def tails(self, x: Tensor, count: int) -> Tensor:
+        """[sequences, count, channels]: the last rows of each, which the next token's convolution reads."""
+        rows = np.stack(
+            [np.append([self._tokens] * count, places[-count:])[-count:] for places in self._places]
+        )
+        return functional.pad(x, (0, 0, 0, 1))[upload(rows, self._device)]
+
+    def __call__(self, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+        """The outputs, in the shape of v, and each sequence's last state."""
+        fused = inputs.v.dtype != torch.float32 and RECURRENT_KERNELS.usable(self._device)
+        return self.fused(inputs) if fused else self.chunked(inputs)
+
+    def fused(self, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+        """Through flash-linear-attention's kernels."""
+        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+        from fla.ops.simple_gla import chunk_simple_gla
+
+        rows, back, starts = self._end_to_end
+        q, k, v, g, *beta = (RepeatRows.apply(x, rows)[None] for x in inputs if x is not None)
+        options = {"g": g, "scale": 1.0, "output_final_state": True, "cu_seqlens": starts}
+        if beta:
+            output, states = chunk_gated_delta_rule(q, k, v, beta=beta[0].to(v.dtype), **options)
+        else:
+            output, states = chunk_simple_gla(q, k, v, **options)
+        return output[0].index_select(0, back), states
+
+    def chunked(self, inputs: ScanInputs) -> tuple[Tensor, Tensor]:
+        """Products inside all chunks at once, and then the state from chunk to chunk (Yang et al., 2024)."""
+        rows, back, counts = self._in_chunks
+
+        def laid_out(x: Tensor) -> Tensor:
+            """[chunks, heads, tokens, width]. The zeros after a sequence leave its state as it is."""
+            padded = functional.pad(x.float().view(*x.shape[:2], -1), (0, 0, 0, 0, 0, 1))
+            return padded.index_select(0, rows).unflatten(0, (-1, CHUNK_TOKENS)).transpose(1, 2)
+
+        q, k, v, decay = map(laid_out, inputs[:4])
+        decay = decay.cumsum(2)
+        later = torch.ones(CHUNK_TOKENS, CHUNK_TOKENS, dtype=torch.bool, device=self._device).triu(1)
+        between = (decay - decay.mT).masked_fill(later, -torch.inf).exp()
+        erased = torch.zeros_like(k[:, :, :0])
+        if inputs.beta is not None:
+            beta = laid_out(inputs.beta)
+            solved = torch.linalg.solve_triangular(
+                (beta * k @ k.mT * between).tril(-1),
+                beta * torch.cat([v, k * decay.exp()], -1),
+                upper=False,
+                unitriangular=True,
+            )
+            v, erased = solved.split([v.shape[-1], k.shape[-1]], -1)
+        total = decay[:, :, -1:]
+        parts = q * decay.exp(), q @ k.mT * between, (k * (total - decay).exp()).mT, v, erased, total.exp()
+        chunks, outputs, states = zip(*(part.unbind() for part in parts), strict=True), [], []
+        for count in counts:
+            state = k.new_zeros(k.shape[1], k.shape[3], v.shape[3])
+            for _ in range(count):
+                queries, scores, keys, values, erasing, kept = next(chunks)
+                values = values if inputs.beta is None else values - erasing @ state
+                outputs.append(queries @ state + scores @ values)
+                state = state * kept + keys @ values
+            states.append(state)
+        output = torch.stack(outputs).transpose(1, 2).flatten(0, 1).index_select(0, back)
+        return output.to(inputs.v.dtype), torch.stack(states)
+
+    def _rows_before(self, distance: int) -> Tensor:
+        """For each row, the one so far before it in its sequence; the row after the last where there is none."""
+        if distance not in self._earlier:
+            rows = np.full(self._tokens, self._tokens)
+            for places in self._places:
+                rows[places[distance:]] = places[:-distance]
+            self._earlier[distance] = upload(rows, self._device)
+        return self._earlier[distance]
+
+    @cached_property
+    def _end_to_end(self) -> tuple[Tensor, Tensor, Tensor]:
+        return *self._there_and_back(self._places), upload(
+            np.cumsum([0, *map(len, self._places)]), self._device
+        )
+
+    @cached_property
+    def _in_chunks(self) -> tuple[Tensor, Tensor, list[int]]:
+        padded = [
+            np.pad(one, (0, -len(one) % CHUNK_TOKENS), constant_values=self._tokens) for one in self._places
+        ]
+        return *self._there_and_back(padded), [len(one) // CHUNK_TOKENS for one in padded]
+
+    def _there_and_back(self, places: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        rows = np.concatenate(places)
+        return upload(rows, self._device), upload(
+            np.unique(rows, return_index=True)[1][: self._tokens], self._device
+        )
+
+
+def _check(device: torch.device) -> None:
+    """Outputs, last states and gradients of both rules, on two sequences that share a prefix."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (functional.normalize(torch.randn(90, 2, 64, generator=generator), dim=-1) for _ in range(3))
+    decay, beta = -torch.rand(90, 2, generator=generator) / 4, torch.rand(90, 2, generator=generator)
+    leaves = [
+        x.to(device, torch.bfloat16 if x.ndim == 3 else None).requires_grad_() for x in (q, k, v, decay, beta)
+    ]
+    scan = SequenceScan([np.arange(80), np.r_[:9, 80:90]], 90, device)
+    for wanted in (leaves, leaves[:4]):
+        results = []
+        for way in (scan.fused, scan.chunked):
+            output, states = way(ScanInputs._make([*wanted, None][:5]))
+            results.append([output, states, *torch.autograd.grad(output, wanted, leaves[2].detach())])
+        torch.testing.assert_close(*results, atol=0.02, rtol=0.05)
+
+
+RECURRENT_KERNELS = FastPath("flash-linear-attention", _check, "recurrent layers run on torch's own products")
+RECURRENT_KERNELS.verdicts[torch.device("meta")] = False  # its kernels need real memory
