@@ -134,6 +134,14 @@ _FAMILIES = {
     "gemma3": dict(
         _WINDOWED, num_key_value_heads=2, layer_types=["sliding_attention"] * 2 + ["full_attention"]
     ),
+    "granite": dict(
+        _GATED,
+        num_key_value_heads=2,
+        embedding_multiplier=3.0,
+        residual_multiplier=0.6,
+        attention_multiplier=0.2,
+        logits_scaling=2.0,
+    ),
     "phi3": dict(_GATED, num_key_value_heads=2),
 }
 _QWEN_VISION = {

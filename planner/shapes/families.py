@@ -293,6 +293,11 @@ FAMILIES = {
         (("model.", "backbone."),), base="backbone", loaded_base="model", native_type="nemotron_h", carries=True,
         unimplemented=("use_bias", "mlp_bias"), rotary=False, pad_learns=True,
     ),
+    "granite": ModelFamily(
+        "Granite", _LLAMA,
+        _defaults(32, 4096, 32, None, None, 11008, 32000, 2048,
+                  bias_switches={**_ATTENTION_BIAS, "mlp_bias": ("up", "down")}),
+    ),
     "phi3": ModelFamily(
         "Phi3", _LLAMA | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"},
         _defaults(32, 3072, 32, None, None, 8192, 32064, 4096, joint_qkv=True),

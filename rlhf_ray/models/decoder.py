@@ -80,7 +80,7 @@ class DecoderLayer(WeightBlock):
 
     def _update(self, y: Tensor, bias: str, norm: str) -> Tensor:
         """What a mixer or an FFN adds to the residual stream."""
-        y = self._biased(y, bias)
+        y = _scaled(self._biased(y, bias), self.numerics.residual_scale)
         return self.normed(y, norm) if self.shape.post_norms else y
 
     def _biased(self, x: Tensor, name: str) -> Tensor:
@@ -145,7 +145,7 @@ class PipelineStage(WeightBlock):
             return hidden, total
         hidden = run.spread(hidden)
         features = self.normed(hidden if batch.rows is None else hidden.index_select(0, batch.rows), "norm")
-        return read(features, self.head_weight), total
+        return read(_scaled(features, self.numerics.logit_scale), self.head_weight), total
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         """This rank's term of the sum: zeros for the tokens whose rows are elsewhere."""
@@ -161,7 +161,11 @@ class PipelineStage(WeightBlock):
             x = x.add(
                 functional.embedding(batch.positions, self.w["positions"]), alpha=int(self.tp.rank == 0)
             )
-        return x if self.embedding_scale == 1 else x * self.embedding_scale
+        return _scaled(x, self.embedding_scale)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
 
 
 def _mixer(spec: ModelSpec, index: int, first_layer: int) -> MixerFunction | None:

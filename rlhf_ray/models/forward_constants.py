@@ -46,6 +46,8 @@ class ForwardConstants:
     parallel_residual: bool
     routing: RoutingConfig
     embedding_scale: float
+    residual_scale: float  # of what a mixer or an FFN adds
+    logit_scale: float
     interleaved_rotary: bool  # in latent attention, neighbouring features rotate together
     clamped_swiglu: tuple[float, float] | None  # the slope of its sigmoid, and its limit
     step_limits: tuple[float, ...]  # of Mamba's time step
@@ -72,7 +74,7 @@ def forward_constants(config_dict: Mapping[str, Any], shape: ModelShape) -> Forw
     rope = declared.get("rope_parameters") or {}
     kinds = declared.get("layer_types") or ["full_attention"] * shape.layers
     scale = declared.get("query_pre_attn_scalar", shape.head_dim) ** -0.5
-    scale = scale if declared.get("scale_attn_weights", True) else 1.0
+    scale = declared.get("attention_multiplier", scale if declared.get("scale_attn_weights", True) else 1.0)
     width, mixer = shape.head_dim, shape.layer_specs[0].mixer
     if isinstance(mixer, LatentAttention):
         stretch = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(1, rope.get("factor") or 1))
@@ -97,7 +99,11 @@ def forward_constants(config_dict: Mapping[str, Any], shape: ModelShape) -> Forw
             declared.get("norm_topk_prob", True),
             *(declared.get(key) or 1 for key in ("routed_scaling_factor", "n_group", "topk_group")),
         ),
-        embedding_scale=shape.hidden**0.5 if family.scaled_embedding else 1.0,
+        embedding_scale=shape.hidden**0.5
+        if family.scaled_embedding
+        else declared.get("embedding_multiplier", 1.0),
+        residual_scale=declared.get("residual_multiplier", 1.0),
+        logit_scale=1.0 if shape.labels else 1 / declared.get("logits_scaling", 1.0),
         interleaved_rotary=bool(declared.get("rope_interleave")),
         clamped_swiglu=(declared.get("swiglu_alpha", 1.702), declared.get("swiglu_limit", 7.0))
         if shape.has_sinks

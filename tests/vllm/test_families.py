@@ -35,6 +35,7 @@ SHAPES = {
     "qwen2": EVEN | {"hidden_size": 128},  # vLLM takes its heads' size from this
     "qwen3_moe": EVEN | {"moe_intermediate_size": 32},
     "glm4_moe": EVEN | {"moe_intermediate_size": 32},
+    "granite": EVEN | {"hidden_size": 128},
     "phi3": EVEN | {"hidden_size": 128},
     "qwen3_5": EVEN
     | {
