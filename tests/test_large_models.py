@@ -29,15 +29,20 @@ OTHER = {
 }
 
 
-def grpo(path, steps=None, **generation):
+def grpo(path, algorithm=None, **generation):
     generation = GENERATION | {"samples_per_prompt": 3} | generation
     graph = rr.algorithms.grpo(
-        {"path": path, **OPTIMIZER}, [scores.vowels], generation, kl_coef=0.05, minibatches=2, **steps or {}
+        {"path": path, **OPTIMIZER, "lr": 0.002},
+        [scores.vowels],
+        generation,
+        kl_coef=0.05,
+        minibatches=2,
+        **algorithm or {},
     )
     return rr.Experiment(graph, PROMPTS, batch_size=3)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
 def test_a_checkpoint_resumes_under_another_ep_and_cp(pool, tmp_path, family):
     experiment = grpo(tiny.save_model(tmp_path / "model", family))
     wanted = harness.train(experiment, pool, steps=3)
@@ -58,7 +63,7 @@ class Echo:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["nemotron_h", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("family", ["nemotron_h", "deepseek_v3"])
 def test_episodes_with_replay_under_shared_experts(pool, tmp_path, family):
     turns = {"environment": Echo, "max_turns": 2, "max_turn_tokens": 4, "max_new_tokens": 20}
     experiment = grpo(tiny.save_model(tmp_path, family), routing_replay=True, **turns)

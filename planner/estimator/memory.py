@@ -151,7 +151,12 @@ def working_bytes(
         # The layer in use and the next are whole, as are the embedding and the head.
         ends = stage.weights - sum(share.weights * count for share, count in stage.mix)
         unit_bytes = machine.dtype_bytes + (engine.gradient_bytes if kind == "train" else 0)
-        items["gathered weights"] = (ends + min(2, stage.layers) * part.layer_weights) * unit_bytes
+        whole = [
+            share.weights - share.routed * (layout.expert_copies == 1)
+            for share, count in stage.mix
+            for _ in range(min(2, count))
+        ]
+        items["gathered weights"] = (ends + sum(sorted(whole)[-2:])) * unit_bytes
     if kind == "generate" and gathers_cache(machine, shape):
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
         widest = max(share.cached * machine.dtype_bytes + 12 * share.heads for share in part.layers)

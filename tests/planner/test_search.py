@@ -188,3 +188,11 @@ def test_headroom_is_kept_where_a_plan_can_keep_it():
     assert tight.fits and any("may run out of memory" in line for line in summary_lines(tight))
     with pytest.raises(PlanError, match="headroom is 7"):
         Cluster(headroom=7)
+
+
+def test_long_contexts_get_cp_and_gain_by_it():
+    flow = grpo(shape("Qwen/Qwen3-8B"), fixed_work(4, 130_048, 1024, samples=2))
+    cluster = Cluster(4, 8, "h100")
+    plan, plain = (make_plan(replace(flow, extra_axes=axes), cluster) for axes in (True, False))
+    assert plan.calls["actor_train"].layout.cp > 1 == plan.calls["actor_gen"].layout.cp
+    assert {at.layout.cp for at in plain.calls.values()} == {1} and plan.step_seconds < plain.step_seconds

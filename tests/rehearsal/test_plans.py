@@ -25,6 +25,7 @@ from rlhf_ray.models.kernels.paged_attention import KVCache
 from rlhf_ray.models.spec import ModelSpec
 from rlhf_ray.rehearsal.matching import find_mismatch
 from rlhf_ray.rehearsal.rank import play_rank, start_up
+from rlhf_ray.rehearsal.ranks import rehearse
 from rlhf_ray.rehearsal.script import RehearsalScript
 from rlhf_ray.worker.world import ProcessWorld
 
@@ -69,6 +70,29 @@ def test_the_examples_pass(job, overrides):
     traced = plan["rehearsal"]["peak_memory_gib"]
     assert plan["rehearsal"]["collectives_match"] is True
     assert traced == pytest.approx(plan["peak_memory_gib"], rel=0.1) and max(traced) < 0.95 * 79.2
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "layout", "zero"),
+    [
+        (
+            "deepseek-ai/DeepSeek-V3",
+            {"first_k_dense_replace": 1, "n_routed_experts": 32},
+            Layout(2, 2, cp=2, ep=4),
+            3,
+        ),
+        ("Qwen/Qwen3.5-35B-A3B", {"full_attention_interval": 2}, Layout(dp=4, cp=2, ep=8), 1),
+        ("openai/gpt-oss-20b", {}, Layout(4, 1, 2, ep=4), 0),
+    ],
+)
+def test_experts_and_contexts_match_and_fit_their_estimate(name, changes, layout, zero):
+    at = Placement(range(8), layout, zero, micro_batch_tokens=2048)
+    generation = Placement(range(8), Layout(dp=8, ep=8), micro_batch_tokens=2048)
+    placements = {"actor_gen": generation, "ref_inf": replace(at, zero=0), "actor_train": at}
+    played = script(spec(name, num_hidden_layers=2, **changes), placements, Cluster(1, 8, "h100"))
+    found = rehearse(played)
+    assert found.mismatch is None
+    assert found.peak_memory_gib == pytest.approx(played.plan.peak_memory_gib, rel=0.15)
 
 
 def test_a_plan_for_cpus_is_refused(tmp_path):

@@ -29,6 +29,12 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="ru
 
 PROMPT = list(range(30, 70))
 MULTI_HEAD = {"hidden_size": 64, "num_attention_heads": 2}
+DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 SHAPES = {
     "gpt2": MULTI_HEAD | {"n_inner": 96},
     "gpt_neox": MULTI_HEAD | {"intermediate_size": 96},
@@ -37,22 +43,7 @@ SHAPES = {
     "glm4_moe": EVEN | {"moe_intermediate_size": 32},
     "granite": EVEN | {"hidden_size": 128},
     "phi3": EVEN | {"hidden_size": 128},
-    "qwen3_5": EVEN
-    | {
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    },
-    "qwen3_next": EVEN
-    | {
-        "moe_intermediate_size": 32,
-        "shared_expert_intermediate_size": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-    },
+    "qwen3_next": EVEN | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32} | DELTA,
     "gpt_oss": EVEN | {"swiglu_limit": 7.0},  # vLLM knows no other
     "nemotron_h": EVEN
     | {
@@ -103,8 +94,8 @@ def respond(path, stock, dtype="float32"):
     return engine.turn(requests)
 
 
-# The CPU build has no kernel for latent attention of this size. The last two add no tensor that the others lack.
-LEFT_OUT = ("deepseek_v3", "glm4_moe_lite", "qwen3_5_moe", "gemma3_text")
+# The CPU build has no kernel for latent attention of this size, and imports Qwen3.5 only beside torchvision.
+LEFT_OUT = ("deepseek_v3", "glm4_moe_lite", "qwen3_5", "qwen3_5_moe")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +104,7 @@ LEFT_OUT = ("deepseek_v3", "glm4_moe_lite", "qwen3_5_moe", "gemma3_text")
 )
 def test_logprobs(process, tmp_path, family, stock):
     path = tiny.save_model(tmp_path, family, **SHAPES.get(family, EVEN))
-    coarse = family in ("qwen3_5", "qwen3_next")  # its delta-net kernel takes only bfloat16
+    coarse = family == "qwen3_next"  # its delta-net kernel takes only bfloat16
     responses = process.submit(respond, path, stock, "bfloat16" if coarse else "float32").result()
     reference = load(path)
     assert [len(response.tokens) for response in responses] == [12, 12]

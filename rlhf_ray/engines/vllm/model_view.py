@@ -1,4 +1,4 @@
-"""A model of a known family as vLLM gets it when all its weights come from us: unquantised, and without a vision tower."""
+"""A model as vLLM gets it when all its weights come from us: unquantised, and without a vision tower."""
 
 from collections.abc import Iterator
 from typing import Any
