@@ -146,3 +146,24 @@ def test_a_dense_model_takes_neither_ep_nor_replay(models):
         grpo(models.actor).plan(harness.CLUSTER, {"actor_train": ALL | {"dp": 4, "ep": 2}})
     with pytest.raises(rr.JobError, match="routing_replay needs a model with experts"):
         grpo(models.actor, routing_replay=True).setup.resolved.samplings  # noqa: B018
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "lora"), [("qwen3_5_moe", None), ("qwen3_next", {"rank": 2}), ("gemma3", None)]
+)
+def test_a_checkpoint_from_the_stock_path_resumes_in_its_family(pool, tmp_path, family, lora):
+    """The first release ran these families there."""
+    actor = {"path": tiny.save_model(tmp_path / "model", family), "lora": lora, **OPTIMIZER, "lr": 0.002}
+    rows = [{"text": row["prompt"] * 2} for row in PROMPTS]
+    stock, ours = (
+        rr.Experiment(rr.algorithms.sft(actor | {"stock": each}), rows, batch_size=2)
+        for each in (True, False)
+    )
+    with harness.start(stock, pool, {"actor_train": {"devices": "0-1", "dp": 2, "zero": 1}}) as run:
+        list(run.steps(2))
+        run.save(tmp_path / "checkpoint")
+        wanted = [step.metrics["loss"] for step in run.steps(2)]
+    with harness.start(ours, pool, {"actor_train": ALL | {"tp": 2, "pp": 2}}) as run:
+        run.restore(tmp_path / "checkpoint")
+        assert [step.metrics["loss"] for step in run.steps(2)] == pytest.approx(wanted, rel=1e-5)

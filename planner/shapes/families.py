@@ -304,7 +304,10 @@ FAMILIES = {
         stacks.phi, windows="all",
     ),
 }
-_QWEN_VISION: dict[str, Any] = {"base": "model.language_model", "renames": ()}
+_QWEN_VISION: dict[str, Any] = {
+    "base": "model.language_model",
+    "renames": tuple((f"model.{name}", f"model.language_model.{name}") for name in ("layers", "embed_tokens", "norm")),
+}
 FAMILIES |= {
     "kimi_k2": FAMILIES["deepseek_v3"],
     "qwen3_5": _with_vision("qwen3_5_text", "Qwen3_5", **_QWEN_VISION),

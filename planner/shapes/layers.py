@@ -222,7 +222,7 @@ class Experts:
             found |= {"latent_in": _uncut(outer, hidden), "latent_out": _uncut(hidden, outer)}
         if self.shared:
             found |= Mlp(self.shared, self.gated).tensors(hidden, "shared_")
-        return found | ({"shared_weight": TensorSpec((1, hidden))} if self.shared_weighted else {})
+        return found | ({"shared_weight": _uncut(1, hidden)} if self.shared_weighted else {})
 
 
 Mixer = Attention | LatentAttention | DeltaNet | Mamba

@@ -226,7 +226,8 @@ def _targets(shape: ModelShape, kind: str, targets: Sequence[str]) -> tuple[str,
     wanted: set[str] = set()
     for target in targets:
         modules = FAMILIES[kind].modules
-        names = [name for name in shape.projections if f".{modules[name]}".endswith(f".{target}")] or [target]
+        names = [name for name in shape.projections if f".{modules[name]}".endswith(f".{target}")]
+        names = names or list(_MODULES.get(target, (target,)))
         if not set(names) <= set(shape.projections):
             raise PlanError(
                 f"LoRA target {target!r} is not a projection of this model. "
@@ -245,6 +246,13 @@ _ALIASES = {
     "n_inner": "intermediate_size", "hidden_dim": "intermediate_size", "ffn_dim": "intermediate_size",
     "num_experts": "num_local_experts", "n_routed_experts": "num_local_experts",
     "n_positions": "max_position_embeddings",
+}
+# The usual names, which any family takes beside its own.
+_MODULES = {
+    "q_proj": ("q",), "k_proj": ("k",), "v_proj": ("v",), "o_proj": ("out",),
+    "gate_proj": ("gate",), "up_proj": ("up",), "down_proj": ("down",),
+    "c_attn": ("qkv",), "c_fc": ("up",), "c_proj": ("out", "down"),
+    "query_key_value": ("qkv",), "dense": ("out",), "dense_h_to_4h": ("up",), "dense_4h_to_h": ("down",),
 }
 # fmt: on
 _UNIMPLEMENTED = (

@@ -29,6 +29,7 @@ from .manifest import (
     VERSION,
     DamagedCheckpointError,
     ForkChanges,
+    holds_models,
     manifest_checksum,
     read_manifest,
     trained_tensors,
@@ -111,9 +112,7 @@ def restore_checkpoint(
     manifest, pool, homes = read_manifest(path), deployed.pool, deployed.deployment.homes
     if changes:
         manifest = changes.applied_to(manifest)
-    if {role: model["tensors"] for role, model in manifest["models"].items()} != {
-        role: trained_tensors(deployed.deployment.specs[role].shape) for role in homes
-    }:
+    if not holds_models(manifest["models"], {role: deployed.deployment.specs[role] for role in homes}):
         raise JobError(f"The checkpoint {path} holds other models than this job trains ({', '.join(homes)}).")
     files = [file for model in manifest["models"].values() for file in model["files"]]
     files += [file for entry in manifest["ahead"] for file in entry["files"].values()]

@@ -2,7 +2,8 @@
 
 import json
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from planner.shapes.model import ModelShape
 
 from ..errors import JobError
 from ..graph.nodes import BATCH
+from ..models.spec import ModelSpec
 
 VERSION = 2
 
@@ -64,6 +66,27 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
     """Of the parts that cannot be checked against the job or the files."""
     keys = ("step", "states", "updates", "ahead", "carried")
     return zlib.crc32(json.dumps([manifest[key] for key in keys if key in manifest]).encode())
+
+
+def holds_models(stored: Mapping[str, Any], specs: Mapping[str, ModelSpec]) -> bool:
+    """Whether a manifest's `models` are the state of these, by role."""
+    return stored.keys() == specs.keys() and all(
+        _is_state_of(spec, stored[role]["tensors"]) for role, spec in specs.items()
+    )
+
+
+def _is_state_of(spec: ModelSpec, tensors: dict[str, list[int]]) -> bool:
+    """A known family also takes the state that it had on the stock path."""
+    if tensors == trained_tensors(spec.shape):
+        return True
+    if not spec.shape.splittable or any(name.startswith("layers.") for name in tensors):
+        return False
+    from ..models.stock import list_tensors
+
+    try:
+        return tensors == trained_tensors(replace(spec.shape, stock_tensors=list_tensors(spec)))
+    except JobError:
+        return False
 
 
 def trained_tensors(shape: ModelShape) -> dict[str, list[int]]:

@@ -90,7 +90,7 @@ def sparse_ffn(
     if spec.shared:
         shared = dense_ffn(layer, x, run, bank.activate, "shared_")
         y = y + (
-            shared * functional.linear(x, w["shared_weight"]).sigmoid() if spec.shared_weighted else shared
+            shared * layer.project(x, "shared_weight", run).sigmoid() if spec.shared_weighted else shared
         )
     return y, balance
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from planner.geometry.shards import Box, ShardPiece, logical_tensors
+from planner.geometry.shards import Box, ShardPiece, logical_tensors, tensor_specs
 
 from .fresh import fresh_tensor, is_fresh
 from .naming import StoredPart, parameter_name, stored_parts
@@ -26,15 +26,20 @@ def load_pieces(spec: ModelSpec, pieces: Iterable[ShardPiece], into: Mapping[str
         return
     checkpoint, logical = StoredWeights(spec), logical_tensors(spec.shape)
     for piece in pieces:
-        target, dims = piece_view(into, piece), logical[piece.tensor]
         if is_fresh(spec, piece.tensor):
-            target.copy_(fresh_tensor(spec, piece.tensor, dims)[_slices(piece.box)])
-            continue
-        for part in stored_parts(spec, piece.tensor, dims):
-            if part.expert is None:
-                _copy(checkpoint, part, piece.box, target)
-            elif part.expert in range(*piece.box[0]):
-                _copy(checkpoint, part, piece.box[1:], target[part.expert - piece.box[0][0]])
+            piece_view(into, piece).copy_(
+                fresh_tensor(spec, piece.tensor, logical[piece.tensor])[_slices(piece.box)]
+            )
+        else:
+            read_piece(spec, checkpoint, piece, piece_view(into, piece))
+
+
+def read_piece(spec: ModelSpec, checkpoint: StoredWeights, piece: ShardPiece, target: Tensor) -> None:
+    for part in stored_parts(spec, piece.tensor, tensor_specs(spec.shape)[piece.tensor].dims):
+        if part.expert is None:
+            _copy(checkpoint, part, piece.box, target)
+        elif part.expert in range(*piece.box[0]):
+            _copy(checkpoint, part, piece.box[1:], target[part.expert - piece.box[0][0]])
 
 
 def correction_names(spec: ModelSpec) -> dict[int, str]:

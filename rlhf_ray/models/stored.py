@@ -4,7 +4,7 @@ import re
 import zipfile
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -29,15 +29,35 @@ class _Source(NamedTuple):
     first_row: int = 0
 
 
+class TensorStore(Protocol):
+    dims: dict[str, Dims]
+
+    def read(self, name: str, box: Box) -> Tensor:
+        """The dimensions that the box leaves out are whole."""
+
+
+class WeightFiles:
+    def __init__(self, spec: ModelSpec) -> None:
+        listed = {file: list_stored(file) for file in weight_files(spec.path, spec.commit)}
+        self.dims = {name: dims for names in listed.values() for name, dims in names.items()}
+        self._files = {name: file for file, names in listed.items() for name in names}
+        self._pickled = lru_cache(maxsize=1)(_unpickle)
+
+    def read(self, name: str, box: Box) -> Tensor:
+        file, slices = self._files[name], tuple(slice(*span) for span in box)
+        if file.suffix != ".safetensors":
+            return self._pickled(file)[name][slices]
+        # Opened for each read, so that the pages it maps do not add up in this process.
+        with safe_open(file, "pt") as opened:
+            return opened.get_slice(name)[slices] if box else opened.get_tensor(name)
+
+
 class StoredWeights:
     """The stored tensors of a model of a known family, under the names that `naming` gives."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        family, self._path = spec.family, spec.path
-        listed = {file: list_stored(file) for file in weight_files(spec.path, spec.commit)}
-        self._files = {name: file for file, names in listed.items() for name in names}
-        self._stored = {name: dims for names in listed.values() for name, dims in names.items()}
-        self._pickled = lru_cache(maxsize=1)(_unpickle)
+    def __init__(self, spec: ModelSpec, store: TensorStore | None = None) -> None:
+        family, self._path, store = spec.family, spec.path, store or WeightFiles(spec)
+        self._stored, self._raw = store.dims, store.read
         self._block = (spec.config.get("quantization_config") or {}).get("weight_block_size")
         names = {stored: _renamed(stored, spec) for stored in self._stored}
         if not any(
@@ -110,14 +130,6 @@ class StoredWeights:
         )
         values = _FP4[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
         return torch.ldexp(values, exponents.int()[..., None] - 127).flatten(1).bfloat16()
-
-    def _raw(self, stored: str, box: Box) -> Tensor:
-        file, slices = self._files[stored], tuple(slice(*span) for span in box)
-        if file.suffix != ".safetensors":
-            return self._pickled(file)[stored][slices]
-        # Opened for each read, so that the pages it maps do not add up in this process.
-        with safe_open(file, "pt") as opened:
-            return opened.get_slice(stored)[slices] if box else opened.get_tensor(stored)
 
 
 def list_stored(file: Path) -> dict[str, Dims]:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..driver.manifest import ForkChanges, read_manifest, trained_tensors
+from ..driver.manifest import ForkChanges, holds_models, read_manifest
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
@@ -44,8 +44,8 @@ def fork_changes(job: Job, setup: ExperimentSetup, path: Path) -> ForkChanges:
     """Raises JobError if the job cannot go on from that checkpoint. `setup` has been checked."""
     manifest, resolved, new = read_manifest(path), setup.resolved, RunRecord.of(job, setup)
     stateful = [role for role, model in resolved.models.items() if role in resolved.trained or model.follows]
-    stored = {role: model["tensors"] for role, model in manifest["models"].items()}
-    if stored != {role: trained_tensors(resolved.specs[role].shape) for role in stateful}:
+    stored = manifest["models"]
+    if not holds_models(stored, {role: resolved.specs[role] for role in stateful}):
         raise JobError(
             f"resume_from: {path} holds {' and '.join(stored)}, in other sizes or roles than this job trains. To start "
             "from its weights alone, give the folder that `rlhf-ray export` writes as a model's path."

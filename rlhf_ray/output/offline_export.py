@@ -10,7 +10,7 @@ from planner.geometry import shards
 
 from .. import data
 from ..data.turns import turn_end
-from ..driver.manifest import DamagedCheckpointError, read_manifest, trained_tensors
+from ..driver.manifest import DamagedCheckpointError, holds_models, read_manifest
 from ..errors import JobError
 from ..experiment.resolved_graph import describe_as_given
 from ..jobfile import Job
@@ -85,10 +85,10 @@ def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> N
         for number, names in enumerate(files):
             tensors = {name: torch.empty(dims[name], dtype=dtype) for name in names}
             pieces = [shards.whole_piece(name, dims[name]) for name in names]
-            if frozen := [piece for piece in pieces if piece.tensor not in stored["tensors"]]:
+            if frozen := [piece for piece in pieces if not shards.is_trained(spec.shape, piece.tensor)]:
                 load_pieces(spec, frozen, tensors)
             state_files.read_state(
-                paths, [piece for piece in pieces if piece.tensor in stored["tensors"]], {"weights": tensors}
+                spec, paths, [piece for piece in pieces if piece not in frozen], {"weights": tensors}
             )
             weight_map |= write_shard(spec, tensors, folder, number, len(files))
         # The first release's checkpoints do not say at which tokens the model has learnt to stop.
@@ -113,6 +113,6 @@ def _spec_of(job: Job, record: RunRecord, role: str, stored: dict[str, Any]) -> 
         and role in record.models
         and record.models[role] != model_fingerprint(spec.path, spec.commit)
     )
-    if moved or trained_tensors(spec.shape) != stored["tensors"]:
+    if moved or not holds_models({role: stored}, {role: spec}):
         raise JobError(f"{spec.path} is no longer the model with which this run began.")
     return spec

@@ -193,7 +193,7 @@ class ModelWorker:
         wanted = self._deployment.state_sharding(role).trained_pieces(
             self._deployment.specs[role].shape, self.number
         )
-        state_files.read_state(paths, wanted, self._state(role))
+        state_files.read_state(self._deployment.specs[role], paths, wanted, self._state(role))
         self._refresh(role)
 
     def updates(self, role: str, count: int | None = None) -> int:

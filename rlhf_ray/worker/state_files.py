@@ -15,9 +15,12 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from planner.geometry.shards import ShardPiece
+from planner.geometry.shards import Box, ShardPiece, local_dims
 from planner.geometry.transfer import match_pieces
 
+from ..models.loading import piece_view, read_piece
+from ..models.spec import ModelSpec
+from ..models.stored import StoredWeights
 from .reallocate import box_view
 
 
@@ -48,22 +51,62 @@ def is_intact(folder: Path, entry: Mapping[str, Any]) -> bool:
 
 @torch.no_grad()
 def read_state(
-    paths: Sequence[str], wanted: Sequence[ShardPiece], state: Mapping[str, Mapping[str, Tensor]]
+    spec: ModelSpec,
+    paths: Sequence[str],
+    wanted: Sequence[ShardPiece],
+    state: Mapping[str, Mapping[str, Tensor]],
 ) -> None:
-    """Fills `state` in place, reading only the boxes that overlap `wanted`."""
+    """Fills `state` in place, reading only the boxes that overlap `wanted`.
+
+    They may have been written on the stock path, as by a release that did not know the model's family.
+    """
     with ExitStack() as stack:
         files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
         keys = [(file, key) for file in files for key in file.keys() if key.startswith("weights|")]  # noqa: SIM118
         stored = [(file, _piece(key)) for file, key in keys]
-        for route in match_pieces(
-            {index: [piece] for index, (_, piece) in enumerate(stored)}, {-1: wanted}, 1
-        ):
-            file, piece = stored[route.source]
-            box = tuple(slice(at, at + size) for at, size in zip(route.source_at, route.size, strict=True))
-            for part, tensors in state.items():
-                box_view(tensors[route.tensor], route.target_at, route.size).copy_(
-                    file.get_slice(_key(part, piece))[box]
-                )
+        if {piece.tensor for piece in wanted} <= {piece.tensor for _, piece in stored}:
+            _read(stored, wanted, state)
+            return
+        for part, tensors in state.items():
+            checkpoint = StoredWeights(spec, _StockState(stored, part))
+            for piece in wanted:
+                read_piece(spec, checkpoint, piece, piece_view(tensors, piece))
+
+
+class _StockState:
+    """One part of a stock model's state, as if it were the model's own weights."""
+
+    def __init__(self, stored: Sequence[tuple[Any, ShardPiece]], part: str) -> None:
+        self._part, self._stored = part, dict[str, list[tuple[Any, ShardPiece]]]()
+        for file, piece in stored:
+            name = piece.tensor.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight")
+            self._stored.setdefault(name, []).append((file, piece))
+        self.dims = {
+            name: local_dims(piece._replace(at=tuple(start for start, _ in piece.box)) for _, piece in own)[
+                own[0][1].tensor
+            ]
+            for name, own in self._stored.items()
+        }
+
+    def read(self, name: str, box: Box) -> Tensor:
+        piece = ShardPiece(self._stored[name][0][1].tensor, box, (0,) * len(box))
+        found = torch.empty(_size(piece))
+        _read(self._stored[name], [piece], {self._part: {piece.tensor: found}})
+        return found
+
+
+def _read(
+    stored: Sequence[tuple[Any, ShardPiece]],
+    wanted: Sequence[ShardPiece],
+    state: Mapping[str, Mapping[str, Tensor]],
+) -> None:
+    for route in match_pieces({index: [piece] for index, (_, piece) in enumerate(stored)}, {-1: wanted}, 1):
+        file, piece = stored[route.source]
+        box = tuple(slice(at, at + size) for at, size in zip(route.source_at, route.size, strict=True))
+        for part, tensors in state.items():
+            box_view(tensors[route.tensor], route.target_at, route.size).copy_(
+                file.get_slice(_key(part, piece))[box]
+            )
 
 
 def _key(part: str, piece: ShardPiece) -> str:
