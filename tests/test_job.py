@@ -223,7 +223,7 @@ def test_a_breakpoint_in_a_reward_has_the_terminal_under_check(job):
     done = subprocess.run(
         [sys.executable, "-m", "rlhf_ray", *words], input=typed, capture_output=True, text=True, timeout=120
     )
-    assert "(Pdb) 'HELLO'" in done.stdout and "sum of rewards" in done.stdout, done.stderr
+    assert "(Pdb) 'HELLO'" in done.stderr and "sum of rewards" in done.stdout, done.stderr
 
 
 def test_plan_shows_what_it_has_assumed_and_names_each_lane(job, command):
