@@ -142,6 +142,13 @@ _FAMILIES = {
         attention_multiplier=0.2,
         logits_scaling=2.0,
     ),
+    "olmo2": dict(_GATED, num_key_value_heads=6),
+    "olmo3": dict(
+        _GATED,
+        num_key_value_heads=2,
+        sliding_window=8,
+        layer_types=["sliding_attention"] * 2 + ["full_attention"],
+    ),
     "phi3": dict(_GATED, num_key_value_heads=2),
 }
 _QWEN_VISION = {

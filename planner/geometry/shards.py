@@ -178,7 +178,7 @@ def layer_tensors(shape: ModelShape, layer: LayerSpec) -> dict[str, TensorSpec]:
     found: dict[str, TensorSpec] = {}
     for name, part in zip(("attention", "ffn"), layer, strict=True):
         if part:
-            found |= _norm(shape, f"{name}_norm") | part.tensors(shape.hidden)
+            found |= ({} if shape.no_pre_norms else _norm(shape, f"{name}_norm")) | part.tensors(shape.hidden)
             found |= _norm(shape, f"post_{name}_norm") if shape.post_norms else {}
     adapters = _adapters(shape, found)
     for name in shape.biases:

@@ -298,6 +298,15 @@ FAMILIES = {
         _defaults(32, 4096, 32, None, None, 11008, 32000, 2048,
                   bias_switches={**_ATTENTION_BIAS, "mlp_bias": ("up", "down")}),
     ),
+    **{
+        classes.lower(): ModelFamily(
+            classes, _GEMMA2,
+            _defaults(32, 4096, 32, None, None, 11008, 50304, 2048, bias_switches=_ATTENTION_BIAS,
+                      post_norms=True, no_pre_norms=True),
+            stacks.olmo, windows="by_layer",
+        )
+        for classes in ("Olmo2", "Olmo3")
+    },
     "phi3": ModelFamily(
         "Phi3", _LLAMA | {"qkv": "self_attn.qkv_proj", "up": "mlp.gate_up_proj"},
         _defaults(32, 3072, 32, None, None, 8192, 32064, 4096, joint_qkv=True),

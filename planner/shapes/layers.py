@@ -70,6 +70,7 @@ class Attention:
     joint: bool = False  # the original has one projection for queries, keys and values
     gated: bool = False  # each query is followed by a gate for its head's output
     sinks: bool = False  # each head has a learned score that takes part in the softmax, and has no value
+    wide_norms: bool = False  # queries and keys are each normalised over all their heads together
 
     @property
     def sizes(self) -> MixerSizes:
@@ -83,6 +84,8 @@ class Attention:
         found = {"qkv": by_output(hidden, projected, keys, keys, parts=() if self.joint else ("q", "k", "v"))}
         if self.qk_norm:
             found |= dict.fromkeys(("q_norm", "k_norm"), TensorSpec((self.head_dim,)))
+        if self.wide_norms:
+            found |= {"q_norm": _along(queries), "k_norm": _along(keys)}
         if self.sinks:
             found["sinks"] = _along(Band(self.heads))
         return found | {"out": by_input(hidden, queries)}

@@ -33,6 +33,7 @@ class ModelShape:
     biases: tuple[str, ...] = ()  # the tensors that have one; `norm` makes every norm a LayerNorm
     qk_norm: bool = False
     post_norms: bool = False  # a norm after attention and after the FFN, besides those before
+    no_pre_norms: bool = False
     learned_positions: bool = False
     joint_qkv: bool = False  # the original has one projection for queries, keys and values
     capped_scores: bool = False  # attention scores pass through a soft cap
@@ -237,7 +238,7 @@ def _targets(shape: ModelShape, kind: str, targets: Sequence[str]) -> tuple[str,
     return tuple(name for name in shape.projections if name in wanted)
 
 
-_TRAITS = ("qk_norm", "post_norms", "learned_positions", "joint_qkv")
+_TRAITS = ("qk_norm", "post_norms", "no_pre_norms", "learned_positions", "joint_qkv")
 # fmt: off
 _ALIASES = {
     "n_layer": "num_hidden_layers", "n_layers": "num_hidden_layers", "num_layers": "num_hidden_layers",

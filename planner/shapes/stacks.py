@@ -58,6 +58,10 @@ def phi(config: Config, attention: Attention, dense: Mlp) -> list[LayerSpec]:
     return [LayerSpec(attention, replace(dense, joint=True)) for _ in _layers(config)]
 
 
+def olmo(config: Config, attention: Attention, dense: Mlp) -> list[LayerSpec]:
+    return [LayerSpec(replace(attention, wide_norms=True), dense) for _ in _layers(config)]
+
+
 def nemotron(config: Config, attention: Attention, dense: Mlp) -> list[LayerSpec]:
     """Each layer is a mixer or an FFN alone."""
     groups, kernel = (

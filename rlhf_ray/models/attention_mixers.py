@@ -8,6 +8,7 @@ from planner.geometry.shards import even_split, read_heads
 from planner.shapes.layers import Attention, LatentAttention
 
 from .block import ForwardState, WeightBlock
+from .collectives import reduce_over_tp
 from .elementwise import RmsNormConfig, rms_norm, rotated, split_heads
 from .forward_constants import AttentionConfig
 
@@ -22,8 +23,16 @@ def grouped_attention(
     qkv, gate = layer.project(x, "qkv", run).contiguous().view(len(x), -1, spec.head_dim), None
     if spec.gated:
         gate, qkv = qkv[:, 1 : 2 * heads : 2], torch.cat([qkv[:, : 2 * heads : 2], qkv[:, 2 * heads :]], 1)
+    if spec.wide_norms:
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
+        repeated = int(queries.start % group > 0)  # the rank before counts that KV head
+        q, k = (
+            _wide_norm(layer, run, "q_norm", q, spec.heads, 0),
+            _wide_norm(layer, run, "k_norm", k, spec.kv_heads, repeated),
+        )
+        qkv = torch.cat([q, k, v], 1)
     if how.rotary:
-        weights = layer.w.get("q_norm"), layer.w.get("k_norm")
+        weights = (None, None) if spec.wide_norms else (layer.w.get("q_norm"), layer.w.get("k_norm"))
         q, k, v = split_heads(qkv, kv_heads, run.rotations[how.rotary], weights, layer.rms)
     else:
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
@@ -69,6 +78,13 @@ def latent_attention(
         q, k, v = (functional.pad(each, (0, width - each.shape[-1])) for each in qkv)
         output = _attend(run, None, (q, k, v), how, queries, 1)[..., : spec.value_dim]
     return layer.project(output.flatten(1), "out", run, biased=False)
+
+
+def _wide_norm(layer: WeightBlock, run: ForwardState, name: str, x: Tensor, heads: int, first: int) -> Tensor:
+    """Over all `heads`, of which this rank counts its own from `first` on."""
+    squares = reduce_over_tp(x[:, first:].float().square().sum((1, 2), keepdim=True), run.tp, False)
+    scale = (squares / (heads * x.shape[2]) + layer.rms.eps).rsqrt()
+    return (x * scale * layer.w[name].view(x.shape[1:])).to(x.dtype)
 
 
 def _attend(

@@ -91,7 +91,8 @@ class WeightBlock(nn.Module):
         return self._parameters
 
     def normed(self, x: Tensor, name: str) -> Tensor:
-        weight = self.w[name]
+        if (weight := self.w.get(name)) is None:
+            return x
         if "norm" in self.shape.biases:
             return functional.layer_norm(x, weight.shape, weight, self.w[f"{name}_bias"], self.rms.eps)
         return rms_norm(x, weight, self.rms)

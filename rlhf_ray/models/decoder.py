@@ -63,7 +63,7 @@ class DecoderLayer(WeightBlock):
             update = self._update(run.combine(mixed), "out_bias", "post_attention_norm")
             if not self.feeds:
                 return x + update, None
-            if "norm" in self.shape.biases:
+            if "norm" in self.shape.biases or self.shape.no_pre_norms:
                 x = x + update
                 normed = self.normed(x, "ffn_norm")
             else:

@@ -213,7 +213,7 @@ def test_a_known_family_is_described_without_torch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["olmo3", "gemma4_text", "jamba", "falcon_h1", "mamba2", "zamba2", "bloom", "blt"]
+    "kind", ["cohere2", "gemma4_text", "jamba", "falcon_h1", "mamba2", "zamba2", "bloom", "blt"]
 )
 def test_other_architectures_get_a_plan_and_a_notice(tmp_path, kind):
     transformers.AutoConfig.for_model(kind).save_pretrained(tmp_path)

@@ -42,6 +42,7 @@ SHAPES = {
     "qwen3_moe": EVEN | {"moe_intermediate_size": 32},
     "glm4_moe": EVEN | {"moe_intermediate_size": 32},
     "granite": EVEN | {"hidden_size": 128},
+    **dict.fromkeys(("olmo2", "olmo3"), EVEN | {"hidden_size": 128}),
     "phi3": EVEN | {"hidden_size": 128},
     "qwen3_next": EVEN | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32} | DELTA,
     "gpt_oss": EVEN | {"swiglu_limit": 7.0},  # vLLM knows no other
