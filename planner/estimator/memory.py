@@ -156,7 +156,13 @@ def working_bytes(
             for share, count in stage.mix
             for _ in range(min(2, count))
         ]
-        items["gathered weights"] = (ends + sum(sorted(whole)[-2:])) * unit_bytes
+        gathered = (ends + sum(sorted(whole)[-2:])) * unit_bytes
+        if kind == "train" and machine.builtin_gpu and shape.splittable and layout.pp == 1:
+            # The gradients of the ends are reduced last, in the room that the pass has given back by then.
+            gathered -= min(
+                ends * engine.gradient_bytes, max(0, sum(items.values()) - ends * machine.dtype_bytes)
+            )
+        items["gathered weights"] = gathered
     if kind == "generate" and gathers_cache(machine, shape):
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
         widest = max(share.cached * machine.dtype_bytes + 12 * share.heads for share in part.layers)

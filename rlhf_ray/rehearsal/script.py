@@ -79,7 +79,9 @@ class RehearsalScript:
         """One mini-batch, with a loss that stands for the algorithm's."""
         role, size = str(call.model), call.work.group_size
         if call.kind == "generate":
-            generation: Any = SimpleNamespace(samples_per_prompt=size, has_episodes=False)
+            generation: Any = SimpleNamespace(
+                samples_per_prompt=size, has_episodes=False, routing_replay=False
+            )
             node = GenerateNode(call.name, role, Value(BATCH, "tokens"), generation, staleness=0)
             sampling = SamplingParams(sum(longest_lengths(call.work)), stop_ids=(STOP,))
             return CallRequest(node, sampling), {node.prompts.key: self._prompts(call)}

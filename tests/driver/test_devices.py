@@ -125,7 +125,8 @@ def test_the_buffer_for_vllm_is_not_in_an_expandable_segment(monkeypatch):
     [
         ("NVIDIA A100-SXM4-40GB, 40960, 620", 39.4, 165),
         ("NVIDIA H100 PCIe, 81559, 470", 79.2, 40),
-        ("NVIDIA L4, 23034, 470", 22.0, 165),
+        ("NVIDIA L4, 23034, 470", 22.0, 12),
+        ("NVIDIA L40, 23034, 470", 22.0, 165),
     ],
 )
 def test_a_node_is_asked_for_its_gpus(ray_cluster, tmp_path, monkeypatch, line, memory_gib, link_gb_per_s):

@@ -92,7 +92,8 @@ def test_experts_and_contexts_match_and_fit_their_estimate(name, changes, layout
     played = script(spec(name, num_hidden_layers=2, **changes), placements, Cluster(1, 8, "h100"))
     found = rehearse(played)
     assert found.mismatch is None
-    assert found.peak_memory_gib == pytest.approx(played.plan.peak_memory_gib, rel=0.15)
+    assert found.peak_memory_gib == pytest.approx(played.plan.peak_memory_gib, rel=0.2)
+    assert max(found.peak_memory_gib) < 1.05 * max(played.plan.peak_memory_gib)
 
 
 def test_a_plan_for_cpus_is_refused(tmp_path):

@@ -59,7 +59,9 @@ class Grpo:
 
     def _requests(self, step: int) -> dict[str, CallRequest]:
         work, reference = self.script.flow.call("actor_gen").work, self.script.flow.call("ref_inf")
-        generation: Any = SimpleNamespace(samples_per_prompt=work.group_size)
+        generation: Any = SimpleNamespace(
+            samples_per_prompt=work.group_size, has_episodes=False, routing_replay=False
+        )
         generate = GenerateNode("actor_gen", "actor", Value(BATCH, "tokens"), generation, 0)
         rollout, sampled = (
             Sequences(generate.output("tokens"), generate.output("trained")),
