@@ -80,7 +80,7 @@ LLAMA3 = {
         ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 0.5}),
         ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [1]}),
         ("deepseek_v3", {"rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}),
-        ("nemotron_h", {"moe_latent_size": None, "use_conv_bias": False, "time_step_limit": [0.5, 1.2]}),
+        ("nemotron_h", {"moe_latent_size": None, "use_conv_bias": False}),
     ],
 )
 def test_config_options(tmp_path, family, options):

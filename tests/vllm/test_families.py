@@ -73,7 +73,10 @@ def repack_experts(model):
 
 
 def respond(path, stock, dtype="float32"):
-    gc.collect()  # the engine before this one gives up its process groups, which a model with experts cannot use
+    from vllm.distributed import cleanup_dist_env_and_memory
+
+    gc.collect()
+    cleanup_dist_env_and_memory()  # a model with experts cannot use the process groups of the engine before it
     spec, engine = describe_model(path, head="lm", stock=stock), VllmEngine()
     settings = VllmSettings(
         spec, dtype, 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
