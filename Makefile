@@ -28,7 +28,7 @@ test-all: test test-slow test-hosts test-vllm
 # vLLM holds transformers at an older release, so the model tests run here too.
 test-vllm: $(VLLM_VENV)/ready
 	$(VLLM_VENV)/bin/python -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('vllm'))"
-	$(VLLM_VENV)/bin/pytest tests/vllm tests/models
+	$(VLLM_VENV)/bin/pytest tests/vllm tests/models/test_spec.py tests/models/test_stored.py
 
 lint: $(VENV)/ready
 	$(BIN)/ruff check .
