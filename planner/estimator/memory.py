@@ -156,7 +156,7 @@ def working_bytes(
             for share, count in stage.mix
             for _ in range(min(2, count))
         ]
-        gathered = (ends + sum(sorted(whole)[-2:])) * unit_bytes
+        gathered: float = (ends + sum(sorted(whole)[-2:])) * unit_bytes
         if kind == "train" and machine.builtin_gpu and shape.splittable and layout.pp == 1:
             # The gradients of the ends are reduced last, in the room that the pass has given back by then.
             gathered -= min(
