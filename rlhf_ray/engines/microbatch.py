@@ -120,7 +120,7 @@ class MicroBatch:
         sequences, replica = self.sequences, self.replica
         targets = [sequences.tokens[index][at] for index, at in zip(self.indices, self.trained, strict=True)]
         steps = np.concatenate([np.arange(count) for count in self.counts])
-        kept, mine = None, self.pack.reads if replica.mesh.cp.size > 1 else slice(None)
+        kept, mine = None, self.pack.reads
         if sequences.kept is not None:
             kept = np.concatenate([sequences.kept[index] for index in self.indices])[mine]
         has_logits = weight is None  # a stock model has applied its own head

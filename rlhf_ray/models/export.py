@@ -18,7 +18,7 @@ from planner.geometry.shards import is_trained, logical_tensors, tensor_specs
 from ..errors import JobError
 from .describe import TRAINED_HERE
 from .files import find_model_file, generation_config, stated_stop_ids
-from .naming import fused_parts, split_name, stored_parts
+from .naming import fused_parts, split_name, stock_stored_name, stored_parts
 from .spec import ModelSpec
 from .stored import StoredWeights
 
@@ -52,7 +52,7 @@ def export_files(spec: ModelSpec, devices: int) -> list[list[str]]:
 def checkpoint_tensors(spec: ModelSpec, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """A whole logical tensor as the checkpoint has it. A tied head is not repeated."""
     if not spec.shape.splittable:
-        yield name.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight"), tensor
+        yield stock_stored_name(name), tensor
         return
     found: dict[str, list[Tensor]] = {}
     stored = sorted(stored_parts(spec, name, tuple(tensor.shape)), key=lambda part: part.start)

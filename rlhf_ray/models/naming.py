@@ -24,6 +24,11 @@ def split_name(tensor: str) -> tuple[str, str]:
     return layer + dot, name
 
 
+def stock_stored_name(tensor: str) -> str:
+    """A stock model's tensor keeps its name, but an adapter takes PEFT's."""
+    return tensor.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight")
+
+
 def fused_parts(shape: ModelShape, tensor: str) -> dict[str, range]:
     """The original projections that one of ours stacks, with their rows. Empty for any other tensor."""
     dims, cut, *_, parts, routed = tensor_specs(shape)[tensor]

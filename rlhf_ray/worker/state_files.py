@@ -19,6 +19,7 @@ from planner.geometry.shards import Box, ShardPiece, local_dims
 from planner.geometry.transfer import match_pieces
 
 from ..models.loading import piece_view, read_piece
+from ..models.naming import stock_stored_name
 from ..models.spec import ModelSpec
 from ..models.stored import StoredWeights
 from .reallocate import box_view
@@ -79,8 +80,7 @@ class _StockState:
     def __init__(self, stored: Sequence[tuple[Any, ShardPiece]], part: str) -> None:
         self._part, self._stored = part, dict[str, list[tuple[Any, ShardPiece]]]()
         for file, piece in stored:
-            name = piece.tensor.replace("lora_a", "lora_A.weight").replace("lora_b", "lora_B.weight")
-            self._stored.setdefault(name, []).append((file, piece))
+            self._stored.setdefault(stock_stored_name(piece.tensor), []).append((file, piece))
         self.dims = {
             name: local_dims(piece._replace(at=tuple(start for start, _ in piece.box)) for _, piece in own)[
                 own[0][1].tensor

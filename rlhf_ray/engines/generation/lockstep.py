@@ -2,7 +2,6 @@
 
 import torch
 
-from ...models.decoder import PipelineStage
 from ..replica import Replica
 
 
@@ -10,9 +9,9 @@ class ExpertLockstep:
     """Every pass is a pass of all replicas. One with nothing to decode only runs the tokens that it is sent."""
 
     def __init__(self, replica: Replica) -> None:
-        model, self._mesh = replica.model, replica.mesh
-        shared = self._mesh.layout.shares_experts and isinstance(model, PipelineStage)
-        self._banks = list(getattr(model, "banks", {}).values()) if shared else []
+        self._mesh = replica.mesh
+        banks = getattr(replica.model, "banks", {})  # a stock model has none
+        self._banks = list(banks.values()) if self._mesh.layout.shares_experts else []
 
     def begin_pass(self) -> None:
         if self._banks:
