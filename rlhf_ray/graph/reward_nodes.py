@@ -11,11 +11,13 @@ import numpy as np
 
 from .. import rewards as scorers
 from .. import settings
-from ..episodes.summary import EpisodeSummary, episode_sample
+from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
 from .columns import mean_of_known
-from .definition import GraphDefinition, ModelDefinition
-from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
+from .definition import GraphDefinition
+from .nodes import GenerateNode, MapContext, Value
+from .reward_model_nodes import add_reward_model
+from .reward_samples import reward_samples, scored_values
 
 MAX_REWARDS = 128
 
@@ -27,7 +29,9 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
     own = sampler.generation.reward_source
     if not configs and not own:
         raise JobError("rewards is required: give at least one `model`, `function` or `url`.")
-    parts = [(_add_model if config.model else _add_function)(graph, sampler, config) for config in configs]
+    parts = [
+        (add_reward_model if config.model else _add_function)(graph, sampler, config) for config in configs
+    ]
     names: list[str | None] = [name for name, _ in parts]
     weights = [config.weight for config in configs]
     if sampler.generation.has_episodes:  # tools give no reward, but may fail
@@ -49,30 +53,6 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
     return total
 
 
-def _add_model(
-    graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
-) -> tuple[str, tuple[Value, ...]]:
-    # A graph that scores two rollouts holds each reward model once.
-    role = next((role for role, known in graph.reward_models.items() if known == config), None)
-    if role is None:
-        count = len(graph.reward_models) + 1
-        role = config.name or ("reward" if count == 1 else f"reward_{count}")
-        options = {key: value for key, value in config.options.items() if key != "label"}
-        graph.check_new_role(role)
-        model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
-        graph.models[role] = ModelDefinition(role, model, "classifier")
-        graph.reward_models[role] = config
-    encode = partial(_classifier_input, sampler, role)
-    tokens, trained = graph.add_map(
-        f"{role}_input", encode, [sampler.output("tokens"), *_scored(sampler)], outputs=2
-    )
-    node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
-    graph.nodes[node.name] = node
-    return role, graph.add_map(
-        f"{role}_score", partial(_pick_label, role, config.label), node.outputs, outputs=2
-    )
-
-
 def _add_function(
     graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
@@ -82,32 +62,12 @@ def _add_function(
     graph.reward_functions[name] = config
     compute = partial(_call_scorer, sampler.name, name)
     scope: Any = "sample" if config.function is None or config.chunk_size else "batch"
-    return name, graph.add_map(name, compute, _scored(sampler), outputs=3, scope=scope)
-
-
-def _scored(sampler: GenerateNode) -> list[Value]:
-    """What `_samples` takes."""
-    names = (
-        ("tokens", "trained", "episode", "environment") if sampler.generation.has_episodes else ("response",)
-    )
-    return [sampler.output(name) for name in names]
-
-
-def _samples(context: MapContext, sampler: str, inputs: Sequence[list]) -> list[scorers.RewardSample]:
-    decoder, examples = context.decoders[sampler], [context.examples[row] for row, _ in context.ids]
-    if len(inputs) > 1:
-        return [episode_sample(decoder, *each) for each in zip(examples, *inputs, strict=True)]
-    (responses,) = inputs
-    texts, whole = decoder.texts(examples, responses), decoder.continuations(responses)
-    messages = decoder.parsed(examples, responses)
-    return [
-        scorers.RewardSample(*each) for each in zip(examples, responses, texts, whole, messages, strict=True)
-    ]
+    return name, graph.add_map(name, compute, scored_values(sampler), outputs=3, scope=scope)
 
 
 def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) -> list[list]:
     """A failed episode has no reward anyway, and the function is spared it."""
-    samples = _samples(context, sampler, inputs)
+    samples = reward_samples(context, sampler, inputs)
     whole = np.array([not (sample.episode and sample.episode.failed) for sample in samples])
     values, failed = np.full(len(samples), np.nan), np.zeros(len(samples), bool)
     scores = context.rewards[name].score(list(compress(samples, whole)), context.step)
@@ -127,26 +87,6 @@ def _episode_reward(_: MapContext, episodes: list[str]) -> list[list]:
         [np.nan if one.reward is None else one.reward for one in found],
         [bool(one.failure) for one in found],
     ]
-
-
-def _classifier_input(
-    sampler: GenerateNode, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
-) -> list[list]:
-    spec, tokenizer = context.specs[role], context.tokenizers[role]
-    limit = spec.shape.max_positions or 2**31
-    if tokenizer is context.tokenizers[sampler.role]:
-        ids = [sequence[-limit:] for sequence in tokens]
-    else:
-        samples = _samples(context, sampler.name, inputs)
-        ids = scorers.classifier_ids(samples, tokenizer, limit, spec.scores_at_turn_end)
-    return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
-
-
-def _pick_label(
-    role: str, label: int | str | None, context: MapContext, outputs: list[np.ndarray]
-) -> list[list]:
-    scores = scorers.classifier_scores(outputs, context.specs[role].label_index(label))
-    return [scores.tolist(), (~np.isfinite(scores)).tolist()]
 
 
 def _total(

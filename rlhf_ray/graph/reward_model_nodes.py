@@ -1,0 +1,55 @@
+"""The nodes of a reward model: a map that encodes its input, its placed call, and a map that picks the score."""
+
+from functools import partial
+
+import numpy as np
+
+from .. import rewards as scorers
+from .. import settings
+from .definition import GraphDefinition, ModelDefinition
+from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
+from .reward_samples import reward_samples, scored_values
+
+
+def add_reward_model(
+    graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
+) -> tuple[str, tuple[Value, ...]]:
+    # A graph that scores two rollouts holds each reward model once.
+    role = next((role for role, known in graph.reward_models.items() if known == config), None)
+    if role is None:
+        count = len(graph.reward_models) + 1
+        role = config.name or ("reward" if count == 1 else f"reward_{count}")
+        options = {key: value for key, value in config.options.items() if key != "label"}
+        graph.check_new_role(role)
+        model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
+        graph.models[role] = ModelDefinition(role, model, "classifier")
+        graph.reward_models[role] = config
+    encode = partial(_classifier_input, sampler, role)
+    tokens, trained = graph.add_map(
+        f"{role}_input", encode, [sampler.output("tokens"), *scored_values(sampler)], outputs=2
+    )
+    node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
+    graph.nodes[node.name] = node
+    return role, graph.add_map(
+        f"{role}_score", partial(_pick_label, role, config.label), node.outputs, outputs=2
+    )
+
+
+def _classifier_input(
+    sampler: GenerateNode, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
+) -> list[list]:
+    spec, tokenizer = context.specs[role], context.tokenizers[role]
+    limit = spec.shape.max_positions or 2**31
+    if tokenizer is context.tokenizers[sampler.role]:
+        ids = [sequence[-limit:] for sequence in tokens]
+    else:
+        samples = reward_samples(context, sampler.name, inputs)
+        ids = scorers.classifier_ids(samples, tokenizer, limit, spec.scores_at_turn_end)
+    return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
+
+
+def _pick_label(
+    role: str, label: int | str | None, context: MapContext, outputs: list[np.ndarray]
+) -> list[list]:
+    scores = scorers.classifier_scores(outputs, context.specs[role].label_index(label))
+    return [scores.tolist(), (~np.isfinite(scores)).tolist()]
