@@ -2,15 +2,14 @@
 
 import json
 import math
-import socket
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from ..util.outages import is_outage
 from ..util.user_code import user_traceback
 
 EnvironmentKind = Literal["trl", "gymnasium", "skyrl", "openrlhf"]
 MAX_CHARACTERS = 1_000_000  # of an observation, before it is tokenized
-_OUTAGE_STATUSES = (429, 502, 503, 504)
 
 
 class UserCodeSpec(NamedTuple):
@@ -40,7 +39,7 @@ class ToolResult(NamedTuple):
     @classmethod
     def of_error(cls, error: Exception) -> "ToolResult":
         text = as_text(f"Error: {type(error).__name__}: {error}")
-        return cls(text, True, user_traceback(error) if _is_outage(error) else "")
+        return cls(text, True, user_traceback(error) if is_outage(error) else "")
 
 
 class EnvironmentStep(NamedTuple):
@@ -69,16 +68,3 @@ def as_reward(value: Any) -> float | None:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not math.isfinite(float(value)):
         raise ValueError(f"A reward must be a finite number or None, but it is {value!r:.80}.")
     return float(value)
-
-
-def _is_outage(error: BaseException | None, depth: int = 0) -> bool:
-    """Every HTTP client has errors of its own, but they are raised from these, or carry the status."""
-    if error is None or depth > 16:
-        return False
-    holders = (error, getattr(error, "response", None))
-    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
-    if isinstance(error, ConnectionError | TimeoutError | socket.gaierror) or any(
-        isinstance(status, int) and status in _OUTAGE_STATUSES for status in statuses
-    ):
-        return True
-    return _is_outage(error.__cause__ or error.__context__, depth + 1)

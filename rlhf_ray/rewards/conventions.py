@@ -12,7 +12,6 @@ from typing import Any
 
 from ..data.text_files import plain_name
 from ..errors import JobError
-from ..util.user_code import user_traceback
 from .replies import (
     ScoreFailure,
     ScoreReply,
@@ -258,7 +257,7 @@ class UserFunction:
         try:
             return self._wait(self._one(call))
         except Exception as error:
-            return ScoreFailure(user_traceback(error))
+            return ScoreFailure.of_error(error)
 
     async def _gather(self, calls: Sequence[RewardInput]) -> list[Any]:
         async def guarded(call: RewardInput) -> Any:
@@ -267,7 +266,9 @@ class UserFunction:
                 async with limit:
                     return await self._one(call)
             except Exception as error:
-                return ScoreFailure(timed_out(self._timeout) if limit.expired() else user_traceback(error))
+                if limit.expired():
+                    return ScoreFailure(timed_out(self._timeout))
+                return ScoreFailure.of_error(error)
 
         return await asyncio.gather(*map(guarded, calls))
 

@@ -8,8 +8,11 @@ from numbers import Real
 from typing import Any
 
 from ..errors import RunError
+from ..util.outages import is_outage
+from ..util.user_code import user_traceback
 
 MAX_EXTRA_CHARACTERS = 4096
+_SOCKET_TIMEOUT = "timed out"
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,13 @@ class ScoreFailure:
 
     reason: str
     divisible: bool = True  # whether one sample may be to blame, so that a part of the call could succeed
+    outage: bool = False  # whether a service is to blame, and not the sample
+
+    @classmethod
+    def of_error(cls, error: BaseException) -> "ScoreFailure":
+        """A TimeoutError is how graders end a program that loops, which is the sample's doing."""
+        timed_out = type(error) is TimeoutError and error.errno is None and str(error) != _SOCKET_TIMEOUT
+        return cls(user_traceback(error), outage=is_outage(error) and not timed_out)
 
 
 @dataclass(frozen=True)

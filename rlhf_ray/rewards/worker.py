@@ -45,7 +45,7 @@ def _serve(connection: Connection) -> None:
         except RunError as error:
             reply = error
         except BaseException as error:  # timeouts in user code often derive from BaseException
-            reply = ScoreFailure(user_traceback(error))
+            reply = ScoreFailure.of_error(error)
         connection.send(reply)
 
 
