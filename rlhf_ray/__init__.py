@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import JobError, RunError
 from .util.shadowing import refuse_shadowed_planner
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from planner.errors import PlanError

@@ -167,12 +167,16 @@ class Run:
         """Writes a trained model as a folder that plain transformers loads.
 
         Raises:
-            JobError: `role` is not trained, or `path` holds something other than an earlier export.
+            JobError: `role` is not trained, or `path` holds anything but an earlier export, unchanged.
         """
         self.driver.export(role, path)
 
     def save(self, path: str | os.PathLike) -> None:
-        """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder."""
+        """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder.
+
+        Raises:
+            JobError: `path` holds anything but an earlier checkpoint.
+        """
         self.driver.save(path)
 
     def restore(self, path: str | os.PathLike) -> None:

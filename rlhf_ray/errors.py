@@ -9,5 +9,9 @@ class RunError(RuntimeError):
     """A run that failed. Exit status 1."""
 
 
+class StepError(RunError):
+    """A step cannot be finished, as when its rewards fail. The workers are sound, so the step before can be saved."""
+
+
 class WorkerLostError(RunError):
     """A worker or its node died or hung. Unlike an error in the job, trying again can help."""

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
-import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,9 +19,9 @@ from . import algorithms
 from .api import Experiment
 from .blocks.arguments import SECTIONS, algorithm, model_roles, option_names
 from .cluster.discovery import local_cluster, ray_cluster
-from .data import resolve_source
 from .errors import JobError
 from .graph.builder import Graph
+from .job_texts import JobTexts
 from .settings import (
     HOST_TIMEOUT,
     BatchSize,
@@ -39,12 +37,12 @@ from .settings import (
     parse_settings,
     unknown_name,
 )
-from .settings.episode_keys import anchored_word, names_file
+from .settings.secrets import remember_secrets
+from .util.trees import map_texts
 from .util.user_code import load_object, user_traceback
 from .util.yaml_text import MAX_BYTES, MAX_DEPTH, read_yaml
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
-_USER_CODE_KEYS = r"generation\.(tools(\.\d+)?(\.class_name)?|environment(\.class)?|agent)"
 
 
 class AlgorithmSettings(StrictSettings):
@@ -126,6 +124,8 @@ class Job(StrictSettings):
     """Steps between evaluations, beside those before the first step and after the last."""
     checkpoint_every: NonNegativeInt | None = 100
     """Steps between checkpoints. The last step is always saved."""
+    checkpoint_minutes: NonNegativeFloat = 30
+    """A step is also saved if it ends this long after the last checkpoint. 0 turns that off."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     keep_best: Annotated[str, pydantic.Field(pattern="^eval_")] | None = None
@@ -152,6 +152,8 @@ class Job(StrictSettings):
     streaming: bool | None = None
     """Whether responses [stream](overlap.md#streaming) to later calls. By default they do where that gains."""
 
+    _written: dict[str, str] = pydantic.PrivateAttr(default_factory=dict)  # as in JobTexts
+
     @pydantic.field_validator("trackers", mode="before")
     @classmethod
     def _from_names(cls, given: Any) -> Any:
@@ -163,9 +165,35 @@ class Job(StrictSettings):
             raise ValueError(unknown_name("tracker", unknown.pop(), TRACKERS))
         return {name: {} if chosen is None else chosen for name, chosen in given.items()}
 
-    def experiment(self, *, evaluation_only: bool = False) -> Experiment:
-        """Returns the experiment that it describes, or only the part that evaluation needs. Raises JobError."""
-        graph = self._graph()
+    def but(self, **changes: Any) -> Self:
+        """Returns a copy with some keys changed. Raises JobError if a key or its value is wrong."""
+        changed = super().but(**changes)
+        changed._written = self._written  # noqa: SLF001
+        return changed
+
+    def as_written(self, **options: Any) -> dict[str, Any]:
+        """Returns its settings as they may be stored, with each `${env:NAME}` in place of that variable's value.
+
+        It takes the options of pydantic's `model_dump`.
+        """
+        settings = self.model_dump(mode="json", **options)
+        return map_texts(lambda _, text: self._written.get(text, text), settings)
+
+    @classmethod
+    def from_written(cls, settings: dict[str, Any], written: dict[str, str]) -> Self:
+        """From settings whose variables have been filled in, and what each of those texts was before."""
+        remember_secrets(map_texts(lambda _, text: written.get(text, text), settings))
+        job = parse_settings(cls, settings, "")
+        job._written = written  # noqa: SLF001
+        remember_secrets(job.as_written())  # also what the short forms hid
+        return job
+
+    def experiment(self, *, evaluation_only: bool = False, model: str | None = None) -> Experiment:
+        """Returns the experiment that it describes, or only the part that evaluation needs. Raises JobError.
+
+        `model` takes the place of the model that the job trains. Its reference stays the one that the job starts from.
+        """
+        graph = self._graph(self.models) if model is None else self._graph_with(model)
         if evaluation_only:
             graph.definition = graph.definition.for_evaluation()
         return Experiment(
@@ -180,7 +208,21 @@ class Job(StrictSettings):
             evaluation=self.evaluation,
         )
 
-    def _graph(self) -> Graph:
+    def _graph_with(self, path: str) -> Graph:
+        lead = "actor" if "actor" in self.models else next(iter(self.models), "actor")
+        start = self.models.get(lead, Model())
+        graph = self._graph(self.models | {lead: start.but(path=path, revision=None, lora=None)})
+        models = graph.definition.models
+        for role, defined in models.items():
+            inherits = (
+                role != lead and defined.config.path == path and not self.models.get(role, Model()).path
+            )
+            if inherits and role not in graph.definition.reward_models:
+                config = defined.config.but(path=start.path, revision=start.revision)
+                models[role] = replace(defined, config=config, follows=None)
+        return graph
+
+    def _graph(self, models: Mapping[str, Model]) -> Graph:
         name, given = self.algorithm.name, dict(self.algorithm.model_extra or {})
         if ":" in name:
             build = algorithm(load_object(name))
@@ -197,7 +239,7 @@ class Job(StrictSettings):
             raise JobError(f"rewards: {name} uses no rewards. Remove them.")
         given |= {key: getattr(self, key) for key in SECTIONS if key in takes and getattr(self, key)}
         try:
-            graph = build(**self.models, **given)
+            graph = build(**models, **given)
         except JobError:
             raise
         except Exception as error:
@@ -211,6 +253,8 @@ class Job(StrictSettings):
 
 def load_job(path: str | os.PathLike, overrides: Sequence[str] = ()) -> Job:
     """Reads a job file. Paths in it are relative to it; `output`, and paths in overrides, to the working directory.
+
+    `${env:NAME}` in any text is that environment variable.
 
     Args:
         path: The YAML file.
@@ -230,19 +274,21 @@ def load_job(path: str | os.PathLike, overrides: Sequence[str] = ()) -> Job:
         raise JobError(f"The job file {path} cannot be read: {error.strerror}.") from None
     if not isinstance(raw, dict):
         raise JobError(f"{path} must hold keys and values, such as `algorithm: {{name: ppo}}`.")
-    raw = _anchor(raw, path.absolute().parent, "")
+    texts = JobTexts()
+    raw = texts.resolve(raw, path.absolute().parent, "")
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise JobError(f"An override is dotted.key=value, but got {override!r}.")
         if key.count(".") > MAX_DEPTH:
             raise JobError(f"The key of an override has more parts than the limit of {MAX_DEPTH}.")
-        _set(raw, key, _anchor(read_yaml(text, f"The override {key}"), Path.cwd(), key))
+        _set(raw, key, texts.resolve(read_yaml(text, f"The override {key}"), Path.cwd(), key))
         if key in ("steps", "epochs"):  # either replaces the other
             raw.pop("epochs" if key == "steps" else "steps", None)
     raw = {key: value for key, value in raw.items() if value is not None or key == "checkpoint_every"}
-    raw["output"] = str(Path(str(raw.get("output", f"runs/{path.stem}"))).expanduser().absolute())
-    return parse_settings(Job, raw, "")
+    raw["output"] = texts.absolute(str(raw.get("output", f"runs/{path.stem}")))
+    texts.refuse_unset(raw)
+    return Job.from_written(raw, texts.written)
 
 
 def _set(raw: dict, dotted: str, value: Any) -> None:
@@ -265,37 +311,3 @@ def _set(raw: dict, dotted: str, value: Any) -> None:
             short = "class" if parts[: depth + 1] == ["generation", "environment"] else short
             here[key] = {short: inner} if short and inner is not None else {}
         here = here[key]
-
-
-def _anchor(value: Any, folder: Path, key: str) -> Any:
-    """Makes absolute each path in the value of a dotted key."""
-    if isinstance(value, Mapping):
-        return {name: _anchor(inner, folder, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_anchor(inner, folder, f"{key}.{index}") for index, inner in enumerate(value)]
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"generation\.tools(\.\d+)?\.mcp\.command", key):
-        with suppress(ValueError):  # the settings will say what is wrong with it
-            return _anchor(shlex.split(value), folder, key)
-    if re.fullmatch(r"generation\.tools(\.\d+)?\.mcp\.command\.\d+", key):
-        return anchored_word(value, folder)
-    if key.startswith("generation.") and not re.fullmatch(_USER_CODE_KEYS, key):
-        return value
-    here = folder / Path(value).expanduser()
-    if key.startswith("generation."):
-        return str(here) if names_file(value) else value
-    if re.fullmatch(r"data(\.(train|eval))?(\.\d+)?|evaluation\.sets\..+", key):
-        return resolve_source(value, folder)
-    if re.fullmatch(r"models\.\w+(\.path)?|rewards\.\d+\.model", key):
-        is_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", value) and not here.exists()
-        return value if is_hub_name else os.path.normpath(here)
-    if re.fullmatch(r"algorithm(\.name)?|rewards\.\d+\.function", key):
-        return str(here) if ".py:" in value else value
-    if key == "data.chat_template" and value.endswith(".jinja"):
-        return str(here)
-    if key == "resume_from":  # a run's folder is relative to the working directory, as `output` is
-        return os.path.normpath(here if here.exists() else Path(value).expanduser().absolute())
-    if key == "workload.new_tokens" and not value.strip().isdigit():
-        return os.path.normpath(here)
-    return str(here) if key == "plan" and value not in ("search", "symmetric", "colocated") else value

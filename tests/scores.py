@@ -22,3 +22,34 @@ def every_third_row(completions, answer, **_):
 
 def explained(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": len(solution_str), "why": f"{len(solution_str)} letters"}
+
+
+def kind_of(ids):
+    return ("right", "right", "wrong", "garbage")[ids[0] % 4]
+
+
+def fussy(completion_ids, log_extra, **_):
+    """Raises for a response that it cannot read, as `int(text)` does. Its score has a bonus, and its `acc` none."""
+    kinds = [kind_of(ids) for ids in completion_ids]
+    if "garbage" in kinds:
+        raise ValueError("this is no number")
+    log_extra("acc", [kind == "right" for kind in kinds])
+    return [1.5 if kind == "right" else -1.0 for kind in kinds]
+
+
+def fails_on_the_longest(completion_ids, answer, **_):
+    if any(len(ids) >= 7 and row < 2 for ids, row in zip(completion_ids, answer, strict=True)):
+        raise ValueError("too long")
+    return [len(ids) for ids in completion_ids]
+
+
+def first_rows_only(completions, answer, **_):
+    return [float(row == 0) if row < 5 else None for row in answer]
+
+
+def last_rows_only(completions, answer, **_):
+    return [1.0 if row >= 5 else None for row in answer]
+
+
+def finished_steps(completions, trainer_state, **_):
+    return [trainer_state.global_step] * len(completions)

@@ -1,5 +1,6 @@
 """Job files, and what the command line does before any worker starts."""
 
+import importlib.metadata
 import json
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 import yaml
 
+import rlhf_ray as rr
 from rlhf_ray import cli
 from rlhf_ray.cluster import connection
 from rlhf_ray.jobfile import load_job
@@ -235,3 +237,25 @@ def test_plan_shows_what_it_has_assumed_and_names_each_lane(job, command):
     assert "no device" not in out and re.search(r"^score +\S", out, re.M)
     figures = json.loads(command("plan", job, "steps=50", "--json")[1])
     assert figures["hours"] == pytest.approx(figures["step_seconds"] * 50 / 3600)
+
+
+def test_evaluating_another_model_keeps_the_reference_of_an_algorithm_of_ones_own(models, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import rlhf_ray as rr\n\ndef build(actor):\n    return rr.algorithms.dpo(actor)\n"
+    )
+    (tmp_path / "job.yaml").write_text(f"algorithm: mine.py:build\nmodels: {{actor: {models.actor}}}\n")
+    for overrides in ([], ["models.actor.lora={rank: 2}"]):
+        job = rr.load_job(tmp_path / "job.yaml", overrides)
+        found = job.experiment(evaluation_only=True, model=str(models.other)).setup.resolved.models
+        assert (found["actor"].config.path, found["ref"].config.path) == (
+            str(models.other),
+            str(models.actor),
+        )
+
+
+def test_the_version_is_the_packages_and_the_changelogs():
+    said = subprocess.run(
+        [sys.executable, "-m", "rlhf_ray", "--version"], capture_output=True, text=True, check=True
+    )
+    assert said.stdout == f"rlhf-ray {importlib.metadata.version('rlhf-ray')}\n"
+    assert f"## {rr.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()

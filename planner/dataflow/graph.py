@@ -46,6 +46,7 @@ class CallWorkload:
     slices: int = 1  # with partial rollouts: the most steps over which a generate call spreads a sample
     episodes: EpisodeShape | None = None
     route_bytes: int = 0  # with routing replay: of the experts that a drawn token took in all layers
+    old_passes: int = 0  # of a train call outside float32: mini-batches whose old log-probs it computes first
 
     @property
     def sequences(self) -> int:
@@ -73,6 +74,7 @@ class Call:
     per_sample: bool = False  # a map that may get a step's samples in parts
     per_group: bool = False  # a map or a train call that may get them in parts, if those are whole groups
     off_policy: bool = False  # an infer call that only importance weights need
+    spared_passes: int = 0  # of such a call: the `old_passes` that its trainer would take without it
     filters: bool = False  # a map that has all it needs run again on more rows, until enough groups pass
     fp8_cache: bool = False  # of a generate call on vLLM
 
@@ -161,11 +163,14 @@ class Dataflow:
     def on_policy(self) -> "Dataflow":
         """The same step with no lag and no partial rollouts, and so without the calls that correct for them."""
         unused = {output for call in self.calls if call.off_policy for output in call.outputs}
-        calls = (
-            replace(call, inputs=tuple(value for value in call.inputs if value not in unused), staleness=0)
-            for call in self.uncut().calls
-            if not call.off_policy
-        )
+        spared = {call.model: call.spared_passes for call in self.calls if call.off_policy}
+        calls = []
+        for call in self.uncut().calls:
+            if call.kind == "train" and call.model in spared:
+                call = replace(call, work=replace(call.work, old_passes=spared[call.model]))
+            if not call.off_policy:
+                inputs = tuple(value for value in call.inputs if value not in unused)
+                calls.append(replace(call, inputs=inputs, staleness=0))
         return replace(self, calls=tuple(calls))
 
     def call(self, name: str) -> Call:

@@ -30,7 +30,11 @@ def call_seconds(
     updates = update_count(work) if kind == "train" else 1
     batches = _uneven(micro_batches(kind, shape, work, at), shape, work, updates, at.layout)
     if kind == "train":
-        return work.slowdown * (updates * update_seconds(machine, part, batches, at) + routes)
+        seconds = updates * update_seconds(machine, part, batches, at)
+        if work.old_passes and machine.dtype_bytes != 4:
+            forward = pipeline_seconds(machine, part, batches, at, backward=False)
+            seconds += min(work.old_passes, updates) * forward
+        return work.slowdown * (seconds + routes)
     return work.slowdown * (pipeline_seconds(machine, part, batches, at, backward=False) + routes)
 
 

@@ -3,7 +3,7 @@
 That is the policy gradient of the reverse KL divergence, one token at a time.
 """
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
 from ..graph.builder import Graph
@@ -19,7 +19,7 @@ def distill(
     rewards: list[Reward] | None = None,
     *,
     clip: PositiveFloat = 0.2,
-    importance_cap: PositiveFloat | None = None,
+    importance_cap: NonNegativeFloat | None = None,
     minibatches: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:

@@ -17,6 +17,7 @@ from ..blocks import (
     importance_cap_for,
     log_kl,
     overlong_penalty,
+    rank_failures_last,
     train_policy,
 )
 from ..errors import JobError
@@ -44,11 +45,12 @@ def grpo(
     dual_clip: Annotated[float, Field(gt=1)] | None = None,
     sapo_tau: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05),
     entropy_coef: float = 0.0,
-    importance_cap: PositiveFloat | None = None,
+    importance_cap: NonNegativeFloat | None = None,
     importance_floor: NonNegativeFloat | None = None,
     importance_level: RatioLevel = "token",
     dynamic_sampling: bool = False,
     max_sampling_batches: Annotated[int, Field(ge=1, le=1000)] = 10,
+    filter_on: str | None = None,
     overlong_scale: NonNegativeFloat = 0.0,
     overlong_tokens: PositiveInt | None = None,
     mask_truncated: bool = False,
@@ -71,14 +73,20 @@ def grpo(
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
     reward = graph.reward(rollout, rewards)
     if dynamic_sampling:
-        graph.replace_tied_groups(reward, max_batches=max_sampling_batches)
+        graph.replace_tied_groups(reward, max_batches=max_sampling_batches, on=filter_on)
+    elif filter_on:
+        raise JobError(
+            "algorithm.filter_on says what a tie is in dynamic sampling, which is off. Turn it on."
+        )
     if overlong_tokens and (not overlong_scale or overlong_tokens > most):
         raise JobError(
             "algorithm.overlong_tokens needs an overlong_scale above 0, and at most max_new_tokens."
         )
     if overlong_scale:
         shape = partial(penalised, most, overlong_tokens or max(1, most // 5), overlong_scale)
-        reward, penalty = graph.map(shape, reward, rollout.mask, outputs=2, scope="group")
+        reward, penalty = graph.map(
+            shape, reward, graph.failed(reward), rollout.mask, outputs=2, scope="group"
+        )
         graph.log("overlong_penalty", penalty)
     compare = partial(group_advantages, baseline=baseline, normalize_std=normalize_std)
     advantages, tied = graph.map(compare, reward, outputs=2, scope="group")
@@ -110,7 +118,7 @@ def grpo(
 
 
 def penalised(
-    max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, mask: Tensor
+    max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, failed: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor]:
     penalty = overlong_penalty(mask.sum(1), max_tokens, buffer_tokens, scale)
-    return reward + penalty, penalty
+    return rank_failures_last(reward + penalty, failed), penalty

@@ -31,11 +31,13 @@ def kto(
     policy, texts = graph.model("actor", actor), graph.texts
     reference = graph.reference(policy, ref)
     ref_logprobs = reference.infer(texts)
-    tokens, trained = graph.map(mismatched, texts.tokens, texts.trained, outputs=2, scope="batch")
-    others = Sequences(tokens, trained)
-    kl = graph.map(
-        mean_kl, policy.infer(others, label="kl"), reference.infer(others, label="kl"), scope="batch"
+    tokens, trained, paired = graph.map(
+        mismatched, texts.tokens, texts.trained, outputs=3, scope="batch", state={}
     )
+    others = Sequences(tokens, trained)
+    other_logprobs = policy.infer(others, label="kl")
+    other_ref_logprobs = reference.infer(others, label="kl")
+    kl = graph.map(mean_kl, other_logprobs, other_ref_logprobs, paired, scope="batch")
     graph.log("kl", kl)
     loss = partial(kto_loss, beta=beta, weights=(desirable_weight, undesirable_weight))
     label = graph.column("label", kind=bool)
@@ -43,21 +45,30 @@ def kto(
     return graph
 
 
-def mismatched(tokens: Tensor, trained: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """Each prompt with the completion of the row before it. Both are [samples, tokens], padded."""
-    spans = [(int(places[0]), int(places[-1]) + 1) for places in (row.nonzero() for row in trained)]
+def mismatched(tokens: Tensor, trained: Tensor, state: dict) -> tuple[list[Tensor], list[Tensor], bool]:
+    """Each prompt with the completion of the row before it. Both are [samples, tokens], padded.
 
-    def swapped(values: Tensor) -> list[Tensor]:
-        return [
-            torch.cat([values[n, : spans[n][0]], values[n - 1, slice(*spans[n - 1])]])
-            for n in range(len(spans))
-        ]
+    A row that is alone in its step gets the last completion of the step before. The third result is false if there
+    was none.
+    """
+    starts, completions = [], []
+    for row_tokens, row_trained in zip(tokens, trained, strict=True):
+        places = row_trained.nonzero()
+        span = slice(int(places[0]), int(places[-1]) + 1)
+        starts.append(span.start)
+        completions.append([row_tokens[span].tolist(), row_trained[span].tolist()])
+    paired = len(tokens) > 1 or "_completion" in state
+    earlier = state["_completion"] if len(tokens) == 1 and paired else completions[-1]
+    state["_completion"] = completions[-1]
+    new_tokens, new_trained = [], []
+    for row, (ids, mask) in enumerate([earlier, *completions[:-1]]):
+        new_tokens.append(torch.cat([tokens[row, : starts[row]], tokens.new_tensor(ids)]))
+        new_trained.append(torch.cat([trained[row, : starts[row]], trained.new_tensor(mask)]))
+    return new_tokens, new_trained, paired
 
-    return swapped(tokens), swapped(trained)
 
-
-def mean_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    return (logprobs - ref_logprobs).sum(1).mean().clamp(min=0)
+def mean_kl(logprobs: Tensor, ref_logprobs: Tensor, paired: Tensor) -> Tensor:
+    return ((logprobs - ref_logprobs).sum(1) * paired).mean().clamp(min=0)
 
 
 def kto_loss(

@@ -10,7 +10,16 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..blocks import KlEstimator, PolicyLoss, RatioLevel, algorithm, importance_cap_for, log_kl, train_policy
+from ..blocks import (
+    KlEstimator,
+    PolicyLoss,
+    RatioLevel,
+    algorithm,
+    importance_cap_for,
+    log_kl,
+    rank_failures_last,
+    train_policy,
+)
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
 from .ppo_critic import GaeAdvantages, KlShapedRewards, value_loss
@@ -46,7 +55,7 @@ def ppo(
     entropy_coef: float = 0.0,
     value_clip: PositiveFloat = 0.2,
     max_ratio: PositiveFloat | None = 5.0,
-    importance_cap: PositiveFloat | None = None,
+    importance_cap: NonNegativeFloat | None = None,
     importance_floor: NonNegativeFloat | None = None,
     importance_level: RatioLevel = "token",
     minibatches: PositiveInt = 1,
@@ -64,6 +73,8 @@ def ppo(
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
     reward = graph.reward(rollout, rewards)
+    if generation.samples_per_prompt > 1:  # PPO compares all of a step's samples, and not only a row's
+        reward = graph.map(rank_failures_last, reward, graph.failed(reward), scope="batch")
     values = baseline.infer(rollout)
     ref_logprobs = rollout.logprobs
     if kl_coef:

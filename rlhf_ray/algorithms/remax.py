@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from ..blocks import PolicyLoss, algorithm, importance_cap_for, log_kl, train_policy
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
-from ..util.lazy import Tensor
+from ..util.lazy import Tensor, torch
 
 
 @algorithm
@@ -17,7 +17,7 @@ def remax(
     *,
     kl_coef: NonNegativeFloat = 0.0,
     clip: PositiveFloat = 0.2,
-    importance_cap: PositiveFloat | None = None,
+    importance_cap: NonNegativeFloat | None = None,
     minibatches: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
 ) -> Graph:
@@ -38,7 +38,9 @@ def remax(
     reward = graph.reward(rollout, rewards)
     baseline = graph.reward(greedy, rewards, log=False)
     graph.log("greedy_reward", baseline)
-    advantages = graph.map(over_greedy, reward, baseline, scope="batch")
+    advantages = graph.map(
+        over_greedy, reward, baseline, graph.failed(reward), graph.failed(baseline), scope="batch"
+    )
 
     extra = {}
     if kl_coef:
@@ -51,6 +53,8 @@ def remax(
     return graph
 
 
-def over_greedy(reward: Tensor, baseline: Tensor) -> Tensor:
-    """0 where either reward is missing."""
-    return (reward - baseline).nan_to_num()
+def over_greedy(reward: Tensor, baseline: Tensor, failed: Tensor, greedy_failed: Tensor) -> Tensor:
+    """0 where either reward is missing. A response that made a reward fail never outranks the other."""
+    margin = (reward - baseline).nan_to_num()
+    margin = torch.where(failed.bool(), margin.clamp(max=0), margin)
+    return torch.where(greedy_failed.bool(), margin.clamp(min=0), margin)

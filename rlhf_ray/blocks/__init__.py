@@ -3,7 +3,7 @@
 Per-token tensors are [samples, tokens]. Column j is a sample's j-th response token, and `mask` is False in the padding.
 """
 
-from .advantages import Baseline, gae, group_advantages, overlong_penalty, whiten
+from .advantages import Baseline, gae, group_advantages, overlong_penalty, rank_failures_last, whiten
 from .arguments import algorithm, with_defaults
 from .kl import KlEstimator, kl_estimate, log_kl
 from .losses import (
@@ -36,6 +36,7 @@ __all__ = [
     "kl_estimate",
     "log_kl",
     "overlong_penalty",
+    "rank_failures_last",
     "sample_mean",
     "sapo_loss",
     "train_policy",

@@ -31,6 +31,21 @@ def group_advantages(
     return advantages.nan_to_num(), False
 
 
+def rank_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:
+    """Keeps a sample that made a reward fail from outranking any other, once the rewards have been shaped.
+
+    Args:
+        rewards: [samples] that are compared with each other. NaN is a missing reward.
+        failed: [samples], from `graph.failed`.
+
+    Returns:
+        [samples], in which no failed sample has more than the lowest of the others.
+    """
+    failed = failed.bool()
+    scored = rewards[~failed & rewards.isfinite()]
+    return torch.where(failed, rewards.clamp(max=scored.min()), rewards) if len(scored) else rewards
+
+
 def overlong_penalty(lengths: Tensor, max_tokens: int, buffer_tokens: int, scale: float = 1.0) -> Tensor:
     """DAPO's soft limit on length (arXiv 2503.14476), to add to the rewards.
 

@@ -33,7 +33,8 @@ class PolicyLoss:
             divides each sample's sum by `max_tokens`.
         max_tokens: For the reduction "constant".
         kl_coef: The weight of the KL estimate, where the loss is given `ref`.
-        importance_cap: If set, a token weighs the old policy's probability over the sampler's, up to this.
+        importance_cap: A token weighs the old policy's probability over the sampler's, up to this. With 0 it weighs 1.
+            `train_policy` gives a loss that has none a cap of 2.
         importance_floor: As `floor` in `importance_weights`.
         importance_level: As `level` there.
         kl_estimator: As in `kl_estimate`.
@@ -61,11 +62,11 @@ class PolicyLoss:
     def __post_init__(self) -> None:
         if self.dual_clip is not None and self.surrogate != "ppo":
             raise JobError(f"algorithm.dual_clip is for the surrogate ppo, but that is {self.surrogate}.")
-        if self.importance_cap is None and (
+        if not self.importance_cap and (
             self.importance_floor is not None or self.importance_level != "token"
         ):
             raise JobError("algorithm.importance_floor and importance_level need an importance_cap.")
-        if self.importance_cap is not None and (self.importance_floor or 0) >= self.importance_cap:
+        if self.importance_cap and (self.importance_floor or 0) >= self.importance_cap:
             raise JobError("algorithm.importance_floor must be below importance_cap.")
 
     @property
@@ -108,7 +109,7 @@ class PolicyLoss:
             loss, is_clipped = clipped_policy_loss(
                 ratio, advantages, self.clip, self.clip_high, self.dual_clip
             )
-        if (cap := self.importance_cap) is not None:
+        if cap := self.importance_cap:
             loss = loss * importance_weights(
                 old - sampled, mask, cap, self.importance_floor, self.importance_level
             )

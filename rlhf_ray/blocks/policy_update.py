@@ -1,5 +1,6 @@
 """Adds the update of a policy to a graph."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..graph.builder import Rollout
@@ -7,7 +8,7 @@ from ..graph.nodes import Value
 from ..settings import Generation
 from .policy_loss import PolicyLoss
 
-STALE_IMPORTANCE_CAP = 2.0
+IMPORTANCE_CAP = 2.0
 
 
 def importance_cap_for(
@@ -18,7 +19,7 @@ def importance_cap_for(
     They are off-policy if they may be stale, or if `generation` quantises its cache.
     """
     off_policy = max_staleness or (generation and generation.kv_cache_dtype != "auto")
-    return STALE_IMPORTANCE_CAP if cap is None and off_policy else cap
+    return IMPORTANCE_CAP if cap is None and off_policy else cap
 
 
 def train_policy(
@@ -32,8 +33,12 @@ def train_policy(
 ) -> None:
     """Adds the train call of the model that drew a rollout, with the cheapest old log-probs that are exact.
 
-    With one update a step, they are the trainer's own, so the ratio is 1. With more, the sampler's serve,
-    unless importance weights must tell the two apart: only that takes a pass of its own, `<role>_inf`.
+    With one update a step, they are the trainer's own, so the ratio is 1. With more, the sampler's serve in float32.
+    In bfloat16 rounding alone would move the ratio, so the trainer computes its own before it updates. A loss with
+    an `importance_cap` takes them from a call of their own, `<role>_inf`.
+
+    A loss without one gets a cap of 2, which corrects for what the sampler rounds otherwise than the trainer, as vLLM
+    does. In float32 those weights are 1. A cap of 0 turns them off.
 
     Args:
         rollout: What to train on.
@@ -48,7 +53,9 @@ def train_policy(
     """
     rollout.model.graph.keep("advantage", advantages)
     if minibatches * epochs > 1:
-        options["old"] = rollout.logprobs if loss.importance_cap is None else rollout.model.infer(rollout)
+        options["old"] = rollout.model.infer(rollout) if loss.importance_cap else rollout.logprobs
+    if loss.importance_cap is None:
+        loss = replace(loss, importance_cap=IMPORTANCE_CAP)
     rollout.model.train(
         loss,
         rollout,
@@ -59,3 +66,5 @@ def train_policy(
         sampled=rollout.logprobs,
         **options,
     )
+    if options.get("old") == rollout.logprobs:
+        rollout.model.graph.definition.recompute_in_trainer(rollout.model.role, "old")

@@ -2,8 +2,10 @@
 
 import logging
 import sys
+import traceback
 
 from ..errors import JobError, RunError
+from ..util.redaction import redact
 from ..util.shadowing import refuse_shadowed_planner
 
 
@@ -24,18 +26,23 @@ def main() -> None:
         _fail(error, 2)
     except (RunError, OSError) as error:
         _fail(error, 1)
+    except Exception:
+        sys.stderr.write(redact(traceback.format_exc()))
+        sys.exit(1)
 
 
 def _fail(error: Exception, status: int) -> None:
-    print(f"Error: {error}", file=sys.stderr)
+    print(f"Error: {redact(str(error))}", file=sys.stderr)
     sys.exit(status)
 
 
 class _Stderr:
-    """Whatever `sys.stderr` is at the time: the progress bar replaces it, to keep lines above itself."""
+    """Whatever `sys.stderr` is at the time: the progress bar replaces it, to keep lines above itself. No secret
+    is written.
+    """
 
     def write(self, text: str) -> None:
-        sys.stderr.write(text)
+        sys.stderr.write(redact(text))
 
     def flush(self) -> None:
         sys.stderr.flush()

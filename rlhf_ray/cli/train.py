@@ -1,10 +1,21 @@
 """`rlhf-ray train`."""
 
+from typing import Annotated
+
+import typer
+
 from ..util.imports import without_collections
 from .arguments import JobFile, Overrides
 
 
-def train(job_file: JobFile, overrides: Overrides = None) -> None:
+def train(
+    job_file: JobFile,
+    overrides: Overrides = None,
+    accept_edits: Annotated[
+        bool,
+        typer.Option("--accept-edits", help="Resume although a reward, tool or template has been edited."),
+    ] = False,
+) -> None:
     """Plan a job and run it. With the same output folder, it resumes."""
     with without_collections():
         from ..jobfile import load_job
@@ -13,4 +24,4 @@ def train(job_file: JobFile, overrides: Overrides = None) -> None:
         job = load_job(job_file, overrides or [])
         from ..launch.launcher import launch
     with progress_bar() as progress:
-        launch(job, progress)
+        launch(job, progress, accept_edits)

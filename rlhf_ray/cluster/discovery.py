@@ -16,6 +16,8 @@ from planner.hardware import profiles
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import GIB, Hardware
 
+from ..errors import JobError
+
 log = logging.getLogger(__name__)
 
 MAX_CPU_DEVICES = 4  # a node, by default: each device is a process with its own copy of the libraries
@@ -63,6 +65,33 @@ def ray_cluster(cpu: bool = False) -> Cluster:
     return Cluster(len(with_cpus), min(cores, MAX_CPU_DEVICES), profiles.cpu_hardware(cores, int(memory)))
 
 
+def nodes_of_other_kinds(cluster: Cluster, nodes: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """By the id of each node that a plan for this cluster must keep off, the name of its GPUs.
+
+    There are none if all GPUs are alike, whatever the job calls them. Raises JobError if none is of the plan's kind.
+    """
+    nodes = [node for node in nodes if node["Alive"] and node["Resources"].get("GPU", 0) >= 1]
+    if cluster.hardware.kind != "gpu" or len(nodes) < 2:
+        return {}
+    found = dict(zip((node["NodeID"] for node in nodes), _ask(nodes), strict=True))
+    names = {id: gpus.name for id, gpus in found.items() if gpus.name}
+    if len({_kind(name) for name in names.values()}) < 2:
+        return {}
+    others = {id: name for id, name in names.items() if _kind(name) != _kind(cluster.hardware.name)}
+    if len(others) == len(names):
+        raise JobError(
+            f"cluster: the plan is for {cluster.hardware.name}, but the nodes have "
+            f"{' and '.join(sorted(set(names.values())))}. A job runs on one kind of GPU: name it in cluster.device."
+        )
+    return others
+
+
+def _kind(gpu: str) -> tuple[float, float] | str:
+    """Equal for the names that Ray, nvidia-smi and a job give to one card."""
+    known = profiles.recognise_gpu(gpu)
+    return (known.tflops, known.memory_gib) if known else gpu.lower()
+
+
 def remaining_cluster(cluster: Cluster, nodes: Iterable[Mapping[str, Any]]) -> Cluster | None:
     """The largest part of `cluster` that these nodes of Ray can hold, if any."""
     from .placement import resource_bundle
@@ -80,7 +109,7 @@ def remaining_cluster(cluster: Cluster, nodes: Iterable[Mapping[str, Any]]) -> C
     return max(parts, key=lambda part: part.size, default=None)
 
 
-def _ask(nodes: list[dict[str, Any]]) -> list[_Gpus]:
+def _ask(nodes: list[Mapping[str, Any]]) -> list[_Gpus]:
     """Ray's accelerator type leaves out a GPU's size and form, so it serves only if a node does not answer."""
     import ray
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import platform
 import re
 from contextlib import suppress
@@ -15,7 +14,7 @@ from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import Hardware, cpu_hardware, recognise_gpu
 
 from ..errors import RunError
-from ..util.files import atomic_file
+from ..util.files import atomic_file, cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +32,6 @@ _LATER = (
 BUSY = (
     0.15  # of a host's cores: where other processes took more, they slowed the probes. Ray's own take less.
 )
-
-
-def cache_folder() -> Path:
-    if given := os.environ.get("RLHF_RAY_CACHE"):
-        return Path(given)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlhf-ray")
 
 
 def path_for(hardware: Hardware) -> Path:

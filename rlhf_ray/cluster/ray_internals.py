@@ -3,6 +3,7 @@
 pyproject.toml holds Ray to the releases on which these are tested. Check each of them before raising that limit.
 """
 
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -69,19 +70,28 @@ def has_dashboard() -> bool:
     return bool(get_dashboard_url())
 
 
-def data_parallel_trainer() -> Any:
-    """Ray Train's trainer class, without a framework's setup of ranks and devices."""
+def data_parallel_trainer(takes_ctrl_c: Callable[[], bool]) -> Any:
+    """Ray Train's trainer class, without a framework's setup of ranks and devices.
+
+    It aborts its run only at a Ctrl-C for which `takes_ctrl_c` returns False.
+    """
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    class WithoutCleaner(DataParallelTrainer):
+    class Trainer(DataParallelTrainer):
+        def _register_sigint_handler(self, controller: Any) -> None:
+            super()._register_sigint_handler(controller)
+            abort: Any = signal.getsignal(signal.SIGINT)
+            signal.signal(signal.SIGINT, lambda *signalled: takes_ctrl_c() or abort(*signalled))
+
+    class WithoutCleaner(Trainer):
         """The cleaner asks the dashboard every second whether the run is alive, and warns each time it cannot."""
 
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
             return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
 
-    return DataParallelTrainer if has_dashboard() else WithoutCleaner
+    return Trainer if has_dashboard() else WithoutCleaner
 
 
 def running_serve_client() -> Any:

@@ -10,6 +10,7 @@ from ..errors import JobError
 from .chat import common_length
 from .context_columns import CONTEXT_NAMES, ContextColumns
 from .example import BrokenRow, DataKind, DataOptions, Messages, Row
+from .media import MEDIA_NAMES, refuse_media
 from .messages import as_messages, from_json
 from .text_files import plain_name
 
@@ -25,6 +26,7 @@ _NAMES = {
     "rejected": ("rejected", "neg_answers"),
 }
 _PROMPT_NAMES = {name for part in ("prompt", "messages", "text", "chosen") for name in _NAMES[part]}
+_NULLABLE = (*CONTEXT_NAMES, *MEDIA_NAMES)
 _FORMATS: dict[DataKind, tuple[tuple[str, ...], ...]] = {
     "prompts": (("prompt",), ("messages",), ("chosen", "rejected"), ("text",)),
     "texts": (("prompt", "completion"), ("messages",), ("text",)),
@@ -52,8 +54,8 @@ class RowParser:
         if kind not in _FORMATS:
             raise JobError(f"The kind of data is {kind!r}; choose {', '.join(_FORMATS)}.")
         for ours, theirs in options.columns.items():
-            if theirs is None and ours not in CONTEXT_NAMES:
-                raise JobError(f"data.columns.{ours} is null, which only {', '.join(CONTEXT_NAMES)} may be.")
+            if theirs is None and ours not in _NULLABLE:
+                raise JobError(f"data.columns.{ours} is null, which only {', '.join(_NULLABLE)} may be.")
             near = difflib.get_close_matches(ours, _NAMES, n=1, cutoff=0.85)
             if near and near[0] != ours:
                 raise JobError(f"data.columns has the key {ours!r}. Did you mean {near[0]!r}?")
@@ -70,6 +72,7 @@ class RowParser:
         """One draft, or one for each of the pairs in a ReaLHF row."""
         named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._named.items()}
         row = {**row, **named}
+        refuse_media(row, ignored=self._options.columns.keys() - self._named.keys())
         if self._options.prompt_optional and not any(
             row[key] for key in row if plain_name(key) in _PROMPT_NAMES
         ):
@@ -112,6 +115,12 @@ class RowParser:
                 f"Name yours in data.columns, such as {{{_FORMATS[self._kind][0][-1]}: NAME}}"
             )
         chosen = {part: found[part] for part in max(possible, key=rank)}
+        if plain_name(chosen.get("completion", "")) == "answer" and "solution" in plain:
+            answer, solution = chosen["completion"], plain["solution"][0]
+            raise JobError(
+                f"The rows have both {answer!r} and {solution!r}, and either could be the text to train. Choose one, "
+                f"as in data.columns: {{completion: {solution}}}."
+            )
         if plain_name(chosen.get("prompt", "")) == "instruction" and "input" in plain:  # Alpaca
             chosen["input"] = plain["input"][0]
         return chosen

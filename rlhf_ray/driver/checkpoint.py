@@ -9,7 +9,6 @@ Version 1 is version 2 without partial rollouts.
 """
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,6 @@ from .manifest import (
 )
 from .record import CarriedRows, StepRecord
 
-log = logging.getLogger(__name__)
-
 _BACKLOG_KEYS = ("next_row", "longest", "reserve")
 
 
@@ -51,7 +48,7 @@ def save_checkpoint(
 ) -> None:
     pool, resolved = deployed.pool, dispatcher.resolved
     with atomic_folder(path) as folder:
-        models = {}
+        models: dict[str, dict[str, Any]] = {}
         for role, home in deployed.deployment.homes.items():
             saving = pool.run(f"saving {role}", lambda _, w: w.save.remote(role, str(folder)), home.devices)  # noqa: B023
             spec = resolved.specs[role]
@@ -60,6 +57,7 @@ def save_checkpoint(
                 "head": spec.head,
                 "stop_ids": resolved.stop_ids(role),
                 "dtype": deployed.deployment.dtype,
+                "lora_scale": spec.lora.scale if spec.lora else None,
             }
             if unseen := [file["name"] for file in saving.values() if not (folder / file["name"]).exists()]:
                 raise RunError(
@@ -135,11 +133,6 @@ def restore_checkpoint(
         paths = [str(path / file["name"]) for file in manifest["models"][role]["files"]]
         pool.run(f"loading {role}", lambda _, w: w.restore.remote(role, paths), home.devices)  # noqa: B023
     deployed.updates(manifest["updates"])
-    for name, node in dispatcher.nodes.items():
-        if isinstance(node, MapNode) and node.state and manifest["step"] and name not in manifest["states"]:
-            log.warning(
-                "The checkpoint has no state for the map %s, so that starts afresh. Was it renamed?", name
-            )
     initial = {name: node.state for name, node in dispatcher.nodes.items() if isinstance(node, MapNode)}
     states = {name: {**initial.get(name, {}), **state} for name, state in manifest["states"].items()}
     dispatcher.states, dispatcher.records, done = dict(states), {}, {}

@@ -20,7 +20,8 @@ from ..engines.vllm.settings import VllmSettings
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.resolved_graph import ResolvedGraph
-from ..models.export import export_files, finish_export, refuse_to_replace
+from ..models.export import export_files, finish_export
+from ..models.export_listing import refuse_to_replace, write_listing
 from ..util.files import atomic_folder
 from ..worker.deployment import Deployment
 from .node_files import refuse_unreadable_models
@@ -85,7 +86,7 @@ class DeployedModels:
     def export(self, role: str, path: Path) -> None:
         if role not in self.deployment.homes:
             raise JobError(f"{role!r} is not a trained model. These are: {', '.join(self.deployment.homes)}.")
-        refuse_to_replace(path)
+        refuse_to_replace(path, [spec.path for spec in self.deployment.specs.values()])
         spec, home = self.deployment.specs[role], self.deployment.homes[role]
         files = export_files(spec, len(home.devices))
         with atomic_folder(path) as folder:
@@ -98,6 +99,7 @@ class DeployedModels:
             finish_export(spec, folder, weight_map, stop_ids=self._resolved.stop_ids(role))
             if self._resolved.chat_template:
                 self._resolved.tokenizers[role].save_pretrained(folder)
+            write_listing(folder)
 
     def _as_found(self, flow: Dataflow, plan: Plan) -> Plan:
         """The plan, priced with the kernels that the workers' GPUs really take."""

@@ -17,7 +17,7 @@ import ray
 from planner.dataflow.tasks import Task
 
 from ..data import Example
-from ..errors import JobError, RunError
+from ..errors import JobError, RunError, StepError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples, to_table
 from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
@@ -27,6 +27,7 @@ from .actor_group import ActorGroup
 from .deployed import DeployedModels
 from .dynamic_sampling import GroupFilter
 from .events import TaskEvent
+from .failures import FailureWatch
 from .record import SampleStore, StepRecord
 from .rollouts import RolloutDispatcher
 from .scheduler import DrawAgain, WaitForTask
@@ -39,11 +40,16 @@ class Dispatcher:
     resolved: ResolvedGraph
     nodes: Mapping[str, Node]
     take: Callable[[int], list[Example]]  # the batch at a position
+    learning_rate: Callable[
+        [str, int, int], float
+    ]  # of a role in a step, after which the stream is at a position
     deployed: DeployedModels
     rollouts: RolloutDispatcher
     rewards: Mapping[str, RewardScorer]
     states: dict[str, dict[str, Any]]  # the newest of each map, and the batch's position
+    failures: FailureWatch
     groups: GroupFilter | None = None  # with dynamic sampling
+    evaluated_step: int | None = None  # in an evaluation, whose own steps are its batches
     records: dict[int, StepRecord] = field(default_factory=dict)  # by step
 
     versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
@@ -71,7 +77,7 @@ class Dispatcher:
                 replica = self.deployed.deployment.replicas[node.name]
                 version = self.versions.get(node.role if replica.home else replica.name, 0)
                 record.metrics[node.name] = {"weight_version": version}
-            return self.rollouts.start(node, task, step, record, self.states)
+            return self._generate(node, task, step, record)
         if task.replicas and self.nodes[str(task.root)].outputs[0] in record:  # its tail has ended already
             task = task.after_tail(self.deployed.plan.calls)
         if isinstance(node, TrainNode):
@@ -89,8 +95,20 @@ class Dispatcher:
             finish()
             if chunk and chunk.last:
                 record.join(node)
+            if chunk is None or chunk.last:
+                self.failures.check(node, record)
 
         return finish_and_join
+
+    def _generate(self, node: GenerateNode, task: Task, step: int, record: StepRecord) -> WaitForTask:
+        wait = self.rollouts.start(node, task, step, record, self.states)
+
+        def finish() -> None:
+            wait()
+            if task.chunk is None or task.chunk.last:
+                self.failures.check(node, record)
+
+        return finish
 
     def read_batch(self, record: StepRecord, position: int, rows: int | None = None) -> None:
         record.fill(position, self.take(position)[:rows])
@@ -99,7 +117,6 @@ class Dispatcher:
     def _filter_groups(self, step: int, record: StepRecord) -> None:
         """A checkpoint may have brought the step's rows already."""
         assert self.groups
-        self.rollouts.runners.check(record)
         if not (record.positions or self.groups.keep(record, step, self.states)):
             raise DrawAgain
 
@@ -128,7 +145,9 @@ class Dispatcher:
         accumulated: frozenset[int] = frozenset(),
     ) -> WaitForTask:
         sampling = self.rollouts.samplings[node.sequences.sampler] if node.sequences.sampler else None
-        lr = self.resolved.lr_at(node.role, step) if isinstance(node, TrainNode) else 0.0
+        lr = 0.0
+        if isinstance(node, TrainNode):
+            lr = self.learning_rate(node.role, step, record.states[BATCH]["position"])
         request = CallRequest(node, sampling, lr=lr, replicas=replicas, accumulated=accumulated)
         group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])
         at = self.deployed.plan.calls[node.name]
@@ -155,21 +174,22 @@ class Dispatcher:
         state = copy.deepcopy(self.states.get(node.name, dict(node.state)))
         resolved = self.resolved
         context = MapContext(
-            step,
-            ids,
-            record.examples,
-            resolved.specs,
-            resolved.tokenizers,
-            resolved.decoders,
-            self.rewards,
-            state,
+            step=step if self.evaluated_step is None else self.evaluated_step + 1,
+            ids=ids,
+            examples=record.examples,
+            specs=resolved.specs,
+            tokenizers=resolved.tokenizers,
+            decoders=resolved.decoders,
+            rewards=self.rewards,
+            state=state,
+            whole_step=part is record,
         )
         try:
             outputs = node.compute(context, *inputs)
         except (JobError, RunError):
             raise
         except Exception:
-            raise RunError(f"{node.name} failed in step {step}:\n{traceback.format_exc()}") from None
+            raise StepError(f"{node.name} failed in step {step}:\n{traceback.format_exc()}") from None
         for value, entries in zip(node.outputs, outputs, strict=True):
             part.columns[value.key] = dict(zip(ids, entries, strict=True))
         if node.state or state:

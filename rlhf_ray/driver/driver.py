@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from planner.plan import Plan
 from ..cluster import connection
 from ..cluster.discovery import ray_cluster
 from ..data import Dataset
-from ..errors import JobError, RunError
+from ..errors import JobError, RunError, StepError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import BATCH, TrainNode
@@ -25,7 +25,16 @@ from .dispatch import Dispatcher
 from .dynamic_sampling import GroupFilter
 from .episode_runners import EpisodeRunners
 from .evaluation import Evaluation, EvaluationResult, joined_results
-from .manifest import ForkChanges
+from .failures import FailureWatch
+from .manifest import (
+    MOVED_ROWS,
+    ForkChanges,
+    foreign_content,
+    moved_rows,
+    read_manifest,
+    refuse_lost_states,
+    refuse_rescaled_adapters,
+)
 from .pool import WorkerPool
 from .record import CarriedRows, StepRecord
 from .rollouts import RolloutDispatcher
@@ -38,6 +47,10 @@ log = logging.getLogger(__name__)
 MAX_NONFINITE_STEPS = 3  # in a row
 MAX_LOGPROB_GAP = 0.1  # that rounding explains
 WRONG_WEIGHTS_GAP = 1.0  # that only other weights, or another architecture, explain
+
+
+class StepInterrupted(StepError):
+    """The user does not want to wait for the step, or the evaluation, to end."""
 
 
 class Driver:
@@ -53,6 +66,7 @@ class Driver:
         host_timeout: float = HOST_TIMEOUT,
     ) -> None:
         self.setup, self._resolved = setup, setup.resolved
+        self.interrupted: Callable[[], bool] = lambda: False
         self._schedulers: list[TaskScheduler] = []
         with ExitStack() as stack:
             setup.check()
@@ -75,20 +89,22 @@ class Driver:
             self._states: dict[str, Any] = {BATCH: {"position": 0}}  # as the last step left them
             self._carried: CarriedRows | None = None  # likewise
             self._dispatcher = Dispatcher(
-                self._resolved,
-                self._resolved.nodes,
-                setup.take,
-                self.deployed,
-                RolloutDispatcher(
+                resolved=self._resolved,
+                nodes=self._resolved.nodes,
+                take=setup.take,
+                learning_rate=setup.learning_rate,
+                deployed=self.deployed,
+                rollouts=RolloutDispatcher(
                     setup,
                     self.deployed,
                     self._runners,
                     f"{self._resolved.seed}/train",
                     self._resolved.samplings,
                 ),
-                rewards,
-                dict(self._states),
-                GroupFilter(setup) if self._resolved.graph.max_sampling_batches else None,
+                rewards=rewards,
+                states=dict(self._states),
+                failures=FailureWatch(self._resolved),
+                groups=GroupFilter(setup) if self._resolved.graph.max_sampling_batches else None,
             )
             self._schedule({END: 0})
             self._nonfinite_steps, self._since, self._closed = 0, time.monotonic(), False
@@ -113,11 +129,10 @@ class Driver:
             last := self.last_step if count is None else last
         ):  # with dynamic sampling, epochs end sooner
             self._check_open()
-            number = self._scheduler.advance(last)
+            number = self._scheduler.advance(last, self._stop_if_interrupted)
             now = time.monotonic()
             seconds, self._since = now - self._since, now
             record = self._dispatcher.records.pop(number)
-            self._runners.check(record)
             self._states, self._carried = record.states, record.carried
             self._dispatcher.rollouts.observe(record)
             times = {
@@ -153,38 +168,59 @@ class Driver:
         size = max(1, samples // resolved.evaluation.samples_per_prompt) if resolved.samplers else samples
         stream, batches = f"{resolved.seed}/eval" + f"/{name}" * bool(name), -(-len(rows) // size)
         dispatcher = Dispatcher(
-            resolved,
-            evaluation.nodes,
-            lambda position: rows.take(range(position, min(position + size, len(rows)))),
-            self.deployed,
-            RolloutDispatcher(self.setup, self.deployed, self._runners, stream, resolved.eval_samplings),
-            self._dispatcher.rewards,
-            self._states | {BATCH: {"position": 0}},
+            resolved=resolved,
+            nodes=evaluation.nodes,
+            take=lambda position: rows.take(range(position, min(position + size, len(rows)))),
+            learning_rate=self.setup.learning_rate,
+            deployed=self.deployed,
+            rollouts=RolloutDispatcher(
+                self.setup, self.deployed, self._runners, stream, resolved.eval_samplings
+            ),
+            rewards=self._dispatcher.rewards,
+            states=self._states | {BATCH: {"position": 0}},
+            failures=FailureWatch(resolved, self._dispatcher.failures.announced),
+            evaluated_step=self.step,
         )
         scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
         self._schedulers = [self._scheduler, scheduler]
         for _ in range(batches):
-            record = dispatcher.records.pop(scheduler.advance(batches))
-            self._runners.check(record)
-            evaluation.add(record)
+            evaluation.add(dispatcher.records.pop(scheduler.advance(batches, self._stop_if_interrupted)))
 
     def export(self, role: str, path: str | os.PathLike) -> None:
         """Writes a trained model as a folder that plain transformers loads."""
         with self.paused():
-            self.deployed.export(role, Path(path).absolute())
+            self.deployed.export(role, Path(path).resolve())
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes a checkpoint, which `restore` reads under any plan. The workers must share its folder."""
+        folder = Path(path).resolve()
+        if reason := foreign_content(folder):
+            raise JobError(f"{folder} is left as it is: {reason}. Save to a new or empty folder.")
+        states = dict(self._states)
+        if self.setup.moved_rows:
+            states[MOVED_ROWS] = {"places": sorted(self.setup.moved_rows.items())}
         with self.paused():
             checkpoint.save_checkpoint(
-                Path(path).absolute(), self.deployed, self._dispatcher, self.step, self._states, self._carried
+                folder, self.deployed, self._dispatcher, self.step, states, self._carried
             )
+
+    def abandon_step(self) -> bool:
+        """After a StepError: whether the last step that ended can still be saved. No further one can be taken."""
+        return self._has_whole_step() and self._scheduler.abandon()
 
     def restore(self, path: str | os.PathLike, changes: ForkChanges | None = None) -> None:
         """Goes on from a checkpoint of this experiment, as if it had never stopped."""
+        folder = Path(path).absolute()
+        manifest = read_manifest(folder)
+        if changes:
+            manifest = changes.applied_to(manifest)
+        else:
+            refuse_lost_states(folder, manifest, self._resolved.nodes)
+        refuse_rescaled_adapters(folder, manifest, self._resolved.specs)
         with self.paused(settle=self.step > 0):
+            self.setup.moved_rows = moved_rows(manifest)
             step, self._states, done = checkpoint.restore_checkpoint(
-                Path(path).absolute(), self.deployed, self._dispatcher, changes
+                folder, self.deployed, self._dispatcher, changes
             )
             self._carried = self._dispatcher.rollouts.carried
             self._runners.clear()
@@ -224,6 +260,14 @@ class Driver:
         start = time.monotonic()
         yield
         self._since += time.monotonic() - start
+
+    def _has_whole_step(self) -> bool:
+        """Whether no update of the next step has been sent."""
+        return all(self._dispatcher.versions[role] == self.step for role in self._resolved.trained)
+
+    def _stop_if_interrupted(self) -> None:
+        if self.interrupted() and self._has_whole_step():
+            raise StepInterrupted
 
     def _check_open(self) -> None:
         if self._closed:

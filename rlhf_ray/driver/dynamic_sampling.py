@@ -16,7 +16,7 @@ import ray
 
 from planner.dataflow.oversampling import rows_to_draw
 
-from ..errors import RunError
+from ..errors import StepError
 from ..experiment.setup import ExperimentSetup
 from ..graph.columns import Columns, from_tables, mean_of_known, to_table
 from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode
@@ -106,7 +106,7 @@ class GroupFilter:
     def _finish(self, rounds: _Rounds, record: StepRecord, step: int) -> None:
         kept, mean = len(rounds.positions), mean_of_known(rounds.rewards)
         if not kept:
-            raise RunError(
+            raise StepError(
                 f"Dynamic sampling found nothing to train in step {step}: in each of {rounds.examined} groups all "
                 f"rewards are equal, and their mean is {mean:.3g}. The rows are too easy or too hard, or the reward "
                 "does not tell responses apart. Try it with `rlhf-ray check --response`, or raise "

@@ -1,4 +1,4 @@
-"""Starts an episode runner on each node of a plan, and stops the run when too many episodes fail."""
+"""Starts an episode runner on each node of a plan."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -16,12 +16,10 @@ from ..episodes.episode import EpisodeLimits
 from ..episodes.process_pool import LOAD_SECONDS
 from ..episodes.runner import EpisodeRunner, RemoteEpisodes
 from ..episodes.turn_loop import CLOSE_SECONDS
-from ..errors import JobError, RunError
+from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import GenerateNode
-from ..rewards.scoring import FailureHistory
 from ..worker.calls import sample_keys
-from .record import StepRecord
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +30,9 @@ class EpisodeRunners:
     """It starts nothing for a job without episodes."""
 
     def __init__(self, setup: ExperimentSetup) -> None:
-        self._resolved, self._specs = setup.resolved, setup.episode_specs
+        self._specs = setup.episode_specs
         self._runners: list[Any] = []
         self._starting: dict[str, tuple[Any, ray.ObjectRef]] = {}  # by host
-        self._histories = {
-            name: FailureHistory(spec.generation.max_failure_rate) for name, spec in self._specs.items()
-        }
-        self._warned = False
 
     def launch(self, nodes: Iterable[RayNode]) -> None:
         """Returns at once, so that they start beside the workers."""
@@ -82,38 +76,6 @@ class EpisodeRunners:
         return EpisodeAccess(
             RemoteEpisodes(self._runners, node.name, name, batch), node.generation.episode_tokens
         )
-
-    def check(self, record: StepRecord) -> None:
-        """Raises RunError if too many of a step's episodes have failed, or if none has a reward."""
-        for node in self._resolved.samplers:
-            if node.name not in self._specs or node.output("episode") not in record:
-                continue
-            if record.positions:  # dynamic sampling has had each of its rounds checked
-                continue
-            episodes, history = record.episodes(node), self._histories[node.name]
-            failures = {id: episode.failure for id, episode in episodes.items() if episode.failure}
-            if failures:
-                example = record.examples[min(failures)[0]]
-                first = f"For row {example.row} ({example.where}): {failures[min(failures)]}"
-                count = f"{len(failures)} of {len(episodes)} episodes failed"
-                if history.too_many(len(failures), len(episodes), len(record.examples)):
-                    raise RunError(
-                        f"{count}, more than the generation.max_failure_rate of {history.max_rate:g}.\n{first}"
-                    )
-                if not self._warned:
-                    self._warned = True
-                    log.warning(
-                        "%s, and have no reward. From now on only reward_failures counts them. %s",
-                        count,
-                        first,
-                    )
-            unscored = self._resolved.trained and node.name not in self._resolved.graph.scored_samplers
-            silent = all(one.reward is None and not one.failure for one in episodes.values())
-            if unscored and silent and not history.recent and "reward" in self._resolved.graph.logs:
-                raise RunError(
-                    f"The {node.generation.reward_source} gave no episode a reward, and the job has no `rewards`."
-                )
-            history.recent.extend(id in failures for id in episodes)
 
     def clear(self) -> None:
         """Ends the episodes that partial rollouts have paused."""

@@ -1,16 +1,30 @@
-"""An evaluation's metrics, from its samples."""
+"""An evaluation's metrics, from all the samples of a set. So the size of its batches changes none of them."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from ..graph.columns import mean_of_known
+from ..rewards.account import RewardAccount, named_numbers, refuse_unknown_number, with_failures_last
 from ..settings import EvaluationSettings
 
 MAX_SOURCES = 256  # beyond which `data_source` is some kind of id, and gets no metrics of its own
+_ROUNDING = 1e-6  # by which a sum of weights may fall short of the mark, as 0.7 + 0.2 + 0.1 does
+
+
+@dataclass(frozen=True)
+class ScoredSet:
+    """A set's rewards. The samples of a row are adjacent."""
+
+    name: str
+    rewards: NDArray[np.float64]  # [samples]
+    accounts: Sequence[RewardAccount]  # [samples], or empty if the reward is not that of `graph.reward`
+    sources: Sequence[str | None]  # [rows]
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -18,31 +32,68 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def sample_metrics(
-    samples: pa.Table, sources: Sequence[str | None], name: str, settings: EvaluationSettings, scored: bool
-) -> dict[str, float]:
-    """Of the set with that name, and of each of its rows' `sources`. A group's samples are adjacent."""
-    suffix = f"/{name}" if name else ""
+def set_suffix(name: str) -> str:
+    return f"/{name}" if name else ""
+
+
+def length_metrics(samples: pa.Table, name: str) -> dict[str, float]:
     masks = samples["loss_mask"].to_pylist() if "loss_mask" in samples.column_names else None
     lengths = map(sum, masks) if masks else map(len, samples["response_ids"].to_pylist())
-    found = {
-        f"eval_response_tokens{suffix}": mean_of_known(lengths),
-        f"eval_truncation_rate{suffix}": mean_of_known(samples["truncated"].to_pylist()),
+    return {
+        f"eval_response_tokens{set_suffix(name)}": mean_of_known(lengths),
+        f"eval_truncation_rate{set_suffix(name)}": mean_of_known(samples["truncated"].to_pylist()),
     }
-    if not scored:
-        return found
-    rewards = np.array(samples["reward"].to_pylist(), np.float64).reshape(len(sources), -1)
+
+
+def reward_metrics(
+    scored: ScoredSet, settings: EvaluationSettings, sets: Collection[str]
+) -> dict[str, float]:
+    """Of the set, of each of its rewards, and of each source. `sets` are the names of all sets."""
+    suffix = set_suffix(scored.name)
+    passed = _passes(scored, settings).reshape(len(scored.sources), -1)
+    rewards = scored.rewards.reshape(passed.shape)
+    found = _row_metrics(rewards, passed, settings.pass_at, suffix)
+    taken = set() if scored.name else set(sets)
+    if scored.accounts:
+        found[f"eval_reward_failures{suffix}"] = sum(bool(account.failures) for account in scored.accounts)
+        names = list(scored.accounts[0].scores)
+        for name in names if len(names) > 1 else []:
+            broke = [account.broke(name) for account in scored.accounts]
+            values = with_failures_last(named_numbers(scored.accounts, name), broke)
+            label = f"reward/{name}" if name in taken else name
+            found[f"eval_reward{suffix}/{label}"] = mean_of_known(values)
+        if len(names) > 1:
+            taken.update(names)
     rows = defaultdict(list)
-    for row, source in enumerate(sources):
+    for row, source in enumerate(scored.sources):
         if source is not None:
-            rows[f"{suffix}/{source}"].append(row)
-    parts = {ending: rewards[members] for ending, members in rows.items() if len(rows) <= MAX_SOURCES}
-    for ending, part in {suffix: rewards, **parts}.items():
-        found[f"eval_reward{ending}"] = mean_of_known(part)
-        # A sample without a reward is not counted, nor a row with fewer than k others.
-        counts = list(zip((~np.isnan(part)).sum(1), (part >= settings.pass_reward).sum(1), strict=True))
-        for k in settings.pass_at:
-            found[f"eval_pass@{k}{ending}"] = mean_of_known(
-                pass_at_k(known, passed, k) for known, passed in counts if known >= k
-            )
+            rows[source].append(row)
+    for source, members in rows.items() if len(rows) <= MAX_SOURCES else []:
+        label = f"source/{source}" if source in taken else source
+        found |= _row_metrics(rewards[members], passed[members], settings.pass_at, f"{suffix}/{label}")
+    return found
+
+
+def _passes(scored: ScoredSet, settings: EvaluationSettings) -> NDArray[np.float64]:
+    """For each sample 1 or 0, or NaN if that is not known."""
+    values = scored.rewards
+    if settings.pass_on:
+        refuse_unknown_number(scored.accounts, settings.pass_on, "evaluation.pass_on")
+        values = np.array(named_numbers(scored.accounts, settings.pass_on))
+    mark = 1.0 if settings.pass_reward is None else settings.pass_reward
+    passed = np.where(np.isnan(values), np.nan, values >= mark - _ROUNDING * max(1.0, abs(mark)))
+    if scored.accounts:
+        passed[[account.at_fault for account in scored.accounts]] = 0
+    return passed
+
+
+def _row_metrics(
+    rewards: NDArray[np.float64], passed: NDArray[np.float64], ks: Sequence[int], suffix: str
+) -> dict[str, float]:
+    """Both are [rows, samples]. A sample whose reward is missing is not counted, nor a row with fewer than k others."""
+    found = {f"eval_reward{suffix}": mean_of_known(rewards)}
+    counts = list(zip((~np.isnan(passed)).sum(1), (passed == 1).sum(1), strict=True))
+    for k in ks:
+        chances = [pass_at_k(known, passes, k) if known >= k else math.nan for known, passes in counts]
+        found[f"eval_pass@{k}{suffix}"] = mean_of_known(chances)
     return found

@@ -15,8 +15,9 @@ from ..engines.messages import Outputs
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples, collate
 from ..graph.nodes import GenerateNode, InferNode, MapNode, Node, TrainNode, Value
+from ..rewards.account import RewardAccount, named_numbers, with_failures_last
 from ..worker.calls import loss_terms
-from .eval_metrics import sample_metrics
+from .eval_metrics import ScoredSet, length_metrics, reward_metrics, set_suffix
 from .record import StepRecord
 from .sample_table import step_samples
 
@@ -36,6 +37,7 @@ class Evaluation:
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of values, and of their count
         self._samples: list[pa.Table] = []
         self._sources: list[str | None] = []
+        self._accounts: list[RewardAccount] = []
         self.tasks: nx.MultiDiGraph | None = None
         if self._target:
             self.tasks = _up_to(tasks, resolved.graph.logs[self._target].node)
@@ -54,27 +56,42 @@ class Evaluation:
             self._target,
             np.concatenate([np.asarray(entry, np.float64).reshape(-1) for entry in column.values()]),
         )
-        for logged in record.metrics.values():
+        for node, logged in record.metrics.items():
             for name, value in logged.items():
-                if name.startswith("reward/"):
-                    self._add(name, np.full(len(column), value))
+                if name.startswith("reward/") and name.count("/") > 1:  # what a reward has logged
+                    self._add(name, np.full(record.weights.get(node, {}).get(name, len(column)), value))
         for sampler in self._resolved.eval_samplers[:1]:
             if sampler.outputs[0] in record:
                 self._samples.append(step_samples(self._resolved, sampler, record, self._step))
                 self._sources += [example.data_source for example in record.examples]
+                ids = sorted(record.column(sampler.output("response").key))
+                self._accounts += record.accounts(self._resolved.graph.logged_reward, ids)
 
     def result(self) -> EvaluationResult:
         metrics = {}
         for name, (total, count) in self._sums.items():
             kind, slash, part = name.partition("/")
-            metrics[f"eval_{kind}{'/' * bool(self._name)}{self._name}{slash}{part}"] = (
-                float(total / count) if count else np.nan
-            )
+            mean = float(total / count) if count else np.nan
+            metrics[f"eval_{kind}{set_suffix(self._name)}{slash}{part}"] = mean
         if not self._samples:
             return EvaluationResult(metrics, None)
-        samples, scored = pa.concat_tables(self._samples), self._target == "reward"
-        metrics |= sample_metrics(samples, self._sources, self._name, self._resolved.evaluation, scored)
+        samples = pa.concat_tables(self._samples)
+        metrics |= length_metrics(samples, self._name)
+        if self._target == "reward":
+            scored = ScoredSet(self._name, self._rewards(samples), self._accounts, self._sources)
+            settings = self._resolved.evaluation
+            metrics |= reward_metrics(scored, settings, settings.sets)
+            rewards = pa.array(scored.rewards, from_pandas=True)
+            samples = samples.set_column(samples.column_names.index("reward"), "reward", rewards)
         return EvaluationResult(metrics, samples.append_column("set", pa.repeat(self._name, len(samples))))
+
+    def _rewards(self, samples: pa.Table) -> np.ndarray:
+        """A sample that is at fault ranks last in its whole set, and not only in its batch."""
+        graph = self._resolved.graph
+        if self._accounts and graph.logs["reward"] in graph.rewards:
+            at_fault = [account.at_fault for account in self._accounts]
+            return with_failures_last(named_numbers(self._accounts, None), at_fault)
+        return np.array(samples["reward"].to_pylist(), np.float64)
 
     def _add_losses(self, record: StepRecord) -> None:
         assert isinstance(self._train, TrainNode)
@@ -99,10 +116,11 @@ class Evaluation:
 
 
 def joined_results(results: dict[str, EvaluationResult]) -> EvaluationResult:
-    """Without `data.eval`, a metric with no set in its name is the mean over the sets."""
+    """Without `data.eval`, a metric with no set in its name is the mean over the sets, or the sum of a count."""
     metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
     for kind in dict.fromkeys(name.partition("/")[0] for name in metrics if "" not in results):
-        metrics[kind] = float(np.mean([metrics.get(f"{kind}/{name}", np.nan) for name in results]))
+        join = np.sum if kind == "eval_reward_failures" else np.mean
+        metrics[kind] = float(join([metrics.get(f"{kind}/{name}", np.nan) for name in results]))
     tables = [result.samples for result in results.values() if result.samples is not None]
     return EvaluationResult(metrics, pa.concat_tables(tables) if tables else None)
 

@@ -11,10 +11,11 @@ from planner.geometry import shards
 from planner.shapes.model import ModelShape
 
 from ..errors import JobError
-from ..graph.nodes import BATCH
+from ..graph.nodes import BATCH, MapNode, Node
 from ..models.spec import ModelSpec
 
 VERSION = 2
+MOVED_ROWS = "moved rows"  # among the states, under a name that no map can have
 
 
 class DamagedCheckpointError(JobError):
@@ -36,11 +37,73 @@ class ForkChanges:
         }
         if self.rows:
             states[BATCH] = {"position": 0}
-        return (
-            manifest
-            | {"states": states}
-            | ({"ahead": [], "carried": None} if self.rows or self.sampling else {})
-        )
+            states.pop(MOVED_ROWS, None)
+        elif self.sampling and manifest.get("carried"):
+            states[MOVED_ROWS] = {"places": sorted(_with_carried_rows_first(manifest).items())}
+        dropped: dict[str, Any] = {"ahead": [], "carried": None} if self.rows or self.sampling else {}
+        return manifest | {"states": states} | dropped
+
+
+def moved_rows(manifest: Mapping[str, Any]) -> dict[int, int]:
+    """By position, the place in the stream whose row is read there instead."""
+    return dict(manifest["states"].get(MOVED_ROWS, {}).get("places", []))
+
+
+def _with_carried_rows_first(manifest: Mapping[str, Any]) -> dict[int, int]:
+    """Partial rollouts train rows out of order. Those that they had begun come next, and none that they trained."""
+    earlier, carried = moved_rows(manifest), manifest["carried"]
+    begun = sorted(row for row, _ in carried["rows"])
+    places = {position: place for position, place in earlier.items() if position >= carried["next_row"]}
+    for position, row in enumerate(begun, manifest["states"][BATCH]["position"]):
+        places[position] = earlier.get(row, row)
+    return places
+
+
+def foreign_content(path: Path) -> str | None:
+    """Why a path must not be deleted or replaced as a checkpoint: it holds more than one, or something else."""
+    if not path.exists():
+        return None
+    if path.is_symlink() or not path.is_dir():
+        return "it is not a folder"
+    names = {file.name for file in path.iterdir()}
+    try:
+        ours = {"manifest.json", *_file_names(read_manifest(path))} if names else set()
+    except JobError:
+        return "it has files, and is no checkpoint"
+    return f"it holds {min(names - ours)}, which is no part of a checkpoint" if names - ours else None
+
+
+def _file_names(manifest: Mapping[str, Any]) -> list[str]:
+    files = [file for model in manifest["models"].values() for file in model["files"]]
+    files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
+    files += (manifest.get("carried") or {}).get("files", [])
+    return [file["name"] for file in files]
+
+
+def refuse_lost_states(path: Path, manifest: Mapping[str, Any], nodes: Mapping[str, Node]) -> None:
+    """A map that went on from its first state would train as another run does."""
+    for name, node in nodes.items():
+        if isinstance(node, MapNode) and node.state and manifest["step"] and name not in manifest["states"]:
+            others = sorted(manifest["states"].keys() - nodes.keys() - {BATCH, MOVED_ROWS})
+            advice = f"If it was {others[0]}, give it name={others[0]!r}. " if others else ""
+            raise JobError(
+                f"The checkpoint {path} has no state for the map {name}. {advice}To start that state afresh, go on "
+                "in a new run, with resume_from."
+            )
+
+
+def refuse_rescaled_adapters(path: Path, manifest: Mapping[str, Any], specs: Mapping[str, ModelSpec]) -> None:
+    for role, stored in manifest["models"].items():
+        lora = specs[role].lora if role in specs else None
+        if lora and stored.get("lora_scale") not in (None, lora.scale):
+            raise rescaled_adapters(path, role, stored["lora_scale"] * lora.rank)
+
+
+def rescaled_adapters(path: Path, role: str, alpha: float) -> JobError:
+    return JobError(
+        f"The adapters of {path} were trained with models.{role}.lora.alpha={alpha:g}. Another alpha would rescale "
+        "all that they have learnt. Keep it, or export the checkpoint and train new adapters on that model."
+    )
 
 
 def read_manifest(path: Path) -> dict[str, Any]:

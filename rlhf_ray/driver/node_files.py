@@ -8,7 +8,7 @@ from planner.plan import Plan
 from ..cluster.hosts import host_name
 from ..errors import JobError
 from ..experiment.resolved_graph import ResolvedGraph
-from ..models.identity import fingerprint_or_problem
+from ..models.identity import file_stamps, is_same_model
 from .pool import WorkerPool
 
 
@@ -16,7 +16,7 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
     """A node fetches a Hub model meanwhile, once for all of its workers. The driver's node has done so already."""
     here, width = ray.get_runtime_context().get_node_id(), plan.cluster.devices_per_node
     nodes = pool.find_nodes(plan.calls, plan.cluster)
-    read = ray.remote(num_cpus=0, max_retries=0)(fingerprint_or_problem)
+    read = ray.remote(num_cpus=0, max_retries=0)(is_same_model)
     devices_by_source: dict[tuple[str, str | None], set[int]] = {}
     for call in flow.placed:
         spec = resolved.specs[str(call.model)]
@@ -24,8 +24,9 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
     for source, devices in devices_by_source.items():
         role = next(role for role, spec in resolved.specs.items() if (spec.path, spec.commit) == source)
         first_devices = {nodes[device // width]["NodeID"]: device for device in sorted(devices, reverse=True)}
+        ours = resolved.fingerprints[role], file_stamps(source[0])
         asked = {
-            device: read.options(label_selector={"ray.io/node-id": node}).remote(*source)
+            device: read.options(label_selector={"ray.io/node-id": node}).remote(*source, *ours)
             for node, device in first_devices.items()
             if node != here
         }
@@ -33,5 +34,5 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
             node = f"The node {host_name(nodes[device // width])}"
             if isinstance(found, JobError):
                 raise JobError(f"{node} cannot read the {role} model, and runs a call of it. {found}")
-            if found != resolved.fingerprints[role]:
+            if not found:
                 raise JobError(f"{node} has another model at {source[0]} than this one has. Copy it again.")

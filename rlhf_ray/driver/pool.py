@@ -18,9 +18,10 @@ from planner.hardware.cluster import Cluster
 from planner.shapes.model import ModelShape
 
 from ..cluster import placement
+from ..cluster.discovery import nodes_of_other_kinds
 from ..cluster.hosts import HostWatch, RayNode, host_name
 from ..cluster.ray_internals import ping
-from ..errors import RunError, WorkerLostError
+from ..errors import JobError, RunError, WorkerLostError
 from ..settings import HOST_TIMEOUT
 from ..worker import health
 from ..worker.actor import Worker
@@ -60,7 +61,18 @@ class WorkerPool:
         if wanted := Counter(node for node in used if node not in self._nodes):
             taken = [*avoid, *(node["NodeID"] for node in self._nodes.values())]
             seconds = self._wait_seconds if wait_seconds is None else wait_seconds
-            found = placement.find_nodes(wanted, cluster, taken, seconds, self.name)
+            others = nodes_of_other_kinds(
+                cluster, [node for node in ray.nodes() if node["NodeID"] not in avoid]
+            )
+            try:
+                found = placement.find_nodes(wanted, cluster, [*taken, *others], seconds, self.name)
+            except JobError as shortage:
+                if not others:
+                    raise
+                kinds = " and ".join(sorted(set(others.values())))
+                raise JobError(
+                    f"{shortage} {len(others)} node(s) with {kinds} do not count, since a job runs on one kind of GPU."
+                ) from None
             listed = {node["NodeID"]: node for node in ray.nodes()}
             self._nodes |= {number: listed[id] for number, id in found.items()}
         return {number: self._nodes[number] for number in used}

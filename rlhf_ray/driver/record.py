@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,7 +14,8 @@ from planner.dataflow.tasks import StreamChunk
 from ..data import Example
 from ..episodes.summary import EpisodeSummary
 from ..graph.columns import Columns, from_tables, merge_columns, to_table
-from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, SampleId, Value
+from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, RewardValues, SampleId, Value
+from ..rewards.account import RewardAccount
 from ..worker.model_worker import TaskReport
 from .backlog import Backlog
 from .drafts import Drafts
@@ -105,6 +106,11 @@ class StepRecord(SampleStore):
             self._episodes[node.name] = {id: EpisodeSummary.from_json(column[id]) for id in sorted(column)}
         return self._episodes[node.name]
 
+    def accounts(self, reward: RewardValues | None, ids: Sequence[SampleId]) -> list[RewardAccount]:
+        """Of these samples, or none if that reward has not scored them."""
+        column = self.column(reward.account.key) if reward and reward.account in self else {}
+        return [column[id] for id in ids] if all(id in column for id in ids) else []
+
     def note(self, task: str, step: int, reports: list[TaskReport]) -> None:
         with self._lock:
             self.events += [TaskEvent(task, step, each.device, each.start, each.end) for each in reports]
@@ -146,6 +152,7 @@ class StepRecord(SampleStore):
             values = [part.metrics[node.name][name] for part in having]
             counts = [part.weights[node.name].get(name, len(part.columns[keys[0]])) for part in having]
             found[name] = combined_metric(values, counts)
+            self.weights.setdefault(node.name, {})[name] = sum(counts)
 
 
 def combined_metric(values: list[float], counts: list[int]) -> float:

@@ -12,7 +12,10 @@ from ..episodes.summary import split_episode
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples, mean_of_known
 from ..graph.nodes import GenerateNode, SampleId, Value
+from ..rewards.account import RewardAccount
 from ..rewards.conventions import label, label_columns
+from ..rewards.replies import MAX_EXTRA_CHARACTERS
+from ..util.redaction import redact
 from .record import StepRecord
 
 
@@ -69,15 +72,35 @@ def _diagnostics(resolved: ResolvedGraph, record: StepRecord, ids: list[SampleId
     )
     found = {"ground_truth": _texts(truths), "data_source": _texts(sources)}
     found |= {name: _numbers(record, value, ids) for name, value in graph.kept.items() if value in record}
-    if said := {
-        name: record.column(value.key) for name, value in graph.reward_extras.items() if value in record
-    }:
-        by_reward = (
-            {name: json.loads(column[id]) for name, column in said.items() if column[id] != "{}"}
-            for id in ids
-        )
-        found["reward_extras"] = _texts(each or None for each in by_reward)
+    if accounts := record.accounts(graph.logged_reward, ids):
+        found |= _account_columns(accounts)
     return found
+
+
+def _account_columns(accounts: list[RewardAccount]) -> dict[str, pa.Array]:
+    found = {}
+    for name in accounts[0].scores:
+        scores = [account.scores[name] for account in accounts]
+        found[f"reward/{name}"] = pa.array(scores, pa.float64(), from_pandas=True)
+    found["reward_extras"] = _texts(account.extras or None for account in accounts)
+    found["failure"] = _texts(map(_failure_kind, accounts))
+    found["failure_reason"] = _texts(map(_failure_reasons, accounts))
+    return found
+
+
+def _failure_kind(account: RewardAccount) -> str | None:
+    if account.at_fault:
+        return "sample"
+    return "outage" if account.failures else None
+
+
+def _failure_reasons(account: RewardAccount) -> str | None:
+    """A traceback ends with its cause, so a long one loses its start."""
+    reasons = [
+        f"{name}: {redact(failure.reason)[-MAX_EXTRA_CHARACTERS:]}"
+        for name, failure in account.failures.items()
+    ]
+    return "\n".join(reasons) or None
 
 
 def _numbers(record: StepRecord, value: Value | None, ids: list[SampleId]) -> pa.Array:

@@ -3,10 +3,13 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 
 import networkx as nx
 
 from planner.dataflow.tasks import END, Task
+
+_WATCH_SECONDS = 0.2
 
 
 class DrawAgain(Exception):
@@ -52,26 +55,49 @@ class TaskScheduler:
         self._running: dict[str, threading.Thread] = {}
         self._finished: queue.SimpleQueue[tuple[str, BaseException | None]] = queue.SimpleQueue()
         self._failure: BaseException | None = None
+        self._failed: set[str] = set()
+        self._abandoned = False
 
     @property
     def ended(self) -> int:
         return self.done[END]
 
-    def advance(self, last: int) -> int:
-        """Runs until one more step has ended, and returns its number. Later steps, up to `last`, may start."""
+    def advance(self, last: int, watch: Callable[[], None] = lambda: None) -> int:
+        """Runs until one more step has ended, and returns its number. Later steps, up to `last`, may start.
+
+        It calls `watch` several times a second, which may raise to end the wait.
+        """
         while True:
+            watch()
             self._dispatch_ready(last)
             if self._ready(END):
                 self.done[END] += 1
                 return self.ended
-            self._collect()
+            self._collect(_WATCH_SECONDS)
 
     def settle(self) -> None:
         """Waits until the workers are idle, and every call that lags has used the weights that it must."""
         self._dispatch_ready(self.ended)
-        while self._running:
+        while self._running and not self._abandoned:
             self._collect()
             self._dispatch_ready(self.ended)
+
+    def abandon(self) -> bool:
+        """Gives up the steps that have begun, but for the calls that lag, whose samples a checkpoint needs.
+
+        Returns whether those have ended. Afterwards, nothing more is dispatched.
+        """
+        self._abandoned = True
+        while needed := [name for name in self._tasks if self.done[name] < self.ended + self.lead[name]]:
+            if self._failed.intersection(needed):
+                return False
+            for name in filter(self._ready, needed):
+                self._start(name)
+            if not self._running:
+                return False
+            with suppress(Exception):
+                self._collect()
+        return True
 
     def threads(self) -> Iterator[threading.Thread]:
         return iter(list(self._running.values()))
@@ -83,6 +109,8 @@ class TaskScheduler:
         )
 
     def _dispatch_ready(self, last: int) -> None:
+        if self._abandoned:
+            return
         if self._failure:
             raise self._failure
         ready = [name for name in self._tasks if name != END and self._ready(name)]
@@ -92,9 +120,12 @@ class TaskScheduler:
             task = self._tasks[name]
             begun = (task.chunk and task.chunk.number) or (name in self._redrawn and self._has_drawn(step))
             if step <= last + self.lead[name] or begun:  # what has begun, ends
-                finish = self._dispatch(step, task)
-                self._running[name] = threading.Thread(target=self._wait, args=(name, finish), daemon=True)
-                self._running[name].start()
+                self._start(name)
+
+    def _start(self, name: str) -> None:
+        finish = self._dispatch(self.done[name] + 1, self._tasks[name])
+        self._running[name] = threading.Thread(target=self._wait, args=(name, finish), daemon=True)
+        self._running[name].start()
 
     def _has_drawn(self, step: int) -> bool:
         """Whether dynamic sampling has used that step's weights. It must end before they can change."""
@@ -109,9 +140,12 @@ class TaskScheduler:
         else:
             self._finished.put((name, None))
 
-    def _collect(self) -> None:
+    def _collect(self, seconds: float | None = None) -> None:
         assert self._running, f"no task can start after {self.done}"
-        name, self._failure = self._finished.get()  # bounded, as every task's own wait is
+        try:
+            name, self._failure = self._finished.get(timeout=seconds)  # bounded, as every task's own wait is
+        except queue.Empty:
+            return
         del self._running[name]
         if name == self._filter:
             self._drawing_again = isinstance(self._failure, DrawAgain)
@@ -120,5 +154,6 @@ class TaskScheduler:
             self.done.update(dict.fromkeys(self._redrawn, self.done[name]))
             return
         if self._failure:
+            self._failed.add(name)
             raise self._failure
         self.done[name] += 1

@@ -49,8 +49,10 @@ def deal_batch(
     most = max(map(len, batches)) if placement.lockstep else 0
     kinds: tuple[LossUnit, ...] = ("token", "sample", "group")
     units: dict[str, int] = {unit: count_units(sequences, unit) for unit in kinds}
+    running = max(1, int(wanted.sum()))
     return {
-        rank: DealtBatches(own, max(most, len(own)), units) for rank, own in zip(ranks, batches, strict=True)
+        rank: DealtBatches(own, max(most, len(own)), units, running)
+        for rank, own in zip(ranks, batches, strict=True)
     }
 
 

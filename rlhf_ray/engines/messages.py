@@ -102,6 +102,7 @@ class DealtBatches(NamedTuple):
     micro_batches: list[list[PrefixGroup]]
     passes: int  # with the fillers that keep it in step with other replicas
     units: dict[str, int]  # of the whole batch, by LossUnit
+    running_samples: int  # of the whole batch: those that are needed
 
 
 @dataclass(frozen=True)

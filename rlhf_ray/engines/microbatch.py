@@ -176,6 +176,7 @@ class MicroBatches:
             ]
         )
         self.mine, self.count = dealt.micro_batches, dealt.passes
+        self.running_samples = dealt.running_samples
 
     def __len__(self) -> int:
         return self.count

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..data.decoding import ResponseDecoder
 from ..data.example import Example, MaskedTokens, Messages
+from ..rewards.replies import ScoreFailure
 from ..rewards.scores import RewardSample, ScoredEpisode
 
 
@@ -22,6 +23,11 @@ class EpisodeSummary:
     reward: float | None = None  # from its environment or agent
     failure: str = ""  # why it can have no reward
     wait_seconds: float = 0.0  # for user code, between its turns
+    at_fault: bool = False  # whether the model's own turns caused the failure
+
+    @property
+    def score_failure(self) -> ScoreFailure | None:
+        return ScoreFailure(self.failure, outage=not self.at_fault) if self.failure else None
 
     @property
     def text(self) -> str:

@@ -26,7 +26,7 @@ from ..graph.definition import GraphDefinition, ModelDefinition
 from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapNode, Node, TrainNode, Value
 from ..models.describe import describe_model
 from ..models.files import generation_config, stated_stop_ids
-from ..models.identity import model_fingerprint
+from ..models.identity import ModelIdentity, identify_model
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
 from ..settings import EvaluationSettings, Model
 
@@ -51,7 +51,7 @@ class CheckedModels(NamedTuple):
     """The first three are by role."""
 
     specs: dict[str, ModelSpec]
-    fingerprints: dict[str, str]
+    fingerprints: dict[str, ModelIdentity]
     stated_stops: dict[str, list[int]]
     started: datetime
     interfaces: dict[str, EpisodeInterface]  # by generate call
@@ -69,7 +69,6 @@ class ResolvedGraph:
     ) -> None:
         self.graph, self.seed, self.chat_template = graph, seed, chat_template
         self.evaluation = evaluation or EvaluationSettings()
-        self.steps: int | None = None  # where learning-rate schedules end
         self.longest_prompt = 0  # tokens, once the data has been read
         self.end_tokens: tuple[int, ...] = ()  # of the data's turns, likewise
         self.started = datetime.now()  # what chat templates take for the time
@@ -204,10 +203,10 @@ class ResolvedGraph:
         return found
 
     @cached_property
-    def fingerprints(self) -> dict[str, str]:
+    def fingerprints(self) -> dict[str, ModelIdentity]:
         """By role, of the model's content."""
         sources = {(spec.path, spec.commit) for spec in self.specs.values()}
-        found = {source: model_fingerprint(*source) for source in sources}
+        found = {source: identify_model(*source) for source in sources}
         return {role: found[spec.path, spec.commit] for role, spec in self.specs.items()}
 
     def stop_ids(self, role: str) -> tuple[int, ...]:
@@ -243,9 +242,6 @@ class ResolvedGraph:
         """Whether a model computes log-probs of what that call draws, for which it must know the exact distribution."""
         placed = (node for node in self.nodes.values() if isinstance(node, InferNode | TrainNode))
         return any(node.sequences.sampler == sampler for node in placed)
-
-    def lr_at(self, role: str, step: int) -> float:
-        return self.models[role].config.lr_at(step, self.steps)
 
     def check_files(self) -> None:
         """Fetches and checks all that workers will load, before any of them starts."""
@@ -310,8 +306,10 @@ class ResolvedGraph:
             return replace(call, kind="train", per_group=not balances)
         stale = any(each.role == node.role and (each.staleness or each.carry) for each in self.samplers)
         train = self.nodes.get(f"{node.role}_train")
-        corrects = stale and isinstance(train, TrainNode) and train.arguments.get("old") == node.outputs[0]
-        return replace(call, kind="infer", base_only=node.base_only, off_policy=corrects)
+        call = replace(call, kind="infer", base_only=node.base_only)
+        if stale and isinstance(train, TrainNode) and train.arguments.get("old") == node.outputs[0]:
+            return replace(call, off_policy=True, spared_passes=train.old_passes)
+        return call
 
     def _work(
         self, node: GenerateNode | InferNode | TrainNode, rows: int, lengths: TokenLengths
@@ -339,6 +337,8 @@ class ResolvedGraph:
         sizes = lengths.prompt, response, lengths.max_prompt, most
         work = flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
         work = replace(work, correlation=lengths.correlation, episodes=episodes)
+        if isinstance(node, TrainNode) and node.recomputed:
+            work = replace(work, old_passes=node.old_passes)
         if node.generation.routing_replay if isinstance(node, GenerateNode) else node.sequences.routes:
             shape = self.outline(node.role).shape
             work = replace(work, route_bytes=2 * shape.active_experts * len(shape.expert_layers))  # as int16

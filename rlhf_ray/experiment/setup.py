@@ -72,6 +72,7 @@ class ExperimentSetup:
         self._data, self._steps, self._epochs, self._workload = data, steps, epochs, workload
         self._engines: dict[str, str] = {}
         self.lenient = False  # as in DataOptions
+        self.moved_rows: dict[int, int] = {}  # as in a checkpoint's manifest
         samples = batch_size * sum(node.outputs[0].per_row for node in resolved.samplers)
         if samples > settings.MAX_STEP_SAMPLES:
             raise JobError(
@@ -234,6 +235,14 @@ class ExperimentSetup:
             return self._steps
         return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
 
+    def learning_rate(self, role: str, step: int, position: int) -> float:
+        """Of a step that leaves the stream of rows at `position`."""
+        end: float | None = self.last_step(step, position)
+        if self._last_row and self.resolved.graph.max_sampling_batches:
+            # Tied rows use up the epochs too, so the end is where they run out at the pace so far.
+            end = max(step, step * self._last_row / position)
+        return self.resolved.models[role].config.lr_at(step, end)
+
     @property
     def known_steps(self) -> int | None:
         """The run's length, as far as that is known without reading more."""
@@ -255,6 +264,7 @@ class ExperimentSetup:
     def examples_at(self, positions: Sequence[int]) -> list[Example]:
         """The rows at those places of the stream, which rise."""
         shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
+        positions = [self.moved_rows.get(position, position) for position in positions]
         first, count = positions[0], positions[-1] - positions[0] + 1
         if self._data.weights:
             rows = mixed_rows_at(
@@ -274,14 +284,30 @@ class ExperimentSetup:
         self.resolved.end_tokens = self.train.end_tokens
         with without_collections():
             self.resolved.check_files()
-        self.resolved.steps = self.last_step()
         for role in self.resolved.trained:
             config = self.resolved.models[role].config
-            if config.schedule != "constant" and not (config.decay_steps or self.resolved.steps):
+            if config.schedule != "constant" and not (config.decay_steps or self.last_step()):
                 raise JobError(
                     f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
                 )
+        self._refuse_unclear_pass()
         vars(self).pop("dataflow", None)  # it may have taken a model's shape from its name
+
+    def _refuse_unclear_pass(self) -> None:
+        """A sum of 1 may be a wrong answer in the right format."""
+        resolved, given = self.resolved, self.resolved.evaluation
+        if given.pass_on and not resolved.graph.logged_reward:
+            raise JobError("evaluation.pass_on names a reward, but the job has none.")
+        names = list(resolved.graph.reward_names)
+        for node in resolved.samplers[:1]:
+            if node.generation.has_episodes and resolved.interfaces[node.name].rewarding:
+                names.append(str(node.generation.reward_source))
+        if len(names) > 1 and given.pass_at and given.pass_on is None and given.pass_reward is None:
+            raise JobError(
+                f"evaluation.pass_at: the job sums {len(names)} rewards ({', '.join(names)}), so say what a pass is. "
+                f"Name the reward that decides, as in evaluation.pass_on={names[0]}, or give the sum that passes as "
+                "evaluation.pass_reward."
+            )
 
     def _warn_beyond_positions(self, prompt: int, response: int | None) -> None:
         """Rows that long are refused when they are read, but a `workload` is planned for as it is given."""

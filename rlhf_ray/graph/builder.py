@@ -199,11 +199,23 @@ class Graph:
 
         Returns:
             For each sample the weighted sum of the rewards, with that of its environment or agent. It is NaN
-            where it is missing.
+            where it is missing. A sample that made a reward fail gets the lowest of its group, or 0 if that is lower.
+            With one sample a row, its group is the whole step.
         """
         return reward_nodes.add_rewards(
             self.definition, self.definition.sampler_of(rollout.response), rewards, log
         )
+
+    def failed(self, reward: Value) -> Value:
+        """Tells which samples made a reward fail, for `rank_failures_last` after the reward has been shaped.
+
+        Args:
+            reward: What `reward` returned.
+
+        Returns:
+            For each sample, whether it is at fault. An outage is no fault of the sample's.
+        """
+        return self.definition.reward_values(reward).at_fault
 
     def log(self, name: str, value: Value) -> None:
         """Reports the mean of a value in each step's metrics.
@@ -225,7 +237,7 @@ class Graph:
         self.definition.check_values([value], f"keep({name!r})")
         self.definition.kept[name] = value
 
-    def replace_tied_groups(self, reward: Value, *, max_batches: int = 10) -> None:
+    def replace_tied_groups(self, reward: Value, *, max_batches: int = 10, on: str | None = None) -> None:
         """Turns on dynamic sampling: a step trains the first `batch_size` rows whose rewards are not all equal.
 
         All that `reward` needs runs again on further rows until there are enough, and all else runs after that.
@@ -233,10 +245,13 @@ class Graph:
         Args:
             reward: A number for each sample of a group.
             max_batches: A step looks at no more than this many times `batch_size` rows.
+            on: The name of one of the rewards, or of a number that one logs, which decides a tie in place of their sum.
 
         Raises:
             JobError: The graph has it already, has partial rollouts, or draws no groups.
         """
+        if on is not None:
+            reward = reward_nodes.add_named_number(self.definition, reward, on, "algorithm.filter_on")
         self.definition.add_group_filter(reward, max_batches)
 
     def _data(self, kind: DataKind, per_row: int) -> Sequences:

@@ -9,7 +9,7 @@ from .. import settings
 from ..data.example import DataKind
 from ..errors import JobError
 from ..models.spec import HeadKind
-from .nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode, MapScope, Node, Value
+from .nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode, MapScope, Node, RewardValues, TrainNode, Value
 
 _RESERVED_NAMES = (BATCH, "end")
 
@@ -35,7 +35,9 @@ class GraphDefinition:
     scored_samplers: set[str] = field(default_factory=set)  # the generate calls that have `rewards`
     logs: dict[str, Value] = field(default_factory=dict)
     kept: dict[str, Value] = field(default_factory=dict)  # by column of the samples
-    reward_extras: dict[str, Value] = field(default_factory=dict)  # by reward: JSON of what else it said
+    rewards: dict[Value, RewardValues] = field(default_factory=dict)  # by their total
+    logged_reward: RewardValues | None = None  # whose accounts are stored with the samples
+    reward_names: list[str] = field(default_factory=list)  # of its entries of `rewards`
     column_kinds: dict[str, Any] = field(default_factory=dict)
     max_sampling_batches: int = 0  # with dynamic sampling
 
@@ -85,6 +87,12 @@ class GraphDefinition:
         self.nodes[GROUP_FILTER] = MapNode(GROUP_FILTER, _no_outputs, (reward,), (), "batch")
         self.max_sampling_batches = max_batches
 
+    def recompute_in_trainer(self, role: str, argument: str) -> None:
+        """Outside float32, that argument of the role's loss becomes the log-probs of the trainer before its updates."""
+        node = self.nodes[f"{role}_train"]
+        assert isinstance(node, TrainNode)
+        self.nodes[node.name] = replace(node, recomputed=argument)
+
     def check_new_role(self, role: str) -> None:
         if not re.fullmatch(r"\w+", role) or role in self.models:
             raise JobError(f"A model needs a role of its own, in letters and digits, but got {role!r}.")
@@ -105,6 +113,11 @@ class GraphDefinition:
         results = tuple(Value(name, str(index), per_row) for index in range(outputs))
         self.nodes[name] = MapNode(name, compute, tuple(values), results, scope, dict(state or {}))
         return results
+
+    def reward_values(self, reward: Value) -> RewardValues:
+        if reward not in self.rewards:
+            raise JobError(f"This takes the value that `graph.reward` returns, but got {reward!r:.80}.")
+        return self.rewards[reward]
 
     def sampler_of(self, value: Value) -> GenerateNode:
         self.check_values([value], "A rollout")

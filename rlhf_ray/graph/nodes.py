@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from ..data import Example
@@ -35,6 +35,14 @@ class Value:
     @property
     def key(self) -> str:
         return f"{self.node}.{self.field}"
+
+
+class RewardValues(NamedTuple):
+    """What the sum of a rollout's rewards gives for each sample."""
+
+    total: Value
+    at_fault: Value  # whether the sample made a reward fail
+    account: Value  # a RewardAccount
 
 
 @dataclass(frozen=True)
@@ -116,12 +124,20 @@ class TrainNode:
     sampled_logprobs: Value | None  # where this model drew the sequences, to compare its two copies
 
     masked: Value | None = None  # true for the samples that have no trained tokens here
+    recomputed: str | None = (
+        None  # an argument that, outside float32, is the trainer's log-probs before it updates
+    )
     outputs: tuple[Value, ...] = ()
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         optional = filter(None, [self.needed, self.sampled_logprobs, self.masked])
         return (*self.sequences.values, *self.arguments.values(), *optional)
+
+    @property
+    def old_passes(self) -> int:
+        """The mini-batches that are trained after the first update, and so need log-probs from before it."""
+        return self.minibatches - 1 if self.epochs == 1 else self.minibatches
 
 
 @dataclass(frozen=True)
@@ -136,9 +152,9 @@ class MapContext:
     decoders: Mapping[str, ResponseDecoder]  # by generate call
     rewards: Mapping[str, RewardScorer]  # by node
     state: dict[str, Any]  # carried from step to step
-    metrics: dict[str, float] = field(
-        default_factory=dict
-    )  # over chunks, an int is summed and a float averaged
+    whole_step: bool = True  # and not a chunk of it
+    # Over chunks, an int is summed and a float averaged.
+    metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)  # of a metric that is not a mean over all samples
 
 

@@ -1,25 +1,49 @@
 """Turns a job's rewards into nodes: a placed call for each model, a map for each function or URL, and their sum."""
 
-import json
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import rewards as scorers
 from .. import settings
 from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
+from ..rewards.account import (
+    RewardAccount,
+    named_numbers,
+    refuse_unknown_number,
+    weighted_total,
+    with_failures_last,
+)
+from ..rewards.replies import ScoreFailure
 from .columns import mean_of_known
 from .definition import GraphDefinition
-from .nodes import GenerateNode, MapContext, Value
+from .nodes import GenerateNode, MapContext, MapScope, RewardValues, Value
 from .reward_model_nodes import add_reward_model
 from .reward_samples import reward_samples, scored_values
 
 MAX_REWARDS = 128
+
+
+class _Verdict(NamedTuple):
+    """What one reward said of one sample."""
+
+    score: float
+    failure: ScoreFailure | None = None
+    extras: dict[str, Any] | None = None
+
+
+class _Part(NamedTuple):
+    """One of the rewards that are summed. Its `value` has a verdict for each sample, or a reward model's score."""
+
+    name: str
+    weight: float
+    value: Value
+    scores: bool = True  # tools give no reward, but their episodes may fail
 
 
 def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[Any], log: bool) -> Value:
@@ -29,28 +53,34 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
     own = sampler.generation.reward_source
     if not configs and not own:
         raise JobError("rewards is required: give at least one `model`, `function` or `url`.")
-    parts = [
-        (add_reward_model if config.model else _add_function)(graph, sampler, config) for config in configs
-    ]
-    names: list[str | None] = [name for name, _ in parts]
-    weights = [config.weight for config in configs]
-    if sampler.generation.has_episodes:  # tools give no reward, but may fail
-        parts.append(
-            ("", graph.add_map("episode_reward", _episode_reward, [sampler.output("episode")], outputs=2))
-        )
-        names, weights = [*names, own], [*weights, 1.0]
+    parts = []
+    for config in configs:
+        add = add_reward_model if config.model else _add_function
+        name, outputs = add(graph, sampler, config)
+        parts.append(_Part(name, config.weight, outputs[0]))
+    if sampler.generation.has_episodes:
+        (verdicts,) = graph.add_map("episode_reward", _episode_verdicts, [sampler.output("episode")])
+        parts.append(_Part(own or "tools", 1.0, verdicts, scores=bool(own)))
     if configs:
         graph.scored_samplers.add(sampler.name)
-    compute = partial(_total, names, weights, log)
-    inputs = [value for _, values in parts for value in values[:2]]
-    (total,) = graph.add_map("reward", compute, inputs, scope="group")
+    # A sample that is alone in its row is compared with the rest of its step.
+    scope: MapScope = "group" if sampler.generation.samples_per_prompt > 1 else "batch"
+    compute = _RewardSum(tuple(parts), scope == "group", log)
+    values = RewardValues(*graph.add_map("reward", compute, [part.value for part in parts], 3, scope))
+    graph.rewards[values.total] = values
     if log:
-        graph.logs["reward"] = total
-        graph.kept |= {
-            f"reward/{name}": values[0] for name, (_, values) in zip(names, parts, strict=True) if name
-        }
-        graph.reward_extras |= {name: values[2] for name, values in parts if len(values) > 2}
-    return total
+        graph.logs["reward"] = values.total
+        graph.logged_reward = values
+        graph.reward_names = [part.name for part in parts[: len(configs)]]
+    return values.total
+
+
+def add_named_number(graph: GraphDefinition, reward: Value, name: str, key: str) -> Value:
+    """One of the rewards that make up `reward`, or a number that one of them logs. `key` is the job's that names it."""
+    accounts = graph.reward_values(reward).account
+    return graph.add_map(
+        key.rpartition(".")[2], partial(_named_number, name, key), [accounts], scope="batch"
+    )[0]
 
 
 def _add_function(
@@ -61,43 +91,94 @@ def _add_function(
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
     compute = partial(_call_scorer, sampler.name, name)
-    scope: Any = "sample" if config.function is None or config.chunk_size else "batch"
-    return name, graph.add_map(name, compute, scored_values(sampler), outputs=3, scope=scope)
+    scope: MapScope = "sample" if config.function is None or config.chunk_size else "batch"
+    return name, graph.add_map(name, compute, scored_values(sampler), outputs=2, scope=scope)
 
 
 def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) -> list[list]:
-    """A failed episode has no reward anyway, and the function is spared it."""
+    """Gives each sample's verdict, and its failure. The function is spared an episode that has failed."""
     samples = reward_samples(context, sampler, inputs)
-    whole = np.array([not (sample.episode and sample.episode.failed) for sample in samples])
-    values, failed = np.full(len(samples), np.nan), np.zeros(len(samples), bool)
-    scores = context.rewards[name].score(list(compress(samples, whole)), context.step)
-    values[whole], failed[whole] = scores.values, scores.failed
-    context.metrics.update({f"reward/{name}/{key}": value for key, value in scores.metrics.items()})
-    extras = iter(scores.extras)
-    return [
-        values.tolist(),
-        failed.tolist(),
-        [json.dumps(next(extras) if scored else {}) for scored in whole],
-    ]
+    places = [place for place, sample in enumerate(samples) if not (sample.episode and sample.episode.failed)]
+    scores = context.rewards[name].score(
+        [samples[place] for place in places], context.step, context.whole_step
+    )
+    for key, value in scores.metrics.items():
+        context.metrics[f"reward/{name}/{key}"] = value
+        context.weights[f"reward/{name}/{key}"] = scores.metric_counts[key]
+    verdicts = [_Verdict(math.nan)] * len(samples)
+    for number, place in enumerate(places):
+        verdicts[place] = _Verdict(
+            float(scores.values[number]), scores.failures[number], scores.extras[number]
+        )
+    return [verdicts, [verdict.failure for verdict in verdicts]]
 
 
-def _episode_reward(_: MapContext, episodes: list[str]) -> list[list]:
-    found = [EpisodeSummary.from_json(episode) for episode in episodes]
-    return [
-        [np.nan if one.reward is None else one.reward for one in found],
-        [bool(one.failure) for one in found],
-    ]
+def _episode_verdicts(_: MapContext, episodes: list[str]) -> list[list]:
+    verdicts = []
+    for episode in map(EpisodeSummary.from_json, episodes):
+        score = math.nan if episode.reward is None else episode.reward
+        verdicts.append(_Verdict(score, episode.score_failure))
+    return [verdicts]
 
 
-def _total(
-    names: list[str | None], weights: list[float], log: bool, context: MapContext, *parts: list
-) -> list[list]:
-    scores, failed = [np.array(part) for part in parts[::2]], [np.array(part) for part in parts[1::2]]
-    if log:
-        context.metrics["reward_failures"] = int(np.sum(failed))
-    named = [(name, part) for name, part in zip(names, scores, strict=True) if name]
-    if log and len(named) > 1:
-        for name, part in named:
-            context.metrics[f"reward/{name}"] = mean_of_known(part)
-            context.weights[f"reward/{name}"] = int((~np.isnan(part)).sum())
-    return [scorers.combine_scores(scores, failed, weights).tolist()]
+@dataclass(frozen=True)
+class _RewardSum:
+    """Gives the fields of RewardValues."""
+
+    parts: tuple[_Part, ...]
+    by_row: bool  # whether a failed sample is ranked in its row's group, and not among all
+    log: bool
+
+    def __call__(self, context: MapContext, *columns: list) -> list[list]:
+        accounts = [self._account_of(entries) for entries in zip(*columns, strict=True)]
+        groups = [row for row, _ in context.ids] if self.by_row else None
+        at_fault = [account.at_fault for account in accounts]
+        if self.log:
+            self._log_metrics(context, accounts, groups)
+        totals = with_failures_last(named_numbers(accounts, None), at_fault, groups)
+        return [totals.tolist(), at_fault, accounts]
+
+    def _account_of(self, entries: Sequence[_Verdict | float]) -> RewardAccount:
+        account = RewardAccount(math.nan, {})
+        weights = []
+        for part, entry in zip(self.parts, entries, strict=True):
+            verdict = entry if isinstance(entry, _Verdict) else _model_verdict(entry)
+            name = part.name if part.name not in account.scores else f"{part.name}_2"
+            if part.scores:
+                account.scores[name] = math.nan if verdict.failure else verdict.score
+                weights.append(part.weight)
+            if verdict.failure:
+                account.failures[name] = verdict.failure
+            if verdict.extras:
+                account.extras[name] = verdict.extras
+        if account.failures:  # the sum of the others would rank it by chance
+            return account
+        return RewardAccount(
+            weighted_total(list(account.scores.values()), weights), account.scores, extras=account.extras
+        )
+
+    def _log_metrics(
+        self, context: MapContext, accounts: list[RewardAccount], groups: list[int] | None
+    ) -> None:
+        context.metrics["reward_failures"] = sum(bool(account.failures) for account in accounts)
+        names = list(accounts[0].scores)
+        if len(names) == 1:
+            return
+        for name in names:
+            broke = [account.broke(name) for account in accounts]
+            values = with_failures_last(named_numbers(accounts, name), broke, groups)
+            context.metrics[f"reward/{name}"] = mean_of_known(values)
+            context.weights[f"reward/{name}"] = int(np.count_nonzero(~np.isnan(values)))
+
+
+def _model_verdict(score: float) -> _Verdict:
+    if math.isfinite(score):
+        return _Verdict(score)
+    return _Verdict(math.nan, ScoreFailure(f"The reward model gave {score}.", outage=True))
+
+
+def _named_number(name: str, key: str, context: MapContext, accounts: list[RewardAccount]) -> list[list]:
+    refuse_unknown_number(accounts, name, key)
+    at_fault = [account.at_fault for account in accounts]
+    rows = [row for row, _ in context.ids]
+    return [with_failures_last(named_numbers(accounts, name), at_fault, rows).tolist()]

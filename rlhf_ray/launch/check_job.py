@@ -1,6 +1,7 @@
 """`rlhf-ray check`: all that can go wrong before a worker starts, and a look at what the model will see."""
 
 import asyncio
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +26,8 @@ from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup, eval_key
 from ..jobfile import Job
 from ..rewards import RewardSample, RewardScorer
+from ..rewards.account import RewardAccount
+from ..rewards.replies import ScoreFailure
 
 TRIAL_ROWS, TRIAL_TOOLS, TRIAL_STEPS = 4, 8, 3
 TRIAL_RESPONSE = "The answer is 42."
@@ -97,6 +100,7 @@ def _trial_scores(
 ) -> Iterator[tuple[str, str]]:
     for name, scorer in scorers.items():
         scores = scorer.score(samples, 0)
+        _refuse_broken_reward(name, scores.failures, samples[0].example)
         shown = (
             "failed" if bad else f"{score:g}" for score, bad in zip(scores.values, scores.failed, strict=True)
         )
@@ -112,18 +116,29 @@ def _whole_scores(
     """Each reward with what else it has said, and then their weighted sum."""
     from .local_rewards import score_locally  # it loads the engines
 
-    graph, columns = resolved.graph, score_locally(resolved, scorers, examples, outputs)
-    for name, value in {**graph.kept, "sum of rewards": graph.logs["reward"]}.items():
-        if value.key in columns:
-            extras = graph.reward_extras.get(name.removeprefix("reward/"))
-            said = (
-                {id: f" {text}" for id, text in columns[extras.key].items() if text != "{}"} if extras else {}
-            )
-            shown = (
-                f"{score:g}".replace("nan", "none") + said.get(id, "")
-                for id, score in sorted(columns[value.key].items())
-            )
-            yield name.replace("reward/", "reward ", 1), ", ".join(shown)
+    reward = resolved.graph.logged_reward
+    columns = score_locally(resolved, scorers, examples, outputs)
+    accounts = [account for _, account in sorted(columns[reward.account.key].items())] if reward else []
+    for name in accounts[0].scores if accounts else []:
+        _refuse_broken_reward(name, [account.failures.get(name) for account in accounts], examples[0])
+        yield f"reward {name}", ", ".join(_describe_score(account, name) for account in accounts)
+    totals = sorted(columns[resolved.graph.logs["reward"].key].items())
+    yield "sum of rewards", ", ".join(f"{total:g}".replace("nan", "none") for _, total in totals)
+
+
+def _refuse_broken_reward(name: str, failures: list[ScoreFailure | None], first: Example) -> None:
+    if failures[0] and all(failures):
+        raise JobError(
+            f"Reward {name} failed on all {len(failures)} rows. For row {first.row} ({first.where}):\n"
+            f"{failures[0].reason}"
+        )
+
+
+def _describe_score(account: RewardAccount, name: str) -> str:
+    if name in account.failures:
+        return f"failed ({account.failures[name].reason.splitlines()[-1]})"
+    said = f" {json.dumps(account.extras[name])}" if name in account.extras else ""
+    return f"{account.scores[name]:g}".replace("nan", "none") + said
 
 
 def _as_sampled(setup: ExperimentSetup, example: Example, ids: np.ndarray) -> dict[str, Any]:

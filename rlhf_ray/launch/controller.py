@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Literal, Self
@@ -17,19 +16,18 @@ from planner.plan import Plan
 from ..driver.driver import Driver
 from ..driver.manifest import DamagedCheckpointError
 from ..driver.pool import WorkerPool
-from ..driver.replanning import Replanner
 from ..errors import JobError
 from ..experiment.setup import CheckedInputs, ExperimentSetup
 from ..jobfile import Job
 from ..output.forking import fork_changes, source_checkpoint
-from ..output.run_folder import RunFolder, step_of
-from ..output.trace import ChromeTrace
-from ..settings import unknown_name
+from ..output.run_folder import RunFolder
+from ..settings.secrets import remember_secrets
 from ..util.waiting import waiting_for
 from . import recovery
 from .elasticity import ElasticPlan
 from .link import Progress
 from .monitoring import RayGauges
+from .step_loop import StepLoop
 from .trackers import Trackers
 
 log = logging.getLogger(__name__)
@@ -57,11 +55,14 @@ def run_attempt(
     restarts: int = 0,
     pool: WorkerPool | None = None,
     setup: ExperimentSetup | None = None,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
     """Runs in a claimed folder, on `pool` or on workers of its own. After a WorkerLostError, call it again.
 
-    The launcher itself has the `setup` already.
+    The launcher itself has the `setup` already. With `should_stop` it ends its step and saves. If it is `interrupted`
+    too, it saves the step before instead.
     """
+    remember_secrets(launch_spec.job.as_written())
     if setup is None:
         setup = launch_spec.job.experiment().setup
         setup.adopt(launch_spec.inputs)
@@ -79,7 +80,8 @@ def run_attempt(
                     setup.check()
                 else:
                     _start_workers(setup, launch_spec.plan, workers)
-            if _run_on(workers, launch_spec.job, setup, elastic, progress, should_stop, restarts) != "grown":
+            job = launch_spec.job
+            if _run_on(workers, job, setup, elastic, progress, should_stop, interrupted, restarts) != "grown":
                 return
 
 
@@ -105,6 +107,7 @@ def _run_on(
     elastic: ElasticPlan,
     progress: Progress,
     should_stop: Callable[[], bool],
+    interrupted: Callable[[], bool],
     restarts: int,
 ) -> Literal["done", "stopped", "grown"]:
     folder, limits = RunFolder(Path(job.output)), job.cluster
@@ -126,28 +129,24 @@ def _run_on(
             folder.write_job(job)
             folder.write_plan(driver.plan)
         trackers = stack.enter_context(Trackers(job, folder, driver.step, strict=not restarts))
-
-        def record(line: dict[str, float]) -> None:
-            folder.append_metrics(line)
-            trackers.log(line)
-            progress(line, driver.last_step)
-
         first = driver.step
 
         def pauses() -> bool:
             return should_stop() or (first < driver.step < driver.last_step and elastic.grows())
 
-        with elastic.watching(), closing(RayGauges(folder.path.name, pool, restarts)) as gauges:
-            _run_steps(elastic.job, driver, folder, gauges, record, pauses)
-        if driver.step < driver.last_step:
+        gauges = stack.enter_context(closing(RayGauges(folder.path.name, pool, restarts)))
+        loop = StepLoop(elastic.job, driver, folder, gauges, trackers, progress, pauses)
+        driver.interrupted = interrupted
+        with elastic.watching():
+            finished = loop.run()
+        if not finished:
             trackers.outcome = "stopped"
             if not should_stop():
                 return "grown"
             log.info("Stopped after step %d. The same command resumes.", driver.step)
             return "stopped"
         for role in setup.resolved.trained:
-            with recovery.explaining_a_full_disk(f"The export of {role}", folder.path):
-                driver.export(role, folder.path / "export" / role)
+            loop.export(role)
     log.info("Done: %s", folder.path)
     return "done"
 
@@ -171,74 +170,3 @@ def _resume(driver: Driver, folder: RunFolder, job: Job) -> None:
             log.info("Resuming after step %d.", driver.step)
             break
     folder.rewind(driver.step)
-
-
-def _run_steps(
-    job: Job,
-    driver: Driver,
-    folder: RunFolder,
-    monitor: RayGauges,
-    record: Callable[[dict[str, float]], None],
-    should_stop: Callable[[], bool],
-) -> None:
-    first, stopping = driver.step, should_stop()
-    writing = partial(recovery.explaining_a_full_disk, folder=folder.path)
-
-    def due(every: int | None) -> bool:
-        return driver.step >= driver.last_step or bool(every and driver.step % every == 0)
-
-    def evaluate(keeps: bool = True) -> dict[str, float]:
-        metrics, samples = driver.evaluate()
-        if job.keep_best and job.keep_best not in metrics:
-            raise JobError(f"keep_best: {unknown_name('metric', job.keep_best, metrics)}")
-        if samples is not None and keeps:
-            with writing(f"The evaluation of step {driver.step}"):
-                folder.write_samples(driver.step, samples, "eval")
-        return metrics
-
-    if (
-        driver.setup.eval_sets
-        and not stopping
-        and (not first or (job.keep_best and not folder.checkpoints()))
-    ):
-        with waiting_for("Evaluating before the first step"):
-            before = evaluate(
-                keeps=not first
-            )  # after `resume_from`, it only tells whether `keep_best` is a metric
-        if before and not first:
-            record({"step": 0, **before})
-    trace = ChromeTrace(folder.path / "trace.json", driver.step)
-    searched = job.plan == "search" or isinstance(job.plan, dict)
-    replanner = (
-        Replanner(driver, job.plan, job.streaming, driver.last_step) if job.replan and searched else None
-    )
-    if driver.step < driver.last_step and not stopping:
-        log.info("Running step %d, which is predicted to take %.3g s...", first + 1, driver.plan.step_seconds)
-    while driver.step < driver.last_step and not stopping:
-        # No task of a later step may overlap an evaluation or a save, where its time would go uncounted.
-        periods = filter(None, [job.eval_every, job.checkpoint_every, job.export_every])
-        pause = min([driver.last_step, *((driver.step // every + 1) * every for every in periods)])
-        for step in driver.steps(pause - driver.step):
-            trace.add(step.events)
-            line = step.metrics | (evaluate() if due(job.eval_every) else {})
-            with writing(f"The record of step {step.number}"):
-                if step.samples is not None:
-                    folder.write_samples(step.number, step.samples)
-                record(line)
-            monitor.publish(line, step.events, driver.plan)
-            if (stopping := should_stop()) or driver.step >= driver.last_step:
-                break
-            if replanner and replanner.observe(step):
-                folder.write_plan(driver.plan)
-                folder.note_event(driver.step, "plan")
-        if job.export_every and driver.step % job.export_every == 0:
-            for role in driver.setup.resolved.trained:
-                with writing(f"The export of {role}"):
-                    driver.export(role, folder.exports(driver.step) / role)
-        candidates = {driver.step, *map(step_of, folder.checkpoints())}
-        is_best = job.keep_best and folder.best_step(job.keep_best, candidates) == driver.step
-        if stopping or is_best or due(job.checkpoint_every):
-            with writing(f"The checkpoint of step {driver.step}"):
-                trace.write()
-                folder.save(driver.step, driver.save, job.keep_checkpoints, job.keep_best)
-            stopping = stopping or should_stop()

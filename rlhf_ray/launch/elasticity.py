@@ -11,7 +11,7 @@ from planner.errors import PlanError
 from planner.hardware.cluster import Cluster
 from planner.plan import Plan
 
-from ..cluster.discovery import remaining_cluster
+from ..cluster.discovery import nodes_of_other_kinds, remaining_cluster
 from ..cluster.hosts import RayNode, host_name, live_and_silent_nodes
 from ..driver.pool import WorkerPool
 from ..errors import JobError, RunError
@@ -47,7 +47,7 @@ class ElasticPlan:
             shortage = self._start(pool, silent, limits.wait_seconds)
         for _ in range(TRIES if shortage else 0):
             live, silent = live_and_silent_nodes()
-            if not (cluster := remaining_cluster(self._whole[1].cluster, live)):
+            if not (cluster := self._cluster_on(live)):
                 break
             if cluster.size < self._whole[1].cluster.size:
                 without = f", without {', '.join(map(host_name, silent))}" if silent else ""
@@ -92,7 +92,7 @@ class ElasticPlan:
         if not live or not (ids := {node["NodeID"] for node in live}) - self._seen:
             return False
         self._seen = ids
-        cluster = remaining_cluster(self._whole[1].cluster, live)
+        cluster = self._cluster_on(live)
         if not cluster or cluster.size <= self.plan.cluster.size:
             return False
         job, plan = self._plan_for(cluster)
@@ -102,6 +102,11 @@ class ElasticPlan:
         log.info("There are %s now. Saving a checkpoint, to go on there.", cluster)
         self._smaller, self.job, self.plan = (self.job, self.plan), job, plan
         return True
+
+    def _cluster_on(self, live: list[RayNode]) -> Cluster | None:
+        whole = self._whole[1].cluster
+        others = nodes_of_other_kinds(whole, live)
+        return remaining_cluster(whole, [node for node in live if node["NodeID"] not in others])
 
     def _start(self, pool: WorkerPool, silent: list[RayNode], seconds: float) -> JobError | None:
         avoid = [node["NodeID"] for node in silent]

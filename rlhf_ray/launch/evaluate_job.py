@@ -10,7 +10,6 @@ from ..driver.evaluation import EvaluationResult
 from ..errors import JobError
 from ..jobfile import Job
 from ..output.offline_export import export_checkpoint, find_checkpoint
-from ..settings import Model
 from ..util.waiting import waiting_for
 
 
@@ -18,8 +17,8 @@ def evaluate_job(job: Job, model: str | None) -> EvaluationResult:
     """`model` takes the place of the one that the job trains: a Hub name, a model's folder, a run or a checkpoint."""
     with ExitStack() as stack:
         if model is not None:
-            job = _with_model(job, _as_model(Path(model).expanduser(), stack) or model)
-        setup = job.experiment(evaluation_only=True).setup
+            model = _as_model(Path(model).expanduser(), stack) or model
+        setup = job.experiment(evaluation_only=True, model=model).setup
         resolved = setup.resolved
         if not resolved.graph.evaluated and (resolved.samplers or not resolved.trained):
             raise JobError("There is nothing to evaluate by. Give the job `rewards`.")
@@ -54,13 +53,3 @@ def _as_model(path: Path, stack: ExitStack) -> str | None:
     with waiting_for(f"Reading {checkpoint}"):
         export_checkpoint(checkpoint, out)
     return str(out)
-
-
-def _with_model(job: Job, path: str) -> Job:
-    """The reference of DPO and KTO stays the model that the job starts from."""
-    role = "actor" if "actor" in job.models else next(iter(job.models), "actor")
-    models, start = dict(job.models), job.models.get(role, Model())
-    if job.algorithm.name in ("dpo", "ipo", "kto") and not models.get("ref", Model()).path:
-        models["ref"] = start.but(lora=None)
-    models[role] = start.but(path=path, revision=None, lora=None)
-    return job.model_copy(update={"models": models})

@@ -17,14 +17,14 @@ from ..util.waiting import waiting_for
 from . import trackers
 from .controller import LaunchSpec, run_attempt
 from .link import Progress
-from .restarts import gave_up, stopping_on_sigterm
+from .restarts import StopSignals, gave_up
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 8.0  # so that a wrong job still gets its one line
 
 
-def launch(job: Job, progress: Progress) -> None:
+def launch(job: Job, progress: Progress, accept_edits: bool = False) -> None:
     environment = dict(os.environ)  # the user's own: an embedded Ray changes it
     folder = RunFolder(Path(job.output))
     folder.refuse_temporary()
@@ -53,7 +53,7 @@ def launch(job: Job, progress: Progress) -> None:
         with waiting_for("Searching for a plan", QUIET_SECONDS):
             plan = setup.plan(cluster, job.plan, job.streaming)
         connection.refuse_beyond_this_machine(cluster, plan.devices[-1])
-        stack.enter_context(folder.claimed(job, setup))
+        stack.enter_context(folder.claimed(job, setup, accept_edits))
         log.info(
             "Plan for %s, predicted %.3g s a step: %s", cluster, plan.step_seconds, folder.path / "plan.json"
         )
@@ -78,15 +78,24 @@ def launch(job: Job, progress: Progress) -> None:
 def _control_here(launch_spec: LaunchSpec, setup: ExperimentSetup, progress: Progress) -> None:
     """An embedded Ray ends with this process anyway, and Ray Train's own would take longer to start than it."""
     limit, stop = launch_spec.job.max_restarts, threading.Event()
+    signals = StopSignals(ask_to_stop=stop.set, interrupt=stop.set)
 
     def show(metrics: dict[str, float], last: int) -> None:
+        signals.has_progress = True
         with suppress(OSError, SystemExit):  # nobody reads it any more: rich exits on that
             progress(metrics, last)
 
-    with stopping_on_sigterm(stop.set):
+    with signals.handled():
         for restarts in range(limit + 1):
             try:
-                return run_attempt(launch_spec, show, stop.is_set, restarts, setup=setup)
+                return run_attempt(
+                    launch_spec,
+                    show,
+                    stop.is_set,
+                    restarts,
+                    setup=setup,
+                    interrupted=lambda: signals.interrupted,
+                )
             except WorkerLostError as error:
                 if restarts == limit:
                     raise gave_up(restarts, limit, error) from None

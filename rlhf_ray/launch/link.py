@@ -46,6 +46,11 @@ class LauncherLink:
         """Safe in a signal handler."""
         (self._folder / "stop").touch()
 
+    def interrupt(self) -> None:
+        """Likewise. The controller does not finish its step."""
+        self.ask_to_stop()
+        (self._folder / "interrupt").touch()
+
     def close(self) -> None:
         """Waits until the last controller's last words are in, except on Ctrl-C."""
         self._closing = True
@@ -107,6 +112,9 @@ class ControllerLink(logging.Handler):
 
     def should_stop(self) -> bool:
         return (self._folder / "stop").exists()
+
+    def interrupted(self) -> bool:
+        return (self._folder / "interrupt").exists()
 
     def end(self, error: Exception | None) -> None:
         self._ended = True

@@ -15,6 +15,7 @@ from planner.plan import Plan
 from ..driver import probes
 from ..driver.pool import WorkerPool
 from ..errors import JobError, RunError, WorkerLostError
+from ..util.files import FULL_DISK
 
 # torch's allocators, Python's and Ray's memory monitor. Ray lists the kernel's OOM killer among the possible
 # causes of every death, so that says nothing.
@@ -22,7 +23,6 @@ OUT_OF_MEMORY = re.compile(
     r"[^\n]*(OutOfMemoryError|CUDA (error: )?out of memory|DefaultCPUAllocator|MemoryError|low on memory)[^\n]*"
 )
 VISIBLE_SECONDS = 5.0  # for a new file to show on another node
-FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 def remove_placement_groups(prefix: str) -> None:

@@ -19,8 +19,9 @@ from planner.errors import PlanError
 
 from ..cluster import ray_internals
 from ..errors import JobError, RunError, WorkerLostError
+from ..util.redaction import redact
 from . import link
-from .restarts import gave_up, stopping_on_sigterm
+from .restarts import StopSignals, gave_up
 
 if TYPE_CHECKING:
     from .controller import LaunchSpec
@@ -47,10 +48,16 @@ def supervise(launch_spec: "LaunchSpec", environment: dict[str, str], progress: 
     variables = TRAIN_SETTINGS | {"RAY_TRAIN_ENABLE_STATE_TRACKING": str(int(ray_internals.has_dashboard()))}
     # Ray's own sockets are in this folder, so its processes see it even from another container.
     with tempfile.TemporaryDirectory(prefix="rlhf-", dir=ray.get_runtime_context().get_temp_dir()) as folder:
-        launcher = link.LauncherLink(Path(folder), environment, launch_spec, progress, limit)
-        with closing(launcher), stopping_on_sigterm(launcher.ask_to_stop), environment_with(variables):
+
+        def show(metrics: dict[str, float], last: int) -> None:
+            signals.has_progress = True
+            progress(metrics, last)
+
+        launcher = link.LauncherLink(Path(folder), environment, launch_spec, show, limit)
+        signals = StopSignals(launcher.ask_to_stop, launcher.interrupt)
+        with closing(launcher), signals.handled(), environment_with(variables):
             try:
-                _trainer(Path(folder), Path(launch_spec.job.output).name, limit).fit()
+                _trainer(Path(folder), Path(launch_spec.job.output).name, limit, signals).fit()
             except SystemExit:  # how Ray Train ends a run that it has aborted on Ctrl-C
                 raise KeyboardInterrupt from None
             except (train.TrainingFailedError, ray.exceptions.RayError) as error:
@@ -62,11 +69,11 @@ def supervise(launch_spec: "LaunchSpec", environment: dict[str, str], progress: 
     raise gave_up(max(0, launcher.starts - 1), limit, launcher.error or f"The controller died: {failure}")
 
 
-def _trainer(folder: Path, name: str, max_restarts: int) -> Any:
+def _trainer(folder: Path, name: str, max_restarts: int, signals: StopSignals) -> Any:
     # The controller stays beside the launcher, where the job's files are. It claims no core, since a head node
     # often offers none. It never calls `ray.train.report`, which blocks: the run folder is the record.
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    return ray_internals.data_parallel_trainer()(
+    return ray_internals.data_parallel_trainer(signals.takes_ctrl_c)(
         partial(_run_controller, folder),
         scaling_config=train.ScalingConfig(
             num_workers=1, resources_per_worker={"memory": 2**20}, label_selector=here
@@ -104,11 +111,18 @@ def _run_controller(folder: Path) -> None:
         launch_spec = launcher.launch_spec()
         from .controller import run_attempt
 
-        run_attempt(launch_spec, launcher.progress, launcher.should_stop, launcher.restarts)
+        run_attempt(
+            launch_spec,
+            launcher.progress,
+            launcher.should_stop,
+            launcher.restarts,
+            interrupted=launcher.interrupted,
+        )
     except (JobError, PlanError, RunError, OSError) as error:
         launcher.end(error)
-        raise
+        raise RunError(redact(str(error))) from None  # Ray Train's record of the run shows this
     except Exception:
-        launcher.end(RunError(f"The controller failed:\n{traceback.format_exc()}"))
-        raise
+        failure = RunError(f"The controller failed:\n{redact(traceback.format_exc())}")
+        launcher.end(failure)
+        raise failure from None
     launcher.end(None)

@@ -12,7 +12,8 @@ from typing import Any, Literal, Self
 from ..errors import JobError
 from ..jobfile import Job
 from ..output.run_folder import RunFolder
-from ..output.run_record import flatten
+from ..settings.secrets import shown_settings
+from ..util.trees import flatten
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ class WeightsAndBiases:
         import wandb
 
         defaults = {"project": "rlhf-ray", "name": folder.path.name, "id": folder.id, "dir": folder.path}
+        # Its record of the machine has the command line, whose overrides may hold a secret.
+        options["settings"] = {"x_disable_meta": True} | dict(options.get("settings") or {})
         self._run = wandb.init(**{"resume": "allow", "config": _settings(job)} | defaults | options)
         # Its own counter may never go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")
@@ -167,5 +170,4 @@ def close_for_the_dead(job: Job, folder: RunFolder, outcome: Outcome) -> None:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    """Without a reward's URL and arguments, which may hold a secret."""
-    return job.model_dump(mode="json", exclude_none=True, exclude={"trackers", "rewards"})
+    return shown_settings(job.as_written(exclude_none=True, exclude={"trackers", "rewards"}))

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from planner.geometry.shards import is_trained, logical_tensors
 
-from ..errors import JobError
 from .describe import TRAINED_HERE
 from .files import find_model_file, generation_config, stated_stop_ids
 from .merging import merge_adapters
@@ -33,11 +32,6 @@ _NOTABLE_ERROR = 0.01  # of merging, as a share of the update
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _METADATA = {"format": "pt"}
-
-
-def refuse_to_replace(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and ((path / "config.json").exists() or not any(path.iterdir()))):
-        raise JobError(f"{path} exists and is not an earlier export, which alone may be replaced.")
 
 
 def export_files(spec: ModelSpec, devices: int) -> list[list[str]]:

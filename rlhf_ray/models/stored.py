@@ -58,7 +58,7 @@ class StoredWeights:
     def __init__(self, spec: ModelSpec, store: TensorStore | None = None) -> None:
         family, self._path, store = spec.family, spec.path, store or WeightFiles(spec)
         self._stored, self._raw = store.dims, store.read
-        self._block = (spec.config.get("quantization_config") or {}).get("weight_block_size")
+        self._block = _stated_block(spec.config.get("quantization_config") or {})
         names = {stored: _renamed(stored, spec) for stored in self._stored}
         if not any(
             name.startswith(f"{family.base}.") for name in names.values()
@@ -130,6 +130,16 @@ class StoredWeights:
         )
         values = _FP4[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2)]
         return torch.ldexp(values, exponents.int()[..., None] - 127).flatten(1).bfloat16()
+
+
+def _stated_block(quantization: dict[str, Any]) -> list[int] | None:
+    """The rows and columns that share an FP8 scale. compressed-tensors states them for each group of modules."""
+    if block := quantization.get("weight_block_size"):
+        return block
+    for group in (quantization.get("config_groups") or {}).values():
+        if block := (group.get("weights") or {}).get("block_structure"):
+            return [int(size) for size in (block.split("x") if isinstance(block, str) else block)]
+    return None
 
 
 def list_stored(file: Path) -> dict[str, Dims]:

@@ -3,7 +3,13 @@
 import re
 from pathlib import Path
 
-from ..driver.manifest import ForkChanges, holds_models, read_manifest
+from ..driver.manifest import (
+    ForkChanges,
+    holds_models,
+    read_manifest,
+    refuse_rescaled_adapters,
+    rescaled_adapters,
+)
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
@@ -12,7 +18,7 @@ from .run_record import RunRecord
 
 _ROW_KEYS = re.compile(r"data\.(train|weights\.\d+|shuffle)|seed")
 _SAMPLING_KEYS = re.compile(
-    r"generation\..*|rewards\..*|batch_size|algorithm\.(name|max_staleness|dynamic_sampling)"
+    r"generation\..*|rewards\..*|batch_size|algorithm\.(name|max_staleness|dynamic_sampling|filter_on)"
 )
 
 
@@ -52,14 +58,21 @@ def fork_changes(job: Job, setup: ExperimentSetup, path: Path) -> ForkChanges:
         )
     old = _record_of(path) or new
     for role in stateful:
-        if resolved.specs[role].lora and old.models.get(role, new.models[role]) != new.models[role]:
+        if resolved.specs[role].lora and not old.began_with(role, new.identity_of(role)):
             raise JobError(
                 f"resume_from: {path} holds adapters for another {role} model than {resolved.specs[role].path}."
             )
-    changed = [key for key in old.job.keys() | new.job.keys() if old.job.get(key) != new.job.get(key)]
+        # Before version 0.2, only the run's record had the alpha. A reference takes that of the actor.
+        lora = resolved.specs[role].lora
+        if lora and role in resolved.trained and f"models.{role}.lora.alpha" in old.changed_keys(new):
+            alpha = old.job.get(f"models.{role}.lora.alpha") or lora.rank
+            if alpha / lora.rank != lora.scale:
+                raise rescaled_adapters(path, role, alpha)
+    refuse_rescaled_adapters(path, manifest, resolved.specs)
+    changed = old.changed_keys(new)
     changes = ForkChanges(
         rows=any(map(_ROW_KEYS.fullmatch, changed)),
-        sampling=any(map(_SAMPLING_KEYS.fullmatch, changed)),
+        sampling=any(map(_SAMPLING_KEYS.fullmatch, [*changed, *old.edited_files(new)])),
         options=frozenset(key.removeprefix("algorithm.") for key in changed if key.startswith("algorithm.")),
     )
     step, position = manifest["step"], 0 if changes.rows else manifest["states"]["batch"]["position"]

@@ -1,5 +1,7 @@
 """Writes a checkpoint's model for transformers in this process, one file at a time. It needs no Ray and no GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,18 @@ from planner.geometry import shards
 from .. import data
 from ..data.turns import turn_end
 from ..driver.manifest import DamagedCheckpointError, holds_models, read_manifest
-from ..errors import JobError
+from ..errors import JobError, RunError
 from ..experiment.resolved_graph import describe_as_given
 from ..jobfile import Job
-from ..models.export import export_files, finish_export, refuse_to_replace, write_shard
-from ..models.identity import model_fingerprint
+from ..models.export import export_files, finish_export, write_shard
+from ..models.export_listing import refuse_to_replace, write_listing
+from ..models.identity import identify_model
 from ..models.loading import load_pieces
 from ..models.spec import ModelSpec
 from ..settings import parse_settings, unknown_name
-from ..util.files import atomic_folder
+from ..util.files import FULL_DISK, atomic_folder
+from ..util.trees import flatten, map_texts
+from ..util.variables import variable_names, with_variables
 from ..worker import state_files
 from .run_folder import RunFolder, step_of
 from .run_record import RunRecord
@@ -28,12 +33,20 @@ _PARTS = 4  # as if so many devices shared the export, which makes each file a s
 
 
 def stored_job(run: Path) -> Job:
+    """To read a run's models, one need not have the variables that its rewards and tools took."""
     try:
-        return parse_settings(Job, yaml.safe_load((run / "job.yaml").read_bytes()), "")
+        settings = yaml.safe_load((run / "job.yaml").read_bytes())
     except (OSError, yaml.YAMLError):
         raise JobError(
             f"{run} is not a run: it has no readable job.yaml. Give the `output` of `rlhf-ray train`."
         ) from None
+    needed = ("models.", "data.chat_template", "data.system_prompt")
+    settings = map_texts(lambda key, text: with_variables(text, key, strict=key.startswith(needed)), settings)
+    for key, value in flatten(settings):
+        if key.endswith("mcp.url") and variable_names(value):
+            del settings["generation"]["tools"]
+            break
+    return parse_settings(Job, settings, "")
 
 
 def find_checkpoint(path: Path, step: str | None = None) -> Path:
@@ -61,8 +74,10 @@ def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> N
     role = role or ("actor" if "actor" in manifest["models"] else next(iter(manifest["models"]), "actor"))
     if role not in manifest["models"]:
         raise JobError(f"{checkpoint} has an {unknown_name('model', role, manifest['models'])}")
-    refuse_to_replace(out)
     job, stored = stored_job(run), manifest["models"][role]
+    out = out.resolve()
+    models = [*(model.path for model in job.models.values()), *(reward.model for reward in job.rewards)]
+    refuse_to_replace(out, filter(None, models))
     spec = _spec_of(job, RunRecord.read(run), role, stored)
     for file in stored["files"]:
         if not state_files.is_intact(checkpoint, file):
@@ -81,7 +96,7 @@ def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> N
         chat_template=job.data.chat_template,
     )
     weight_map: dict[str, str] = {}
-    with atomic_folder(out) as folder:
+    with _explaining_a_full_disk(out), atomic_folder(out) as folder:
         for number, names in enumerate(files):
             tensors = {name: torch.empty(dims[name], dtype=dtype) for name in names}
             pieces = [shards.whole_piece(name, dims[name]) for name in names]
@@ -94,6 +109,19 @@ def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> N
         # The first release's checkpoints do not say at which tokens the model has learnt to stop.
         stop_ids = stored.get("stop_ids") or data.stop_token_ids(tokenizer, [turn_end(tokenizer, {}).token])
         finish_export(spec, folder, weight_map, tokenizer, stop_ids)
+        write_listing(folder)
+
+
+@contextmanager
+def _explaining_a_full_disk(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers have errors of their own
+        if full := FULL_DISK.search(str(error)):
+            raise RunError(
+                f"The export does not fit in {out.parent}: {full[0]}. Nothing has changed."
+            ) from None
+        raise
 
 
 def _spec_of(job: Job, record: RunRecord, role: str, stored: dict[str, Any]) -> ModelSpec:
@@ -108,11 +136,7 @@ def _spec_of(job: Job, record: RunRecord, role: str, stored: dict[str, Any]) -> 
         raise JobError(f"The run's job does not say which model {role} began as.")
     head: Any = stored.get("head") or ("lm" if role in ("actor", "ref") else "value")
     spec = describe_as_given(config, head, job.seed, record.commits)
-    moved = (
-        spec.lora
-        and role in record.models
-        and record.models[role] != model_fingerprint(spec.path, spec.commit)
-    )
-    if moved or not holds_models({role: stored}, {role: spec}):
+    replaced = spec.lora and not record.began_with(role, identify_model(spec.path, spec.commit))
+    if replaced or not holds_models({role: stored}, {role: spec}):
         raise JobError(f"{spec.path} is no longer the model with which this run began.")
     return spec

@@ -6,8 +6,10 @@ import logging
 import math
 import re
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +17,32 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
+from planner.errors import PlanError
 from planner.plan import Plan
 
+from ..driver import manifest
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
+from ..models import export_listing
 from ..util.files import atomic_file, flush_to_disk
 from .run_record import RunRecord
 
 log = logging.getLogger(__name__)
+
+_OWN_NAMES = (
+    "metrics.jsonl",
+    "checkpoints",
+    "export",
+    "exports",
+    "samples",
+    "eval",
+    "job.yaml",
+    "plan.json",
+    "events.jsonl",
+    "trace.json",
+    "report.html",
+)
 
 
 class RunFolder:
@@ -48,15 +67,11 @@ class RunFolder:
             RunRecord.read(self.path).apply_to(setup)
 
     @contextmanager
-    def claimed(self, job: Job, setup: ExperimentSetup) -> Iterator[None]:
+    def claimed(self, job: Job, setup: ExperimentSetup, accept_edits: bool = False) -> Iterator[None]:
         """Holds the folder for one run. One that has another job, or a live run, is refused and left untouched."""
-        record = self.path / "run.json"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            if not record.exists() and any(
-                (self.path / name).exists() for name in ("metrics.jsonl", "checkpoints", "export", "samples")
-            ):
-                raise JobError(f"output: {self.path} holds results, but no run.json. Choose another folder.")
+            self._refuse_foreign_files()
             lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise JobError(f"output: cannot write to {self.path}: {error.strerror}.") from None
@@ -69,25 +84,37 @@ class RunFolder:
                 ) from None
             except OSError as error:
                 log.warning("%s cannot be locked (%s): start no second run in it.", self.path, error.strerror)
+            self._refuse_without_checkpoints(job)
             stored = RunRecord.read(self.path) if self._has_begun() else None
-            current = RunRecord.of(job, setup)
-            if (kept := stored.resumed_as(current, job, setup, self.path) if stored else current) != stored:
-                self._write("run.json", kept.to_json())
+            record = RunRecord.of(job, setup)
+            if stored:
+                record = stored.resumed_as(record, job, setup, self.path, accept_edits)
+                record = replace(record, saved=bool(self.checkpoints()))
+            if record != stored:
+                self._write("run.json", record.to_json())
+            if stored and stored.edited_files(record):
+                self.note_event(max(map(step_of, self.checkpoints()), default=0), "edit")
             yield
 
     def write_job(self, job: Job) -> None:
-        self._write(
-            "job.yaml", yaml.safe_dump(job.model_dump(mode="json", exclude_none=True), sort_keys=False)
-        )
+        self._write("job.yaml", yaml.safe_dump(job.as_written(exclude_none=True), sort_keys=False))
 
     def write_plan(self, plan: Plan) -> None:
         with atomic_file(self.path / "plan.json") as partial:
             plan.save(partial)
 
     def append_metrics(self, metrics: Mapping[str, float]) -> None:
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(_metrics_line(metrics))
+
+    def lacks_evaluation(self, step: int) -> bool:
+        """Whether that step has a line of metrics, and no evaluation in it."""
+        lines = [line for line in self.metrics() if line["step"] == step]
+        return bool(lines) and not any(name.startswith("eval_") for name in lines[-1])
+
+    def add_to_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        lines = [{**line, **metrics} if line["step"] == step else line for line in self.metrics()]
+        self._write("metrics.jsonl", "".join(map(_metrics_line, lines)))
 
     def metrics(self) -> list[dict[str, Any]]:
         """Without any line that a crash or a full disk cut short."""
@@ -98,7 +125,7 @@ class RunFolder:
                 lines.append(json.loads(line))
         return lines
 
-    def note_event(self, step: int, kind: Literal["restart", "plan"]) -> None:
+    def note_event(self, step: int, kind: Literal["restart", "plan", "edit"]) -> None:
         """What happened after a step, for the report to mark."""
         with (self.path / "events.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step, "event": kind}) + "\n")
@@ -113,8 +140,12 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / _name(step)
 
-    def exports(self, step: int) -> Path:
-        return self.path / "exports" / _name(step)
+    def make_way_for_export(self, role: str, step: int | None) -> Path:
+        """Where a step's export goes, or the run's last. What is there moves aside, unless it is ours and unchanged."""
+        path = self.path / "export" / role if step is None else self.path / "exports" / _name(step) / role
+        if export_listing.foreign_content(path):
+            self._set_aside([path])
+        return path
 
     def best_step(self, metric: str, among: Collection[int] | None = None) -> int | None:
         """Where it is highest, or lowest if it is a loss or a divergence. Of equal ones, the first."""
@@ -132,23 +163,78 @@ class RunFolder:
         """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`, but for the best."""
         flush_to_disk(self.path / "metrics.jsonl")  # no step of a checkpoint may lose its line
         write(self.checkpoint(step))
+        if not (record := RunRecord.read(self.path)).saved:
+            self._write("run.json", replace(record, saved=True).to_json())
         best = best_by and self.best_step(best_by)
         for path in self.checkpoints()[keep:]:
-            if step_of(path) != best:
+            if step_of(path) == best:
+                continue
+            if manifest.foreign_content(path):
+                self._set_aside([path])
+            else:
                 _delete(path)
 
     def rewind(self, step: int) -> None:
-        """Forgets the steps after `step`, which will be taken again."""
-        kept = [line for line in self.metrics() if line["step"] <= step] if step else []
-        self._write("metrics.jsonl", "".join(json.dumps(line) + "\n" for line in kept))
-        for path in [*self.path.glob("samples/step-*.parquet"), *self.path.glob("eval/step-*.parquet")]:
-            if re.fullmatch(r"step-\d+", path.stem) and step_of(path) > step:
-                path.unlink()
+        """Moves aside all that belongs to the steps after `step`, which will be taken again."""
         for path in self.path.glob("checkpoints/.step-*"):
-            shutil.rmtree(path)
-        for path in [*self.checkpoints(), *self.path.glob("exports/step-[0-9]*[0-9]")]:
-            if step_of(path) > step:
-                _delete(path)
+            if re.fullmatch(r"\.step-\d+\.(partial|replaced|old)", path.name):
+                shutil.rmtree(path)
+        later = []
+        for folder in ("samples", "eval", "checkpoints", "exports"):
+            for path in self.path.glob(f"{folder}/step-*"):
+                if re.fullmatch(r"step-\d+(\.parquet)?", path.name) and step_of(path) > step:
+                    later.append(path)
+        lines = self.metrics()
+        kept = [line for line in lines if line["step"] <= step] if step else []
+        dropped = [line for line in lines if line["step"] > step]
+        if later or dropped:
+            aside = self._set_aside(later)
+            (aside / "metrics.jsonl").write_text("".join(map(_metrics_line, dropped)), encoding="utf-8")
+        self._write("metrics.jsonl", "".join(map(_metrics_line, kept)))
+
+    def _set_aside(self, paths: Sequence[Path]) -> Path:
+        """Returns the new folder that they are in. Nothing there is ever read or deleted."""
+        folders = (self.path / "set-aside" / str(number) for number in count(1))
+        aside = next(folder for folder in folders if not folder.exists())
+        aside.mkdir(parents=True)
+        for path in paths:
+            target = aside / path.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+            if target.is_dir():
+                log.info("%s has been moved to %s. Delete it if you do not need it.", path, target)
+        return aside
+
+    def _refuse_foreign_files(self) -> None:
+        """A folder that is not yet a run may hold anything but what a run would write over."""
+        if (self.path / "run.json").exists():
+            return
+        found = [name for name in _OWN_NAMES if (self.path / name).exists()]
+        with suppress(PlanError):
+            if "plan.json" in found and Plan.load(
+                self.path / "plan.json"
+            ):  # as `rlhf-ray plan --out` writes it
+                found.remove("plan.json")
+        if found:
+            raise JobError(
+                f"output: {self.path} holds results or other files, but no run.json. A run would write over its "
+                f"{found[0]}. Choose another folder."
+            )
+
+    def _refuse_without_checkpoints(self, job: Job) -> None:
+        """A run that never got as far as a checkpoint starts again. One whose checkpoints were deleted must not."""
+        if self.checkpoints() or not (self.path / "run.json").exists():
+            return
+        saved = RunRecord.read(self.path).saved
+        if saved is None:
+            last = max((line["step"] for line in self.metrics()), default=0)
+            exported = any(self.path.glob("export/*")) or any(self.path.glob("exports/*"))
+            saved = exported or last > (job.checkpoint_every or last)
+        if saved:
+            raise JobError(
+                f"output: {self.path} holds a run whose checkpoints are gone, so it cannot go on, and it is left as it "
+                "is. Choose another folder. To go on from its weights, give its export as the model's path."
+            )
 
     def _write(self, name: str, text: str) -> None:
         with atomic_file(self.path / name) as partial:
@@ -158,6 +244,13 @@ class RunFolder:
     def _has_begun(self) -> bool:
         is_run = (self.path / "run.json").exists()
         return is_run and bool(self.checkpoints() or any(line["step"] for line in self.metrics()))
+
+
+def _metrics_line(metrics: Mapping[str, float | None]) -> str:
+    line = {
+        name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()
+    }
+    return json.dumps(line) + "\n"
 
 
 def _delete(checkpoint: Path) -> None:

@@ -1,10 +1,10 @@
 """run.json: all that decides a run's result, so that it resumes as the same run or not at all."""
 
+import hashlib
 import json
 import logging
 import re
 import uuid
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
@@ -17,7 +17,10 @@ from ..errors import JobError
 from ..experiment.resolved_graph import hub_name
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
-from ..models.identity import model_fingerprint
+from ..models.identity import ModelIdentity, model_fingerprint
+from ..settings.secrets import holds_credential, shown_value
+from ..util.trees import flatten
+from .code_digests import code_digests
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ _FREE_KEYS = {
     "epochs",
     "eval_every",
     "checkpoint_every",
+    "checkpoint_minutes",
     "keep_checkpoints",
     "max_restarts",
     "trackers",
@@ -44,15 +48,18 @@ _FREE_KEYS = {
 }
 _FREE_INNER_KEYS = re.compile(
     r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.api_key_env)|"
-    r"data\.invalid|rewards\.\d+\.(timeout|retries|processes|max_failure_rate|api_key_env|judge\.concurrency)"
+    r"data\.(invalid|columns\.(completion|(image|video|audio)s?))|"  # the rows' fingerprint has what they change
+    r"rewards\.\d+\.(timeout|retries|patience|processes|max_failure_rate|api_key_env|judge\.concurrency)"
 )
 _MODEL_KEYS = re.compile(r"models\.\w+\.(path|revision)|rewards\.\d+\.(model|revision)")
+_URL_KEYS = re.compile(r"rewards\.\d+\.(judge\.)?url|generation\.tools\.\d+\.mcp\.url")
 _ROWS = "data.train"
+_CREDENTIAL = "a credential"
 
 
 @dataclass(frozen=True)
 class RunRecord:
-    """The first release wrote only `id` and `job`."""
+    """The first release wrote only `id` and `job`. The last three fields came with version 0.2."""
 
     id: str
     job: dict[str, Any]  # by dotted key, without defaults, so that later releases may add keys
@@ -60,28 +67,36 @@ class RunRecord:
     models: dict[str, str] = field(default_factory=dict)  # by role, the fingerprint of its content
     commits: dict[str, str] = field(default_factory=dict)  # by Hub name and revision
     lenient: bool = False  # begun by the first release, which accepted rows that lose a part
+    whole_models: dict[str, str] = field(default_factory=dict)  # by role, as `whole` in ModelIdentity
+    code: dict[str, dict[str, str]] | None = None  # as `code_digests` gives it
+    saved: bool | None = None  # whether it has ever had a checkpoint
 
     @classmethod
     def of(cls, job: Job, setup: ExperimentSetup) -> Self:
         """A file counts by its name alone, since each Ray job unpacks into another folder, and a server may move."""
-        resolved, given = (
-            setup.resolved,
-            job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_KEYS),
-        )
+        resolved = setup.resolved
+        given = job.model_dump(mode="json", exclude_defaults=True, exclude=_FREE_KEYS)
+        written = dict(flatten(job.as_written(exclude_defaults=True, exclude=_FREE_KEYS)))
         rows = {"train": f"rows with the fingerprint {setup.train.fingerprint}", "eval": {}}
-        keys = {
-            key: "a URL"
-            if re.fullmatch(r"rewards\.\d+\.(judge\.)?url|generation\.tools\.\d+\.mcp\.url", key)
-            else _without_folder(value)
-            for key, value in flatten(given | {"data": given.get("data", {}) | rows})
-            if not _FREE_INNER_KEYS.fullmatch(key)
-        }
+        keys = {}
+        for key, value in flatten(given | {"data": given.get("data", {}) | rows}):
+            if not _FREE_INNER_KEYS.fullmatch(key):
+                keys[key] = value if key == _ROWS else _recorded_value(key, value, written[key])
         commits = {
             hub_name(resolved.models[role].config): spec.commit
             for role, spec in resolved.specs.items()
             if spec.commit
         }
-        return cls(uuid.uuid4().hex, keys, resolved.started.isoformat(), resolved.fingerprints, commits)
+        return cls(
+            id=uuid.uuid4().hex,
+            job=keys,
+            started=resolved.started.isoformat(),
+            models={role: identity.sampled for role, identity in resolved.fingerprints.items()},
+            commits=commits,
+            whole_models={role: identity.whole for role, identity in resolved.fingerprints.items()},
+            code=code_digests(given),
+            saved=False,
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -93,12 +108,15 @@ class RunRecord:
                 datetime.fromisoformat(started)
                 models, commits = dict(stored.get("models", {})), dict(stored.get("commits", {}))
                 return cls(
-                    stored["id"],
-                    dict(stored["job"]),
-                    started,
-                    models,
-                    commits,
-                    stored.get("lenient", not models),
+                    id=stored["id"],
+                    job=dict(stored["job"]),
+                    started=started,
+                    models=models,
+                    commits=commits,
+                    lenient=stored.get("lenient", not models),
+                    whole_models=dict(stored.get("whole_models", {})),
+                    code=stored.get("code"),
+                    saved=stored.get("saved"),
                 )
         except (ValueError, KeyError, TypeError):
             raise JobError(f"output: {path} is damaged. Restore it, or choose another folder.") from None
@@ -111,27 +129,63 @@ class RunRecord:
         setup.resolved.started, setup.resolved.commits = datetime.fromisoformat(self.started), self.commits
         setup.lenient = self.lenient
 
-    def resumed_as(self, current: Self, job: Job, setup: ExperimentSetup, folder: Path) -> Self:
+    def identity_of(self, role: str) -> ModelIdentity:
+        return ModelIdentity(self.models[role], self.whole_models.get(role, ""))
+
+    def began_with(self, role: str, model: ModelIdentity) -> bool:
+        """True also where the record does not say."""
+        return role not in self.models or self.identity_of(role).matches(model)
+
+    def changed_keys(self, other: Self) -> list[str]:
+        keys = sorted(self.job.keys() | other.job.keys())
+        return [key for key in keys if not _is_same_value(self.job.get(key), other.job.get(key))]
+
+    def edited_files(self, other: Self) -> dict[str, list[str]]:
+        """By the job's key. There are none if either record is too old to say."""
+        if self.code is None or other.code is None:
+            return {}
+        found = {}
+        for key in sorted(self.code.keys() | other.code.keys()):
+            changed = self.code.get(key, {}).items() ^ other.code.get(key, {}).items()
+            if changed:
+                found[key] = sorted({name for name, _ in changed})
+        return found
+
+    def resumed_as(
+        self, current: Self, job: Job, setup: ExperimentSetup, folder: Path, accept_edits: bool = False
+    ) -> Self:
         """The record to keep when the job of `current` goes on with this run. Raises JobError if it is another job."""
         is_first_release = not self.models
         # That release's tokens of such rows cannot be made again, so its fingerprint of them says nothing.
         excused = {_ROWS} if is_first_release and not setup.train.as_first_release else set()
-        for key in sorted((self.job.keys() | current.job.keys()) - excused):
-            if not _MODEL_KEYS.fullmatch(key) and self.job.get(key) != current.job.get(key):
+        for key in self.changed_keys(current):
+            if key not in excused and not _MODEL_KEYS.fullmatch(key):
                 raise _other_job(
                     folder, key, self.job.get(key, "the default"), current.job.get(key, "the default")
                 )
         if is_first_release:
             self._refuse_other_paths(current, job, folder)
             self._announce_upgrade(current, setup)
-            return replace(current, id=self.id, started=self.started, lenient=True)
-        for role, fingerprint in current.models.items():
-            if self.models.get(role) != fingerprint:
+            return replace(current, id=self.id, started=self.started, lenient=True, saved=self.saved)
+        for role in current.models:
+            if role not in self.models or not self.began_with(role, current.identity_of(role)):
                 raise JobError(
                     f"output: {folder} holds a different job: it began with another {role} model than "
                     f"{setup.resolved.specs[role].path}, whose weights or config differ. Choose another folder."
                 )
-        return replace(self, commits=self.commits | current.commits)
+        if (edited := self.edited_files(current)) and not accept_edits:
+            files = "; ".join(f"{', '.join(names)} ({key})" for key, names in edited.items())
+            raise JobError(
+                f"output: {folder} holds a run whose code has changed since: {files}. If the edit was meant for this "
+                "run, add --accept-edits. Otherwise undo it, or choose another folder." + _way_on(folder)
+            )
+        return replace(
+            self,
+            job=current.job,
+            commits=self.commits | current.commits,
+            whole_models=current.whole_models | self.whole_models,
+            code=current.code,
+        )
 
     def _refuse_other_paths(self, current: Self, job: Job, folder: Path) -> None:
         """By content where the folder that the run last read is still there, and otherwise by name."""
@@ -144,7 +198,7 @@ class RunRecord:
             if paths[0] != paths[1] and all(Path(path, "config.json").is_file() for path in paths):
                 if model_fingerprint(paths[0]) != model_fingerprint(paths[1]):
                     raise _other_job(folder, key, *paths)
-            elif self.job.get(key) != current.job.get(key) and not key.endswith("revision"):
+            elif key in self.changed_keys(current) and not key.endswith("revision"):
                 raise _other_job(
                     folder, key, self.job.get(key, "the default"), current.job.get(key, "the default")
                 )
@@ -162,13 +216,26 @@ class RunRecord:
         log.warning("%s", " ".join(said))
 
 
-def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each plain value under its dotted key."""
-    if isinstance(value, dict | list):
-        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from flatten(inner, f"{key}.{name}".lstrip("."))
-    else:
-        yield key, value
+def _recorded_value(key: str, value: Any, written: Any) -> Any:
+    """A server may move and a credential may be renewed. What came from a variable is known by its hash alone."""
+    if not isinstance(value, str):
+        return value
+    if _URL_KEYS.fullmatch(key):
+        return "a URL"
+    if holds_credential(key, written):
+        return _CREDENTIAL
+    return _without_folder(value) if written == value else _hashed(_without_folder(value))
+
+
+def _hashed(value: Any) -> str:
+    return f"a text with the hash {hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]}"
+
+
+def _is_same_value(first: Any, second: Any) -> bool:
+    """Either may have been written out, and the other come from a variable."""
+    if _CREDENTIAL in (first, second):
+        return True
+    return first == second or _hashed(first) == second or first == _hashed(second)
 
 
 def _without_folder(value: Any) -> Any:
@@ -176,6 +243,7 @@ def _without_folder(value: Any) -> Any:
 
 
 def _other_job(folder: Path, key: str, stored: object, given: object) -> JobError:
+    stored, given = (shown_value(key, each) if isinstance(each, str) else each for each in (stored, given))
     return JobError(
         f"output: {folder} holds a different job: its {key} is {stored}, and here it is {given}. Choose another folder."
         + _way_on(folder)

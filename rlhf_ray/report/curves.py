@@ -20,7 +20,7 @@ _COMPANIONS = ("eval", "predicted")  # eval_reward is drawn with reward
 
 Series = np.ndarray  # [points, 2]: step and value, by rising step
 CurveMarks = Sequence[tuple[int, str]]  # a step, and one of EVENTS
-EVENTS = {"restart": "A restart", "plan": "A change of plan"}
+EVENTS = {"restart": "A restart", "plan": "A change of plan", "edit": "An edit of the job's code"}
 
 
 @dataclass(frozen=True)

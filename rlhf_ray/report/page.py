@@ -11,7 +11,8 @@ from planner.explain.page import PALETTE, template_environment, timeline_svg
 from planner.explain.terminal import format_seconds
 from planner.plan import Plan, TimelineSpan
 
-from ..output.run_record import flatten
+from ..settings.secrets import shown_settings
+from ..util.trees import flatten
 from . import curves, timing
 from .curves import Series, number
 from .samples import read_samples
@@ -56,13 +57,6 @@ def report_page(run: Path) -> str:
 
 def comparison_page(runs: Sequence[Path]) -> str:
     """Their curves on the same axes, and the keys in which their jobs differ."""
-    jobs: list[dict[str, Any]] = []
-    for run in runs:
-        try:
-            jobs.append(dict(flatten(yaml.safe_load((run / "job.yaml").read_bytes()))))
-        except (OSError, yaml.YAMLError):
-            jobs.append({})
-    values = {key: [job.get(key, "") for job in jobs] for job in jobs for key in job if key != "output"}
     events = [
         event
         for run in runs
@@ -73,16 +67,36 @@ def comparison_page(runs: Sequence[Path]) -> str:
     names = [run.resolve().name for run in runs]
     return _templates.get_template("compare.html").render(
         names=names if len(set(names)) == len(names) else list(map(str, runs)),
-        differences={key: each for key, each in values.items() if each.count(each[0]) < len(each)},
+        differences=_differences(runs),
         main=main,
         other=other,
         events=events,
     )
 
 
+def _differences(runs: Sequence[Path]) -> dict[str, list[Any]]:
+    """By key, each run's value as it may be shown."""
+    jobs = []
+    shown = []
+    for run in runs:
+        try:
+            settings = dict(yaml.safe_load((run / "job.yaml").read_bytes()))
+        except (OSError, ValueError, TypeError, yaml.YAMLError):
+            settings = {}
+        jobs.append(dict(flatten(settings)))
+        shown.append(dict(flatten(shown_settings(settings))))
+    found = {}
+    for key in dict.fromkeys(key for job in jobs for key in job if key != "output"):
+        values = [job.get(key, "") for job in jobs]
+        if values.count(values[0]) < len(values):
+            found[key] = [job.get(key, "") for job in shown]
+    return found
+
+
 def _read_job(path: Path) -> dict[str, Any]:
-    text = path.read_text(encoding="utf-8")
-    job = yaml.safe_load(text)
+    """From here on the job's secrets are known, and so are kept out of the samples too."""
+    job = shown_settings(yaml.safe_load(path.read_bytes()))
+    text = yaml.safe_dump(job, sort_keys=False, allow_unicode=True)
     paths = [model["path"] for model in job["models"].values() if model.get("path")]
     return {"text": text, "steps": job.get("steps"), "about": [job["algorithm"]["name"], *paths[:1]]}
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data.messages import message_text
+from ..util.redaction import without_secrets
 
 EACH = 2  # of the best, and of the worst
 MAX_PROMPT_CHARACTERS, MAX_RESPONSE_CHARACTERS = 500, 1500
@@ -88,6 +89,7 @@ def _remarks(row: dict[str, Any]) -> str:
         row.get("set"),
         row.get("tokens") and f"{row['tokens']:,} tokens",
         row.get("truncated") and "truncated",
+        row.get("failure") == "sample" and "made a reward fail",
         *(f"{name.removeprefix('reward/')} {row[name]:.3g}" for name in numbers),
         row.get("ground_truth") and f"ground truth {_clipped(row['ground_truth'], 80)}",
     ]
@@ -110,6 +112,7 @@ def _turns(messages: list[dict[str, Any]]) -> list[ShownTurn]:
 
 def _clipped(text: str, limit: int) -> str:
     """Both ends matter: a question and an answer usually come last."""
+    text = without_secrets(text)
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters …]\n{text[-limit // 2 :]}"

@@ -4,7 +4,7 @@ from .functions import FunctionReward
 from .http import HttpReward
 from .judge import JudgeReward
 from .models import classifier_ids, classifier_scores
-from .scores import RewardSample, RewardScorer, Scores, combine_scores
+from .scores import RewardSample, RewardScorer, Scores
 
 __all__ = [
     "FunctionReward",
@@ -15,5 +15,4 @@ __all__ = [
     "Scores",
     "classifier_ids",
     "classifier_scores",
-    "combine_scores",
 ]

@@ -72,7 +72,7 @@ class FunctionReward:
                 raise JobError(f"Reward {self.name}: {error}") from None
             raise
 
-    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
+    def score(self, samples: Sequence[RewardSample], step: int, whole_step: bool = True) -> Scores:
         self.start()
         idle: LifoQueue[RewardProcess] = LifoQueue()
         for process in self._processes:
@@ -86,7 +86,7 @@ class FunctionReward:
                 idle.put(process)
 
         try:
-            return self._scorer.score(samples, attempt, self._chunk_size, len(self._processes))
+            return self._scorer.score(samples, attempt, self._chunk_size, len(self._processes), whole_step)
         except BaseException:
             self.close()  # other calls may still be running
             raise

@@ -2,24 +2,19 @@
 
 import json
 import os
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
-from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..errors import JobError, RunError
+from ..errors import JobError
+from ..util.redaction import redact, remember_secret
 from .conventions import RewardInput, openrlhf_arguments, timed_out
 from .replies import ScoreFailure, ScoreReply, is_one_number, read_reply
 from .scores import RewardSample, Scores
 from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
+from .transport import NO_ANSWER, PATIENCE_SECONDS, RETRIES, Answer, Endpoint
 
-_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
-_MAX_REPLY_BYTES = 64 * 2**20
-_ABOUT_THE_SAMPLES = (400, 413, 422, 500)  # statuses that one bad sample, or too many, can cause
-_WORTH_RETRYING = (408, 425, 429)  # besides 5xx
+_WORTH_RETRYING = (408, 425)  # besides 5xx
 
 
 class _OneNumber(Exception):
@@ -29,7 +24,10 @@ class _OneNumber(Exception):
 class HttpReward:
     """POSTs {"query", "prompts", "labels"} and reads {"rewards", "scores", "extra_logs"}."""
 
-    connections, wanted = 8, 'JSON with "rewards"'
+    connections = 8
+    wanted = 'JSON with "rewards"'
+    sample_statuses: tuple[int, ...] = (400, 413, 422, 500)  # that one bad sample, or too many, can cause
+    sample_can_hang = True  # as a program does that a server runs
 
     def __init__(
         self,
@@ -37,7 +35,8 @@ class HttpReward:
         *,
         name: str | None = None,
         timeout: float = TIMEOUT_SECONDS,
-        retries: int = 5,
+        retries: int = RETRIES,
+        patience: float = PATIENCE_SECONDS,
         api_key_env: str | None = None,
         chunk_size: int | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
@@ -48,35 +47,35 @@ class HttpReward:
         except ValueError:
             valid = False
         if not valid or not url.isascii() or " " in url:
-            raise JobError(f"The reward url {url!r} is not like http://HOST:PORT/get_reward.")
+            raise JobError(f"The reward url {redact(url)!r} is not like http://HOST:PORT/get_reward.")
         if parts.username is not None:
             raise JobError(f"The reward url for {parts.hostname} has a user name, which is not supported.")
         self.name = name or parts.path.strip("/").rpartition("/")[2] or "get_reward"
         self.chunked = True
         if retries < 0:
             raise JobError(f"Reward {self.name}: retries is {retries}; it must be 0 or more.")
-        self._key = None if api_key_env is None else _api_key(self.name, api_key_env)
-        self._url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
-        self._shown = self._url.partition("?")[0]  # a query may hold a key
-        self._local = parts.hostname in ("localhost", "127.0.0.1", "::1")
-        self._timeout, self._retries = timeout, retries
+        key = None if api_key_env is None else _api_key(self.name, api_key_env)
+        whole_url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
+        self._endpoint = Endpoint(whole_url, key, timeout, patience)
+        self._timeout = timeout
+        self._retries = retries
         self._chunk_size = chunk_size
         self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
-        self._closed = False
 
     def start(self) -> None:
         """The server is not asked yet: it may still be starting, and requests are retried."""
-        self._closed = False
+        self._endpoint.open()
 
-    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
+    def score(self, samples: Sequence[RewardSample], step: int, whole_step: bool = True) -> Scores:
+        self._endpoint.renew_patience()
         try:
-            return self._scorer.score(samples, self._attempt, self._chunk_size, self.connections)
+            return self._scorer.score(samples, self._attempt, self._chunk_size, self.connections, whole_step)
         except _OneNumber:
             self._chunk_size = 1
-            return self.score(samples, step)
+            return self.score(samples, step, whole_step)
 
     def close(self) -> None:
-        self._closed = True
+        self._endpoint.close()
 
     def request_for(self, calls: list[RewardInput]) -> dict[str, Any]:
         queries, prompts, labels = openrlhf_arguments(calls)
@@ -90,62 +89,46 @@ class HttpReward:
             raise _OneNumber
         return read_reply(returned, count)
 
+    def post(self, calls: list[RewardInput]) -> Answer:
+        return self._endpoint.post(json.dumps(self.request_for(calls), default=str).encode())
+
     def _attempt(self, calls: list[RewardInput], first: bool) -> ScoreReply | ScoreFailure:
         """The parts of a failed request get one try each, which keeps an outage short."""
-        body = json.dumps(self.request_for(calls), default=str).encode()
-        result, retry = self._request(body, len(calls))
+        result, retry = self._request(calls)
         for number in range(self._retries if first else 0):
             if not retry:
                 break
-            time.sleep(min(_FIRST_PAUSE_SECONDS * 2**number, _MAX_PAUSE_SECONDS))
-            result, retry = self._request(body, len(calls))
+            self._endpoint.pause_before_retry(number)
+            result, retry = self._request(calls)
         return result
 
-    def _request(self, body: bytes, count: int) -> tuple[ScoreReply | ScoreFailure, bool]:
+    def _request(self, calls: list[RewardInput]) -> tuple[ScoreReply | ScoreFailure, bool]:
         """The result, and whether trying again could change it."""
-        if self._closed:
-            raise RunError("was closed.")
+        url = self._endpoint.shown
         try:
-            status, content = self._post(body)
-        except (OSError, HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            if isinstance(error, TimeoutError):
-                return ScoreFailure(f"{self._shown}: {timed_out(self._timeout)}"), True
-            return ScoreFailure(f"{self._shown} cannot be reached: {cause}", divisible=False), True
-        shown = content[:1000].decode(errors="replace")
-        if status >= 300:
-            failure = ScoreFailure(
-                f"{self._shown} answered HTTP {status}: {shown}", status in _ABOUT_THE_SAMPLES
-            )
-            return failure, status >= 500 or status in _WORTH_RETRYING
+            answer = self.post(calls)
+        except TimeoutError:
+            return ScoreFailure(f"{url}: {timed_out(self._timeout)}", outage=not self.sample_can_hang), True
+        except NO_ANSWER as error:
+            return _outage(f"{url} cannot be reached: {getattr(error, 'reason', error)}"), True
+        shown = answer.content[:1000].decode(errors="replace")
+        reason = f"{url} answered HTTP {answer.status}: {shown}"
+        if answer.asks_to_wait:
+            return _outage(f"{reason}\nTo wait for longer, raise its `patience`."), False
+        if answer.status >= 300:
+            failure = ScoreFailure(reason) if answer.status in self.sample_statuses else _outage(reason)
+            return failure, answer.status >= 500 or answer.status in _WORTH_RETRYING
         try:
-            returned = json.loads(content)
+            returned = json.loads(answer.content)
         except (ValueError, RecursionError):
             returned = None
-        if reply := self.reply_from(returned, count):
+        if reply := self.reply_from(returned, len(calls)):
             return reply, False
-        return ScoreFailure(
-            f"{self._shown} answered {shown!r}, which is not {self.wanted}.", divisible=False
-        ), True
+        return _outage(f"{url} answered {shown!r}, which is not {self.wanted}."), True
 
-    def _post(self, body: bytes) -> tuple[int, bytes]:
-        deadline = time.monotonic() + self._timeout
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if self._local else None))
-        request = urllib.request.Request(self._url, body, {"Content-Type": "application/json"})
-        if self._key:  # a redirect may lead to another host, which must not get the key
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        try:
-            response = opener.open(request, timeout=min(self._timeout, 1e6))
-        except urllib.error.HTTPError as error:
-            response = error
-        content = bytearray()
-        with response:
-            # The socket's timeout is for each read, so alone it would let a reply trickle in for ever.
-            while len(content) < _MAX_REPLY_BYTES and (block := response.read1(2**16)):
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                content += block
-        return response.status, bytes(content)
+
+def _outage(reason: str) -> ScoreFailure:
+    return ScoreFailure(reason, divisible=False, outage=True)
 
 
 def _api_key(reward: str, variable: str) -> str:
@@ -156,4 +139,5 @@ def _api_key(reward: str, variable: str) -> str:
             f"Reward {reward}: api_key_env must name an environment variable that holds the key, as printable "
             "ASCII, but that variable " + ("holds other characters." if key else "is not set.")
         )
+    remember_secret(key)
     return key

@@ -11,13 +11,15 @@ from ..errors import JobError
 from .conventions import RewardInput, label, label_columns
 from .http import HttpReward
 from .replies import MAX_EXTRA_CHARACTERS, ScoreFailure, ScoreReply
+from .transport import Answer
+from .verdicts import Rating, last_number, stated_rating
 
 # Each reward process imports this package, and the settings would bring pydantic along.
 if TYPE_CHECKING:
     from ..settings import JudgeSettings
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
-_NUMBER = r"(?<![\w./])(?<!/ )(?<!out of )(-?\d+(?:\.\d+)?)"  # but not the 10 of "7/10"
+_END_OF_THOUGHT = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final|assistantfinal|<channel\|>")
 _QUESTION = (
     "Rate how well the response answers the prompt.\n\n"
     "<prompt>\n{prompt}\n</prompt>\n\n<response>\n{response}\n</response>\n\n"
@@ -30,6 +32,8 @@ class JudgeReward(HttpReward):
     """Asks about one sample a request, and reads the score from the answer's text."""
 
     wanted = "a chat completion"
+    sample_statuses = (400, 413, 422)  # such as a text that is too long for it
+    sample_can_hang = False
 
     def __init__(self, judge: "JudgeSettings", columns: Sequence[str], *, name: str, **options: Any) -> None:
         from ..settings import unknown_name
@@ -38,7 +42,8 @@ class JudgeReward(HttpReward):
         self._judge, self._labels, self.connections = judge, label_columns(columns), judge.concurrency
         self._prompt = judge.prompt or _QUESTION + _REFERENCE * bool(self._labels) + _SCALE
         self._top = judge.max_score or (None if judge.prompt else 10.0)
-        self._pattern = re.compile(judge.pattern or _NUMBER)
+        self._pattern = re.compile(judge.pattern) if judge.pattern else None
+        self._sampling = {"temperature": 0}  # until the server refuses it
         known, used = (
             ["prompt", "response", *["ground_truth"] * bool(self._labels), *columns],
             _PLACEHOLDER.findall(self._prompt),
@@ -66,9 +71,18 @@ class JudgeReward(HttpReward):
         return {
             "model": judge.model,
             "messages": [{"role": "user", "content": text}],
-            "temperature": 0,
+            **self._sampling,
             **judge.parameters,
         }
+
+    def post(self, calls: list[RewardInput]) -> Answer:
+        """Reasoning models take no temperature but their own."""
+        is_ours = bool(self._sampling) and "temperature" not in self._judge.parameters
+        answer = super().post(calls)
+        if not (is_ours and answer.status in (400, 422) and b"temperature" in answer.content):
+            return answer
+        self._sampling = {}
+        return super().post(calls)
 
     def reply_from(self, returned: Any, count: int) -> ScoreReply | None:
         try:
@@ -76,20 +90,32 @@ class JudgeReward(HttpReward):
             text, cut = str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length"
         except (LookupError, TypeError, AttributeError):
             return None
-        score = ScoreFailure(f"The judge's answer was cut off: {text[-200:]!r}") if cut else self._score(text)
+        score = self._score(text)
+        if cut:  # by the judge's own limit
+            score = ScoreFailure(f"The judge's answer was cut off: {text[-200:]!r}", outage=True)
         return ScoreReply([score], extras=[(0, "verdict", text[-MAX_EXTRA_CHARACTERS:])])
 
     def _score(self, text: str) -> float | ScoreFailure:
-        matches = list(self._pattern.finditer(text.rpartition("</think>")[2]))
-        try:
-            score = float(matches[-1][min(1, self._pattern.groups)])
-        except (IndexError, ValueError, TypeError):
+        rating = self._rating(_END_OF_THOUGHT.split(text)[-1])
+        if rating is None:
             return ScoreFailure(f"The judge's answer has no score: {text[-200:]!r}")
-        if not math.isfinite(score):
-            return ScoreFailure(f"The judge's score is {score}.")
-        if self._top and not 0 <= score <= self._top:
-            return ScoreFailure(f"The judge's score of {score:g} is not between 0 and {self._top:g}.")
-        return score / (self._top or 1)
+        if not math.isfinite(rating.score):
+            return ScoreFailure(f"The judge's score is {rating.score}.")
+        top = self._top and (rating.top or self._top)
+        if top and not 0 <= rating.score <= top:
+            return ScoreFailure(f"The judge's score of {rating.score:g} is not between 0 and {top:g}.")
+        return rating.score / (top or 1)
+
+    def _rating(self, verdict: str) -> Rating | None:
+        """Our own question asks for a labelled score, so under it no other number is taken for one."""
+        if self._pattern:
+            matches = list(self._pattern.finditer(verdict))
+            try:
+                return Rating(float(matches[-1][min(1, self._pattern.groups)]))
+            except (IndexError, ValueError, TypeError):
+                return None
+        rating = stated_rating(verdict, self._top)
+        return last_number(verdict) if rating is None and self._judge.prompt else rating
 
 
 def _chat_url(url: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data import Example
+from .replies import ScoreFailure
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,14 @@ class RewardSample:
 @dataclass(frozen=True, eq=False)
 class Scores:
     values: NDArray[np.float64]  # [samples]; NaN where the reward returned None or failed
-    failed: NDArray[np.bool_]  # [samples]
+    failures: list[ScoreFailure | None]  # [samples]
     metrics: dict[str, float]  # means of whatever else the reward reported
+    metric_counts: dict[str, int]  # the samples behind each mean
     extras: list[dict[str, Any]]  # [samples]: the numbers and texts that it gave for each
+
+    @property
+    def failed(self) -> NDArray[np.bool_]:
+        return np.array([failure is not None for failure in self.failures], bool)
 
 
 class RewardScorer(Protocol):
@@ -47,22 +53,8 @@ class RewardScorer(Protocol):
     def start(self) -> None:
         """Load and check the reward. Raises JobError if it cannot work on this data."""
 
-    def score(self, samples: Sequence[RewardSample], step: int) -> Scores:
-        """Score samples, one call at a time from any thread. Raises RunError if too many fail."""
+    def score(self, samples: Sequence[RewardSample], step: int, whole_step: bool = True) -> Scores:
+        """Score samples, one call at a time from any thread. Raises StepError if the reward cannot work at all."""
 
     def close(self) -> None:
         """Release everything. Safe at any time, also twice and during `score`."""
-
-
-def combine_scores(
-    scores: Sequence[NDArray[Any]], failed: Sequence[NDArray[np.bool_]], weights: Sequence[float]
-) -> NDArray[np.float64]:
-    """The weighted sum of several rewards, each [samples].
-
-    NaN without a failure means that a reward does not apply, and adds nothing. A sample for which any
-    reward failed, or none applied, is NaN: a partial sum would rank it below its group for no reason.
-    """
-    values = np.array(scores, dtype=np.float64)  # [rewards, samples]
-    total = np.nansum(values * np.array(weights, dtype=np.float64).reshape(len(values), 1), axis=0)
-    unknown = np.any(failed, axis=0) | np.isnan(values).all(axis=0) | ~np.isfinite(total)
-    return np.where(unknown, np.nan, total)

@@ -1,15 +1,20 @@
-"""Scores samples in parallel calls, finds the samples at fault, and stops a run whose reward is broken."""
+"""Scores samples in parallel calls, and finds the samples at fault when a call fails."""
 
+import math
 import random
-from collections import defaultdict, deque
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from ..errors import JobError, RunError
+from ..errors import JobError, RunError, StepError
+from ..util.redaction import redact
 from .conventions import RewardInput
 from .replies import ScoreFailure, ScoreReply
 from .scores import RewardSample, Scores
@@ -17,30 +22,20 @@ from .scores import RewardSample, Scores
 TIMEOUT_SECONDS = 120.0
 MAX_FAILURE_RATE = 0.25
 
-ScoreAttempt = Callable[
-    [list[RewardInput], bool], ScoreReply | ScoreFailure
-]  # (samples, whether this is their first try)
+# It takes samples, and whether this is their first try.
+ScoreAttempt = Callable[[list[RewardInput], bool], ScoreReply | ScoreFailure]
 
 _PARTS = 8  # a failed call is tried again in this many; each round may cost a timeout
-_HOPELESS = 16  # calls that fail for good, before any succeeds, to conclude that all will
-_ENOUGH_ROWS = 4  # fewer say little, since one bad row fails its whole group
-_HISTORY = 256
-
-
-class FailureHistory:
-    """Judges whether so many samples fail that the run must stop."""
-
-    def __init__(self, max_rate: float) -> None:
-        self.max_rate = max_rate
-        self.recent: deque[bool] = deque(maxlen=_HISTORY)  # whether each recent sample failed
-
-    def too_many(self, failures: int, count: int, rows: int) -> bool:
-        overall = failures + sum(self.recent) > self.max_rate * (count + len(self.recent))
-        return failures > self.max_rate * count and (rows >= _ENOUGH_ROWS or overall)
+_LEAST_HOPELESS_CALLS = 16
+_HOPELESS_CHANCE = 1e-9
 
 
 class RetryingScorer:
-    """The failure policy of one reward."""
+    """Calls one reward. Whether too many samples fail is judged for a whole step, in `driver/failures.py`.
+
+    It gives up sooner only when its first calls all fail. On a chunk of a step, whose samples may be alike, that must
+    be through an outage, or have taken longer than the timeout.
+    """
 
     def __init__(self, name: str, timeout: float, chunk_size: int | None, max_failure_rate: float) -> None:
         if not timeout > 0:
@@ -51,15 +46,23 @@ class RetryingScorer:
             raise JobError(
                 f"Reward {name}: max_failure_rate is {max_failure_rate}; give a share from 0 to 1."
             )
-        self._name, self._max_rate = name, max_failure_rate
-        self._history = FailureHistory(max_failure_rate)
+        self._name = name
+        self._timeout = timeout
+        self._max_rate = max_failure_rate
+        self._hopeless_calls = _hopeless_calls(max_failure_rate)
 
     def score(
-        self, samples: Sequence[RewardSample], attempt: ScoreAttempt, chunk_size: int | None, threads: int
+        self,
+        samples: Sequence[RewardSample],
+        attempt: ScoreAttempt,
+        chunk_size: int | None,
+        threads: int,
+        whole_step: bool = True,
     ) -> Scores:
         tally = _Tally(samples)
         calls = [RewardInput.of(sample) for sample in samples]
-        pending, first = _cut(range(len(samples)), chunk_size or len(samples) or 1), True
+        pending = _cut(range(len(samples)), chunk_size or len(samples) or 1)
+        first = True
         pool = ThreadPoolExecutor(threads, thread_name_prefix="reward")
         try:
             while pending:
@@ -67,12 +70,13 @@ class RetryingScorer:
                 futures = {pool.submit(attempt, [calls[i] for i in part], first): part for part in pending}
                 suspects = []
                 for future in as_completed(futures):
-                    part, result = futures[future], future.result()
+                    part = futures[future]
+                    result = future.result()
                     if isinstance(result, ScoreFailure) and result.divisible and len(part) > 1:
                         suspects.append(part)
                     else:
                         tally.record(part, result)
-                        self._check(tally)
+                        self._stop_if_hopeless(tally, threads, whole_step)
                 # When no part works either, single samples tell soonest whether any can.
                 narrow = first or tally.succeeded > 0
                 pending = []
@@ -81,29 +85,33 @@ class RetryingScorer:
                     pending += _cut(part, size)
                 first = False
         except RunError as error:
-            raise RunError(f"Reward {self._name} {error}") from None
+            raise StepError(f"Reward {self._name} {error}") from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        self._history.recent.extend(tally.failed.tolist())
-        metrics = sorted(tally.metrics.items())
-        return Scores(tally.values, tally.failed, {name: fmean(each) for name, each in metrics}, tally.extras)
+        return tally.scores()
 
-    def _check(self, tally: "_Tally") -> None:
-        failures, count = len(tally.reasons), len(tally.samples)
-        if tally.calls >= _HOPELESS and not tally.succeeded and self._max_rate < 1:
-            how_many = f"all of the first {failures} samples"
-        elif self._history.too_many(failures, count, tally.rows):
-            how_many = f"at least {failures} of {count} samples"
-        else:
+    def _stop_if_hopeless(self, tally: "_Tally", threads: int, whole_step: bool) -> None:
+        # Failures are often quick, so the calls that are still running may be those that succeed.
+        if tally.succeeded or tally.calls < self._hopeless_calls + threads - 1:
             return
-        index = min(tally.reasons)
-        sample = tally.samples[index]
+        failed = {index: failure for index, failure in enumerate(tally.failures) if failure}
+        slow = time.monotonic() - tally.started > self._timeout
+        if not (whole_step or slow or all(failure.outage for failure in failed.values())):
+            return
+        sample = tally.samples[min(failed)]
         raise RunError(
-            f"failed on {how_many}, more than its max_failure_rate of {self._max_rate:g}.\n"
-            f"For row {sample.example.row} ({sample.example.where}) "
-            f"and the response {sample.response!r:.200}:\n"
-            f"{tally.reasons[index]}"
+            f"failed on all of the first {len(failed)} samples, more than its max_failure_rate of "
+            f"{self._max_rate:g}.\nFor row {sample.example.row} ({sample.example.where}) "
+            f"and the response {sample.response!r:.200}:\n{failed[min(failed)].reason}"
         )
+
+
+def _hopeless_calls(max_rate: float) -> float:
+    """So many calls of a reward that keeps within its rate practically never fail in a row."""
+    if max_rate >= 1:
+        return math.inf
+    needed = math.log(_HOPELESS_CHANCE) / math.log(max_rate) if max_rate else 0
+    return max(_LEAST_HOPELESS_CALLS, needed)
 
 
 class _Tally:
@@ -111,30 +119,43 @@ class _Tally:
 
     def __init__(self, samples: Sequence[RewardSample]) -> None:
         self.samples = samples
-        self.rows = len({sample.example.row for sample in samples})
         self.values = np.full(len(samples), np.nan)
-        self.failed = np.zeros(len(samples), dtype=np.bool_)
-        self.succeeded = self.calls = 0
-        self.extras: list[dict[str, Any]] = [{} for _ in samples]
-        self.reasons: dict[int, str] = {}
-        self.metrics: defaultdict[str, list[float]] = defaultdict(list)
+        self.failures: list[ScoreFailure | None] = [None] * len(samples)
+        self.succeeded = 0
+        self.calls = 0
+        self.started = time.monotonic()
+        self._extras: list[dict[str, Any]] = [{} for _ in samples]
+        self._metrics: defaultdict[str, list[float]] = defaultdict(list)
 
     def record(self, part: range, result: ScoreReply | ScoreFailure) -> None:
         self.calls += 1
         reply = result if isinstance(result, ScoreReply) else ScoreReply([result] * len(part))
         for index, score in zip(part, reply.scores, strict=True):
             if isinstance(score, ScoreFailure):
-                self.failed[index], self.reasons[index] = True, score.reason
+                self.failures[index] = replace(score, reason=redact(score.reason))
             else:
                 self.values[index] = np.nan if score is None else score
                 self.succeeded += 1
+        by_sample = defaultdict(list)
         for place, name, extra in reply.extras:
-            self.extras[part[place]][name] = extra
-        by_name = defaultdict(list)
+            self._extras[part[place]][name] = redact(extra) if isinstance(extra, str) else extra
+            if isinstance(extra, Real):
+                by_sample[name].append(float(extra))
+        by_call = defaultdict(list)
         for name, value in reply.metrics:
-            by_name[name].append(value)
-        for name, values in by_name.items():  # a call counts once for each of its samples
-            self.metrics[name] += [fmean(values)] * len(part)
+            by_call[name].append(value)
+        for name, values in by_call.items():  # a number of the whole call counts once for each of its samples
+            self._metrics[name] += by_sample.get(name) or [fmean(values)] * len(part)
+
+    def scores(self) -> Scores:
+        names = sorted(self._metrics)
+        return Scores(
+            values=self.values,
+            failures=self.failures,
+            metrics={name: fmean(self._metrics[name]) for name in names},
+            metric_counts={name: len(self._metrics[name]) for name in names},
+            extras=self._extras,
+        )
 
 
 def _cut(indices: range, size: int) -> list[range]:

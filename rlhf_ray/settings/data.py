@@ -81,8 +81,12 @@ class EvaluationSettings(StrictSettings):
         list[PositiveInt], BeforeValidator(lambda given: [given] if isinstance(given, int) else given)
     ] = []
     """Each k for which pass@k is estimated."""
-    pass_reward: float = 1.0
-    """A sample passes with this reward or more."""
+    pass_on: str | None = None
+    """What decides a pass: one of the rewards, or a number that one logs, such as verl's `acc`. By default it is the
+    sum of the rewards."""
+    pass_reward: float | None = None
+    """A sample passes with this much or more. The default is 1. With several rewards, `pass_at` needs this key or
+    `pass_on`."""
 
     @property
     def sampling(self) -> dict[str, Any]:

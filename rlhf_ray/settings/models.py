@@ -70,7 +70,7 @@ class Model(StrictSettings):
             return {key: as_path(value) for key, value in given.items()}
         return given if isinstance(given, cls) else {"path": as_path(given)}
 
-    def lr_at(self, step: int, steps: int | None) -> float:
+    def lr_at(self, step: int, steps: float | None) -> float:
         """The learning rate of a step, counted from 1, in a run of `steps`."""
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps

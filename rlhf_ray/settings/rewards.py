@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .base import Fraction, StrictSettings, as_path
 
@@ -22,11 +22,12 @@ class JudgeSettings(StrictSettings):
     asks for a score from 0 to 10."""
     pattern: str | None = None
     """A regular expression, whose last match in the answer is the score, or has it as its group. By default it is
-    the last number."""
+    the number that the judge calls its score."""
     max_score: PositiveFloat | None = None
     """Scores are divided by this, and must lie between it and 0. With the default question it is 10."""
     parameters: dict[str, Any] = {}
-    """Added to each request, such as `{max_tokens: 512}`. The temperature is 0 by default."""
+    """Added to each request, such as `{max_tokens: 512}`. The temperature is 0 by default, where the model
+    takes one."""
     concurrency: Annotated[int, Field(gt=0, le=1024)] = 32
     """The most requests in flight."""
 
@@ -76,6 +77,8 @@ class Reward(StrictSettings):
     """For a function: further keyword arguments, the same in every call."""
     retries: NonNegativeInt | None = None
     """For a URL: further tries of a failed request. The default is 5."""
+    patience: NonNegativeFloat | None = None
+    """For a URL: the most seconds to wait while the server answers 429 or sends `Retry-After`. The default is 600."""
     api_key_env: str | None = None
     """For a URL: the environment variable whose value is sent as `Authorization: Bearer KEY`."""
 
@@ -112,6 +115,6 @@ class Reward(StrictSettings):
 _REWARD_OPTIONS = {
     "model": {"label", "revision", "trust_remote_code", "stock"},
     "function": {"timeout", "chunk_size", "max_failure_rate", "processes", "kwargs"},
-    "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "api_key_env"},
-    "judge": {"timeout", "max_failure_rate", "retries", "api_key_env"},
+    "url": {"timeout", "chunk_size", "max_failure_rate", "retries", "patience", "api_key_env"},
+    "judge": {"timeout", "max_failure_rate", "retries", "patience", "api_key_env"},
 }

@@ -1,10 +1,13 @@
 """Writes that are complete or absent, whatever happens in their middle."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+FULL_DISK = re.compile("No space left on device|Disk quota exceeded|File too large")
 
 
 @contextmanager
@@ -35,6 +38,12 @@ def atomic_file(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    if given := os.environ.get("RLHF_RAY_CACHE"):
+        return Path(given)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rlhf-ray")
 
 
 def flush_to_disk(path: Path) -> None:

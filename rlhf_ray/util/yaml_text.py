@@ -25,7 +25,8 @@ def read_yaml(text: str | bytes, what: str) -> Any:
         raise
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{what}{line}: not valid YAML: {error.problem}.") from None
+        advice = ' Inside braces or brackets, write "${env:NAME}" in quotes.' if "${env:" in str(text) else ""
+        raise JobError(f"{what}{line}: not valid YAML: {error.problem}.{advice}") from None
     except RecursionError:
         raise _too_deep(what) from None
     except (yaml.YAMLError, ValueError) as error:

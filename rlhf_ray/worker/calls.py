@@ -178,8 +178,13 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     node = request.node
     assert isinstance(node, TrainNode)
     updates: list[dict[str, float]] = []
-    for _, inputs, sequences, needed in _minibatches(request, columns):
-        objective = _objective(node, inputs, needed)
+    own_logprobs: list[dict[int, np.ndarray] | None] = []
+    if node.recomputed and trainer.replica.dtype != torch.float32:
+        own_logprobs = _logprobs_before_updates(trainer, request, columns)
+    for number, (_, inputs, sequences, needed) in enumerate(_minibatches(request, columns)):
+        objective = _objective(
+            node, inputs, needed, {node.recomputed: own_logprobs[number]} if own_logprobs else {}
+        )
         if request.replicas:
             trainer.accumulate(sequences, objective, request.replicas)
             return {}
@@ -190,6 +195,22 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     if "logprob_gap" in metrics:
         metrics["logprob_gap"] = updates[0]["logprob_gap"]
     return metrics | {"lr": request.lr}
+
+
+def _logprobs_before_updates(
+    trainer: Trainer, request: CallRequest, columns: Columns
+) -> list[dict[int, np.ndarray] | None]:
+    """For each update, by its samples' places. The first has no need of them: it computes the very same."""
+    assert isinstance(request.node, TrainNode)
+    minibatches = list(_minibatches(request, columns))
+    in_epoch = max(1, len(minibatches) // request.node.epochs)
+    by_place: dict[int, dict[int, np.ndarray]] = {}
+    found: list[dict[int, np.ndarray] | None] = [None]
+    for number, (_, _, sequences, needed) in enumerate(minibatches[1:], 1):
+        if number % in_epoch not in by_place:
+            by_place[number % in_epoch] = trainer.logprobs(sequences, needed)
+        found.append(by_place[number % in_epoch])
+    return found
 
 
 def deal_call(
@@ -320,14 +341,24 @@ def _sequences(request: CallRequest, ids: list[SampleId], inputs: Mapping[Value,
     )
 
 
-def _objective(node: TrainNode, inputs: Mapping[Value, list], needed: np.ndarray | None) -> Objective:
+def _objective(
+    node: TrainNode,
+    inputs: Mapping[Value, list],
+    needed: np.ndarray | None,
+    replaced: Mapping[str | None, Mapping[int, np.ndarray] | None],
+) -> Objective:
+    """`replaced` has arguments that differ from the node's, by the samples' places. One that is None is left out."""
+
     def terms(indices: np.ndarray, outputs: Outputs) -> tuple[torch.Tensor, dict]:
         def pick(value: Value) -> list:
             return [inputs[value][index] for index in indices]
 
-        loss, metrics = loss_terms(
-            node, outputs, {name: pick(value) for name, value in node.arguments.items()}
-        )
+        arguments = {}
+        for name, value in node.arguments.items():
+            entries = replaced.get(name, inputs[value])
+            if entries is not None:
+                arguments[name] = [entries[index] for index in indices]
+        loss, metrics = loss_terms(node, outputs, arguments)
         if node.sampled_logprobs and outputs.logprobs is not None:
             sampled = _to(collate(pick(node.sampled_logprobs)), outputs.mask.device)
             metrics["logprob_gap"] = (outputs.logprobs.detach() - sampled).abs()

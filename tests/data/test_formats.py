@@ -146,3 +146,27 @@ def test_wrong_column_options(tokenizer):
         examples([{"prompt": "Q"}], "prompts", tokenizer, columns={"promt": "prompt"})
     with pytest.raises(JobError, match="is 'ask', but the row has 'prompt'"):
         examples([{"prompt": "Q"}], "prompts", tokenizer, columns={"prompt": "ask"})
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"images": [{"bytes": b"\x89PNG", "path": None}]}, {"image": "figures/1.png"}, {"Image": {"path": "a"}}],
+)
+def test_a_row_with_an_image_is_refused_unless_the_job_does_without(tokenizer, columns):
+    row = {"prompt": [user("<image>Find x.")], **columns}
+    with pytest.raises(JobError, match="image data, which the model would not be shown"):
+        examples([row], "prompts", tokenizer)
+    assert examples([row], "prompts", tokenizer, columns={next(iter(columns)).lower(): None})
+
+
+@pytest.mark.parametrize("columns", [{"images": []}, {"images": None}, {"image": "swebench/django:3.11"}])
+def test_an_empty_column_of_images_and_a_containers_image_are_only_columns(tokenizer, columns):
+    assert examples([{"prompt": "Q", **columns}], "prompts", tokenizer)[0].columns == columns
+
+
+def test_a_solution_beside_an_answer_must_be_chosen(tokenizer):
+    row = {"problem": "Q", "solution": " So it is 4.", "answer": "4"}
+    with pytest.raises(JobError, match=r"both 'answer' and 'solution'.*\{completion: solution\}"):
+        examples([row], "texts", tokenizer)
+    assert "So it is 4." in shown(row, "texts", tokenizer, columns={"completion": "solution"})
+    assert examples([row], "prompts", tokenizer)

@@ -78,6 +78,10 @@ def run_generate(mesh, spec, lengths, samples, sampling, dtype=torch.float32, re
     return {response.index: response for response in responses}
 
 
+def no_terms(indices, outputs):
+    return 0 * outputs.logprobs, {}
+
+
 def run_train(
     mesh,
     spec,

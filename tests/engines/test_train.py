@@ -194,6 +194,18 @@ def test_the_load_balancing_loss_is_transformers_for_each_sequence(pool, model):
     torch.testing.assert_close(gradient(spec, layout, results), expected, atol=1e-5, rtol=1e-3)
 
 
+def test_the_load_balancing_loss_keeps_its_weight_when_samples_are_left_out(pool, model):
+    spec, batch, layout = model("mixtral", balance_coef=0.5), ranks.sequences(), Layout(dp=2)
+    kept = TokenBatch(batch.tokens[:3], batch.mask[:3], batch.groups[:3])
+    tied = Objective(ranks.no_terms, "token", np.arange(len(batch)) < 3)
+    found = gradient(spec, layout, pool.run(ranks.run_train, layout, spec, batch, tied))
+    wanted = gradient(
+        spec, layout, pool.run(ranks.run_train, layout, spec, kept, Objective(ranks.no_terms, "token"))
+    )
+    torch.testing.assert_close(found, wanted, atol=1e-6, rtol=1e-3)
+    assert max(tensor.abs().max() for tensor in wanted.values()) > 1e-3
+
+
 def test_tokens_outside_the_vocabulary_are_refused(model):
     batch = TokenBatch([np.array([1, 9999], np.int32)], [np.array([False, True])], np.zeros(1, int))
     with pytest.raises(JobError, match="vocabulary"):

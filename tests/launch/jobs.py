@@ -90,6 +90,10 @@ def orders(file, **changes):
     return given
 
 
+def setup_of(given):
+    return _setups[given.name]
+
+
 def run(given, pool, stop_after=None, each_step=lambda line, _: None):
     """The controller, in this process. Returns the steps that it took."""
     taken, folder = [], RunFolder(Path(given.job.output))

@@ -107,7 +107,8 @@ def test_ppo_fills_its_folder_on_loopback_and_leaves_no_process_at_its_end_or_on
     assert jobs.checkpoints(output) == ["step-000002", "step-000003"]
     assert plain.language_model(output / "export/actor").config.tie_word_embeddings
 
-    with held_in_step(5, job_file) as (command, _):
+    with held_in_step(5, job_file, "checkpoint_every=100") as (command, _):
+        machine.wait_for(lambda: "step 4/" in (tmp_path / "stderr").read_text())
         os.killpg(command.pid, signal.SIGINT)  # as a terminal does
         assert command.wait(100) == 130
     assert "Traceback" not in (tmp_path / "stderr").read_text()

@@ -60,7 +60,7 @@ from rlhf_ray.jobfile import load_job
 from rlhf_ray.launch.trackers import Trackers
 from rlhf_ray.output.run_folder import RunFolder
 
-job = load_job(Path(sys.argv[1]), ["trackers.wandb.mode=offline"])
+job = load_job(Path(sys.argv[1]), ["trackers.wandb.mode=offline", sys.argv[2]])
 with Trackers(job, RunFolder(Path(job.output)), 0, True) as trackers:
     trackers.log({"step": 1, "reward/f/pass@1": 0.5})
     raise KeyError
@@ -73,7 +73,13 @@ def test_wandb_gets_the_metrics_the_config_and_the_outcome(job_file, folder, tmp
 
     quiet = {"WANDB_ERROR_REPORTING": "false", "WANDB_MODE": "offline", "HOME": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, "-c", WANDB, job_file],
+        [
+            sys.executable,
+            "-c",
+            WANDB,
+            job_file,
+            "generation.environment={class: a:b, kwargs: {word: PLANTED}}",
+        ],
         env=os.environ | quiet,
         capture_output=True,
         text=True,
@@ -81,6 +87,8 @@ def test_wandb_gets_the_metrics_the_config_and_the_outcome(job_file, folder, tmp
     )
     assert "KeyError" in done.stderr, done.stderr
     (file,) = folder.path.glob(f"wandb/offline-run-*/run-{folder.id}.wandb")
+    sent = [path for path in file.parent.rglob("*") if path.is_file() and path.parent.name != "logs"]
+    assert not any(b"PLANTED" in path.read_bytes() for path in sent)
     data, records = file.read_bytes()[7:], []
     while data:  # LevelDB's log: a checksum, a length and a type before each record
         size = int.from_bytes(data[4:6], "little")

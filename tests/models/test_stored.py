@@ -44,8 +44,10 @@ def assert_same_model(stored, floats, export):
     torch.testing.assert_close(plain.load(export).state_dict(), plain.load(floats).state_dict())
 
 
-@pytest.mark.parametrize("block", [(16, 16), None])
-def test_fp8_in_blocks_that_do_not_divide_or_by_row(tmp_path, block):
+@pytest.mark.parametrize(
+    ("block", "method"), [((16, 16), "fp8"), (None, "fp8"), ((16, 16), "compressed-tensors")]
+)
+def test_fp8_in_blocks_that_do_not_divide_or_by_row(tmp_path, block, method):
     def quantised(name, tensor, floats):
         if not name.endswith("proj.weight"):
             return {name: tensor}
@@ -55,7 +57,7 @@ def test_fp8_in_blocks_that_do_not_divide_or_by_row(tmp_path, block):
         if floats:
             whole = torch.kron(scales, torch.ones(rows, columns))
             return {name: values.float() * whole[: tensor.shape[0], : tensor.shape[1]]}
-        return {name: values, name + ("_scale_inv" if block else "_scale"): scales}
+        return {name: values, name + ("_scale_inv" if block and method == "fp8" else "_scale"): scales}
 
     stored, floats = tmp_path / "stored", tmp_path / "floats"
     for folder in (stored, floats):
@@ -63,6 +65,13 @@ def test_fp8_in_blocks_that_do_not_divide_or_by_row(tmp_path, block):
     rewrite(floats, lambda *item: quantised(*item, True))
     kimi = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
     stated = {"quant_method": "fp8", "weight_block_size": block}
+    if method != "fp8":
+        weights = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": block}
+        stated = {
+            "quant_method": method,
+            "format": "float-quantized",
+            "config_groups": {"all": {"weights": weights}},
+        }
     rewrite(stored, lambda *item: quantised(*item, False), quantization_config=stated, **kimi)
     assert_same_model(stored, floats, tmp_path / "export")
 

@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from planner.hardware.cluster import Cluster
 from rlhf_ray.cluster import discovery
+from rlhf_ray.errors import JobError
 
 
 @pytest.mark.parametrize(
@@ -28,3 +30,16 @@ def test_the_planner_learns_whether_the_recurrent_kernels_can_run(tmp_path, monk
         name, memory_gib, recurrent_kernels = discovery._smallest_gpu()
     hardware = discovery._profile(discovery._Gpus(8, name, memory_gib, 1000.0, recurrent_kernels))
     assert (hardware.name, hardware.recurrent_kernels) == ("h20-3e", expected)
+
+
+def test_a_plan_keeps_off_the_nodes_with_another_kind_of_gpu(monkeypatch):
+    names = {"a": "NVIDIA H100 80GB HBM3", "b": "NVIDIA A100-SXM4-80GB", "c": "H100"}
+    nodes = [{"NodeID": id, "Alive": True, "Resources": {"GPU": 8}} for id in names]
+    monkeypatch.setattr(
+        discovery, "_ask", lambda asked: [discovery._Gpus(8, names[each["NodeID"]]) for each in asked]
+    )
+    assert discovery.nodes_of_other_kinds(Cluster(2, 8, "h100"), nodes).keys() == {"b"}
+    assert discovery.nodes_of_other_kinds(Cluster(1, 8, "a100"), nodes).keys() == {"a", "c"}
+    assert not discovery.nodes_of_other_kinds(Cluster(2, 8, "h200"), nodes[::2])
+    with pytest.raises(JobError, match=r"plan is for h200.*one kind of GPU"):
+        discovery.nodes_of_other_kinds(Cluster(2, 8, "h200"), nodes)

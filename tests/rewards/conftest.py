@@ -11,9 +11,12 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, request))
         self.server.authorization = self.headers["Authorization"]
-        status, reply = self.server.answer(request)
+        self.server.agent = self.headers["User-Agent"]
+        status, reply, *headers = self.server.answer(request)
         with suppress(ConnectionError):
             self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 

@@ -7,7 +7,7 @@ import pytest
 
 from rlhf_ray.data.decoding import ResponseDecoder
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import RewardSample, combine_scores
+from rlhf_ray.rewards import RewardSample
 from rlhf_ray.rewards.conventions import RewardInput, UserFunction
 from rlhf_ray.rewards.replies import ScoreFailure, read_reply
 
@@ -119,14 +119,6 @@ def test_only_finite_numbers_are_scores():
 def test_the_wrong_number_of_scores_stops_the_run(returned):
     with pytest.raises(RunError, match="was given 2 samples and returned"):
         read_reply(returned, 2)
-
-
-def test_missing_is_not_zero():
-    nan = np.nan
-    scores = [np.array([1, nan, nan, nan, 0]), np.array([2, 2, 2, nan, 0])]
-    failed = [np.array([False, False, True, False, False]), np.zeros(5, bool)]
-    np.testing.assert_array_equal(combine_scores(scores, failed, [1, 0.5]), [2, 1, nan, nan, 0])
-    assert np.nanmean(combine_scores([np.array([1, nan, 0, 1])], [np.zeros(4, bool)], [1])) == 2 / 3
 
 
 def test_nan_from_a_trl_reward_means_that_it_does_not_apply():

@@ -78,8 +78,8 @@ def test_a_closure_in_verls_convention_runs_in_parallel(tmp_path):
 def test_a_reward_that_always_raises_stops_the_first_step(tmp_path):
     source = "def score(completions):\n    raise KeyError('boom')"
     with reward(tmp_path, source) as function, pytest.raises(RunError) as caught:
-        function.score(samples("a"), 1)
-    for part in ("row 0 (rows.jsonl:1)", 'reward.py", line 2', "KeyError: 'boom'"):
+        function.score(samples(range(40)), 1)
+    for part in ("(rows.jsonl:", 'reward.py", line 2', "KeyError: 'boom'"):
         assert part in str(caught.value)
     assert "conventions.py" not in str(caught.value)
 

@@ -38,6 +38,18 @@ def test_it_sees_the_prompt_the_response_and_the_answer_and_keeps_its_verdict(se
         ("Score: 6 / 10", 0.6),
         ("<think>maybe 3</think>Score: 4.", 0.4),
         ("<think>maybe 3</think>I cannot tell.", None),
+        ("[THINK]Score: 3[/THINK]I cannot tell.", None),
+        ("Score: 2 (on a scale from 0 to 10)", 0.2),
+        ("I cannot rate this. The answer is 8.", None),
+        ("**Score (0-10):** 3\nA score of 10 would need all 4 steps.", 0.3),
+        ("It says `Score: 10` of itself.\n\nFinal score: **1**", 0.1),
+        ('{"reason": "2 slips", "score": 6}', 0.6),
+        ("Rating: [[9]]", 0.9),
+        ("Score: 7,5", 0.75),
+        ("Score: 4/5", 0.8),
+        ("The answer should be 42.\n5", 0.5),
+        ("Score: 7-8", None),
+        ("Score: N/A, since 3/4 is not asked for", None),
         ("Score: 85", None),
         ("", None),
     ],
@@ -63,3 +75,26 @@ def test_a_prompt_and_a_pattern_of_ones_own(server):
     assert (request["messages"][0]["content"], request["seed"]) == ('Is 41 42? Say {"ok": N}', 1)
     with pytest.raises(JobError, match="unknown placeholder 'answr'"):
         judged(server, ["a"], str, prompt="{response} {answr}")
+
+
+@pytest.mark.parametrize(
+    "verdict", ["After 3 checks I say 2, on a scale from 1 to 5.", "2 (1-5)", "Score: 2. See step 4."]
+)
+def test_under_a_prompt_of_ones_own_a_scale_is_not_the_score(server, verdict):
+    assert judged(server, ["a"], lambda _: verdict, prompt="Rate {response}").values.tolist() == [2]
+
+
+def test_a_reasoning_model_is_asked_without_a_temperature(server):
+    def answer(request):
+        if "temperature" in request:
+            return 400, {
+                "error": {"message": "Unsupported value: 'temperature' does not support 0 with this model."}
+            }
+        return 200, {"choices": [{"message": {"content": "Score: 7"}, "finish_reason": "stop"}]}
+
+    server.answer = answer
+    with closing(
+        JudgeReward(JudgeSettings(url=server.url, model="o", concurrency=1), [], name="judge")
+    ) as reward:
+        assert reward.score(samples("abc"), 0).values.tolist() == [0.7] * 3
+    assert len(server.requests) == 4

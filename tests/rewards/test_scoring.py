@@ -1,10 +1,12 @@
 """The failure policy, on a plain function in place of a process or server."""
 
+import urllib.error
+
 import numpy as np
 import pytest
 
 from rlhf_ray.errors import RunError
-from rlhf_ray.rewards.replies import ScoreFailure, ScoreReply
+from rlhf_ray.rewards.replies import ScoreFailure, ScoreReply, read_reply
 from rlhf_ray.rewards.scoring import RetryingScorer
 
 from .samples import samples
@@ -44,10 +46,35 @@ def test_a_hopeless_reward_stops_before_its_failure_rate_is_reached():
         score(RetryingScorer("r", 1, None, 0.25), 1000, range(1000))
 
 
-def test_a_high_rate_stops_the_run_but_one_bad_row_in_a_small_call_does_not():
-    scorer = RetryingScorer("r", 1, None, 0.25)
-    score(scorer, 100, [])
-    assert score(scorer, 1, [0]).failed.all()
-    with pytest.raises(RunError, match=r"Reward r failed on at least 3 of 8 samples.*\n.*row 5 "):
-        score(scorer, 8, [5, 6, 7])
+def test_a_chunk_whose_samples_all_fail_is_left_to_the_whole_step():
+    def attempt(calls, first):
+        return ScoreFailure("bad")
+
+    assert RetryingScorer("r", 600, None, 0.25).score(samples(range(40)), attempt, 1, 1, False).failed.all()
     assert score(RetryingScorer("r", 1, None, 1), 40, range(40)).failed.all()
+
+
+@pytest.mark.parametrize("chunk_size", [1, 3, 6])
+def test_a_number_that_only_some_samples_log_is_their_mean(chunk_size):
+    logged = [{"acc": 1}, {}, {}, {"acc": 0}, {"acc": 0}, {"acc": 0}]
+
+    def attempt(calls, first):
+        return read_reply([{"score": 0, **logged[int(call.response)]} for call in calls], len(calls))
+
+    scores = RetryingScorer("r", 1, None, 0.25).score(samples(range(6)), attempt, chunk_size, 1)
+    assert (scores.metrics, scores.metric_counts) == ({"acc": 0.25}, {"acc": 4})
+
+
+@pytest.mark.parametrize(
+    ("error", "outage"),
+    [
+        (ValueError("no number"), False),
+        (TimeoutError("the program ran too long"), False),
+        (ConnectionRefusedError(), True),
+        (TimeoutError("timed out"), True),
+        (urllib.error.HTTPError("", 503, "", None, None), True),
+        (urllib.error.HTTPError("", 400, "", None, None), False),
+    ],
+)
+def test_an_error_of_a_service_is_no_fault_of_the_sample(error, outage):
+    assert ScoreFailure.of_error(error).outage == outage

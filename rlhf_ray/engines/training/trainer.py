@@ -95,6 +95,36 @@ class Trainer:
                 padded[: len(mine)] = mine
                 tensor.copy_(copies.gather(padded)[: len(tensor)])
 
+    @torch.no_grad()
+    def logprobs(self, sequences: TokenBatch, needed: np.ndarray | None) -> dict[int, np.ndarray]:
+        """Collective: by index, those that an update on this mini-batch would compute now, in the same micro-batches.
+
+        Every rank that computes the loss gets those of its own replica.
+        """
+        replica = self.replica
+        replica.onload()
+        batches = MicroBatches(replica, sequences, self.placement, needed)
+        options = ForwardOptions(sequence_parallel=self.placement.sequence_parallel)
+        pipe = PipelineChannel(replica.mesh)
+        finished = []
+        for number in range(len(batches)):
+            batch = batches[number]
+            _, output, _ = batch.forward(pipe, options)
+            if replica.mesh.last and not batch.filler:
+                finished.append((batch.indices, batch.counts, output[0]))
+        pipe.drain()
+        replica.reshard()
+        found: dict[int, np.ndarray] = {}
+        for (
+            indices,
+            counts,
+            tensor,
+        ) in finished:  # only now, so that the host never waits for the device above
+            found.update(
+                zip(indices.tolist(), np.split(tensor.cpu().numpy(), counts.cumsum()[:-1]), strict=True)
+            )
+        return found
+
     def accumulate(self, sequences: TokenBatch, objective: Objective, replicas: Sequence[int]) -> None:
         """Computes a part of the next update's mini-batch ahead of it, on these DP replicas alone.
 
@@ -188,7 +218,7 @@ class Trainer:
                 sums_by_metric["balance_loss"][1] += len(batch.indices) * reports
             if balance is None or not spec.balance_coef:
                 return hidden, output, None
-            share = spec.balance_coef / (count_units(sequences, "sample") * layers * mesh.tp.size)
+            share = spec.balance_coef / (batches.running_samples * layers * mesh.tp.size)
             return hidden, output, balance * (0.0 if batch.filler else share)
 
         def backward(hidden: Tensor | None, output: Tensor, balance: Tensor | None) -> None:

@@ -1,0 +1,101 @@
+"""Stops a run whose rewards or episodes fail too often.
+
+It judges all of a step's samples together, before the step trains. So however a plan cuts them into chunks, the
+same steps go on, and a run that stops still has its last whole step.
+"""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Mapping
+
+from ..errors import StepError
+from ..experiment.resolved_graph import ResolvedGraph
+from ..graph.nodes import GenerateNode, MapNode, Node, SampleId, TrainNode
+from ..rewards.replies import ScoreFailure
+from ..rewards.scoring import MAX_FAILURE_RATE
+from ..util.redaction import redact
+from .record import StepRecord
+
+log = logging.getLogger(__name__)
+
+_ENOUGH_ROWS = 4  # fewer say little, since one bad row fails its whole group
+_HISTORY = 256  # samples before a step with fewer rows, which are judged with it
+
+
+class FailureWatch:
+    """For one stream of rows: that of training, or of an evaluation."""
+
+    def __init__(self, resolved: ResolvedGraph, announced: set[str] | None = None) -> None:
+        """`announced` has the nodes whose first failure has been shown, and is shared between watches."""
+        self._resolved = resolved
+        self.announced = set() if announced is None else announced
+        self._recent: defaultdict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_HISTORY))
+
+    def check(self, node: Node, record: StepRecord) -> None:
+        """Once a node has all its outputs. Raises StepError if too many of them are failures."""
+        graph = self._resolved.graph
+        if isinstance(node, MapNode) and node.name in graph.reward_functions:
+            given = graph.reward_functions[node.name].max_failure_rate
+            failures = record.column(node.outputs[1].key)
+            self._check_rate(node, record, failures, MAX_FAILURE_RATE if given is None else given)
+        elif isinstance(node, GenerateNode) and node.generation.has_episodes:
+            self._refuse_unrewarded(node, record)
+            failures = {id: episode.score_failure for id, episode in record.episodes(node).items()}
+            self._check_rate(node, record, failures, node.generation.max_failure_rate)
+
+    def _check_rate(
+        self,
+        node: Node,
+        record: StepRecord,
+        outcomes: Mapping[SampleId, ScoreFailure | None],
+        max_rate: float,
+    ) -> None:
+        failures = {id: failure for id, failure in sorted(outcomes.items()) if failure}
+        recent = self._recent[node.name]
+        too_many = len(failures) > max_rate * len(outcomes)
+        if len(record.examples) < _ENOUGH_ROWS:
+            too_many &= len(failures) + sum(recent) > max_rate * (len(outcomes) + len(recent))
+        recent.extend(id in failures for id in sorted(outcomes))
+        if not failures:
+            return
+        if isinstance(node, GenerateNode):
+            count = f"{len(failures)} of {len(outcomes)} episodes failed"
+            limit = "the generation.max_failure_rate"
+        else:
+            count = f"Reward {node.name} failed on {len(failures)} of {len(outcomes)} samples"
+            limit = "its max_failure_rate"
+        id, failure = next(iter(failures.items()))
+        if too_many:
+            first = self._describe(node, record, id, failure)
+            raise StepError(f"{count}, more than {limit} of {max_rate:g}.\n{first}")
+        if node.name not in self.announced:
+            self.announced.add(node.name)
+            log.warning(
+                "%s. A sample that is at fault ranks last, and one that met an outage has no reward. From now on, "
+                "see reward_failures in the metrics, and failure_reason in the samples.\n%s",
+                count,
+                self._describe(node, record, id, failure),
+            )
+
+    def _describe(self, node: Node, record: StepRecord, id: SampleId, failure: ScoreFailure) -> str:
+        example = record.examples[id[0]]
+        where = f"For row {example.row} ({example.where})"
+        if isinstance(node, GenerateNode):
+            return redact(f"{where}: {failure.reason}")
+        sampler = self._resolved.graph.sampler_of(node.inputs[0])
+        response = record.column(sampler.output("response").key)[id]
+        (text,) = self._resolved.decoders[sampler.name].texts([example], [response])
+        return redact(f"{where} and the response {text!r:.200}:\n{failure.reason}")
+
+    def _refuse_unrewarded(self, node: GenerateNode, record: StepRecord) -> None:
+        """At the first step, if training has nothing to learn from but the episodes' own rewards."""
+        graph = self._resolved.graph
+        if self._recent[node.name] or node.name in graph.scored_samplers or "reward" not in graph.logs:
+            return
+        trains = [each.name for each in graph.nodes.values() if isinstance(each, TrainNode)]
+        if not any(graph.logs["reward"].node in graph.ancestors(name) for name in trains):
+            return
+        if all(episode.reward is None and not episode.failure for episode in record.episodes(node).values()):
+            raise StepError(
+                f"The {node.generation.reward_source} gave no episode a reward, and the job has no `rewards`."
+            )

@@ -1,0 +1,184 @@
+"""Takes a run's steps, and records, evaluates, exports and saves between them."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..driver.driver import Driver, StepInterrupted
+from ..driver.replanning import Replanner
+from ..driver.summary import Step
+from ..errors import JobError, RunError, StepError
+from ..jobfile import Job
+from ..output.run_folder import RunFolder, step_of
+from ..output.trace import ChromeTrace
+from ..settings import unknown_name
+from ..util.waiting import waiting_for
+from . import recovery
+from .link import Progress
+from .monitoring import RayGauges
+from .trackers import Trackers
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class StepLoop:
+    """`driver` has been restored, and `folder` holds nothing of the steps after its own."""
+
+    job: Job
+    driver: Driver
+    folder: RunFolder
+    gauges: RayGauges
+    trackers: Trackers
+    progress: Progress
+    should_stop: Callable[[], bool]  # asked between steps
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        self._recorded_step = self.driver.step
+        self._saved_step = self.driver.step
+        self._trace = ChromeTrace(self.folder.path / "trace.json", self.driver.step)
+
+    def run(self) -> bool:
+        """Returns whether the run has reached its end. If it stops or its rewards fail, it saves first."""
+        try:
+            self._evaluate_at_start()
+            self._take_steps()
+        except StepInterrupted:
+            self._save_last_whole_step()
+            return False
+        except (StepError, JobError):
+            self._save_last_whole_step()
+            raise
+        return self.driver.step >= self.driver.last_step
+
+    def export(self, role: str, step: int | None = None) -> None:
+        """As that step's export, or as the run's last."""
+        path = self.folder.make_way_for_export(role, step)
+        with recovery.explaining_a_full_disk(f"The export of {role}", self.folder.path):
+            self.driver.export(role, path)
+
+    def _evaluate_at_start(self) -> None:
+        step = self.driver.step
+        if not self.driver.setup.eval_sets or self.should_stop():
+            return
+        if not step:
+            with waiting_for("Evaluating before the first step"):
+                metrics = self._evaluate()
+            if metrics:
+                self._record({"step": 0, **metrics})
+        elif not self.folder.checkpoints():  # after `resume_from`
+            if self.job.keep_best:
+                with waiting_for("Evaluating before the first step"):
+                    self._evaluate(keeps_samples=False)  # only to tell whether `keep_best` is a metric
+        elif self._is_due(self.job.eval_every) and self.folder.lacks_evaluation(step):
+            with waiting_for(f"Evaluating step {step}"):
+                metrics = self._evaluate()
+            self.folder.add_to_metrics(step, metrics)
+            self.trackers.log({"step": step, **metrics})
+
+    def _take_steps(self) -> None:
+        job, driver = self.job, self.driver
+        replanner = None
+        if job.replan and (job.plan == "search" or isinstance(job.plan, dict)):
+            replanner = Replanner(driver, job.plan, job.streaming, driver.last_step)
+        stopping = self.should_stop()
+        if driver.step < driver.last_step and not stopping:
+            seconds = driver.plan.step_seconds
+            log.info("Running step %d, which is predicted to take %.3g s...", driver.step + 1, seconds)
+        while driver.step < driver.last_step and not stopping:
+            for step in driver.steps(self._next_pause() - driver.step):
+                self._record_step(step)
+                stopping = self.should_stop()
+                if stopping or driver.step >= driver.last_step:
+                    break
+                if replanner and replanner.observe(step):
+                    self.folder.write_plan(driver.plan)
+                    self.folder.note_event(driver.step, "plan")
+                if self._is_time_to_save():
+                    break
+            if job.export_every and driver.step % job.export_every == 0:
+                for role in driver.setup.resolved.trained:
+                    self.export(role, driver.step)
+            stopping = stopping or self.should_stop()
+            if stopping or self._is_best() or self._is_due(job.checkpoint_every) or self._is_time_to_save():
+                self._save()
+                stopping = stopping or self.should_stop()
+
+    def _next_pause(self) -> int:
+        """No task of a later step may overlap an evaluation or a save, where its time would go uncounted."""
+        periods = filter(None, [self.job.eval_every, self.job.checkpoint_every, self.job.export_every])
+        return min([self.driver.last_step, *((self.driver.step // every + 1) * every for every in periods)])
+
+    def _record_step(self, step: Step) -> None:
+        """A step whose evaluation fails is recorded without it. A resume makes up for that."""
+        self._trace.add(step.events)
+        line = dict(step.metrics)
+        try:
+            if self._is_due(self.job.eval_every):
+                line |= self._evaluate()
+        except (StepError, JobError):
+            self._write_step(step, line)
+            raise
+        self._write_step(step, line)
+        self.gauges.publish(line, step.events, self.driver.plan)
+
+    def _write_step(self, step: Step, line: dict[str, float]) -> None:
+        with recovery.explaining_a_full_disk(f"The record of step {step.number}", self.folder.path):
+            if step.samples is not None:
+                self.folder.write_samples(step.number, step.samples)
+            self._record(line)
+        self._recorded_step = step.number
+
+    def _record(self, line: dict[str, float]) -> None:
+        self.folder.append_metrics(line)
+        self.trackers.log(line)
+        self.progress(line, self.driver.last_step)
+
+    def _evaluate(self, keeps_samples: bool = True) -> dict[str, float]:
+        metrics, samples = self.driver.evaluate()
+        if self.job.keep_best and self.job.keep_best not in metrics:
+            raise JobError(f"keep_best: {unknown_name('metric', self.job.keep_best, metrics)}")
+        if samples is not None and keeps_samples:
+            with recovery.explaining_a_full_disk(
+                f"The evaluation of step {self.driver.step}", self.folder.path
+            ):
+                self.folder.write_samples(self.driver.step, samples, "eval")
+        return metrics
+
+    def _is_due(self, every: int | None) -> bool:
+        return self.driver.step >= self.driver.last_step or bool(every and self.driver.step % every == 0)
+
+    def _is_time_to_save(self) -> bool:
+        minutes = self.job.checkpoint_minutes
+        return minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def _is_best(self) -> bool:
+        if not self.job.keep_best:
+            return False
+        candidates = {self.driver.step, *map(step_of, self.folder.checkpoints())}
+        return self.folder.best_step(self.job.keep_best, candidates) == self.driver.step
+
+    def _save(self) -> None:
+        step = self.driver.step
+        with recovery.explaining_a_full_disk(f"The checkpoint of step {step}", self.folder.path):
+            self._trace.write()
+            self.folder.save(step, self.driver.save, self.job.keep_checkpoints, self.job.keep_best)
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+
+    def _save_last_whole_step(self) -> None:
+        """Its own failure must not hide the one for which the run stops."""
+        step = self.driver.step
+        if step == self._saved_step or step != self._recorded_step:
+            return
+        try:
+            with waiting_for(f"Saving step {step}, once the devices have ended their calls"):
+                if self.driver.abandon_step():
+                    self._save()
+                    log.info("Step %d is saved. The same command resumes.", step)
+                else:
+                    log.warning("Step %d cannot be saved, since the weights have moved on from it.", step)
+        except RunError as error:
+            log.warning("Step %d could not be saved. %s", step, error)

@@ -1,0 +1,113 @@
+"""Hashes of the user's files that decide a run's result: rewards, algorithms, tools, environments and templates.
+
+Nothing is imported for that. A Python file counts with the user's own modules that it imports, however indirectly.
+"""
+
+import ast
+import hashlib
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..util.trees import flatten
+
+_CODE_KEYS = re.compile(
+    r"algorithm\.name|rewards\.\d+\.function|data\.chat_template"
+    r"|generation\.(tools\.\d+(\.class_name|\.mcp\.command\.\d+)?|environment\.class|agent)"
+)
+_SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh", ".jinja", ".yaml", ".yml")
+_INSTALLED = ("site-packages", "dist-packages")
+MAX_FILES = 2_000  # that one key is followed into
+
+
+def code_digests(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """By the job's key, and then by each file's path from the folder that it is imported from."""
+    found = {}
+    for key, value in flatten(dict(settings)):
+        if isinstance(value, str) and _CODE_KEYS.fullmatch(key) and (digests := _digests_of(key, value)):
+            found[key] = digests
+    return found
+
+
+def _digests_of(key: str, value: str) -> dict[str, str]:
+    pending = list(_named_files(key, value))
+    digests: dict[str, str] = {}
+    seen: set[Path] = set()
+    while pending and len(seen) < MAX_FILES:
+        root, file = pending.pop()
+        if file in seen:
+            continue
+        seen.add(file)
+        content = file.read_bytes()
+        # Git may change line endings as it checks a file out.
+        digest = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
+        digests[file.relative_to(root).as_posix()] = digest
+        if file.suffix == ".py" and root.name not in _INSTALLED:
+            pending += [(root, each) for each in _imported_files(content, file, root)]
+        elif file.suffix in (".yaml", ".yml"):
+            pending += _configured_classes(content, file)
+    return dict(sorted(digests.items()))
+
+
+def _named_files(key: str, value: str) -> Iterator[tuple[Path, Path]]:
+    """Each with the folder from which it imports."""
+    place = value.rpartition(":")[0] if re.search(r":[\w.]+$", value) else value
+    if place.endswith(_SCRIPTS):
+        with suppress(OSError):  # a template that is given as text
+            if (file := Path(place).expanduser()).is_file():
+                yield file.parent, file
+    elif key.endswith("class_name") and place == value:
+        yield from _module_on_path(value.rpartition(".")[0], [])
+    elif place != value and ".mcp." not in key and key != "data.chat_template":
+        yield from _module_on_path(place, [])
+
+
+def _module_on_path(module: str, first: list[Path]) -> Iterator[tuple[Path, Path]]:
+    for root in [*first, *map(Path, sys.path), Path.cwd()]:
+        if file := _module_file(root, module):
+            yield root, file
+            return
+
+
+def _configured_classes(content: bytes, config: Path) -> list[tuple[Path, Path]]:
+    """The modules that a tool config in verl's form names."""
+    found: list[tuple[Path, Path]] = []
+    with suppress(yaml.YAMLError):
+        for key, value in flatten(yaml.safe_load(content)):
+            if key.endswith("class_name") and isinstance(value, str):
+                found += _module_on_path(value.rpartition(".")[0], [config.parent])
+    return found
+
+
+def _imported_files(content: bytes, file: Path, root: Path) -> Iterator[Path]:
+    try:
+        tree = ast.parse(content)
+    except (SyntaxError, ValueError):  # loading it will say so
+        return
+    package = file.parent.relative_to(root).parts
+    for node in ast.walk(tree):
+        modules: list[list[str]] = []
+        if isinstance(node, ast.Import):
+            modules = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = list(package[: len(package) - node.level + 1]) if node.level else []
+            base += node.module.split(".") if node.module else []
+            modules = [[*base, alias.name] for alias in node.names]
+        for parts in modules:
+            if parts[0] in ("rlhf_ray", "planner"):  # a job may lie beside our own source
+                continue
+            for length in range(1, len(parts) + 1):
+                if found := _module_file(root, ".".join(parts[:length])):
+                    yield found
+
+
+def _module_file(root: Path, module: str) -> Path | None:
+    if not all(part.isidentifier() for part in module.split(".")):
+        return None
+    path = root.joinpath(*module.split("."))
+    return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if file.is_file()), None)

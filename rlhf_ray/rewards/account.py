@@ -1,0 +1,94 @@
+"""What a failed or missing reward counts for, in training, in evaluation and in dynamic sampling.
+
+| A sample                                          | Its reward                                          |
+|---------------------------------------------------|-----------------------------------------------------|
+| is scored                                         | The weighted sum of the rewards that apply to it    |
+| made a reward fail, as by an exception or timeout | The lowest of those that it is compared with, or 0  |
+| met an outage, or no reward applies to it         | Missing: NaN, which nothing learns from or averages |
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import JobError
+from .replies import ScoreFailure
+
+
+@dataclass(frozen=True)
+class RewardAccount:
+    """All that the rewards said of one sample. Each field but `total` is by the reward's name."""
+
+    total: float  # NaN unless the sample is scored
+    scores: dict[str, float]  # NaN where a reward failed or does not apply
+    failures: dict[str, ScoreFailure] = field(default_factory=dict)
+    extras: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def at_fault(self) -> bool:
+        """Whether the sample itself made a reward fail."""
+        return any(not failure.outage for failure in self.failures.values())
+
+    def broke(self, reward: str) -> bool:
+        """Whether the sample itself made that reward fail."""
+        return reward in self.failures and not self.failures[reward].outage
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """Each reward, and each number that one logged, as `reward/key` and as `key`."""
+        found: dict[str, float] = {}
+        for reward, extras in self.extras.items():
+            for key, value in extras.items():
+                if isinstance(value, Real):
+                    found[f"{reward}/{key}"] = float(value)
+                    found.setdefault(key, float(value))
+        return found | self.scores
+
+
+def weighted_total(scores: Sequence[float], weights: Sequence[float]) -> float:
+    """The sum of the rewards that apply to a sample, or NaN if none does."""
+    terms = [score * weight for score, weight in zip(scores, weights, strict=True) if not math.isnan(score)]
+    total = sum(terms)
+    return total if terms and math.isfinite(total) else math.nan
+
+
+def with_failures_last(
+    values: Sequence[float], at_fault: Sequence[bool], groups: Sequence[Hashable] | None = None
+) -> NDArray[np.float64]:
+    """Gives each sample that is at fault the lowest value of its group, or 0 if that is lower.
+
+    Without `groups`, all samples are one group.
+    """
+    keys = [None] * len(values) if groups is None else groups
+    lowest: dict[Hashable, float] = {}
+    for key, value, failed in zip(keys, values, at_fault, strict=True):
+        if not failed and value < lowest.get(key, 0.0):
+            lowest[key] = value
+    floors = [lowest.get(key, 0.0) for key in keys]
+    return np.where(at_fault, floors, values).astype(np.float64)
+
+
+def named_numbers(accounts: Sequence[RewardAccount], name: str | None) -> list[float]:
+    """Of each sample, the reward or logged number of that name, or its total. It is NaN where there is none."""
+    if name is None:
+        return [account.total for account in accounts]
+    return [account.numbers.get(name, math.nan) for account in accounts]
+
+
+def refuse_unknown_number(accounts: Iterable[RewardAccount], name: str, key: str) -> None:
+    """Raises JobError if samples were scored, and none has a reward or logged number of that name."""
+    known: set[str] = set()
+    for account in accounts:
+        if name in account.numbers:
+            return
+        if not math.isnan(account.total):
+            known.update(account.numbers)
+    if known:
+        raise JobError(
+            f"{key} is {name!r}, but no reward has or logs that name. Known: {', '.join(sorted(known))}."
+        )

@@ -1,0 +1,119 @@
+"""Finds the secrets in a job's settings, and makes the copy of them that may be shown or sent.
+
+We cannot know what a text means to the user's own code or to a tracker, so each such text is hidden. Those that look
+like keys are also taken out of errors, logs and reports, where they may turn up again.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from ..util.redaction import HIDDEN, redact, remember_secret
+from ..util.trees import flatten, map_texts
+from ..util.variables import remember_variable, variable_names
+
+_PASSED_ON = re.compile(
+    r"rewards\.\d+\.(kwargs|judge\.parameters)\..+"
+    r"|generation\.environment\.kwargs\..+"
+    r"|generation\.tools\.\d+\.(config\..+|mcp\.env\..+|mcp\.command\.[1-9]\d*)"
+    r"|trackers\..+",
+    re.DOTALL,
+)
+# Not `answer_key` or `eos_token`, which decide a result.
+_SECRET_NAME = re.compile(
+    r"(api|access|private|secret|subscription)[-_]?key|secret|passw(or)?d|credential|authorization|cookie"
+    r"|(access|auth|api|hf|bearer|session)[-_]?token|(^|[.-])token$",
+    re.IGNORECASE,
+)
+_SECRET_VARIABLE = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASSW|AUTH|CREDENTIAL", re.IGNORECASE)
+_SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|passw(or)?d|auth|bearer)", re.IGNORECASE)
+_LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{12,}|[\w+=~-]{24,}|(sk|hf|ghp)[-_][\w-]{6,}")
+_ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
+
+
+def holds_credential(key: str, text: str) -> bool:
+    """Whether a value lets the job in somewhere, going by its name, and so decides nothing about its result."""
+    if _is_passed_on(key, True) and _SECRET_NAME.search(key):
+        return True
+    return any(_SECRET_VARIABLE.search(name) for name in variable_names(text)) and (
+        _is_passed_on(key, True) or "://" in text
+    )
+
+
+def remember_secrets(settings: Mapping[str, Any]) -> None:
+    """Tells `redact` of all that these settings hold or name."""
+    own_algorithm = _has_own_algorithm(settings)
+    previous = ""
+    for key, text in flatten(dict(settings)):
+        if not isinstance(text, str):
+            continue
+        for name in variable_names(text):
+            remember_variable(name)
+        if key.endswith("api_key_env"):
+            remember_secret(os.environ.get(text, ""))
+        found = list(_secrets_in_urls(text))
+        if _is_passed_on(key, own_algorithm):
+            # In a command, the word before says what this one is.
+            named = _SECRET_NAME.search(key) or _SECRET_FLAG.fullmatch(previous)
+            found += _secret_words(text, bool(named))
+        for secret in found:
+            if not variable_names(secret):
+                remember_secret(secret)
+        previous = text
+
+
+def shown_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From settings as they are stored, the copy for a page, a tracker or a message."""
+    remember_secrets(settings)
+    own_algorithm = _has_own_algorithm(settings)
+    return map_texts(lambda key, text: shown_value(key, text, own_algorithm), settings)
+
+
+def shown_value(key: str, text: str, own_algorithm: bool = False) -> str:
+    if _is_passed_on(key, own_algorithm) and not _ONLY_VARIABLES.fullmatch(text):
+        return HIDDEN
+    return redact(text)
+
+
+def _has_own_algorithm(settings: Mapping[str, Any]) -> bool:
+    algorithm = settings.get("algorithm")
+    return isinstance(algorithm, Mapping) and ":" in str(algorithm.get("name"))
+
+
+def _is_passed_on(key: str, own_algorithm: bool) -> bool:
+    """Whether the value goes to code that is not ours."""
+    is_option = key.startswith("algorithm.") and key != "algorithm.name"
+    return bool(_PASSED_ON.fullmatch(key)) or (own_algorithm and is_option)
+
+
+def _secret_words(text: str, named: bool) -> Iterator[str]:
+    words = text.split()
+    if named and words:  # as in `Bearer KEY`
+        yield words[-1]
+    for word in words:
+        name, equals, value = word.partition("=")
+        if equals and (
+            _SECRET_NAME.search(name) or _SECRET_FLAG.fullmatch(name) or _LIKE_A_KEY.fullmatch(value)
+        ):
+            yield value
+        elif _LIKE_A_KEY.fullmatch(word) and not word.startswith("-"):
+            yield word
+
+
+def _secrets_in_urls(text: str) -> Iterator[str]:
+    """Some services have the key in the path."""
+    for url in re.findall(r"\b[a-z][a-z0-9+]{1,15}://\S+", text):
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if credential := parts.password or parts.username:
+                yield from (credential, unquote(credential))
+            for name, value in parse_qsl(parts.query):
+                if re.search("key|token|sig|code|auth|secret|passw", name, re.I) or _LIKE_A_KEY.fullmatch(
+                    value
+                ):
+                    yield value
+            if parts.scheme.startswith("http"):
+                yield from filter(_LIKE_A_KEY.fullmatch, parts.path.split("/"))

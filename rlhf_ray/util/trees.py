@@ -1,0 +1,22 @@
+"""Nested dicts and lists, such as a job's settings, by dotted key."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each plain value under its dotted key."""
+    if isinstance(value, dict | list):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from flatten(inner, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, value
+
+
+def map_texts(change: Callable[[str, str], Any], value: Any, key: str = "") -> Any:
+    """A copy, in which each text is what `change` makes of its dotted key and itself."""
+    if isinstance(value, Mapping):
+        return {name: map_texts(change, inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, inner, f"{key}.{index}") for index, inner in enumerate(value)]
+    return change(key, value) if isinstance(value, str) else value
