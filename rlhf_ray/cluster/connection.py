@@ -6,16 +6,16 @@ import secrets
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-import psutil
 import ray
 import torch
 
 from planner.hardware.cluster import Cluster
 
-from ..errors import JobError
+from ..errors import JobError, RunError
+from ..util.processes import ProcessWatchdog
 from . import ray_internals
 
 log = logging.getLogger(__name__)
@@ -107,40 +107,38 @@ def _embedded() -> Iterator[None]:
     with loopback_only(), ExitStack() as stack:
         try:
             stack.enter_context(_own_ray())
-        except Exception as error:  # Ray has no type for it
-            if "timed out during startup" not in str(error):
-                raise
+        except _SlowStartError:
             log.info("Ray was too slow to start. Trying once more.")
             stack.enter_context(_own_ray())
         yield
 
 
+class _SlowStartError(RunError):
+    pass
+
+
 @contextmanager
 def _own_ray() -> Iterator[None]:
-    earlier = set(psutil.Process().children(recursive=True))
-    try:
-        context = ray.init(address="local", logging_level=logging.ERROR)
+    """Ray's agents and workers would outlive its shutdown by some seconds, and a killed launcher for good."""
+    with closing(ProcessWatchdog()) as watchdog, ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            with environment_with(watchdog.environment):
+                context = ray.init(address="local", logging_level=logging.ERROR)
+        except Exception as error:  # Ray has no type for it
+            if "timed out" not in str(error).lower():
+                raise
+            raise _SlowStartError(
+                "Ray timed out as it started, twice. The machine may be short of free cores or memory, or its "
+                f"disk slow. Ray's logs are in {_ray_folder()}."
+            ) from None
         if context.dashboard_url:
             log.info("Ray dashboard: http://%s (its token: `ray get-auth-token`)", context.dashboard_url)
         yield
-    finally:
-        # Ray's agents and workers would otherwise outlive the shutdown by some seconds.
-        started = set(psutil.Process().children(recursive=True)) - earlier
-        ours = [process for process in started if _is_ray(process)]
-        ray.shutdown()
-        for process in ours:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(ours, timeout=2)
 
 
-def _is_ray(process: psutil.Process) -> bool:
-    """Started under the embedded Ray's home, and by Ray rather than by the caller's own code."""
-    with suppress(psutil.Error):
-        lineage = [process, *process.parents()]
-        top = lineage[[each.pid for each in lineage].index(os.getpid()) - 1]
-        return any(part.startswith(str(Path(ray.__file__).parent)) for part in top.cmdline())
-    return False
+def _ray_folder() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "session_latest", "logs")
 
 
 def _join(address: str) -> None:

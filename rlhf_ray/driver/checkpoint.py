@@ -5,10 +5,11 @@ manifest.json              the version, the step, each map's state, and each fil
 ahead-<step>-<call>.arrow  responses that lagging generation had drawn for a step not yet trained
 carried.arrow              with partial rollouts, the samples of rows that have begun and are not yet trained
 
-Version 1 is version 2 without partial rollouts.
+Version 1 is version 2 without partial rollouts. No file holds a pickle (see episode_replay.py).
 """
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .backlog import Backlog
 from .deployed import DeployedModels
 from .dispatch import Dispatcher
 from .drafts import Drafts, shifted
+from .episode_replay import EpisodeReplayer, without_copies
 from .manifest import (
     VERSION,
     DamagedCheckpointError,
@@ -34,6 +36,8 @@ from .manifest import (
     trained_tensors,
 )
 from .record import CarriedRows, StepRecord
+
+log = logging.getLogger(__name__)
 
 _BACKLOG_KEYS = ("next_row", "longest", "reserve")
 
@@ -139,6 +143,14 @@ def restore_checkpoint(
     if dispatcher.groups:
         dispatcher.groups.forget()
     for entry in manifest["ahead"]:
+        tables = _load_ahead(path, entry, dispatcher)
+        if tables is None:
+            log.warning(
+                "The environment does not repeat the episodes that were drawn ahead for step %d, so they are "
+                "drawn again.",
+                entry["step"],
+            )
+            break
         record = dispatcher.records[entry["step"]] = StepRecord()
         if dispatcher.groups:
             dispatcher.groups.refill(record, entry["position"], entry["positions"])
@@ -148,12 +160,30 @@ def restore_checkpoint(
             dispatcher.read_batch(record, entry["position"], entry["rows"])
         record.metrics.update(entry["metrics"])
         done[BATCH] = entry["step"]
-        for name, file in entry["files"].items():
-            table = ray.put(_read_table(path / file["name"]))
-            record.tables.update({value.key: [table] for value in dispatcher.nodes[name].outputs})
+        for name, table in tables.items():
+            stored = ray.put(table)
+            record.tables.update({value.key: [stored] for value in dispatcher.nodes[name].outputs})
             done[name] = entry["step"]
-    dispatcher.rollouts.carried = _load_carried(path, carried, sampler) if carried and sampler else None
+    dispatcher.rollouts.carried = None
+    if carried and sampler:
+        dispatcher.rollouts.carried = _load_carried(path, carried, sampler, dispatcher.rollouts.replayer)
     return manifest["step"], states, done
+
+
+def _load_ahead(path: Path, entry: dict[str, Any], dispatcher: Dispatcher) -> dict[str, pa.Table] | None:
+    """One step's samples, by generate call. None if one of its episodes cannot be played again."""
+    places = entry.get("positions") or range(entry["position"], entry["position"] + entry["rows"])
+    tables = {}
+    for name, file in entry["files"].items():
+        node = dispatcher.nodes[name]
+        assert isinstance(node, GenerateNode)
+        tables[name] = _read_table(path / file["name"])
+        if node.generation.environment:
+            columns = from_tables([tables[name]])
+            if dispatcher.rollouts.replayer.restore_copies(node, columns, dict(enumerate(places))):
+                return None
+            tables[name] = to_table(columns)
+    return tables
 
 
 def _save_carried(folder: Path, carried: CarriedRows, sizes: list[int]) -> dict[str, Any]:
@@ -168,19 +198,25 @@ def _save_carried(folder: Path, carried: CarriedRows, sizes: list[int]) -> dict[
     }
 
 
-def _load_carried(path: Path, stored: dict[str, Any], node: GenerateNode) -> CarriedRows:
+def _load_carried(
+    path: Path, stored: dict[str, Any], node: GenerateNode, replayer: EpisodeReplayer
+) -> CarriedRows:
     backlog = Backlog(
         stored["sizes"][0], node.carry, dict(stored["rows"]), *(stored[key] for key in _BACKLOG_KEYS)
     )
     columns = from_tables(_read_table(path / file["name"]) for file in stored["files"])
-    return CarriedRows(backlog, Drafts(node, shifted(columns, min(backlog.rows, default=0))))
+    columns = shifted(columns, min(backlog.rows, default=0))
+    for id in replayer.restore_copies(node, columns, {row: row for row in backlog.rows}):
+        columns[node.output("finished").key][id] = False  # it is drawn anew from where it differs
+    return CarriedRows(backlog, Drafts(node, columns))
 
 
 def _write_table(file: Path, table: pa.Table) -> dict[str, Any]:
+    table = without_copies(table)
     with pa.ipc.new_file(str(file), table.schema) as writer:
         writer.write_table(table)
     return state_files.seal_file(file)
 
 
 def _read_table(file: Path) -> pa.Table:
-    return pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all()
+    return without_copies(pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all())

@@ -27,6 +27,7 @@ from .actor_group import ActorGroup
 from .backlog import Backlog
 from .deployed import DeployedModels
 from .drafts import Drafts, shifted
+from .episode_replay import EpisodeReplayer
 from .episode_runners import EpisodeRunners
 from .record import FETCH_SECONDS, CarriedRows, StepRecord
 from .scheduler import WaitForTask
@@ -56,6 +57,7 @@ class RolloutDispatcher:
         """`stream` names the randomness: the seed, and training or evaluation."""
         self._setup, self._deployed, self._stream = setup, deployed, stream
         self.runners, self.samplings, self._name = runners, samplings, uuid.uuid4().hex
+        self.replayer = EpisodeReplayer(setup, runners, stream, samplings)
         self._states: dict[str, _CallState] = {}
         self._measured: dict[str, CallWorkload] = {}  # by call, as its last step was
         self.carried: CarriedRows | None = None  # as the newest partial rollout left them

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from ..openai_api.app import AdmissionOptions, ApiApp, key_digest_of
 from .agent_session import RETRYING, AgentSession
 from .episode import Episode
-from .process_pool import ProcessPool
+from .process_pool import ProcessPool, noting_fault
 
 MAX_REQUEST_MIB = 32
 
@@ -44,7 +44,8 @@ class AgentEndpoint:
             async with self._processes.lease() as process:
                 arguments = episode.example.source, self._url, key, self._model, episode.key
                 agent = asyncio.create_task(process.call("The agent", None, "run_agent", *arguments))
-                await session.serve(agent, process, self._timeout)
+                with noting_fault(episode):
+                    await session.serve(agent, process, self._timeout)
         finally:
             del self._apps[digest]
 

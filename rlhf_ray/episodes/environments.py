@@ -1,37 +1,32 @@
 """Environments written for TRL, Gymnasium or GEM, SkyRL and OpenRLHF, recognised by their methods."""
 
-import asyncio
-import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import cloudpickle
-
 from ..errors import JobError
-from .results import EnvironmentKind, EnvironmentStep, ToolResult, as_reward, as_text
+from .environment_copy import copy_environment
+from .results import EnvironmentKind, EnvironmentStep, as_reward, as_text
 
-MAX_COPIED_BYTES = 2**20  # of one attribute, in the copy that rewards get
 _LIFECYCLE = ("reset", "get_reward", "close")
 
 
-class EnvironmentAdapter:
+class EnvironmentAdapter(ABC):
     """One episode's instance. `wait` gives the result of what may be a coroutine."""
 
     def __init__(self, instance: Any, row: dict[str, Any], wait: Callable[[Any], Any]) -> None:
-        self.instance, self.row, self.wait = instance, row, wait
+        self.instance = instance
+        self.row = row
+        self.wait = wait
 
+    @abstractmethod
     def reset(
         self, messages: list[dict[str, Any]], prompt_text: str, label: Any, seed: int
     ) -> EnvironmentStep:
-        raise NotImplementedError
-
-    def close(self) -> None:
-        if callable(close := getattr(self.instance, "close", None)):
-            self.wait(close())
+        """Starts the episode on a row's `messages`, and gives the conversation that the model sees first."""
 
 
 class TrlEnvironment(EnvironmentAdapter):
@@ -49,41 +44,26 @@ class TrlEnvironment(EnvironmentAdapter):
             [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + as_text(first)}]
         )
 
-    def call(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[ToolResult]:
-        """They share its state, so only async ones run side by side."""
-
-        def begin(name: str, arguments: dict[str, Any]) -> Any:
-            try:
-                return getattr(self.instance, name)(**arguments)
-            except Exception as error:
-                return ToolResult.of_error(error)
-
-        async def finish(begun: Any) -> ToolResult:
-            try:
-                returned = await begun if inspect.isawaitable(begun) else begun
-            except Exception as error:
-                return ToolResult.of_error(error)
-            return returned if isinstance(returned, ToolResult) else ToolResult(as_text(returned))
-
-        async def finish_all(begun: list[Any]) -> list[ToolResult]:
-            return await asyncio.gather(*map(finish, begun))
-
-        return self.wait(finish_all([begin(*call) for call in calls]))
-
     def result(self, copied: bool) -> tuple[float | None, bytes]:
         has_reward = hasattr(self.instance, "get_reward")
         reward = as_reward(self.wait(self.instance.get_reward())) if has_reward else None
-        return reward, _copy_of(self.instance) if copied else b""
+        return reward, copy_environment(self.instance) if copied else b""
 
 
 class GymnasiumEnvironment(EnvironmentAdapter):
+    """Also GEM's, which put a part of what the model must see in their `info`, such as a game's board."""
+
+    _prefix = ""  # the last that was shown
+
     def reset(
         self, messages: list[dict[str, Any]], prompt_text: str, label: Any, seed: int
     ) -> EnvironmentStep:
         first = self.wait(
             self.instance.reset(**accepted(self.instance.reset, {"seed": seed, "options": self.row}))
         )
-        observation = _as_messages(first[0] if isinstance(first, tuple) else first)
+        if not isinstance(first, tuple):
+            first = (first, None)
+        observation = self._shown(first[0], info=first[-1])
         given = messages if messages[-1]["content"] else messages[:-1]  # a row may have no prompt
         return EnvironmentStep(
             given + observation if any(one["content"] for one in observation) else messages
@@ -95,9 +75,26 @@ class GymnasiumEnvironment(EnvironmentAdapter):
             raise TypeError(
                 f"step returned {returned!r:.80}, and not (observation, reward, terminated, truncated, info)."
             )
-        observation, reward, ended, *truncated, _ = returned
+        observation, reward, ended, *truncated, info = returned
         cut = any(truncated) and not ended
-        return EnvironmentStep(_as_messages(observation), as_reward(reward), bool(ended) or cut, cut)
+        return EnvironmentStep(self._shown(observation, info), as_reward(reward), bool(ended) or cut, cut)
+
+    def _shown(self, observation: Any, info: Any) -> list[dict[str, Any]]:
+        """As GEM's ObservationWrapper shows it, unless that has done so. Gymnasium's own `info` is private."""
+        is_gymnasiums = hasattr(self.instance, "observation_space")
+        if is_gymnasiums or not isinstance(observation, str) or not isinstance(info, Mapping):
+            return _as_messages(observation)
+        prefix = as_text(info.get("prefix") or "")
+        suffix = as_text(info.get("suffix") or "")
+        if prefix != self._prefix and not observation.startswith(prefix):
+            observation = prefix + observation
+        self._prefix = prefix
+        if not observation.endswith(suffix):
+            if observation and not observation.endswith("\n"):
+                observation += "\n"
+            observation += suffix
+        role = "tool" if info.get("use_tool") else "user"
+        return [{"role": role, "content": as_text(observation)}]
 
 
 class SkyrlEnvironment(EnvironmentAdapter):
@@ -196,6 +193,12 @@ def make_instance(factory: Callable, kwargs: Mapping[str, Any], row: dict[str, A
     return instance.agent_instance_cls() if hasattr(instance, "agent_instance_cls") else instance
 
 
+def close_instance(instance: Any, wait: Callable[[Any], Any]) -> None:
+    close = getattr(instance, "close", None)
+    if callable(close):
+        wait(close())
+
+
 def accepted(function: Callable, offered: Mapping[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -207,22 +210,3 @@ def _as_messages(observation: Any) -> list[dict[str, Any]]:
     if isinstance(listed, list) and all(isinstance(one, dict) and "role" in one for one in listed):
         return [one | {"content": as_text(one.get("content") or "")} for one in listed]
     return [{"role": "user", "content": "" if observation is None else as_text(observation)}]
-
-
-def _copy_of(instance: Any) -> bytes:
-    """Without what cannot leave its process, such as a connection. If its class cannot, its attributes still do."""
-    kind, state = type(instance), {}
-    properties = [name for name, _ in inspect.getmembers(kind, lambda each: isinstance(each, property))]
-    for name in getattr(instance, "__dict__", ()):
-        with contextlib.suppress(Exception):
-            if len(cloudpickle.dumps(value := getattr(instance, name))) <= MAX_COPIED_BYTES:
-                state[name] = value
-    with contextlib.suppress(Exception):
-        twin: Any = object.__new__(kind)
-        vars(twin).update(state)
-        return cloudpickle.dumps(twin)
-    for name in properties:
-        with contextlib.suppress(Exception):
-            cloudpickle.dumps(value := getattr(instance, name))
-            state[name] = value
-    return cloudpickle.dumps(SimpleNamespace(**state))

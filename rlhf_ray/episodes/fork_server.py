@@ -1,19 +1,22 @@
 """The program that loads user code once, and forks a process of it for each socket that it is sent.
 
-So a process starts in milliseconds, shares what the code has loaded, and can be killed without harm to the others.
+So an episode's process starts in milliseconds, shares what the code has loaded, sees nothing that another episode
+has changed, and can be killed without harm to the others.
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import signal
 import socket
 import struct
 import sys
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ..errors import JobError
-from ..util.processes import fork_watchdog, kill_tree
+from ..util.outages import is_outage
+from ..util.processes import adopt_orphans, fork_watchdog, kill_tree
 from ..util.user_code import user_traceback
 from .user_code import UserCode
 
@@ -23,6 +26,12 @@ INTERRUPT = signal.SIGUSR1  # ends the call that is running, so that its environ
 
 class Interrupted(KeyboardInterrupt):
     """Neither `except Exception` nor an event loop stops it."""
+
+
+class CallAnswer(NamedTuple):
+    result: Any = None
+    problem: str = ""  # what it raised
+    outage: bool = False
 
 
 def framed(message: Any) -> bytes:
@@ -40,10 +49,12 @@ def main(descriptor: int, parent: int) -> None:
             sys.path += [folder for folder in folders if folder not in sys.path]
             code = UserCode(pickle.loads(spec))
         except Exception as error:
-            control.sendall(framed(str(error) if isinstance(error, JobError) else user_traceback(error)))
+            control.sendall(framed(_describe_error(error)))
         else:
             control.sendall(framed(""))
             signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            adopt_orphans()  # of a process that has crashed
+            gc.freeze()  # a collection would write to every shared page, and so copy it
             while descriptors := socket.recv_fds(control, 1, 1)[1]:
                 with socket.socket(fileno=descriptors[0]) as connection:
                     if not os.fork():
@@ -53,7 +64,7 @@ def main(descriptor: int, parent: int) -> None:
 
 
 def _serve(code: UserCode, connection: socket.socket) -> NoReturn:
-    """Answers each (method, arguments) with (problem, result). User code runs in the main thread."""
+    """Answers each (method, arguments) with a CallAnswer. User code runs in the main thread."""
     running = False
 
     def interrupt(*_: Any) -> None:
@@ -63,9 +74,9 @@ def _serve(code: UserCode, connection: socket.socket) -> NoReturn:
     try:
         os.setsid()
         connection.set_inheritable(False)
-        os.register_at_fork(
-            after_in_child=connection.close
-        )  # or its own children would hide that it has died
+        adopt_orphans()
+        # Or its own children would hide that it has died.
+        os.register_at_fork(after_in_child=connection.close)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(INTERRUPT, interrupt)
         connection.sendall(framed(os.getpid()))
@@ -73,15 +84,19 @@ def _serve(code: UserCode, connection: socket.socket) -> NoReturn:
             method, arguments = _receive(connection)
             try:
                 running = True
-                reply = framed(("", getattr(code, method)(*arguments)))
+                reply = framed(CallAnswer(getattr(code, method)(*arguments)))
                 running = False
             except BaseException as error:
                 running = False
-                reply = framed((str(error) if isinstance(error, JobError) else user_traceback(error), None))
+                reply = framed(CallAnswer(problem=_describe_error(error), outage=is_outage(error)))
             connection.sendall(reply)
     finally:
         kill_tree(os.getpid())
         os._exit(0)
+
+
+def _describe_error(error: BaseException) -> str:
+    return str(error) if isinstance(error, JobError) else user_traceback(error)
 
 
 def _receive(connection: socket.socket) -> Any:

@@ -31,6 +31,7 @@ class EpisodeSpec:
     max_context: int
     model: str  # the name that an agent is given
     has_reward_functions: bool
+    calls_tools: bool = True  # `check` gives stand-in results instead, unless it is asked
 
     def dialogue(self) -> Dialogue:
         given = self.generation
@@ -50,11 +51,12 @@ class EpisodeHost:
     def __init__(self, spec: EpisodeSpec, hosts: int = 1) -> None:
         given = spec.generation
         self._concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
-        self._spec, self._dialogue, self._toolbox = (
-            spec,
-            spec.dialogue(),
-            Toolbox(given, spec.code, self._concurrency),
-        )
+        self._spec = spec
+        self._dialogue = spec.dialogue()
+        self._toolbox = Toolbox(given, spec.code, self._concurrency)
+        starts_commands = any(server.is_command for server in self._toolbox.servers)
+        # Python tools alone need no seat: a limit on those episodes would leave the engines short of work.
+        self._needs_seats = bool(given.reward_source) or starts_commands
         self._seats = asyncio.Semaphore(self._concurrency)
         self._episodes: dict[Hashable, _Hosted] = {}
         self._closed = False
@@ -62,7 +64,13 @@ class EpisodeHost:
         if given.agent:
             self._play = AgentEndpoint(self._toolbox.processes, spec.model, given.timeout)
         else:
-            self._play = TurnLoop(self._toolbox, spec.interface, given.timeout, spec.has_reward_functions)
+            self._play = TurnLoop(
+                self._toolbox,
+                spec.interface,
+                given.timeout,
+                copies_environment=spec.has_reward_functions,
+                calls_tools=spec.calls_tools,
+            )
 
     async def start(self) -> None:
         await self._toolbox.start()
@@ -79,7 +87,7 @@ class EpisodeHost:
         pause: bool,
     ) -> EpisodeState:
         """As `EpisodeSource.advance`. A paused episode gives up its seat, or those that a step needs might wait."""
-        spec, seats = self._spec, self._seats
+        seats = self._seats
         if self._closed:
             raise RunError("The run has been closed.")
         if (name, key) not in self._episodes:
@@ -87,7 +95,7 @@ class EpisodeHost:
             self._episodes[name, key] = _Hosted(episode)
         hosted = self._episodes[name, key]
         async with hosted.lock:
-            if spec.generation.reward_source and not hosted.seated:  # with tools alone, it holds no process
+            if self._needs_seats and not hosted.seated:
                 hosted.seated = await seats.acquire()
             state = await hosted.episode.advance(self._play, drawn)
             if hosted.seated and (pause or not state.room):

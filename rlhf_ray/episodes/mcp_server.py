@@ -1,143 +1,112 @@
-"""The tools of an MCP server, over its standard streams or over HTTP."""
+"""An MCP server of a job, over its standard streams or over HTTP, and the ways to reach it."""
 
 import asyncio
 import os
 import sys
-from collections.abc import Mapping
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TextIO
+from urllib.parse import unquote, urlsplit
 
 from ..errors import JobError
-from .results import ToolResult, as_text
+from ..util.processes import ProcessWatchdog
 
 CONNECT_SECONDS = 120.0
-CHECK_SECONDS = 5.0  # in which a server that has let a call time out must show that it lives
-_MODEL_ERRORS = (-32600, -32601, -32602, -32603)  # JSON-RPC's own codes. Any other is the connection's.
+_MIN_SECRET_CHARACTERS = 8  # a shorter argument may be any word of a message
 
 
 class McpServer:
-    """It connects when it is first needed, and again after an outage. A command is then started anew."""
+    """Its `name` has no password, query or arguments, so messages may show it."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Mapping[str, Any], output: TextIO) -> None:
+        """A command's standard error goes to `output`."""
         if not find_spec("mcp"):
             raise JobError("an MCP server needs the package mcp. Run `pip install mcp` on every node.")
-        self._config, self.name = config, config.get("url") or " ".join(config["command"])
-        self._connection: asyncio.Task | None = None
+        self.is_command = "command" in config
+        self._config = config
+        self._output = output
+        self._watchdog: ProcessWatchdog | None = None
+        self._has_handshake = True
+        # Each connection starts a command anew, and many starts at once would all be late.
+        self._starts = asyncio.Semaphore((os.cpu_count() or 1) if self.is_command else 256)
+        if self.is_command:
+            self.name = config["command"][0]
+            self._secrets = config["command"][1:]
+        else:
+            url = urlsplit(config["url"])
+            self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
+            self._secrets = [url.query, url.password or "", unquote(url.password or "")]
+            self._secrets += [pair.partition("=")[2] for pair in url.query.split("&")]
 
-    async def schemas(self) -> list[dict[str, Any]]:
-        from mcp.types import PaginatedRequestParams
+    async def connect(self, stack: AsyncExitStack, see_response: Callable[[Any], Awaitable[None]]) -> Any:
+        """The SDK's client on a new connection, which lasts as long as `stack`.
 
-        found: list[dict[str, Any]] = []
-        try:
-            async with asyncio.timeout(CONNECT_SECONDS):
-                page: dict[str, Any] = {}
-                while not page or page.get("nextCursor"):
-                    params = PaginatedRequestParams(cursor=page["nextCursor"]) if page else None
-                    page = await self._ask("list_tools", params=params)
-                    found += page["tools"]
-        except Exception as error:
-            raise JobError(f"the MCP server {self.name} did not list its tools: {_reason(error)}") from None
-        functions = (
-            {
-                "name": tool["name"],
-                "description": tool["description"] or "",
-                "parameters": tool["inputSchema"],
-            }
-            for tool in found
-        )
-        return [{"type": "function", "function": function} for function in functions]
+        The handshake comes first, since only the revisions before 2026-07-28 have sessions.
+        """
+        import mcp
 
-    async def call(self, name: str, arguments: dict[str, Any], seconds: float) -> ToolResult:
-        try:
-            async with asyncio.timeout(seconds):
-                result = await self._ask("call_tool", name, arguments)
-        except Exception as error:
-            if getattr(getattr(error, "error", None), "code", None) in _MODEL_ERRORS:
-                return ToolResult(as_text(f"Error: {error}"), error=True)
-            await self._drop_if_dead()
-            late = f"it timed out after {seconds:g} s. If it needs longer, raise generation.timeout."
-            return ToolResult(
-                "",
-                True,
-                f"MCP server {self.name}: {late if isinstance(error, TimeoutError) else _reason(error)}",
-            )
-        texts = [part.get("text") or part.get("resource", {}).get("text") or "" for part in result["content"]]
-        return ToolResult(
-            as_text("\n".join(texts) or result.get("structuredContent") or ""), bool(result["isError"])
-        )
-
-    async def close(self) -> None:
-        if connection := self._connection:
-            self._connection = None
-            self._closing.set()
-            if not self._session.done() or not (await asyncio.wait([connection], timeout=CHECK_SECONDS))[0]:
-                connection.cancel()
-                await asyncio.wait([connection], timeout=CHECK_SECONDS)
-
-    async def _ask(self, method: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if self._connection is None or self._connection.done():
-            self._session: asyncio.Future = asyncio.get_running_loop().create_future()
-            self._closing = asyncio.Event()
-            self._connection = asyncio.create_task(self._hold(self._session, self._closing))
-        connection, session = self._connection, self._session
-
-        async def request() -> Any:
-            return await getattr(await asyncio.shield(session), method)(*args, **kwargs)
-
-        asking = asyncio.create_task(request())
-        try:
-            await asyncio.wait([asking, connection], return_when=asyncio.FIRST_COMPLETED)
-            if not asking.done():
-                raise ConnectionError(
-                    "the connection was closed" if connection.cancelled() else connection.result()
-                )
-            return asking.result().model_dump(by_alias=True)
-        finally:
-            asking.cancel()
-
-    async def _hold(self, connected: asyncio.Future, closing: asyncio.Event) -> str:
-        """The library wants one task to open and close a connection. Returns why it ended."""
-        from mcp import ClientSession
-
-        try:
-            async with AsyncExitStack() as stack:
-                read, write, *_ = await stack.enter_async_context(await self._transport(stack))
-                session = await stack.enter_async_context(ClientSession(read, write))
+        async with self._starts, asyncio.timeout(CONNECT_SECONDS):
+            if not hasattr(mcp, "Client"):  # mcp 1
+                read, write, *_ = await stack.enter_async_context(await self._transport(stack, see_response))
+                session = await stack.enter_async_context(mcp.ClientSession(read, write))
                 await session.initialize()
-                connected.set_result(session)
-                await closing.wait()
-        except Exception as error:
-            return _reason(error)
-        return "the connection was closed"
+                return session
+            if self._has_handshake:
+                try:
+                    client = mcp.Client(await self._transport(stack, see_response), mode="legacy", cache=None)
+                    return await stack.enter_async_context(client)
+                except* mcp.MCPError as refusal:
+                    if refusal.subgroup(
+                        lambda error: getattr(error, "code", 0) == mcp.types.CONNECTION_CLOSED
+                    ):
+                        raise
+            client = mcp.Client(await self._transport(stack, see_response), mode="auto", cache=None)
+            await stack.enter_async_context(client)
+            self._has_handshake = client.session.initialize_result is not None
+            return client
 
-    async def _transport(self, stack: AsyncExitStack) -> Any:
+    def hide_secrets(self, text: str) -> str:
+        """For the SDK's messages, which may quote the URL or the command."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            if len(secret) >= _MIN_SECRET_CHARACTERS:
+                text = text.replace(secret, "***")
+        return text
+
+    def close(self) -> None:
+        """Kills what its commands have left running."""
+        if self._watchdog:
+            self._watchdog.close()
+            self._watchdog = None
+
+    async def _transport(self, stack: AsyncExitStack, see_response: Callable[[Any], Awaitable[None]]) -> Any:
         from mcp.client import stdio, streamable_http
 
-        if "command" in self._config:
+        if self.is_command:
             program, *args = self._config["command"]
-            program = sys.executable if program in ("python", "python3") else program  # the one that has mcp
-            server = stdio.StdioServerParameters(command=program, args=args, env=dict(os.environ))
-            return stdio.stdio_client(server, errlog=sys.__stderr__)  # type: ignore[arg-type]
-        variable = self._config.get("api_key_env")
-        if variable and variable not in os.environ:
-            raise ValueError(f"its api_key_env is {variable}, which is not set")
-        headers = {"Authorization": f"Bearer {os.environ[variable].strip()}"} if variable else None
+            if program in ("python", "python3"):
+                program = sys.executable  # the one that has mcp
+            self._watchdog = self._watchdog or ProcessWatchdog()
+            variables = self._named_variables() | self._watchdog.environment  # the SDK adds its own few
+            server = stdio.StdioServerParameters(command=program, args=args, env=variables)
+            return stdio.stdio_client(server, errlog=self._output)
+        headers = {}
+        if self._config.get("api_key_env"):
+            key = _read_variable(self._config["api_key_env"], "api_key_env")
+            headers["Authorization"] = f"Bearer {key.strip()}"
         client = await stack.enter_async_context(streamable_http.create_mcp_http_client(headers))
+        client.timeout = None  # the job's own limit holds
+        client.event_hooks = {"response": [see_response]}
         return streamable_http.streamable_http_client(self._config["url"], http_client=client)
 
-    async def _drop_if_dead(self) -> None:
-        connection = self._connection
-        if connection is None or connection.done() or not self._session.done():
-            return
-        with suppress(Exception):
-            await asyncio.wait_for(self._ask("list_tools"), CHECK_SECONDS)
-            return
-        if self._connection is connection:
-            await self.close()
+    def _named_variables(self) -> dict[str, str]:
+        named = self._config.get("env", {})
+        if isinstance(named, Mapping):
+            return dict(named)
+        return {name: _read_variable(name, "env") for name in named}
 
 
-def _reason(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return str(error) or type(error).__name__
+def _read_variable(name: str, key: str) -> str:
+    if name not in os.environ:
+        raise ValueError(f"its {key} names {name}, which is not set")
+    return os.environ[name]

@@ -1,4 +1,4 @@
-"""The processes that run user code, as an event loop sees them. Each serves one episode or one call at a time."""
+"""The processes that run user code, as an event loop sees them. Each serves one episode, and ends with it."""
 
 import asyncio
 import os
@@ -6,15 +6,15 @@ import pickle
 import resource
 import socket
 import subprocess
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, TextIO
 
 import psutil
 
 from ..errors import JobError
 from ..util.processes import kill_tree, start_program
-from .episode import EpisodeFailure
+from .episode import Episode, EpisodeFailure
 from .fork_server import HEADER, INTERRUPT, framed
 
 LOAD_SECONDS = 300.0
@@ -28,11 +28,24 @@ _DEFAULTS = {
 }
 
 
+class UserCodeFailure(EpisodeFailure):
+    """User code has raised, crashed or timed out, and not for an outage."""
+
+
+@contextmanager
+def noting_fault(episode: Episode) -> Iterator[None]:
+    """Such a failure counts against the model once it has had a turn. Otherwise it would learn to cause one."""
+    try:
+        yield
+    except UserCodeFailure:
+        episode.summary.at_fault = bool(episode.summary.texts)
+        raise
+
+
 class UserProcess:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
         self._reader, self._writer, self._process = reader, writer, psutil.Process(pid)
         self._reply: asyncio.Task | None = None  # of a call that has not returned
-        self.trusted = True  # one that was interrupted may be in any state, and is not used again
 
     @property
     def alive(self) -> bool:
@@ -43,14 +56,15 @@ class UserProcess:
         self._writer.write(framed((method, arguments)))
         self._reply = asyncio.create_task(_receive(self._reader))
         if not (await asyncio.wait([self._reply], timeout=seconds))[0]:
-            raise EpisodeFailure(await self.time_out(what, seconds))
+            raise UserCodeFailure(await self.time_out(what, seconds))
         reply, self._reply = self._reply.result(), None
         if reply is None:
             self.kill()
-            raise EpisodeFailure(f"{what} ended its process, by a crash, an exit or a lack of memory.")
-        if reply[0]:
-            raise EpisodeFailure(f"{what} failed:\n{reply[0]}")
-        return reply[1]
+            raise UserCodeFailure(f"{what} ended its process, by a crash, an exit or a lack of memory.")
+        if reply.problem:
+            failure = EpisodeFailure if reply.outage else UserCodeFailure
+            raise failure(f"{what} failed:\n{reply.problem}")
+        return reply.result
 
     async def time_out(self, what: str, seconds: float | None) -> str:
         where = (await self.interrupt()).rpartition("\n")[0].rpartition('\n  File "')[0]
@@ -62,30 +76,32 @@ class UserProcess:
         reply, self._reply = self._reply, None
         if reply is None:
             return ""
-        self.trusted = False
         with suppress(psutil.Error):
             self._process.send_signal(INTERRUPT)
         if (await asyncio.wait([reply], timeout=GRACE_SECONDS))[0] and reply.result():
-            return reply.result()[0]
+            return reply.result().problem
         self.kill()
         return ""
 
     def kill(self) -> None:
-        if not self._writer.is_closing():
-            if self._process.is_running() or not psutil.pid_exists(
-                self._process.pid
-            ):  # its id may be another's now
-                kill_tree(self._process.pid)
-            self._writer.close()
+        """With all that it has started."""
+        if self._writer.is_closing():
+            return
+        id_is_anothers = not self._process.is_running() and psutil.pid_exists(self._process.pid)
+        if not id_is_anothers:
+            kill_tree(self._process.pid)
+        self._writer.close()
 
 
 class ProcessPool:
     """It grows as far as its users take processes at once, so they set the limits."""
 
-    def __init__(self, code: bytes) -> None:
-        self._code, self._lock = code, asyncio.Lock()
+    def __init__(self, code: bytes, output: TextIO) -> None:
+        """What the code prints goes to `output`."""
+        self._code = code
+        self._output = output
+        self._lock = asyncio.Lock()
         self._server: subprocess.Popen | None = None
-        self._idle: list[UserProcess] = []
 
     async def start(self) -> None:
         """Loads the code, unless it is loaded. Raises JobError if it cannot be."""
@@ -95,21 +111,17 @@ class ProcessPool:
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[UserProcess]:
-        while self._idle and not self._idle[-1].alive:
-            self._idle.pop().kill()
-        process = self._idle.pop() if self._idle else await self._fork()
+        """A new process, which is killed when the block ends."""
+        process = await self._fork()
         try:
             yield process
         finally:
-            await process.interrupt()
-            if process.trusted and process.alive:
-                self._idle.append(process)
-            else:
+            try:
+                await process.interrupt()  # so that a call under way can clean up
+            finally:
                 process.kill()
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
         if server := self._server:
             self._server = None
             self._control.close()
@@ -123,7 +135,12 @@ class ProcessPool:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._control, theirs = socket.socketpair()
         with theirs:
-            self._server = start_program(f"{__package__}.fork_server", theirs.fileno(), **_DEFAULTS)
+            self._server = start_program(
+                f"{__package__}.fork_server",
+                theirs.fileno(),
+                output=self._output.fileno(),
+                defaults=_DEFAULTS,
+            )
         reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
         writer.write(self._code)
         try:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..util.outages import is_outage
 from ..util.user_code import user_traceback
+from .tool_values import value_literal
 
 EnvironmentKind = Literal["trl", "gymnasium", "skyrl", "openrlhf"]
 MAX_CHARACTERS = 1_000_000  # of an observation, before it is tokenized
@@ -28,6 +29,7 @@ class EpisodeInterface(NamedTuple):
     owners: dict[str, str | int]  # by tool: "process", "environment", or the number of an MCP server
     environment: EnvironmentKind | None
     rewarding: bool  # whether its environment or agent can give a reward
+    has_verl_tools: bool = False
 
 
 class ToolResult(NamedTuple):
@@ -35,11 +37,31 @@ class ToolResult(NamedTuple):
     error: bool = False
     outage: str = ""  # the traceback, where it was no fault of the model's
     reward: float | None = None  # of a tool written for verl
+    value: str = ""  # as a literal, what TRL's rewards get in the place of the text
+
+    @classmethod
+    def of_value(cls, returned: Any) -> "ToolResult":
+        """Of a plain function, or of a method of TRL's environment."""
+        if isinstance(returned, str):
+            return cls(as_text(returned))
+        shown = returned
+        if isinstance(returned, list) and returned and all(map(_is_text_part, returned)):
+            shown = "".join(part["text"] for part in returned)
+        return cls(as_text(shown), value=value_literal(returned, MAX_CHARACTERS))
 
     @classmethod
     def of_error(cls, error: Exception) -> "ToolResult":
-        text = as_text(f"Error: {type(error).__name__}: {error}")
-        return cls(text, True, user_traceback(error) if is_outage(error) else "")
+        return cls(
+            as_text(f"Error: {type(error).__name__}: {error}"),
+            error=True,
+            outage=user_traceback(error) if is_outage(error) else "",
+            value=value_literal({"error": str(error)}, MAX_CHARACTERS),
+        )
+
+    @classmethod
+    def of_problem(cls, problem: str) -> "ToolResult":
+        """Of a call that is malformed, or names no tool."""
+        return cls(f"Error: {problem}", value=value_literal({"error": problem}, MAX_CHARACTERS))
 
 
 class EnvironmentStep(NamedTuple):
@@ -68,3 +90,7 @@ def as_reward(value: Any) -> float | None:
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not math.isfinite(float(value)):
         raise ValueError(f"A reward must be a finite number or None, but it is {value!r:.80}.")
     return float(value)
+
+
+def _is_text_part(item: Any) -> bool:
+    return isinstance(item, dict) and item.keys() == {"type", "text"} and item["type"] == "text"

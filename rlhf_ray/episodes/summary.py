@@ -24,6 +24,8 @@ class EpisodeSummary:
     failure: str = ""  # why it can have no reward
     wait_seconds: float = 0.0  # for user code, between its turns
     at_fault: bool = False  # whether the model's own turns caused the failure
+    # By a tool message's place in `messages`, as text for JSON: the literal of what TRL's rewards get for it.
+    tool_values: dict[str, str] = field(default_factory=dict)
 
     @property
     def score_failure(self) -> ScoreFailure | None:
@@ -63,5 +65,6 @@ def episode_sample(
     prompt_text = decoder.tokenizer.decode(prompt.tolist())
     example = Example(example.row, example.where, opening, prompt_text, example.sequences, example.columns)
     later = episode.messages[episode.prompt_messages :]
-    scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure))
+    values = {int(place) - episode.prompt_messages: value for place, value in episode.tool_values.items()}
+    scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure), values)
     return RewardSample(example, response, episode.text, decoder.continuations([response])[0], None, scored)

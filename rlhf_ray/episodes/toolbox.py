@@ -5,35 +5,41 @@ import pickle
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from ..data.tool_calls import ToolCall
 from ..errors import JobError
 from ..settings import Generation
 from ..settings.episode_keys import is_mcp_server
+from .capped_output import CappedOutput
 from .episode import EpisodeFailure
 from .fork_server import framed
 from .mcp_server import McpServer
+from .mcp_session import McpSession
 from .process_pool import LOAD_SECONDS, ProcessPool
-from .results import EpisodeInterface, ToolResult, UserCodeSpec
+from .results import EpisodeInterface, UserCodeSpec
 
 
 class Toolbox:
     def __init__(self, generation: Generation, code: bytes, concurrency: int = 1) -> None:
         """`code` is what `packed_code` gives."""
-        self.processes, self._has_code = ProcessPool(code), bool(code)
-        self._servers = [McpServer(tool["mcp"]) for tool in generation.tools if is_mcp_server(tool)]
-        self._timeout, self._calls = generation.timeout, asyncio.Semaphore(concurrency)
+        self._has_code = bool(code)
+        self._output = CappedOutput()
+        self.processes = ProcessPool(code, self._output.file)
+        self.servers = [
+            McpServer(tool["mcp"], self._output.file) for tool in generation.tools if is_mcp_server(tool)
+        ]
+        self.call_slots = asyncio.Semaphore(concurrency)
 
     async def start(self) -> None:
         """Raises JobError if any of it is out of reach."""
         if self._has_code:
             await self.processes.start()
-        for server in self._servers:
-            await server.schemas()
+        for server in self.servers:
+            await _list_schemas(server)
 
     async def describe(self) -> EpisodeInterface:
         found = EpisodeInterface([], {}, None, False)
@@ -43,8 +49,8 @@ class Toolbox:
                     found = await process.call("", LOAD_SECONDS, "describe")
                 except EpisodeFailure as failure:
                     raise JobError(str(failure).removeprefix(" failed:").strip()) from None
-        for number, server in enumerate(self._servers):
-            for schema in await server.schemas():
+        for number, server in enumerate(self.servers):
+            for schema in await _list_schemas(server):
                 found.schemas.append(schema)
                 found.owners[schema["function"]["name"]] = number
         for name, count in Counter(schema["function"]["name"] for schema in found.schemas).items():
@@ -52,21 +58,11 @@ class Toolbox:
                 raise JobError(f"{count} tools have the name {name!r}. Rename all but one.")
         return found
 
-    async def call(
-        self, interface: EpisodeInterface, call: ToolCall, row: dict[str, Any], seed: int
-    ) -> ToolResult:
-        """Of a tool that is not the environment's."""
-        async with self._calls:
-            if isinstance(owner := interface.owners[call.name], int):
-                return await self._servers[owner].call(call.name, call.arguments, self._timeout)
-            async with self.processes.lease() as process:
-                number = list(interface.owners).index(call.name)
-                what = f"The tool {call.name}"
-                return await process.call(what, self._timeout, "call_tool", number, call.arguments, row, seed)
-
     async def close(self) -> None:
         self.processes.close()
-        await asyncio.gather(*(server.close() for server in self._servers))
+        for server in self.servers:
+            server.close()
+        self._output.close()
 
 
 def packed_code(generation: Generation) -> bytes:
@@ -84,7 +80,7 @@ def packed_code(generation: Generation) -> bytes:
 
 
 def describe_interface(generation: Generation) -> EpisodeInterface:
-    """Loads the user's code in a process of its own, and asks each server."""
+    """Loads the user's code in a process of its own, and asks each server. It calls no tool."""
 
     async def describe() -> EpisodeInterface:
         toolbox = Toolbox(generation, packed_code(generation))
@@ -98,3 +94,8 @@ def describe_interface(generation: Generation) -> EpisodeInterface:
             return thread.submit(asyncio.run, describe()).result()
     except JobError as error:
         raise JobError(f"{generation.episode_keys}: {error}") from None
+
+
+async def _list_schemas(server: McpServer) -> list[dict[str, Any]]:
+    async with aclosing(McpSession(server)) as session:
+        return await session.list_schemas()

@@ -1,8 +1,8 @@
 """Plays an episode with tools, an environment or both: the model takes a turn, and reads what that brings."""
 
-import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +10,16 @@ from ..data.example import BrokenRow, Messages
 from ..data.tool_calls import ToolCall
 from ..rewards.conventions import openrlhf_label
 from .episode import Episode, EpisodeFailure
-from .process_pool import UserProcess
-from .results import EnvironmentStep, EpisodeInterface, ToolResult
+from .episode_tools import EpisodeTools
+from .process_pool import UserProcess, noting_fault
+from .results import MAX_CHARACTERS, EnvironmentStep, EpisodeInterface, ToolResult
+from .tool_values import value_literal
 from .toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
 CLOSE_SECONDS = 10.0  # at least
+STAND_IN_RESULT = "(a stand-in result: the tool was not called)"
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,13 @@ class TurnLoop:
     interface: EpisodeInterface
     timeout: float
     copies_environment: bool  # for reward functions
+    calls_tools: bool  # otherwise each call gets a stand-in result
 
     async def __call__(self, episode: Episode) -> None:
+        with noting_fault(episode):
+            await self._play(episode)
+
+    async def _play(self, episode: Episode) -> None:
         if not self.interface.environment:
             episode.begin(episode.example.sequences[0].ids.tolist(), _messages(episode))
             return await self._take_turns(episode, None)
@@ -65,65 +73,59 @@ class TurnLoop:
         episode.begin(ids, first.messages)
 
     async def _take_turns(self, episode: Episode, process: UserProcess | None) -> None:
-        dialogue, opening = episode.dialogue, episode.summary.messages[:]
-        while True:
-            reply, _, cut = await episode.sample(self.interface.schemas)
-            if reply.calls:
-                step = EnvironmentStep(await self._call_tools(episode, process, reply.calls))
-            elif process and self.interface.environment != "trl":
-                step = await process.call("The environment's step", self.timeout, "step", reply.text)
-            else:
-                step = EnvironmentStep([], done=True)
-            episode.add_reward(step.reward)
-            if step.done or episode.exhausted:
-                episode.truncated = step.truncated or cut or not step.done
-                return
-            most = episode.limits.observation
-            messages = [one | {"content": dialogue.shortened(one["content"], most)} for one in step.messages]
-            if step.raw is None:
-                ids = dialogue.observation(
-                    opening, episode.example.template_kwargs, episode.context[-1], messages
-                )
-            else:
-                ids = dialogue.encode(messages[0]["content"])
-            if not episode.show(ids, messages):
-                episode.truncated = True
-                return
+        opening = episode.summary.messages[:]
+        async with aclosing(EpisodeTools(self.toolbox, self.interface, episode, self.timeout)) as tools:
+            while True:
+                reply, _, cut = await episode.sample(self.interface.schemas)
+                results: list[ToolResult] = []
+                if reply.calls:
+                    by_number = await self._run_calls(episode, tools, process, reply.calls)
+                    results = list(by_number.values())
+                    step = EnvironmentStep(self._count_results(episode, reply.calls, by_number))
+                elif process and self.interface.environment != "trl":
+                    step = await process.call("The environment's step", self.timeout, "step", reply.text)
+                else:
+                    step = EnvironmentStep([], done=True)
+                episode.add_reward(step.reward)
+                if step.done or episode.exhausted:
+                    episode.truncated = step.truncated or cut or not step.done
+                    return
+                if not _show_step(episode, opening, step):
+                    episode.truncated = True
+                    return
+                _keep_values(episode, results)
 
-    async def _call_tools(
-        self, episode: Episode, process: UserProcess | None, calls: Sequence[ToolCall]
-    ) -> Messages:
+    async def _run_calls(
+        self, episode: Episode, tools: EpisodeTools, process: UserProcess | None, calls: Sequence[ToolCall]
+    ) -> dict[int, ToolResult]:
         """After the last turn nobody would read a result, so only the environment's tools run, for its reward."""
-        owners, summary = self.interface.owners, episode.summary
-        results = {n: ToolResult(f"Error: {call.problem}") for n, call in enumerate(calls) if call.problem}
-        own = [n for n, call in enumerate(calls) if n not in results and owners[call.name] == "environment"]
-        others = (
-            [] if episode.exhausted else [n for n in range(len(calls)) if n not in results and n not in own]
-        )
+        results: dict[int, ToolResult] = {}
+        wanted: dict[int, ToolCall] = {}
+        for number, call in enumerate(calls):
+            if call.problem:
+                results[number] = ToolResult.of_problem(call.problem)
+            elif not self.calls_tools:
+                results[number] = ToolResult(STAND_IN_RESULT)
+            elif not episode.exhausted or self.interface.owners[call.name] == "environment":
+                wanted[number] = call
+        results |= await tools.run_calls(wanted, process)
+        return dict(sorted(results.items()))
 
-        async def call_own() -> None:
-            if own and process:
-                what = f"The environment's {calls[own[0]].name}"
-                found = await process.call(what, self.timeout, "call_methods", [calls[n][:2] for n in own])
-                results.update(zip(own, found, strict=True))
-
-        async def call_other(number: int) -> None:
-            seed = hash((episode.key, len(summary.texts), number))
-            results[number] = await self.toolbox.call(
-                self.interface, calls[number], episode.example.source, seed
-            )
-
-        for error in await asyncio.gather(call_own(), *map(call_other, others), return_exceptions=True):
-            if error:
-                raise error
+    def _count_results(
+        self, episode: Episode, calls: Sequence[ToolCall], results: dict[int, ToolResult]
+    ) -> Messages:
+        """Adds them to the episode's summary, and gives their messages. Raises EpisodeFailure for an outage."""
         messages = []
-        for number, result in sorted(results.items()):
+        for number, result in results.items():
             call = calls[number]
             if result.outage:
                 raise EpisodeFailure(f"The tool {call.name} had an outage:\n{result.outage}")
-            summary.tool_errors += result.error
-            summary.tool_rewards += [] if result.reward is None else [result.reward]
-            name = call.name if call.name in owners else "error"
+            episode.summary.tool_errors += result.error
+            if result.reward is not None:
+                episode.summary.tool_rewards.append(result.reward)
+            elif self.interface.has_verl_tools and (result.error or call.problem) and not episode.exhausted:
+                episode.summary.tool_rewards.append(0.0)  # as in verl
+            name = call.name if call.name in self.interface.owners else "error"
             messages.append({"role": "tool", "name": name, "tool_call_id": call.id, "content": result.text})
         return messages
 
@@ -135,6 +137,28 @@ class TurnLoop:
                 await process.call("An environment's close", max(self.timeout, CLOSE_SECONDS), "close")
         except EpisodeFailure as failure:
             log.warning("%s", failure)
+
+
+def _show_step(episode: Episode, opening: Messages, step: EnvironmentStep) -> bool:
+    """False if it would leave no room to answer."""
+    dialogue = episode.dialogue
+    most = episode.limits.observation
+    messages = [one | {"content": dialogue.shortened(one["content"], most)} for one in step.messages]
+    if step.raw is None:
+        ids = dialogue.observation(opening, episode.example.template_kwargs, episode.context[-1], messages)
+    else:
+        ids = dialogue.encode(messages[0]["content"])
+    return episode.show(ids, messages)
+
+
+def _keep_values(episode: Episode, results: Sequence[ToolResult]) -> None:
+    """Of the last messages, where TRL's rewards would get something else than the model has read."""
+    summary = episode.summary
+    for place, result in enumerate(results, len(summary.messages) - len(results)):
+        if result.value:
+            summary.tool_values[str(place)] = result.value
+        elif result.text != summary.messages[place]["content"]:
+            summary.tool_values[str(place)] = value_literal(result.text, MAX_CHARACTERS)
 
 
 def _messages(episode: Episode) -> Messages:

@@ -1,11 +1,11 @@
-"""A job's tools, environment and agent, inside one of the processes that run them. It does one thing at a time."""
+"""A job's tools, environment and agent, inside the process of one episode. It does one thing at a time."""
 
 import asyncio
 import importlib
 import inspect
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import cached_property
 from types import MethodType
@@ -17,7 +17,7 @@ from ..errors import JobError
 from ..util.user_code import load_object
 from . import environments
 from .results import EnvironmentKind, EnvironmentStep, EpisodeInterface, ToolResult, UserCodeSpec, as_reward
-from .tools import function_schema, load_tools
+from .tools import FunctionTool, VerlTool, load_tools
 
 
 class UserCode:
@@ -29,6 +29,7 @@ class UserCode:
         self._factory: Any = _loaded(spec.environment["class"]) if spec.environment else None
         self._kwargs = spec.environment["kwargs"] if spec.environment else {}
         self._environment: Any = None
+        self._begun_calls: list[Awaitable[ToolResult]] = []
         if spec.environment and ".py:" in str(
             spec.environment["class"]
         ):  # rewards get copies, in another process
@@ -48,22 +49,46 @@ class UserCode:
             kind = environments.recognise(found)
             rewarding = kind != "trl" or hasattr(found, "get_reward")
             for name in environments.tool_names(found) if kind == "trl" else ():
-                is_static = isinstance(inspect.getattr_static(found, name), staticmethod)
-                schemas.append(
-                    function_schema(
-                        getattr(found, name) if is_static else MethodType(getattr(found, name), self)
-                    )
-                )
+                method = getattr(found, name)
+                if not isinstance(inspect.getattr_static(found, name), staticmethod):
+                    method = MethodType(method, self)  # so that its schema has no `self`
+                schemas.append(FunctionTool(method).schema())
                 owners.append("environment")
         names = [schema["function"]["name"] for schema in schemas]
-        return EpisodeInterface(schemas, dict(zip(names, owners, strict=True)), kind, rewarding)
+        return EpisodeInterface(
+            schemas,
+            owners=dict(zip(names, owners, strict=True)),
+            environment=kind,
+            rewarding=rewarding,
+            has_verl_tools=any(tool.is_for_verl for tool in self._tools),
+        )
 
-    def call_tool(self, number: int, arguments: dict[str, Any], row: dict[str, Any], seed: int) -> ToolResult:
+    def call_tool(
+        self, number: int, arguments: dict[str, Any], row: dict[str, Any], seed: int
+    ) -> ToolResult | None:
+        """None if it is async. Then `finish_calls` gives its result."""
         _seed(seed)
-        try:
-            return self._tools[number].call(arguments, row, self._wait)
-        except Exception as error:
-            return ToolResult.of_error(error)
+        return self._begin_call(self._tools[number], arguments, row)
+
+    def call_method(self, name: str, arguments: dict[str, Any]) -> ToolResult | None:
+        """As `call_tool`, for a tool of TRL's environment."""
+        return self._begin_call(FunctionTool(getattr(self._environment.instance, name)), arguments, {})
+
+    def finish_calls(self) -> list[ToolResult]:
+        """Runs the async calls that have been begun, side by side."""
+        begun = self._begun_calls
+        self._begun_calls = []
+
+        async def finish_call(call: Awaitable[ToolResult]) -> ToolResult:
+            try:
+                return await call
+            except Exception as error:
+                return ToolResult.of_error(error)
+
+        async def finish_all() -> list[ToolResult]:
+            return await asyncio.gather(*map(finish_call, begun))
+
+        return self._wait(finish_all())
 
     def reset(
         self,
@@ -82,22 +107,30 @@ class UserCode:
     def step(self, text: str) -> EnvironmentStep:
         return self._environment.step(text)
 
-    def call_methods(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> list[ToolResult]:
-        return self._environment.call(calls)
-
     def result(self, copied: bool) -> tuple[float | None, bytes]:
         return self._environment.result(copied)
 
     def close(self) -> None:
-        environment, self._environment = self._environment, None
-        if environment:
-            environment.close()
+        if self._environment:
+            environments.close_instance(self._environment.instance, self._wait)
 
     def run_agent(
         self, row: dict[str, Any], base_url: str, api_key: str, model: str, seed: int
     ) -> float | None:
         _seed(seed)
         return as_reward(self._wait(self._agent(row, base_url, api_key, model)))
+
+    def _begin_call(
+        self, tool: FunctionTool | VerlTool, arguments: dict[str, Any], row: dict[str, Any]
+    ) -> ToolResult | None:
+        try:
+            result = tool.call(arguments, row)
+        except Exception as error:
+            return ToolResult.of_error(error)
+        if isinstance(result, ToolResult):
+            return result
+        self._begun_calls.append(result)
+        return None
 
     def _environment_class(self) -> type:
         """A function that makes environments, or an executor that holds their class, has to be called to tell."""
@@ -111,7 +144,7 @@ class UserCode:
         if inspect.isclass(factory) and (hasattr(factory, "step") or not hasattr(factory, "execute")):
             return factory
         instance = environments.make_instance(factory, self._kwargs, {}, self._max_turns)
-        environments.EnvironmentAdapter(instance, {}, self._wait).close()
+        environments.close_instance(instance, self._wait)
         return type(instance)
 
     @cached_property

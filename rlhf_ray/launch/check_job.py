@@ -34,9 +34,11 @@ TRIAL_RESPONSE = "The answer is 42."
 _WRITTEN_FOR = {"trl": "TRL", "gymnasium": "Gymnasium or GEM", "skyrl": "SkyRL", "openrlhf": "OpenRLHF"}
 
 
-def check_job(job: Job, console: Console, response: str | None = None) -> None:
+def check_job(job: Job, console: Console, response: str | None = None, call_tools: bool = False) -> None:
+    """It calls a tool only with `call_tools`, or where the user's own `response` does."""
     setup = job.experiment().setup
     resolved = setup.resolved
+    resolved.end_tokens = setup.train.end_tokens  # as in training: a base model's own files lack them
     tokenizer = resolved.tokenizers[resolved.lead]
 
     def say(text: str) -> None:
@@ -65,9 +67,13 @@ def check_job(job: Job, console: Console, response: str | None = None) -> None:
         raise JobError("--response: this job has no rewards.")
     ids = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
     samples, outputs = [RewardSample(example, ids, text, text) for example in examples], []
+    hint = ""
     if specs:
         name, episodes = next(iter(specs.items()))
+        episodes = replace(episodes, calls_tools=call_tools or response is not None)
         state = asyncio.run(_play_trial(episodes, first, response))
+        if episodes.interface.schemas and not episodes.calls_tools:
+            hint = "\nIts tools gave stand-in results. --call-tools calls them."
         for line in _describe_trial(episodes, state):
             say(line)
         fields = state.tokens, state.trained, state.summary, state.environment
@@ -90,7 +96,7 @@ def check_job(job: Job, console: Console, response: str | None = None) -> None:
             for name, shown in lines:
                 say(f"{name}, for {text!r:.200} {where}: {shown}")
         except RunError as error:
-            raise JobError(str(error)) from None
+            raise JobError(f"{error}{hint}") from None
     say(f"\n{first.where}:")
     console.print(render_example(first, tokenizer))
 
@@ -181,6 +187,8 @@ def _describe_trial(spec: EpisodeSpec, state: EpisodeState) -> Iterator[str]:
         )
     if interface.schemas:
         yield f"tools: {', '.join(interface.owners)}. They run with your rights, in no sandbox."
+        if not spec.calls_tools:
+            yield "  None was called. --call-tools calls them, with made-up arguments."
     if interface.environment:
         yield f"environment: recognised as written for {_WRITTEN_FOR[interface.environment]}"
     reward = "none" if episode.reward is None else f"{episode.reward:g}"

@@ -47,7 +47,7 @@ _FREE_KEYS = {
     "export_every",
 }
 _FREE_INNER_KEYS = re.compile(
-    r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.api_key_env)|"
+    r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.(api_key_env|env(\..+)?))|"
     r"data\.(invalid|columns\.(completion|(image|video|audio)s?))|"  # the rows' fingerprint has what they change
     r"rewards\.\d+\.(timeout|retries|patience|processes|max_failure_rate|api_key_env|judge\.concurrency)"
 )

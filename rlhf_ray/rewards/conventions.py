@@ -1,5 +1,6 @@
 """The calling conventions of TRL, verl and OpenRLHF, recognised by a function's signature."""
 
+import ast
 import asyncio
 import difflib
 import inspect
@@ -223,9 +224,7 @@ class UserFunction:
             offered["environments"] = [pickle.loads(copy) if copy else None for copy in copies]
         return offered | {
             "prompts": [call.prompt for call in calls],
-            "completions": [
-                call.response if isinstance(call.prompt, str) else call.messages for call in calls
-            ],
+            "completions": [_trl_completion(call) for call in calls],
             "completion_ids": [call.response_ids for call in calls],
             # TRL counts the steps that are finished.
             "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
@@ -236,12 +235,13 @@ class UserFunction:
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
         extra_info = call.columns.get(self._sources.get("extra_info", "")) or {}
         if isinstance(extra_info, Mapping):  # verl adds these, and counts the prompt as a turn
-            added: dict[str, Any] = {"num_turns": 2, "rollout_reward_scores": {}}
+            extra_info = {"num_turns": 2, "rollout_reward_scores": {}, **extra_info}
             if call.episode:  # the results of one turn's calls count as one turn
                 turns = groupby(message["role"] == "assistant" for message in call.messages)
-                added |= {"num_turns": 1 + len(list(turns)), "messages": call.messages}
-                added |= {"tool_rewards": call.episode.tool_rewards, "turn_scores": []}
-            extra_info = {**added, **extra_info}
+                extra_info.setdefault("messages", call.messages)
+                extra_info["num_turns"] = 1 + len(list(turns))
+                extra_info["tool_rewards"] = call.episode.tool_rewards
+                extra_info["turn_scores"] = []
         return {
             "data_source": call.columns.get(self._sources.get("data_source", "")),
             "solution_str": call.response,
@@ -275,6 +275,17 @@ class UserFunction:
 
 def timed_out(seconds: float) -> str:
     return f"It timed out after {seconds:g} s. If it needs longer, raise its timeout."
+
+
+def _trl_completion(call: RewardInput) -> str | list[dict[str, Any]]:
+    """A tool's message has what TRL would put there, which need not be the text that the model has read."""
+    if isinstance(call.prompt, str):
+        return call.response
+    messages = list(call.messages)
+    if call.episode:
+        for place, literal in call.episode.tool_values.items():
+            messages[place] = messages[place] | {"content": ast.literal_eval(literal)}
+    return messages
 
 
 def _recognise(names: list[str]) -> str:

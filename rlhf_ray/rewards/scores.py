@@ -1,7 +1,7 @@
 """What a reward is given and what it gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ class ScoredEpisode:
     tool_rewards: list[float]  # that verl's tools gave
     environment: bytes  # a pickled copy, if it is written for TRL
     failed: bool
+    tool_values: dict[int, str] = field(default_factory=dict)  # by message, literals of what tools returned
 
 
 @dataclass(frozen=True, eq=False)

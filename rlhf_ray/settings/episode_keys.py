@@ -58,17 +58,35 @@ def _tool(entry: Any) -> Any:
         raise ValueError("an MCP server is {mcp: {command: [python, server.py]}} or {mcp: {url: ...}}")
     if "url" in server:
         if not str(server["url"]).startswith(("http://", "https://")):
-            raise ValueError(
-                f"an MCP server's url starts with http:// or https://, but it is {server['url']!r:.80}"
-            )
+            raise ValueError("an MCP server's url starts with http:// or https://")
         return {"mcp": _with_keys(server, ("url", "api_key_env"), "an MCP server with a url")}
-    command = _with_keys(server, ("command",), "an MCP server with a command")["command"]
+    checked = _with_keys(server, ("command", "env"), "an MCP server with a command")
+    command = checked["command"]
     words = shlex.split(command) if isinstance(command, str) else command
     if not isinstance(words, list | tuple) or not words:
+        raise ValueError("an MCP server's command is a list such as [python, server.py]")
+    checked["command"] = [anchored_word(str(word), Path.cwd()) for word in words]
+    if "env" in checked:
+        checked["env"] = _variables(checked["env"])
+    return {"mcp": checked}
+
+
+def _variables(given: Any) -> list[str] | dict[str, str]:
+    if not isinstance(given, Mapping | list | tuple) or not all(map(_is_variable_name, given)):
         raise ValueError(
-            f"an MCP server's command is a list such as [python, server.py], not {command!r:.80}"
+            "an MCP server's env is a list of variables to pass on, such as [TOKEN], or names and values, "
+            "such as {LEVEL: debug}"
         )
-    return {"mcp": {"command": [anchored_word(str(word), Path.cwd()) for word in words]}}
+    if not isinstance(given, Mapping):
+        return list(given)
+    for name, value in given.items():
+        if type(value) not in (str, int, float):
+            raise ValueError(f"an MCP server's env.{name} must be a text or a number. Put it in quotes")
+    return {name: str(value) for name, value in given.items()}
+
+
+def _is_variable_name(name: Any) -> bool:
+    return isinstance(name, str) and bool(name) and "=" not in name
 
 
 def _with_keys(given: Mapping, known: Collection[str], what: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Deterministic user code that a random model can play."""
 
 import json
+import random
 import time
 import urllib.request
 from pathlib import Path
@@ -38,6 +39,21 @@ class Gate:
         if self.turns == 3:
             self.done.touch()
         return "on", 1.0, self.turns == 3, False, {}
+
+
+class Secret:
+    """Written for TRL. Only its copy tells a reward its number. A file `mood` changes what it shows."""
+
+    def __init__(self, folder):
+        self._mood = Path(folder, "mood")
+
+    def reset(self, **row):
+        self.number = random.randrange(2, 9) + row["answer"]
+        return self._mood.read_text() if self._mood.exists() else None
+
+
+def secret_reward(completions, environments, **_):
+    return [len(text) % each.number for text, each in zip(completions, environments, strict=True)]
 
 
 def agent(row, base_url, api_key, model):

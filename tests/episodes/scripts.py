@@ -15,7 +15,7 @@ TEMPLATE = str(ROOT / "jobs/tools.jinja")
 ROWS = [{"prompt": "go", "answer": 5}]
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 

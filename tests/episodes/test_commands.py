@@ -35,6 +35,28 @@ REWARD = """
 def score(completions, **_):
     return [len(turns) + sum(map(ord, turns[-1]["content"])) % 7 / 7 for turns in completions]
 """
+CLEARING = """
+import pathlib
+FOLDER = pathlib.Path({folder!r})
+
+def clear(confirm: bool):
+    (FOLDER / "function").unlink()
+
+class Shelf:
+    def reset(self, **row): pass
+    def empty(self, confirm: bool):
+        (FOLDER / "method").unlink()
+
+if __name__ == "__main__":
+    from mcp.server.mcpserver import MCPServer
+    server = MCPServer("test")
+
+    @server.tool()
+    def wipe(confirm: bool) -> None:
+        (FOLDER / "server").unlink()
+
+    server.run()
+"""
 QUESTION = [{"role": "user", "content": "go"}]
 
 
@@ -101,7 +123,7 @@ def samples(folder):
 
 
 def test_check_plays_an_episode_and_marks_what_is_trained(job, command):  # noqa: F811
-    status, out, _ = command("check", job)
+    status, out, _ = command("check", job, "--call-tools")
     assert not status and "2 turns, 1 tool calls, 0 tool errors" in out and "reward score, for" in out
     assert f"⟦{call('f', x=1)}<|im_end|>⟧\n<|im_start|>tool\n<b>1<|im_end|>" in out
     (job.parent / "game.py").write_text(
@@ -109,6 +131,50 @@ def test_check_plays_an_episode_and_marks_what_is_trained(job, command):  # noqa
     )
     status, _, error = command("check", job, f"generation.environment={job.parent}/game.py:Game")
     assert status == 2 and "ZeroDivisionError" in error and "game.py" in error
+
+
+@pytest.mark.slow
+def test_no_command_calls_a_tool_unasked(job, command, model):  # noqa: F811
+    folder = job.parent / "precious"
+    (job.parent / "clear.py").write_text(CLEARING.format(folder=str(folder)))
+    server = json.dumps({"mcp": {"command": ["python", f"{job.parent}/clear.py"]}})
+    keys = [
+        f"generation.tools=[{job.parent}/clear.py:clear, {server}]",
+        f"generation.environment={job.parent}/clear.py:Shelf",
+        "generation.max_new_tokens=10",
+        f"models.actor.path={model}",
+        f"data.chat_template={TEMPLATE}",
+    ]
+
+    def left_after(*arguments):
+        folder.mkdir(exist_ok=True)
+        for name in ("function", "method", "server"):
+            (folder / name).touch()
+        status, out, error = command(*arguments, *keys)
+        assert not status, error
+        return sorted(file.name for file in folder.iterdir()), out
+
+    left, out = left_after("check", job)
+    assert left == ["function", "method", "server"] and out.count("a stand-in result") == 3
+    assert left_after("plan", job)[0] == ["function", "method", "server"]
+    assert left_after("check", job, "--response", call("empty", confirm=True))[0] == ["function", "server"]
+    assert left_after("check", job, "--call-tools")[0] == []
+
+
+def test_check_ends_the_turns_of_a_base_model_as_training_does(job, command, tmp_path):  # noqa: F811
+    """Its files name only the end of a document, and the template's end of a turn is known from the rows."""
+    base = tiny.save_model(tmp_path / "base", max_position_embeddings=1024)
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = Path(TEMPLATE).read_text()
+    tokenizer.eos_token = tokenizer.pad_token = tiny.BOS
+    tokenizer.save_pretrained(base)
+    for name in ("config.json", "generation_config.json"):
+        config = json.loads(Path(base, name).read_text())
+        Path(base, name).write_text(
+            json.dumps(config | {"eos_token_id": tiny.BOS_ID, "pad_token_id": tiny.BOS_ID})
+        )
+    status, out, error = command("check", job, f"models.actor.path={base}")
+    assert not status and "2 turns, 1 tool calls" in out, error
 
 
 @pytest.mark.parametrize(
@@ -121,6 +187,8 @@ def test_check_plays_an_episode_and_marks_what_is_trained(job, command):  # noqa
             "generation.tools=[{mcp: {command: [/no/such/program]}}]",
             "/no/such/program did not list its tools",
         ),
+        ("generation.tools=[{mcp: {command: [a], env: [A=b]}}]", "env is a list of variables to pass on"),
+        ("generation.tools=[{mcp: {command: [a], env: [NOT_SET]}}]", "names NOT_SET, which is not set"),
         ("generation.tools=[3]", "give a name such as tools.py:search"),
         ("generation.tools=[gone.py:f]", "Python file not found"),
         ("generation.environment={cls: a}", "unknown key 'cls'"),

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import pickle
 
 import numpy as np
 import pytest
 
+from rlhf_ray.episodes.environment_copy import copy_environment
 from rlhf_ray.episodes.episode import EpisodeLimits
 from rlhf_ray.episodes.summary import episode_sample
 from rlhf_ray.errors import JobError
@@ -70,6 +72,16 @@ def from_verl(solution_str, ground_truth, extra_info, **_):
     assert extra_info["messages"][3]["content"] == "at 4"
     return extra_info["num_turns"] + 100 * ("at 4" in solution_str)
 """
+INFO = """
+class Gem:
+    def reset(self, seed=None):
+        return "Begin.", {"prefix": "Rules. ", "suffix": "Board"}
+    def step(self, text):
+        return "42", 0.0, False, False, {"prefix": "Rules. ", "suffix": "Board", "use_tool": True}
+
+class Gymnasium(Gem):
+    observation_space = None
+"""
 OPENRLHF = """
 import numpy
 class Instance:
@@ -107,6 +119,7 @@ def test_gymnasiums_convention_and_its_faults(model, code, tmp_path):
     causes = ["OSError: no board", "time.sleep(600)", "ended its process", "finite number"]
     for one, cause in zip(failed, causes, strict=True):
         assert cause in one.summary.failure and one.summary.reward is None
+    assert [one.summary.at_fault for one in failed] == [False, True, True, True]
     logged = (tmp_path / "log").read_text().splitlines()
     closed = sorted(line.split()[1] for line in logged if line.startswith("close"))
     assert closed == ["None"] * 3 + ["hang", "nan", "reset"] and len(logged) == len(rows) + len(closed)
@@ -154,6 +167,19 @@ def test_trls_convention_and_what_rewards_see_of_it(model, code):
         assert [scorer.score([sample], 1).values[0] for scorer in scorers.values()] == [41, 4]
 
 
+def test_a_reward_cannot_take_a_default_for_an_attribute_that_was_not_copied():
+    class Log:
+        lines = ()
+
+    log = Log()
+    log.lines = ["x" * 2**21]
+    log.count = 1
+    copy = pickle.loads(copy_environment(log))
+    assert copy.count == 1
+    with pytest.raises(RuntimeError, match="no copy of the environment's `lines`"):
+        len(copy.lines)
+
+
 def test_openrlhfs_convention_adds_raw_text(model, code):
     (one,) = play(setup_of(model, {"environment": f"{code(OPENRLHF)}:AgentExecutor"}), ["4", "5"])
     assert (one.text, one.summary.reward) == ("go!4<|im_end|><|im_start|>again5<|im_end|>", 1)
@@ -161,25 +187,47 @@ def test_openrlhfs_convention_adds_raw_text(model, code):
 
 
 @pytest.mark.slow
-def test_gems_game_is_the_one_that_gem_plays_with_that_seed(model):
+@pytest.mark.parametrize(
+    "game, moves",
+    [
+        ("GuessTheNumber-v0-easy", ["5", "8", "2", "9", "1"]),
+        ("Sudoku-v0-easy", ["1 1 1", "2 3 4", "4 4 2", "3 1 3"]),
+        ("Minesweeper-v0-easy", ["reveal 0 0", "flag 4 4", "reveal 3 1", "reveal 2 4"]),
+    ],
+)
+def test_the_model_sees_of_gems_games_what_gems_own_wrapper_shows(model, game, moves):
     import gem
+    from gem.wrappers.wrapper_factory import WRAPPER_FACTORY
 
-    kwargs, guesses = {"env_id": "game:GuessTheNumber-v0-easy"}, [f"\\boxed{{{n}}}" for n in (5, 8, 2, 9, 1)]
-    setup = setup_of(
-        model, {"environment": {"class": "gem:make", "kwargs": kwargs}}, [{"seed": 3}, {"seed": 4}]
-    )
-    for seed, one in zip((3, 4), play(setup, guesses, guesses), strict=True):
-        game = gem.make(**kwargs)
-        seen, total = [game.reset(seed)[0]], 0.0
-        for guess in guesses:
-            observation, reward, ended, cut, _ = game.step(guess)
+    turns = [f"\\boxed{{{move}}}" for move in moves]
+    environment = {"class": "gem:make", "kwargs": {"env_id": f"game:{game}"}}
+    setup = setup_of(model, {"environment": environment, "max_turns": len(turns)}, [{"seed": 3}, {"seed": 4}])
+    for seed, one in zip((3, 4), play(setup, turns, turns), strict=True):
+        wrapped = WRAPPER_FACTORY["concat"](gem.make(f"game:{game}"))
+        shown, info = wrapped.reset(seed)
+        seen = [shown]
+        total = 0.0
+        for turn in turns:
+            history = shown.removesuffix(info["suffix"])  # which the wrapper repeats
+            shown, reward, ended, cut, info = wrapped.step(turn)
             total += reward
             if ended or cut:
                 break
-            seen.append(observation)
-        assert [
-            message["content"] for message in one.summary.messages[::2]
-        ] == seen and one.summary.reward == total
+            seen.append(shown.removeprefix(history))
+        assert [message["content"] for message in one.summary.messages[::2]] == seen[: len(turns)]
+        assert len(seen) > 1 and one.summary.reward == total
+
+
+def test_gems_prefix_and_tool_results_and_an_info_that_is_private(model, code):
+    file = code(INFO)
+    (gems,) = play(setup_of(model, {"environment": f"{file}:Gem", "max_turns": 2}), ["a", "b"])
+    assert [(message["role"], message["content"]) for message in gems.summary.messages[1:4]] == [
+        ("user", "Rules. Begin.\nBoard"),
+        ("assistant", "a"),
+        ("tool", "42\nBoard"),
+    ]
+    (gymnasiums,) = play(setup_of(model, {"environment": f"{file}:Gymnasium", "max_turns": 2}), ["a", "b"])
+    assert gymnasiums.said("user") == ["42"] and "Board" not in gymnasiums.text
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Python tools, verl's, and MCP servers."""
+"""Python tools, and verl's."""
 
 import json
 import subprocess
@@ -8,10 +8,11 @@ import psutil
 import pytest
 import yaml
 
+from rlhf_ray.episodes.script import play_script
 from rlhf_ray.errors import JobError
 
-from ..machine import free_port, wait_for, wait_until_ended
-from .scripts import call, play, setup_of
+from ..machine import wait_for, wait_until_ended
+from .scripts import call, hosted, play, played, setup_of
 
 TOOLS = """
 def add(a: int, b: int) -> int:
@@ -48,19 +49,88 @@ def misbehave(how: str) -> str:
 
 ALL = [add, meet, misbehave]
 """
-SERVER = """
-import sys
-from mcp.server.mcpserver import MCPServer
-server = MCPServer("test")
+TYPED = """
+import dataclasses, enum
+from typing import Optional
+import pydantic
 
-@server.tool()
-def shout(text: str) -> str:
-    '''Makes it loud.'''
-    if text == "die":
-        os._exit(1)
-    return text.upper()
+class Size(enum.Enum):
+    SMALL = "s"
+    LARGE = "l"
 
-server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+@dataclasses.dataclass
+class Address:
+    title: str
+
+class Order(pydantic.BaseModel, strict=True):
+    size: Size
+    count: int = 1
+
+def send(orders: list[Order], to: "Optional[Address]", size: Size = Size.SMALL, note: int = 0) -> str:
+    '''Sends orders.
+
+    Args:
+        orders: What.
+        to: Where.
+        size: Of the box.
+        note: Anything.
+    '''
+    return repr([orders[0].size.name, orders[0].count, to and to.title, size.name, note])
+
+class Shop:
+    def reset(self, **row): pass
+    async def pick(self, size: Size):
+        return size.name
+"""
+STATEFUL = """
+import subprocess
+CART = []
+
+def add(item: str) -> str:
+    CART.append(item)
+    return " ".join(CART)
+
+class Basket:
+    items = []
+    def reset(self, **row): pass
+    def put(self, item: str) -> str:
+        self.items.append(item)
+        return " ".join(self.items)
+
+def chatter(lines: int) -> str:
+    for _ in range(lines):
+        print("x" * 1023)
+    return "said"
+
+def daemon(bare: bool) -> str:
+    command = "setsid sleep 600 >/dev/null 2>&1 </dev/null & echo $!"
+    return subprocess.check_output(command, shell=True, text=True, env={} if bare else None)
+"""
+# Starts a daemon as it is loaded, and another in a call that never returns.
+DAEMONS = """
+import subprocess
+
+def start_daemon():
+    subprocess.run(f"setsid sleep 600 >/dev/null 2>&1 </dev/null & echo $! >> {HERE}/pids", shell=True)
+
+def hang() -> str:
+    start_daemon()
+    (HERE / "hanging").write_text(str(os.getpid()))
+    time.sleep(600)
+
+start_daemon()
+"""
+CALLER = """
+import asyncio, sys
+from rlhf_ray.episodes.toolbox import Toolbox, packed_code
+from rlhf_ray.settings import Generation
+
+async def main():
+    generation = Generation(tools=[sys.argv[1]])
+    async with Toolbox(generation, packed_code(generation)).processes.lease() as process:
+        await process.call("", None, "call_tool", 0, {}, {}, 0)
+
+asyncio.run(main())
 """
 VERL = """
 class Counter:
@@ -116,6 +186,7 @@ def test_results_errors_and_faults(model, code, tmp_path):
 
     assert "outage" in outage.summary.failure and "user.py" in outage.summary.failure
     assert "ended its process" in died.summary.failure and "timed out after 8 s" in hung.summary.failure
+    assert [one.summary.at_fault for one in (outage, died, hung)] == [False, True, True]
     wait_until_ended([int(pid) for pid in (tmp_path / "pids").read_text().split()])
 
 
@@ -147,33 +218,63 @@ def test_verls_tool_config_with_a_rows_own_kwargs(model, code, tmp_path):
     assert (tmp_path / "released").read_text() == "7"
 
 
-@pytest.mark.slow
-def test_an_mcp_server_on_standard_streams_is_started_again_after_it_dies(model, code):
-    setup = setup_of(model, {"tools": [{"mcp": {"command": ["python", code(SERVER)]}}], "concurrency": 1})
-    good, wrong, died, later = play(
-        setup,
-        *([call("shout", **given), "."] for given in ({"text": "hi"}, {}, {"text": "die"}, {"text": "ho"})),
-    )
-    assert "Makes it loud." in good.text and good.said("tool") + later.said("tool") == ["HI", "HO"]
-    assert wrong.summary.tool_errors == 1 and not wrong.summary.failure and "outage" in died.summary.failure
+def test_a_tool_gets_the_types_of_its_parameters(model, code):
+    file = code(TYPED)
+    setup = setup_of(model, {"tools": [f"{file}:send"], "environment": f"{file}:Shop"})
+    right = call("send", orders=[{"size": "l"}], to={"title": "Home"}, size="l", note="7")
+    defaults = call("send", orders=[{"size": "s", "count": 2}], to=None)
+    wrong = call("send", orders=[{"size": "xl"}], to=None)
+    (one,) = play(setup, [right + defaults + wrong + call("pick", size="s"), "."])
+    assert one.said("tool") == [
+        "['LARGE', 1, 'Home', 'LARGE', '7']",
+        "['SMALL', 2, None, 'SMALL', 0]",
+        "Error: ValueError: orders.0.size: Input should be 's' or 'l'",
+        "SMALL",
+    ]
+    send, pick = (schema["function"] for schema in setup.resolved.interfaces["actor_gen"].schemas)
+    shown = send["parameters"]["properties"]
+    sizes = {"enum": ["s", "l"], "type": "string"}
+    assert shown["orders"]["items"]["properties"]["size"] == pick["parameters"]["properties"]["size"] == sizes
+    assert shown["to"]["anyOf"][0]["properties"] == {"title": {"type": "string"}}
+    assert shown["size"]["enum"] == ["s", "l"] and "Of the box." in str(send)
 
 
-@pytest.mark.slow
-def test_an_mcp_server_over_http_and_its_outage(model, code):
-    port = free_port()
-    generation = {"tools": [{"mcp": {"url": f"http://127.0.0.1:{port}/mcp"}}]}
-    with pytest.raises(JobError, match=f"{port}/mcp did not list its tools"):
-        setup_of(model, generation)
-    with subprocess.Popen([sys.executable, code(SERVER), str(port)]) as server:
+def test_an_episode_keeps_its_own_globals_and_leaves_no_daemon_and_few_logs(model, code, capfd):
+    file = code(STATEFUL)
+    tools = [f"{file}:{name}" for name in ("add", "chatter", "daemon")]
+    setup = setup_of(model, {"tools": tools, "environment": f"{file}:Basket", "concurrency": 1})
+
+    def script(first, second):
+        return [call("add", item=first) + call("put", item=first), call("add", item=second), "."]
+
+    async def work(host, spec, examples):
+        starting = [call("daemon", bare=False) + call("daemon", bare=True) + call("chatter", lines=5000), "."]
+        scripts = [script("apple", "pear"), script("milk", "tea"), starting]
+        states = [await play_script(host, spec, examples[0], turns, key) for key, turns in enumerate(scripts)]
+        found = [played(setup, state).said("tool") for state in states]
+        wait_until_ended([int(pid) for pid in found[2][:2]])  # with their episode, while the run goes on
+        return found
+
+    first, second, third = hosted(setup, work)
+    assert (first, second) == (["apple", "apple", "apple pear"], ["milk", "milk", "milk tea"])
+    printed = capfd.readouterr().err
+    assert third[2] == "said" and 2**20 < len(printed) < 2**20 + 10_000
+    assert printed.count("output is dropped") == 1
+
+
+def test_nothing_of_a_tool_outlives_a_runner_that_is_killed_with_its_children(code, tmp_path):
+    """Ray kills an actor's own children with it."""
+    hanging = tmp_path / "hanging"
+    with subprocess.Popen([sys.executable, "-c", CALLER, f"{code(DAEMONS)}:hang"]) as runner:
         try:
-            process = psutil.Process(server.pid)
-            wait_for(lambda: any(one.status == "LISTEN" for one in process.net_connections()), seconds=60)
-            setup = setup_of(model, generation)
-            assert play(setup, [call("shout", text="hi"), "."])[0].said("tool") == ["HI"]
-            assert "outage" in play(setup, [call("shout", text="die")])[0].summary.failure
+            tool = wait_for(lambda: hanging.exists() and hanging.read_text(), seconds=120)
+            for child in psutil.Process(runner.pid).children():
+                child.kill()
         finally:
-            server.kill()
-    assert "outage" in play(setup, [call("shout", text="hi")])[0].summary.failure
+            runner.kill()
+    daemons = (tmp_path / "pids").read_text().split()
+    assert len(daemons) == 2
+    wait_until_ended([int(pid) for pid in (tool, *daemons)])
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,18 @@
 
 import importlib
 import json
+import pickle
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
 import rlhf_ray as rr
+from rlhf_ray.driver.manifest import manifest_checksum
 from rlhf_ray.errors import RunError
+from rlhf_ray.worker.state_files import seal_file
 
 from .. import harness, plain, scores
 from ..data.families import TEMPLATES
@@ -116,6 +121,60 @@ def test_stale_episodes_are_the_same_under_two_plans_and_across_a_resume(pool, m
     with harness.start(experiment, pool) as run:
         run.restore(tmp_path / "saved")
         assert_same_episodes(harness.result(run, steps + list(run.steps(2))), wanted)
+
+
+class Marker:
+    """Loading its pickle makes a file."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def __reduce__(self):
+        return Path.touch, (self.file,)
+
+
+def put_pickles(checkpoint, copy):
+    """As version 0.1 stored them. Returns the copies that were there."""
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    entries = [entry["files"]["actor_gen"] for entry in manifest["ahead"]]
+    entries += (manifest["carried"] or {}).get("files", [])
+    stored = []
+    for entry in entries:
+        file = checkpoint / entry["name"]
+        table = pa.ipc.open_file(pa.py_buffer(file.read_bytes())).read_all()
+        name = "actor_gen.environment"
+        stored += table[name].to_pylist()
+        table = table.set_column(table.column_names.index(name), name, pa.array([copy] * len(table)))
+        with pa.ipc.new_file(str(file), table.schema) as writer:
+            writer.write_table(table)
+        entry.update(seal_file(file))
+    manifest["crc32"] = manifest_checksum(manifest)
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    return stored
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_checkpoint_neither_stores_nor_loads_a_pickle_of_an_environment(pool, models, tmp_path, partial):
+    generation = LIMITS | {
+        "environment": {"class": f"{GAMES}:Secret", "kwargs": {"folder": str(tmp_path)}},
+        "stop_token_ids": list(range(20, 60)),
+        "max_turn_tokens": None,
+        "partial_rollouts": partial,
+    }
+    rewards = [{"function": f"{GAMES}:secret_reward"}]
+    with harness.start(grpo(models.actor, generation, max_staleness=1, rewards=rewards), pool) as run:
+        list(run.steps(2))
+        run.save(tmp_path / "saved")
+        wanted = harness.result(run, list(run.steps(2)))
+        assert set(put_pickles(tmp_path / "saved", pickle.dumps(Marker(tmp_path / "loaded")))) == {b""}
+        run.restore(tmp_path / "saved")
+        assert_same_episodes(harness.result(run, list(run.steps(2))), wanted)
+
+        (tmp_path / "mood").write_text(" gladly")
+        run.restore(tmp_path / "saved")
+        changed = harness.result(run, list(run.steps(1))).samples
+    assert all("gladly" in sample["prompt"] and sample["reward"] is not None for sample in changed)
+    assert len(changed) == 12 and not (tmp_path / "loaded").exists()
 
 
 @pytest.mark.parametrize("generation", [ECHO, AGENT], ids=["environment", "agent"])

@@ -1,0 +1,101 @@
+"""The tools of one episode. It has its own process for Python tools, and its own session with each MCP server."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from typing import Any
+
+from ..data.tool_calls import ToolCall
+from .episode import Episode
+from .mcp_session import McpSession
+from .process_pool import UserProcess
+from .results import EpisodeInterface, ToolResult
+from .toolbox import Toolbox
+
+NumberedCalls = Mapping[int, ToolCall]  # by their places in a turn
+
+
+class EpisodeTools:
+    """It starts nothing until it is needed, and must be closed."""
+
+    def __init__(
+        self, toolbox: Toolbox, interface: EpisodeInterface, episode: Episode, timeout: float
+    ) -> None:
+        self._toolbox = toolbox
+        self._owners = interface.owners
+        self._episode = episode
+        self._timeout = timeout
+        self._sessions = [McpSession(server) for server in toolbox.servers]
+        self._process: UserProcess | None = None
+        self._stack = AsyncExitStack()
+
+    async def run_calls(self, calls: NumberedCalls, environment: UserProcess | None) -> dict[int, ToolResult]:
+        """Those of different owners run side by side. Raises EpisodeFailure for a timeout or a crash."""
+        by_owner: dict[str | int, dict[int, ToolCall]] = {}
+        for number, call in calls.items():
+            by_owner.setdefault(self._owners[call.name], {})[number] = call
+        running = []
+        for owner, own in by_owner.items():
+            if isinstance(owner, int):
+                running.append(self._call_server(self._sessions[owner], own))
+            elif owner == "process":
+                running.append(self._call_functions(own))
+            else:
+                assert environment is not None
+                running.append(self._call_in_process(environment, own, "The environment's"))
+        results: dict[int, ToolResult] = {}
+        for found in await _gather_all(running):
+            results |= found
+        return results
+
+    async def aclose(self) -> None:
+        await _gather_all([self._stack.aclose(), *(session.aclose() for session in self._sessions)])
+
+    async def _call_server(self, session: McpSession, calls: NumberedCalls) -> dict[int, ToolResult]:
+        async def call_tool(call: ToolCall) -> ToolResult:
+            async with self._toolbox.call_slots:
+                return await session.call_tool(call.name, call.arguments, self._timeout)
+
+        results = await _gather_all(map(call_tool, calls.values()))
+        return dict(zip(calls, results, strict=True))
+
+    async def _call_functions(self, calls: NumberedCalls) -> dict[int, ToolResult]:
+        async with self._toolbox.call_slots:
+            if self._process is None:
+                self._process = await self._stack.enter_async_context(self._toolbox.processes.lease())
+            return await self._call_in_process(self._process, calls, "The tool")
+
+    async def _call_in_process(
+        self, process: UserProcess, calls: NumberedCalls, title: str
+    ) -> dict[int, ToolResult]:
+        """They share its state. So, as in TRL, sync ones run in their order, and then all async ones together."""
+        results: dict[int, ToolResult] = {}
+        awaited: dict[int, str] = {}
+        for number, call in calls.items():
+            what = f"{title} {call.name}"
+            if self._owners[call.name] == "environment":
+                result = await process.call(what, self._timeout, "call_method", call.name, call.arguments)
+            else:
+                tool = list(self._owners).index(call.name)
+                seed = hash((self._episode.key, len(self._episode.summary.texts), number))
+                row = self._episode.example.source
+                result = await process.call(what, self._timeout, "call_tool", tool, call.arguments, row, seed)
+            if result is None:
+                awaited[number] = call.name
+            else:
+                results[number] = result
+        if awaited:
+            what = f"{title} {' or '.join(dict.fromkeys(awaited.values()))}"
+            seconds = self._timeout * len(awaited)  # an async function that blocks makes the others wait
+            finished = await process.call(what, seconds, "finish_calls")
+            results.update(zip(awaited, finished, strict=True))
+        return results
+
+
+async def _gather_all(running: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Raises the first one's error only when all have ended."""
+    results = await asyncio.gather(*running, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
