@@ -72,17 +72,6 @@ def test_a_response_keeps_the_space_after_its_prompt():
     assert ResponseDecoder(tokenizer).continuations(blue) == [" blue"] * 3
 
 
-def test_special_tags_are_skipped_with_one_warning_or_kept(tmp_path, said):
-    path, tokenizer = tiny.save_model(tmp_path), tiny.tokenizer()
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>", "</think>"]})
-    tokenizer.save_pretrained(path)
-    rows, response = [{"prompt": "Q"}], [np.array(tokenizer.encode(f"<think>a</think>b{tiny.EOS}"))]
-    for skip, wanted in ((False, "<think>a</think>b"), (True, "ab")):
-        decoder = checked(path, rows, skip_special_tokens=skip).decoders["actor_gen"]
-        assert decoder.texts(examples(rows, "prompts", tokenizer), response) == [wanted]
-        assert " ".join(said).count("generation.skip_special_tokens") == skip
-
-
 @pytest.mark.parametrize("prompt", ["Q:", [user("Q")], [user("Q"), assistant("So")]])
 def test_a_reward_model_of_ours_reads_the_tokens_that_it_was_trained_on(prompt):
     tokenizer = tiny.tokenizer(bos=True)

@@ -20,6 +20,9 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="RLHF_RAY_API_KEY", help="A key that clients must send.")
     ] = None,
+    no_api_key: Annotated[
+        bool, Option("--no-api-key", help="Listen beyond this machine although no key is set.")
+    ] = False,
     name: Annotated[str | None, Option(help="The model's name in the API. Default: MODEL_OR_RUN.")] = None,
     label: Annotated[str | None, Option(help="The class by which a reward model scores.")] = None,
     device: Annotated[
@@ -53,6 +56,7 @@ def serve(
         host=host,
         port=port,
         key_digest=hashlib.sha256(api_key.strip().encode()).digest() if api_key else None,
+        no_api_key=no_api_key,
         name=name,
         label=label,
         device=device.value,

@@ -14,8 +14,10 @@ from operator import ne
 from typing import Any, NamedTuple
 
 from .example import BrokenRow, Messages
+from .messages import REASONING_KEYS
 from .spellings import spellings
 from .survival import MarkedConversation, RowPart
+from .template_gaps import completed_messages
 
 CharSpan = tuple[int, int]  # characters, from the first to one past the last
 
@@ -119,8 +121,11 @@ class ChatTemplate:
         return min(found, key=lambda each: len(each[1]))
 
     def render(self, messages: Messages, **how: Any) -> str:
+        kwargs = {**self._kwargs, **how}
+        template = kwargs.get("chat_template") or self._tokenizer.chat_template
+        messages = completed_messages(str(template), messages, kwargs.get("tools"))
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, **{**self._kwargs, **how})
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
         except Exception as error:  # a template is a program, and may raise anything
             raise BrokenRow(f"the chat template refuses the row: {error}") from error
 
@@ -132,21 +137,40 @@ class ChatTemplate:
         try:
             other = self._with(messages, index, {"role": "assistant", "content": STAND_IN})
         except BrokenRow:  # the template insists on a tool call before a tool's answer
-            before = self.render(messages[:index], add_generation_prompt=True)
-            through = self.render(messages[: index + 1]).rstrip()
-            if not (through.startswith(before) and text.startswith(through)):
+            span = self._locate_by_prefix(text, messages, index)
+            if span is None:
                 raise
-            return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
+            return span
         if STAND_IN not in other:
             raise BrokenRow(f"the chat template leaves out the text of message {index + 1}")
         start = common_length(text, other)
         return start, len(text) - common_length(text[start:][::-1], other[start:][::-1])
+
+    def _locate_by_prefix(self, text: str, messages: Messages, index: int) -> CharSpan | None:
+        """The part of the text that one message adds to those before it."""
+        answers = [
+            number
+            for number, message in enumerate(messages)
+            if message["role"] == "assistant" and not message.get("tool_calls")
+        ]
+        # gpt-oss's template drops the reasoning of a call once an answer follows it.
+        for kept_from in (0, max(answers, default=0)):
+            shown = [*map(_without_reasoning, messages[:kept_from]), *messages[kept_from:]]
+            before = self.render(shown[:index], add_generation_prompt=True)
+            through = self.render(shown[: index + 1]).rstrip()
+            if through.startswith(before) and text.startswith(through):
+                return len(before), len(through) - 1  # ends inside the end token, so that no other is taken
+        return None
 
     def _end_of_calls(self, text: str, messages: Messages, index: int, span: CharSpan) -> int:
         """Gemma 4's template puts the results of calls inside the assistant's turn."""
         start, end = span
         through = self.render(messages[: index + 1])
         return len(through) - 1 if start < len(through) < end and text.startswith(through) else end
+
+
+def _without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
 @lru_cache(maxsize=8)

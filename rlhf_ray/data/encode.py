@@ -15,8 +15,9 @@ import numpy as np
 from .chat import CharSpan, ChatTemplate, common_length
 from .example import BrokenRow, DataOptions, MaskedTokens
 from .formats import RawExample
+from .shielding import encode_shielded, is_shielded
 from .survival import RowPart
-from .turns import TurnEnd, control_tokens, turn_end
+from .turns import TurnEnd, control_tokens, message_end, turn_end
 
 MAX_TEXT_CHARACTERS = 2_000_000  # tokenizing takes about 150 bytes of memory a character
 
@@ -43,6 +44,7 @@ class ExampleEncoder:
         self._tokenizer, self._pairs, self._template_kwargs = tokenizer, pairs, template_kwargs or {}
         self._opening, _ = added_tokens(tokenizer)
         self._control = control_tokens(tokenizer)
+        self._message_end = message_end(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
     @cached_property
@@ -70,10 +72,14 @@ class ExampleEncoder:
 
     def end_tokens(self, tokens: MaskedTokens) -> set[int]:
         """The tokens with which the turns of a conversation end, or will end once they are sampled."""
+        usual = set() if self.turn_end.token is None else {self.turn_end.token}
         if not tokens.mask.any():
-            return {self.turn_end.token} if self.turn_end.token is not None else set()
+            return usual
         is_last = tokens.mask & ~np.append(tokens.mask[1:], False)
-        return set(tokens.ids[is_last].tolist()) & self._control
+        ends = set(tokens.ids[is_last].tolist()) & self._control
+        if self._message_end in ends:  # it stands for the usual end in the turns before the last
+            return (ends - {self._message_end}) | usual
+        return ends
 
     def encode(self, batch: Sequence[MarkedText]) -> list[MaskedTokens]:
         """Tokenize each text whole: in parts, the tokens at the seams would differ from those in use."""
@@ -100,6 +106,9 @@ class ExampleEncoder:
         return MaskedTokens(tokens.ids[keep], tokens.mask[keep])
 
     def _tokens(self, marked: MarkedText, ids: list[int], offsets: list[CharSpan] | None) -> MaskedTokens:
+        if is_shielded(marked.text):
+            ids = encode_shielded(self._tokenizer, marked.text)
+            offsets = None
         trained, closed = [], False
         for start, end in marked.spans:
             if marked.chat and marked.text.startswith(self.turn_end.closing, end):
@@ -126,8 +135,10 @@ class ExampleEncoder:
         self, text: str, ids: list[int], offsets: list[CharSpan] | None, span: CharSpan
     ) -> tuple[int, int, bool]:
         """The tokens that overlap a span, and whether the span ends inside the last of them."""
-        if offsets is None:  # a tokenizer written in Python: see how far the tokens of each prefix agree
-            heads = [self._tokenizer.encode(text[:at], add_special_tokens=False) for at in span]
+        if (
+            offsets is None
+        ):  # as with a tokenizer written in Python: see how far the tokens of each prefix agree
+            heads = [encode_shielded(self._tokenizer, text[:at]) for at in span]
             first, stop = (common_length(head, ids) for head in heads)
             cut = stop < len(heads[1])
             return first, stop + cut, cut

@@ -37,6 +37,15 @@ def message_text(message: dict[str, Any]) -> str:
     return "\n".join(filter(None, [message.get("content"), *calls]))
 
 
+def with_one_system_message(messages: Messages) -> Messages:
+    """All its system messages joined, at its start."""
+    system = [message for message in messages if message["role"] == "system"]
+    if not system:
+        return messages
+    joined = system[0] | {"content": "\n\n".join(message["content"] for message in system)}
+    return [joined, *(message for message in messages if message["role"] != "system")]
+
+
 def from_json(value: Any) -> Any:
     """Nested values of uneven shape are often stored as JSON text. Anything else stays as it is."""
     try:

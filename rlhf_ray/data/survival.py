@@ -35,9 +35,7 @@ class MarkedConversation:
         self._parts: dict[str, RowPart] = {}
         self._argument_marks: list[str] = []
         self.messages = [self._message(each, index, last_reply) for index, each in enumerate(messages)]
-        told = "".join(
-            each["content"] for each in messages if each["role"] in ("system", "developer", "user")
-        )
+        told = instructions_of(messages)
         self.tools = [self._tool(tool, told) for tool in tools] if isinstance(tools, list) else tools
 
     def lost(self, text: str) -> list[RowPart]:
@@ -92,6 +90,15 @@ class MarkedConversation:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
             return tool
-        if re.search(rf"""["'`]{re.escape(name)}["'`]|\b{re.escape(name)}\(""", told):
+        if describes_tool(told, name):
             return tool
         return with_function(tool, function | {"name": name + self._mark(RowPart("the row's tools"))})
+
+
+def instructions_of(messages: Messages) -> str:
+    """All that a conversation tells the model."""
+    return "".join(each["content"] for each in messages if each["role"] in ("system", "developer", "user"))
+
+
+def describes_tool(instructions: str, name: str) -> bool:
+    return re.search(rf"""["'`]{re.escape(name)}["'`]|\b{re.escape(name)}\(""", instructions) is not None

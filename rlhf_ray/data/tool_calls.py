@@ -1,25 +1,20 @@
-"""Reads tool calls as each family of models writes them. What is not exactly a call is malformed, never repaired."""
+"""Reads tool calls as each family of models writes them. What is not exactly a call is malformed, never repaired.
 
-import ast
-import json
+A call is read from its start by its own grammar, so a closing tag inside one of its strings does not end it.
+"""
+
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from .call_values import STRICT_JSON, TextCursor, literal_or_text, typed_value
+
 Schemas = Sequence[Mapping[str, Any]]  # of tools, as OpenAI's chat API has them
 
-_TAGGED = re.compile(r"<tool_call>(.*?)(</tool_call>|\Z)", re.S)
-_XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.S)
-_XML_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.S)
-_GLM_FUNCTION = re.compile(r"\s*([\w.-]+)(.*)", re.S)
-_GLM_PARAMETER = re.compile(r"\s*<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.S)
-_LLAMA_TAG, _LLAMA_START = (
-    "<|python_tag|>",
-    re.compile(r'\{\s*"(name|type)"\s*:.*"(parameters|arguments)"', re.S),
-)
-_MISTRAL_CALL = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w*))?\[ARGS\](.*)", re.S)
+_NAME = r"[\w.-]{1,128}"
+_NO_FUNCTION = "it names no function"
 
 
 class ToolCall(NamedTuple):
@@ -28,126 +23,233 @@ class ToolCall(NamedTuple):
     id: str = ""  # where the model writes one
     problem: str = ""  # why it cannot be run
 
-
-class ParsedText(NamedTuple):
-    content: str  # all but the calls that are well formed
-    calls: list[ToolCall]
-
-
-CallParser = Callable[[str, Schemas], ParsedText]
+    def to_entry(self) -> dict[str, Any]:
+        """As a message lists it under `tool_calls`."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls start with a match of `opening`. `read_body` reads on from there, and `closing` must follow."""
+
+    opening: re.Pattern[str]
+    read_body: Callable[[TextCursor, Schemas], list[ToolCall]]
+    closing: str = ""
+    turn_end: str = ""  # the token that ends a turn with calls, if that is not the usual one
+    turn_end_opens_result: bool = False  # whether that token is really the start of the tool's message
+
+    def read_calls(self, text: str, opened: re.Match[str], tools: Schemas) -> tuple[list[ToolCall], int]:
+        """The calls, or one with a problem, and where their text ends."""
+        cursor = TextCursor(text, opened.end())
+        try:
+            calls = self.read_body(cursor, tools)
+            if self.closing:
+                cursor.expect(re.escape(self.closing), f"it is not closed with {self.closing}")
+            if not calls:
+                raise ValueError(_NO_FUNCTION)
+            return calls, cursor.at
+        except (ValueError, RecursionError) as error:
+            malformed = ToolCall("", {}, problem=f"The tool call is malformed: {error}.")
+        closed = text.find(self.closing, opened.end()) if self.closing else -1
+        return [malformed], len(text) if closed < 0 else closed + len(self.closing)
 
 
-_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
-
-
-def _read(calls: Callable[[], list[ToolCall]]) -> list[ToolCall]:
-    try:
-        return calls()
-    except (ValueError, RecursionError) as error:
-        return [ToolCall("", {}, problem=f"The tool call is malformed: {error}.")]
+def _call(name: str, arguments: Any, id: Any = None) -> ToolCall:
+    if isinstance(arguments, str):
+        arguments = STRICT_JSON.decode(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError("its arguments must be a JSON object")
+    return ToolCall(name, arguments, str(id or ""))
 
 
 def _from_object(call: Any) -> ToolCall:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         raise ValueError('it must be a JSON object with a "name"')
-    arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, dict):
-        raise ValueError("its arguments must be a JSON object")
-    return ToolCall(call["name"], arguments, str(call.get("id") or ""))
+    given = [call[key] for key in ("arguments", "parameters", "args") if key in call]
+    return _call(call["name"], given[0] if given else {}, call.get("id"))
 
 
-def _between_tags(read: Callable[[str, Schemas], ToolCall], text: str, tools: Schemas) -> ParsedText:
+def _json_object(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    return [_from_object(cursor.read_json())]
+
+
+def _json_list(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    listed = cursor.read_json()
+    return [_from_object(call) for call in (listed if isinstance(listed, list) else [listed])]
+
+
+def _llama3(cursor: TextCursor, tools: Schemas) -> list[ToolCall]:
     calls: list[ToolCall] = []
-
-    def body(match: re.Match) -> list[ToolCall]:
-        if not match[2]:
-            raise ValueError("it is not closed with </tool_call>")
-        return [read(match[1], tools)]
-
-    def take(match: re.Match) -> str:
-        calls.extend(_read(partial(body, match)))
-        return match[0] if calls[-1].problem else ""
-
-    return ParsedText(_TAGGED.sub(take, text), calls)
+    while not cursor.take(r"\Z"):
+        calls += _json_object(cursor, tools)
+        cursor.take(";")
+    return calls
 
 
-def _hermes(body: str, _: Schemas) -> ToolCall:
-    return _from_object(_JSON.decode(body))
+def _mistral(cursor: TextCursor, tools: Schemas) -> list[ToolCall]:
+    """A JSON list or, in later models, a name before the arguments of one call."""
+    if named := cursor.take(rf"({_NAME})(?:\[CALL_ID\](\w*))?\[ARGS\]"):
+        return [_call(named[1], cursor.read_json(), named[2])]
+    return _json_list(cursor, tools)
 
 
-def _xml(function: re.Pattern, parameter: re.Pattern, body: str, tools: Schemas) -> ToolCall:
-    """Values are bare text, so the schema says which of them are strings."""
-    if not (call := function.fullmatch(body)):
-        raise ValueError("it names no function")
-    name, rest, arguments, at = call[1].strip(), call[2].rstrip(), {}, 0
-    schema: Any = next((tool["function"] for tool in tools if tool["function"]["name"] == name), {})
-    kinds = (schema.get("parameters") or {}).get("properties") or {}
-    while at < len(rest):
-        if not (pair := parameter.match(rest, at)):
-            raise ValueError("a parameter is not written between its tags")
-        key, at = pair[1].strip(), pair.end()
-        arguments[key] = pair[2] if _may_be_text(kinds.get(key)) else _literal(pair[2])
-    return ToolCall(name, arguments)
+def _phi4_mini(cursor: TextCursor, tools: Schemas) -> list[ToolCall]:
+    calls = _json_list(cursor, tools)
+    cursor.take(re.escape("<|/tool_call|>"))
+    return calls
 
 
-def _may_be_text(schema: Any) -> bool:
-    if not isinstance(schema, dict):
-        return True
-    return "string" in schema.get("type", "") or any(map(_may_be_text, schema.get("anyOf", ())))
+def _gpt_oss(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    """The recipient comes before the channel or after it."""
+    recipient = cursor.expect(r"(?:functions\.)?([^\s<]+)", _NO_FUNCTION)
+    cursor.expect(r"(?:[^<]|<\|(?:channel|constrain)\|>){0,64}<\|message\|>", "it has no message")
+    call = _call(recipient[1], cursor.read_json())
+    cursor.expect(r"<\|call\|>|<\|end\|>|\Z", "text follows its arguments")
+    return [call]
 
 
-def _literal(text: str) -> Any:
-    """JSON, or Python's spelling of it, which some templates print."""
-    with suppress(ValueError):
-        return _JSON.decode(text)
-    with suppress(ValueError, TypeError, SyntaxError, MemoryError):
-        return _JSON.decode(json.dumps(ast.literal_eval(text.strip())))
-    return text
+_BAR = "\uff5c"  # DeepSeek's tags have a full-width one
+DEEPSEEK_CALLS = f"<{_BAR}tool▁calls▁begin{_BAR}>"
+DEEPSEEK_CALL = f"<{_BAR}tool▁call▁begin{_BAR}>"
+DEEPSEEK_SEPARATOR = f"<{_BAR}tool▁sep{_BAR}>"
+DEEPSEEK_CALL_END = f"<{_BAR}tool▁call▁end{_BAR}>"
+DEEPSEEK_CALLS_END = f"<{_BAR}tool▁calls▁end{_BAR}>"
 
 
-def _json_values(text: str) -> Iterator[Any]:
-    while text := text.lstrip("; \n"):
-        value, end = _JSON.raw_decode(text)
-        yield value
-        text = text[end:]
+def _deepseek(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    """V3 and R1 put the arguments in a code block, and V3.1 does not."""
+    calls = []
+    while cursor.take(DEEPSEEK_CALL):
+        fenced = cursor.take(rf"function{DEEPSEEK_SEPARATOR}({_NAME})\s*```json")
+        named = fenced or cursor.expect(f"({_NAME}){DEEPSEEK_SEPARATOR}", _NO_FUNCTION)
+        calls.append(_call(named[1], cursor.read_json()))
+        cursor.expect(rf"(?:```\s*)?{DEEPSEEK_CALL_END}", f"it is not closed with {DEEPSEEK_CALL_END}")
+    cursor.take(DEEPSEEK_CALLS_END)  # R1's template leaves it out after a single call
+    return calls
 
 
-def _llama3(text: str, _: Schemas) -> ParsedText:
-    content, tag, body = text.partition(_LLAMA_TAG)
-    if not tag:
-        if not _LLAMA_START.match(text.lstrip()):
-            return ParsedText(text, [])
-        content, body = "", text
-    calls = _read(lambda: [_from_object(value) for value in list(_json_values(body)) or [None]])
-    return ParsedText(text if calls[0].problem else content, calls)
+def _gemma4(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    named = cursor.expect(rf"call:({_NAME})(?=\{{)", _NO_FUNCTION)
+    return [_call(named[1], cursor.read_literal())]
 
 
-def _mistral(text: str, _: Schemas) -> ParsedText:
-    """A JSON list after one marker or, in later models, a marker and a name before each call's arguments."""
+def _pythonic(cursor: TextCursor, _: Schemas) -> list[ToolCall]:
+    """Calls with keywords, each on a line or all in a list."""
+    calls = []
+    in_list = cursor.take(r"\[")
+    while named := cursor.take(rf"({_NAME})\("):
+        arguments = {}
+        for _item in cursor.items_until(")"):
+            keyword = cursor.expect(rf"({_NAME})\s*=", "an argument has no name")
+            arguments[keyword[1]] = cursor.read_literal()
+        calls.append(ToolCall(named[1], arguments))
+        cursor.take(",")
+    if in_list:
+        cursor.expect(r"\]", "its list is not closed")
+    return calls
 
-    def read(body: str) -> list[ToolCall]:
-        if call := _MISTRAL_CALL.fullmatch(body):
-            return [_from_object({"name": call[1], "id": call[2], "arguments": call[3]})]
-        listed = _JSON.decode(body)
-        return [_from_object(each) for each in (listed if isinstance(listed, list) and listed else [listed])]
 
-    content, *bodies = text.split("[TOOL_CALLS]")
-    calls: list[ToolCall] = []
-    for body in bodies:
-        calls += _read(partial(read, body))
-        content += body if calls[-1].problem else ""
-    return ParsedText(content, calls)
+class _XmlTags(NamedTuple):
+    """Patterns of a call whose values are bare text."""
+
+    function: str  # with the name as its group
+    parameter: str  # with the groups `key` and, if the format says which values are strings, `string`
+    parameter_end: str
+    function_end: str
 
 
-PARSERS: dict[str, CallParser] = {
-    "hermes": partial(_between_tags, _hermes),
-    "qwen3_coder": partial(_between_tags, partial(_xml, _XML_FUNCTION, _XML_PARAMETER)),
-    "glm": partial(_between_tags, partial(_xml, _GLM_FUNCTION, _GLM_PARAMETER)),
-    "llama3": _llama3,
-    "mistral": _mistral,
+def _xml(tags: _XmlTags, cursor: TextCursor, tools: Schemas) -> list[ToolCall]:
+    # A value ends only at a closing tag after which the call can go on.
+    value_end = re.compile(rf"{tags.parameter_end}(?=\s*(?:{tags.parameter}|{tags.function_end}))")
+    calls = []
+    while named := cursor.take(tags.function):
+        name = named[1].strip()
+        root = _parameters_of(name, tools)
+        properties = root.get("properties")
+        arguments = {}
+        while not cursor.take(tags.function_end):
+            parameter = cursor.take(tags.parameter)
+            end = value_end.search(cursor.text, cursor.at)
+            if parameter is None or end is None:
+                raise ValueError("a parameter is not written between its tags, or the call is not closed")
+            key = parameter["key"].strip()
+            text = cursor.text[cursor.at : end.start()]
+            cursor.at = end.end()
+            if is_string := parameter.groupdict().get("string"):
+                arguments[key] = text if is_string == "true" else literal_or_text(text)
+            else:
+                schema = properties.get(key) if isinstance(properties, dict) else None
+                arguments[key] = typed_value(text, schema, root)
+        calls.append(ToolCall(name, arguments))
+    return calls
+
+
+def _parameters_of(name: str, tools: Schemas) -> Mapping[str, Any]:
+    for tool in tools:
+        if tool["function"]["name"] == name:
+            return tool["function"].get("parameters") or {}
+    return {}
+
+
+_QWEN3_CODER = _XmlTags(
+    r"<function=([^>\n]+)>", r"<parameter=(?P<key>[^>\n]+)>\n?", r"\n?</parameter>", "</function>"
+)
+_GLM = _XmlTags(
+    f"({_NAME})", r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>", "</arg_value>", "(?=</tool_call>)"
+)
+_MUSE = _XmlTags(
+    function='<atem:invoke name="([^"]+)">',
+    parameter='<atem:parameter name="(?P<key>[^"]+)">',
+    parameter_end="</atem:parameter>",
+    function_end="</atem:invoke>",
+)
+_DSML = f"{_BAR}DSML{_BAR} ?"
+_DSML_CALLS = rf"{_DSML}(?:function_|tool_)?calls>"
+_DSML_TAGS = _XmlTags(
+    function=f'<{_DSML}invoke name="([^"]+)">',
+    parameter=f'<{_DSML}parameter name="(?P<key>[^"]+)" string="(?P<string>true|false)">',
+    parameter_end=f"</{_DSML}parameter>",
+    function_end=f"</{_DSML}invoke>",
+)
+
+
+def _dsml(cursor: TextCursor, tools: Schemas) -> list[ToolCall]:
+    calls = _xml(_DSML_TAGS, cursor, tools)
+    cursor.expect(f"</{_DSML_CALLS}", "its list of calls is not closed")
+    return calls
+
+
+def _tagged(opening: str, read_body: Callable, closing: str = "", **more: Any) -> CallFormat:
+    return CallFormat(re.compile(re.escape(opening)), read_body, closing, **more)
+
+
+_LLAMA3_START = (
+    r'<\|python_tag\|>|(?:\A|(?<=</think>))\s*(?=\{\s*"(?:name|type)"\s*:(?s:.*)"(?:parameters|arguments)")'
+)
+_GPT_OSS_START = r"(?:<\|start\|>assistant|<\|channel\|>\w+|\A)(?:<\|channel\|>\w+)? ?to="
+
+CALL_FORMATS = {
+    "hermes": _tagged("<tool_call>", _json_object, "</tool_call>"),
+    "qwen3_coder": _tagged("<tool_call>", partial(_xml, _QWEN3_CODER), "</tool_call>"),
+    "glm": _tagged(
+        "<tool_call>",
+        partial(_xml, _GLM),
+        "</tool_call>",
+        turn_end="<|observation|>",
+        turn_end_opens_result=True,
+    ),
+    "llama3": CallFormat(re.compile(_LLAMA3_START), _llama3, turn_end="<|eom_id|>"),
+    "mistral": _tagged("[TOOL_CALLS]", _mistral),
+    "gpt_oss": CallFormat(re.compile(_GPT_OSS_START), _gpt_oss, turn_end="<|call|>"),
+    "deepseek": _tagged(DEEPSEEK_CALLS, _deepseek),
+    "deepseek_dsml": CallFormat(re.compile(f"<{_DSML_CALLS}"), _dsml),
+    "gemma4": _tagged(
+        "<|tool_call>", _gemma4, "<tool_call|>", turn_end="<|tool_response>", turn_end_opens_result=True
+    ),
+    "olmo3": _tagged("<function_calls>", _pythonic, "</function_calls>"),
+    "phi4_mini": CallFormat(re.compile(r"<\|tool_call\|>|\bfunctools(?=\[\s*\{)"), _phi4_mini),
+    "lfm2": _tagged("<|tool_call_start|>", _pythonic, "<|tool_call_end|>"),
+    "muse": _tagged("<atem:function_calls>", partial(_xml, _MUSE), "</atem:function_calls>"),
+    "inkling": CallFormat(re.compile(r"[\w.-]{0,128}<\|content_invoke_tool_json\|>"), _json_object),
 }

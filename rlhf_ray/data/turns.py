@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from .chat import STAND_IN, ChatTemplate, common_length
 from .example import BrokenRow
+from .reasoning import reasoning_syntax
 
 
 class TurnEnd(NamedTuple):
@@ -20,6 +21,12 @@ def control_tokens(tokenizer: Any) -> set[int]:
     return added | set(tokenizer.all_special_ids)
 
 
+def message_end(tokenizer: Any) -> int | None:
+    """In a model with channels, such as gpt-oss: the token that ends one message of a turn, and so is no stop token."""
+    syntax = reasoning_syntax(tokenizer)
+    return tokenizer.get_added_vocab().get(syntax.closing) if syntax and syntax.has_channels else None
+
+
 def turn_end(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> TurnEnd:
     question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}
     try:
@@ -30,7 +37,7 @@ def turn_end(tokenizer: Any, template_kwargs: Mapping[str, Any]) -> TurnEnd:
         )
     except BrokenRow:  # there is no template, or it asks for more than such a conversation has
         return TurnEnd()
-    control = control_tokens(tokenizer)
+    control = control_tokens(tokenizer) - {message_end(tokenizer)}
     for token in tokenizer.encode(last, add_special_tokens=False):
         if token in control:
             return TurnEnd(last.partition(tokenizer.convert_ids_to_tokens(token))[0].rstrip(), token)

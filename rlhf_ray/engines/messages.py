@@ -48,9 +48,14 @@ class SamplingParams:
     stop_strings: StopStrings | None = None
     records_routes: bool = False  # responses say which experts each token's position took
 
-    def stops(self, tokens: Sequence[int], end: int, earlier: int = 0) -> bool:
-        """Whether a response ends with `tokens[:end]`. An episode has drawn that many tokens in `earlier` turns."""
-        if tokens[end - 1] in self.stop_ids:
+    def stops(
+        self, tokens: Sequence[int], end: int, earlier: int = 0, own: StopStrings | None = None
+    ) -> bool:
+        """Whether a response ends with `tokens[:end]`.
+
+        An episode has drawn that many tokens in `earlier` turns. `own` are the stop strings of this one request.
+        """
+        if tokens[end - 1] in self.stop_ids or (own is not None and own.end_at(tokens, end)):
             return True
         return (
             self.stop_strings is not None
@@ -70,11 +75,13 @@ class EpisodeState:
     tokens: np.ndarray  # int32 [length]: prompt, turns and observations, with the turn that is under way
     trained: np.ndarray  # bool [length], True where a token was sampled
     starts: np.ndarray  # int32: as in TokenBatch
-    standing: np.ndarray  # bool [all tokens ever drawn for it]; those after a stop string are not in `tokens`
+    standing: np.ndarray  # bool [all tokens ever drawn for it]; False where a replay has given one up
     room: int  # the most tokens that its turn may still draw; 0 once it has ended
     truncated: bool = False
     summary: str = ""  # once it has ended: its EpisodeSummary as JSON
     environment: bytes = b""  # a pickled copy, for rewards that ask for one
+    stop_strings: StopStrings | None = None  # of its turn, beside the job's
+    begun: int = 0  # the last of its tokens, which its turn has drawn already
 
     @property
     def context(self) -> np.ndarray:

@@ -5,11 +5,15 @@ then. Any other opens a fresh context in the same sample.
 """
 
 import asyncio
+import hashlib
+import time
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ..data.dialogue import MAX_TOKEN_CHARACTERS
 from ..data.example import BrokenRow, Messages
+from ..data.messages import message_text
 from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
 from ..openai_api.chat import FinishedTurn, TokenUsage, chat_answer
 from ..openai_api.protocol import ChatCompletionRequest, refusal_of
@@ -22,9 +26,9 @@ RETRYING = ContextVar("retrying", default=False)  # whether the request at hand 
 
 @dataclass(frozen=True)
 class _Exchange:
-    messages: Messages  # of the request
+    prompt: Messages  # with which its context was opened
     kwargs: dict[str, Any]
-    history: list[tuple]  # what identifies those messages, and then the answer
+    history: list[tuple]  # what identifies the request's messages, and then the answer
     context: list[int]  # with the answer
 
 
@@ -35,7 +39,7 @@ class AgentSession:
         self._episode, self._model = episode, model
         self._requests: asyncio.Queue[tuple[ChatCompletionRequest, asyncio.Future]] = asyncio.Queue()
         self._exchanges: list[_Exchange] = []
-        self._open: dict[bytes, asyncio.Future] = {}  # by body, the answers that are awaited
+        self._open: dict[bytes, asyncio.Future] = {}  # by a body's digest, the answers that are awaited
         self._refusals = 0  # of turns beyond a limit
         self.routes: dict[str, tuple[str, Handler]] = {
             "/v1/models": ("GET", self._models),
@@ -44,23 +48,38 @@ class AgentSession:
         }
 
     async def serve(self, agent: asyncio.Task, process: UserProcess, timeout: float) -> None:
-        """Answers one request at a time, until the agent returns. Only its own time between them is limited."""
+        """Answers one request at a time, until the agent returns.
+
+        Only its own time from one turn to the next is limited. A request that is refused as wrong gains it none.
+        """
         request: asyncio.Task | None = None
+        deadline = time.monotonic() + timeout
+        refused = ""
         try:
             while not agent.done():
                 request = asyncio.create_task(self._requests.get())
-                await asyncio.wait([agent, request], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
-                if not request.done() and not agent.done():
+                left = deadline - time.monotonic()
+                await asyncio.wait(
+                    [agent, request], timeout=max(0, left), return_when=asyncio.FIRST_COMPLETED
+                )
+                if not agent.done() and (left <= 0 or not request.done()):
                     agent.cancel()
-                    raise EpisodeFailure(await process.time_out("The agent", timeout))
-                if request.done():
-                    asked, answer = request.result()
-                    try:
-                        answer.set_result(await self._take_turn(asked))
-                    except ApiError as error:
-                        answer.set_result(error)
-                        if self._refusals > self._episode.limits.turns:
-                            return  # it does not give up
+                    raise EpisodeFailure(await process.time_out("The agent", timeout) + refused)
+                if not request.done():
+                    continue
+                asked, answer = request.result()
+                try:
+                    answer.set_result(await self._take_turn(asked))
+                    refused = ""
+                except ApiError as error:
+                    answer.set_result(error)
+                    if not self._refusals:
+                        refused = f"\nIts last request was refused: {error}"
+                        continue
+                    self._refusals += 1
+                    if self._refusals > self._episode.limits.turns:
+                        return  # it does not give up
+                deadline = time.monotonic() + timeout
             self._episode.add_reward(agent.result())
         except EpisodeFailure:
             if not (self._refusals and agent.done() and not agent.cancelled() and process.alive):
@@ -91,80 +110,106 @@ class AgentSession:
     async def _ask(self, request: ChatCompletionRequest, body: bytes) -> tuple[FinishedTurn, TokenUsage]:
         if request.n != 1:
             raise ApiError("n must be 1. Set generation.samples_per_prompt instead.", "n")
-        if not (RETRYING.get() and body in self._open):  # a client may tire of waiting for a paused episode
-            self._open[body] = asyncio.get_running_loop().create_future()
-            self._requests.put_nowait((request, self._open[body]))
-        await asyncio.wait([awaited := self._open[body]])
+        digest = hashlib.sha256(body).digest()
+        if not (RETRYING.get() and digest in self._open):  # a client may tire of waiting for a paused episode
+            self._open[digest] = asyncio.get_running_loop().create_future()
+            self._requests.put_nowait((request, self._open[digest]))
+        awaited = self._open[digest]
+        await asyncio.wait([awaited])
         answer = ApiError("This episode has ended.") if awaited.cancelled() else awaited.result()
         if isinstance(answer, ApiError):
             raise answer
         return answer
 
     async def _take_turn(self, request: ChatCompletionRequest) -> tuple[FinishedTurn, TokenUsage]:
-        episode, messages = self._episode, request.conversation()
+        episode = self._episode
+        messages = request.conversation()
         kwargs = {key: value for key, value in episode.example.template_kwargs.items() if key != "tools"}
         kwargs |= request.template_kwargs
-        history = [_identity(message) for message in messages]
+        history = [self._identity(message) for message in messages]
         try:
-            _ = request.schemas and episode.dialogue.parser
-            fits = not episode.exhausted and self._show(messages, kwargs, history)
+            _ = request.schemas and episode.dialogue.reader.call_format
+            prompt = None if episode.exhausted else self._show(messages, kwargs, history)
         except BrokenRow as error:
             raise refusal_of(error, "messages") from None
-        if not fits:
+        if prompt is None:
             return self._at_limit()
         reply, drawn, cut = await episode.sample(request.schemas, request.token_limit, request.stop)
-        turn, context = FinishedTurn.of(reply, cut), episode.context
+        turn = FinishedTurn.of(reply, cut)
+        context = episode.context
         episode.truncated = cut
-        self._exchanges.append(_Exchange(messages, kwargs, [*history, _identity(turn.message)], context))
+        self._exchanges.append(_Exchange(prompt, kwargs, [*history, self._identity(turn.message)], context))
         return turn, TokenUsage(len(context) - drawn, drawn)
 
-    def _show(self, messages: Messages, kwargs: dict[str, Any], history: list[tuple]) -> bool:
-        episode, dialogue = self._episode, self._episode.dialogue
+    def _show(self, messages: Messages, kwargs: dict[str, Any], history: list[tuple]) -> Messages | None:
+        """Gives the model what is new in a request. Returns what opened its context, or None if it does not fit."""
+        episode = self._episode
         matching = (
             one
             for one in reversed(self._exchanges)
             if (one.kwargs, one.history) == (kwargs, history[: len(one.history)])
         )
         earlier = max(matching, key=lambda one: len(one.history), default=None)
-        most = episode.limits.observation
-
-        def shortened(shown: Messages) -> Messages:
-            return [
-                one | {"content": dialogue.shortened(one["content"], most)} if one["role"] == "tool" else one
-                for one in shown
-            ]
-
         if earlier is None or messages[-1]["role"] == "assistant":
-            ids = dialogue.opening(whole := shortened(messages), kwargs)
-            if self._exchanges:
-                return episode.show(ids, whole, fresh=True)
-            episode.begin(ids, whole)
-            return True
-        new = shortened(messages[len(earlier.history) :])
-        opening = next(
-            one for one in self._exchanges if one.history == earlier.history[: len(one.history)]
-        ).messages
-        ids = dialogue.observation(opening, kwargs, earlier.context[-1], new)
+            return self._show_fresh(self._shortened(messages), kwargs)
+
+        new = self._shortened(messages[len(earlier.history) :])
+        if self._cannot_fit(new):
+            return None
+        try:
+            ids = episode.dialogue.observation(earlier.prompt, kwargs, earlier.context[-1], new)
+        except BrokenRow:
+            if not any(message["role"] == "system" for message in new):
+                raise
+            # The template takes a system message only at the start, so the context changes from there.
+            return self._show_fresh(self._shortened(messages[: len(earlier.history)]) + new, kwargs)
         if earlier is self._exchanges[-1]:
-            return episode.show(ids, new)
-        return episode.show(earlier.context + ids, messages[: len(earlier.history)] + new, fresh=True)
+            fits = episode.show(ids, new)
+        else:
+            known = self._shortened(messages[: len(earlier.history)])
+            fits = episode.show(earlier.context + ids, known + new, fresh=True)
+        return earlier.prompt if fits else None
+
+    def _show_fresh(self, messages: Messages, kwargs: dict[str, Any]) -> Messages | None:
+        episode = self._episode
+        if self._cannot_fit(messages):
+            if self._exchanges:
+                return None
+            raise EpisodeFailure(
+                f"Its first prompt is far longer than the model's {episode.limits.context:,} tokens."
+            )
+        ids = episode.dialogue.opening(messages, kwargs)
+        if self._exchanges:
+            return messages if episode.show(ids, messages, fresh=True) else None
+        episode.begin(ids, messages)
+        return messages
+
+    def _shortened(self, messages: Messages) -> Messages:
+        return [
+            one | {"content": self._episode.shortened(one["content"])} if one["role"] == "tool" else one
+            for one in messages
+        ]
+
+    def _cannot_fit(self, messages: Messages) -> bool:
+        """By its characters alone, so that a huge text is never tokenized."""
+        characters = sum(len(message_text(message)) for message in messages)
+        return characters > MAX_TOKEN_CHARACTERS * self._episode.limits.context
 
     def _at_limit(self) -> tuple[FinishedTurn, TokenUsage]:
         """First an empty answer, with which most agents end and give their reward. Then errors."""
         self._episode.truncated = True
-        self._refusals += 1
-        if self._refusals > 1:
+        if self._refusals:
             raise ApiError(
                 "This episode has reached its limit of turns or tokens.", code="context_length_exceeded"
             )
+        self._refusals = 1
         return FinishedTurn({"role": "assistant", "content": ""}, True), TokenUsage(0, 0)
 
-
-def _identity(message: dict[str, Any]) -> tuple:
-    """Clients drop the reasoning of our answers, and spell their calls in their own way, but keep the calls' ids."""
-    if ids := tuple(call.get("id") for call in message.get("tool_calls") or ()):
-        return message["role"], ids
-    content = (
-        message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
-    )
-    return message["role"], content.strip()
+    def _identity(self, message: dict[str, Any]) -> tuple:
+        """Clients drop the reasoning of our answers, and spell their calls in their own way, but keep the ids."""
+        if ids := tuple(call.get("id") for call in message.get("tool_calls") or ()):
+            return message["role"], ids
+        content = message["content"]
+        if message["role"] == "assistant":
+            content = content.rpartition(self._episode.dialogue.reader.syntax.closing)[2]
+        return message["role"], hashlib.sha256(content.strip().encode(errors="replace")).digest()

@@ -6,16 +6,16 @@ the same code goes on with a live episode, and plays a saved one again from its 
 
 import asyncio
 import time
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data.dialogue import Dialogue, ModelReply
+from ..data.dialogue import Dialogue
 from ..data.example import BrokenRow, Example, Messages
+from ..data.replies import ModelReply
 from ..data.tool_calls import Schemas
-from ..engines.messages import EpisodeState, SamplingParams
+from ..engines.messages import EpisodeState, SamplingParams, StopStrings
 from ..settings import Generation
 from .summary import EpisodeSummary
 
@@ -63,10 +63,12 @@ class Episode:
         self._tokens: list[int] = []
         self._trained: list[bool] = []
         self._starts: list[int] = []
+        self._shown: Messages = []  # since the last turn
         self._drawn: list[int] = []
         self._standing: list[bool] = []  # for each drawn token that a turn has taken
         self._saved = 0  # of the drawn tokens, those that came before this play
         self._wanted = 0
+        self._stop_strings: StopStrings | None = None  # of the turn that is under way
         self._fed, self._settled = asyncio.Event(), asyncio.Event()
         self.task: asyncio.Task | None = None
 
@@ -106,6 +108,7 @@ class Episode:
             return False
         if fresh and self._tokens:
             self._starts.append(len(self._tokens))
+        self._shown = messages
         self._tokens += ids
         self._trained += [False] * len(ids)
         self.summary.messages += [
@@ -121,40 +124,50 @@ class Episode:
                 "fit the model's positions and generation.max_episode_tokens."
             )
 
+    def shortened(self, observation: str) -> str:
+        """Within the limit on an observation's tokens. One that has to be cut is counted."""
+        text = self.dialogue.shortened(observation, self.limits.observation)
+        self.summary.observations_cut += text != observation
+        return text
+
     async def sample(
         self, tools: Schemas, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> SampledTurn:
-        limits, summary, sampled = self.limits, self.summary, sum(self._standing)
+        """The model's next turn, which also ends at any of the texts in `stop`."""
+        limits = self.limits
+        summary = self.summary
+        sampled = sum(self._standing)
         room = min(
             self._room(), limits.turn, limits.sampling.max_new_tokens - sampled, max_tokens or limits.turn
         )
+        own = StopStrings(*self.dialogue.stop_finder.pieces(stop)) if stop else None
+        self._stop_strings = own
         while True:
             taken = len(self._standing)
             turn = self._drawn[taken : taken + room]
-            end = next(
-                (at for at in range(1, len(turn) + 1) if limits.sampling.stops(turn, at, sampled)), None
-            )
-            turn, whole = turn[:end], end is not None or len(turn) == room
-            stopped = self._through_stop_string(turn, stop) if whole else None
-            kept = turn[:stopped]
-            if taken < self._saved and not self._agrees(self._tokens + kept):
+            ends = (at for at in range(1, len(turn) + 1) if limits.sampling.stops(turn, at, sampled, own))
+            end = next(ends, None)
+            turn = turn[:end]
+            if taken < self._saved and not self._agrees(self._tokens + turn):
                 self._standing += [False] * (self._saved - taken)  # they were drawn in another context
-            elif whole:
+            elif end is not None or len(turn) == room:
                 break
             else:
                 self._wanted = room - len(turn)
                 self._fed.clear()
                 self._settled.set()
                 await self._fed.wait()
-        self._standing += [True] * len(kept) + [False] * (len(turn) - len(kept))
-        self._tokens += kept
-        self._trained += [True] * len(kept)
-        reply = self.dialogue.reply(kept, tools, f"{self.key}/{len(summary.texts)}", stop)
-        summary.texts.append(reply.text)
+        reader = self.dialogue.reader
+        start = reader.start_after(self._tokens, self._shown)
+        self._standing += [True] * len(turn)
+        self._tokens += turn
+        self._trained += [True] * len(turn)
+        reply = reader.read(turn, start, tools, f"{self.key}/{len(summary.texts)}", stop)
+        summary.texts.append(reply.transcript)
         summary.messages.append(reply.message)
         summary.tool_calls += len(reply.calls)
         summary.tool_errors += sum(bool(call.problem) for call in reply.calls)
-        return SampledTurn(reply, len(kept), end is None and stopped is None)
+        return SampledTurn(reply, len(turn), end is None)
 
     async def _play(self, play: Callable[["Episode"], Awaitable[None]]) -> None:
         try:
@@ -174,15 +187,6 @@ class Episode:
         """A turn that had not ended was saved as far as it had come."""
         return self._seen[: len(tokens)] == tokens[: len(self._seen)]
 
-    def _through_stop_string(self, turn: list[int], stop: Sequence[str]) -> int | None:
-        """The count of its tokens that complete the first of them. What was drawn after that has changed nothing."""
-
-        def stops(count: int) -> bool:
-            text = self.dialogue.decode(turn[:count])
-            return any(each in text for each in stop)
-
-        return bisect_left(range(len(turn)), True, key=stops) if stop and stops(len(turn)) else None
-
     def _state(self, ended: bool) -> EpisodeState:
         pending = self._drawn[len(self._standing) :]
         standing = np.array(self._standing + [not ended] * len(pending), bool)
@@ -192,6 +196,14 @@ class Episode:
         trained[: len(self._trained) + len(begun)] = self._trained + [True] * len(begun)
         starts = np.array(self._starts, np.int32)
         if not ended:
-            return EpisodeState(tokens, trained, starts, standing, self._wanted)
+            return EpisodeState(
+                tokens,
+                trained,
+                starts,
+                standing,
+                self._wanted,
+                stop_strings=self._stop_strings,
+                begun=len(begun),
+            )
         summary = self.summary.to_json()
         return EpisodeState(tokens, trained, starts, standing, 0, self.truncated, summary, self.environment)

@@ -21,8 +21,11 @@ async def play_script(
     for text in turns:
         if not state.room:
             break
-        ids = [*dialogue.encode(text), dialogue.end_token]
-        drawn = np.append(drawn, ids[: state.room]).astype(np.int32)
+        ids = dialogue.as_turn(text)[: state.room]
+        # As an engine would, it stops at the first stop token or stop string.
+        sampled = int(state.trained.sum())
+        ends = (at for at in range(1, len(ids)) if spec.sampling.stops(ids, at, sampled, state.stop_strings))
+        drawn = np.append(drawn, ids[: next(ends, None)]).astype(np.int32)
         state = await host.advance("script", key, example, 0, limits, drawn, None, False)
     return state
 

@@ -20,6 +20,7 @@ class EpisodeSummary:
     tool_calls: int = 0
     tool_errors: int = 0
     tool_rewards: list[float] = field(default_factory=list)
+    observations_cut: int = 0  # to max_observation_tokens
     reward: float | None = None  # from its environment or agent
     failure: str = ""  # why it can have no reward
     wait_seconds: float = 0.0  # for user code, between its turns

@@ -8,8 +8,8 @@ from typing import Any
 from .. import data as datasets
 from .. import settings
 from ..data import DataOptions, Dataset
-from ..data.dialogue import Dialogue
 from ..data.example import BrokenRow
+from ..data.replies import ReplyReader
 from ..errors import JobError
 from .resolved_graph import ResolvedGraph
 
@@ -87,11 +87,11 @@ def _for_episodes(resolved: ResolvedGraph, options: DataOptions) -> DataOptions:
     try:
         _ = (
             interface.schemas
-            and Dialogue(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).parser
+            and ReplyReader(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).call_format
         )
     except BrokenRow as error:
         raise JobError(
-            f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."
+            f"{given.episode_keys}: {error}. docs/replies.md has a template for any ChatML model."
         ) from None
     optional = chat and bool(given.reward_source)
     return replace(

@@ -18,7 +18,8 @@ from planner.shapes.model import ModelShape
 from .. import data
 from ..data.chat import stop_the_clock
 from ..data.decoding import ResponseDecoder
-from ..data.stop_strings import stop_pieces
+from ..data.replies import call_end_tokens
+from ..data.stop_strings import StopFinder
 from ..engines.messages import AdamWConfig, SamplingParams, StopStrings
 from ..episodes.results import EpisodeInterface
 from ..errors import JobError
@@ -158,18 +159,18 @@ class ResolvedGraph:
                 raise JobError(
                     f"generation.routing_replay needs a model with experts of a known family, which {node.role} is not."
                 )
-            strings = tuple(each.encode() for each in given.stop)
+            ends = [*self._stated_stops[node.role], *self.end_tokens]
+            if given.has_episodes:  # a base model's files do not list the token that ends a call
+                ends += call_end_tokens(tokenizer, given.tool_format)
             found[node.name] = SamplingParams(
                 given.max_new_tokens,
                 given.min_new_tokens,
                 given.temperature,
                 given.top_k,
                 given.top_p,
-                data.stop_token_ids(
-                    tokenizer, self._stated_stops[node.role], self.end_tokens, given.stop_token_ids
-                ),
+                data.stop_token_ids(tokenizer, ends, given.stop_token_ids),
                 vocab,
-                StopStrings(strings, stop_pieces(tokenizer, strings)) if strings else None,
+                StopStrings(*StopFinder(tokenizer).pieces(given.stop)) if given.stop else None,
                 given.routing_replay,
             )
         return found

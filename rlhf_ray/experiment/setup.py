@@ -22,7 +22,6 @@ from .. import settings
 from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
-from ..data.decoding import special_tags
 from ..data.order import mixed_rows_at, rows_at
 from ..errors import JobError
 from ..util.imports import without_collections
@@ -197,7 +196,6 @@ class ExperimentSetup:
     def train(self) -> Dataset:
         if self._data.train is None:
             raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
-        self._warn_of_special_tags()
         given = self._data
         rows = load_rows(self.resolved, given, "data.train", given.train, given.max_rows, self.lenient)
         if given.weights and (len(rows.source_sizes) != len(given.weights) or not all(rows.source_sizes)):
@@ -327,17 +325,3 @@ class ExperimentSetup:
                     f"{positions:,}",
                 )
                 return
-
-    def _warn_of_special_tags(self) -> None:
-        resolved = self.resolved
-        skipping = [node.role for node in resolved.samplers if node.generation.skip_special_tokens]
-        if (
-            skipping
-            and resolved.graph.reward_functions
-            and (tags := special_tags(resolved.tokenizers[skipping[0]]))
-        ):
-            log.warning(
-                "Rewards get responses without special tokens, such as %s. To keep them, set "
-                "generation.skip_special_tokens to false.",
-                " and ".join(tags[:2]),
-            )

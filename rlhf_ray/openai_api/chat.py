@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..data.dialogue import ModelReply
+from ..data.replies import ModelReply
 from .app import Events, Json
 from .protocol import SamplingFields
 
@@ -19,7 +19,7 @@ class FinishedTurn(NamedTuple):
     def of(cls, reply: ModelReply, cut: bool) -> "FinishedTurn":
         """If any call is malformed or has no such tool, the whole turn is text. A client could only crash on it."""
         if any(call.problem for call in reply.calls):
-            return cls({"role": "assistant", "content": reply.text}, cut)
+            return cls({"role": "assistant", "content": reply.transcript}, cut)
         calls = [
             {"id": id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
             for name, arguments, id, _ in reply.calls

@@ -1,13 +1,14 @@
 """The requests of OpenAI's API, as far as we honour them. Any other parameter is refused."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from ..data.example import BrokenRow, Messages
-from ..data.messages import as_messages, from_json
+from ..data.messages import as_messages, from_json, with_one_system_message
 from .app import ApiError
 
 MAX_CHOICES = 128  # in one request, over all its prompts
@@ -15,17 +16,21 @@ MAX_TOOLS = 1024
 
 # Parameters that we lack, at the value that asks for nothing. Client libraries send these unasked.
 _NEUTRAL = {
+    "background": False,
     "best_of": 1,
     "echo": False,
     "frequency_penalty": 0,
     "logit_bias": {},
+    "modalities": ["text"],
     "presence_penalty": 0,
     "repetition_penalty": 1,
     "response_format": {"type": "text"},
-    "store": False,
     "suffix": "",
     "tools": [],
+    "top_logprobs": 0,
 }
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def _as_list(given: Any) -> Any:
@@ -47,6 +52,7 @@ class StrictBody(BaseModel):
 
 class StreamOptions(StrictBody):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
 
 
 class SamplingFields(StrictBody):
@@ -68,9 +74,15 @@ class SamplingFields(StrictBody):
     stream_options: StreamOptions = StreamOptions()
     tool_choice: Literal["auto", "none"] = "auto"  # nothing makes the model call a tool
     parallel_tool_calls: bool = True  # the model calls as many as it will
-    user: str | None = None  # it names the caller, and like the next two asks for nothing
+    # These are about a provider's accounts, caches and queues, and change no answer.
+    user: str | None = None
+    safety_identifier: str | None = None
     metadata: dict[str, Any] = {}
+    store: bool = False
+    service_tier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -108,6 +120,8 @@ class ChatCompletionRequest(SamplingFields):
     tools: Annotated[list[ToolSchema], Field(max_length=MAX_TOOLS)] = []
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     chat_template_kwargs: dict[str, bool] = {}  # switches only: a text could replace the template, a program
+    reasoning_effort: ReasoningEffort | None = None  # for the chat templates that read it
+    verbosity: Literal["low", "medium", "high"] | None = None  # a hint that no template reads
 
     @property
     def token_limit(self) -> int | None:
@@ -121,7 +135,12 @@ class ChatCompletionRequest(SamplingFields):
 
     @property
     def template_kwargs(self) -> dict[str, Any]:
-        return {**self.chat_template_kwargs, **({"tools": self.schemas} if self.schemas else {})}
+        kwargs: dict[str, Any] = dict(self.chat_template_kwargs)
+        if self.schemas:
+            kwargs["tools"] = self.schemas
+        if self.reasoning_effort:
+            kwargs["reasoning_effort"] = self.reasoning_effort
+        return kwargs
 
     def conversation(self) -> Messages:
         """As data has it. A call's arguments are an object, and its result knows the tool's name."""
@@ -130,6 +149,9 @@ class ChatCompletionRequest(SamplingFields):
             messages = as_messages(given, "messages")
         except BrokenRow as error:
             raise refusal_of(error, "messages") from None
+        # Instructions and a developer's message are one system message, since many templates take no second.
+        leading = len(list(takewhile(lambda message: message["role"] == "system", messages)))
+        messages[:leading] = with_one_system_message(messages[:leading])
         names = {}
         for message in messages:
             for call in message.get("tool_calls") or ():

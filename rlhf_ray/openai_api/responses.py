@@ -21,10 +21,9 @@ class ResponsesRequest(SamplingFields):
     chat_template_kwargs: dict[str, bool] = {}
     n: Literal[1] = 1
     truncation: Literal["disabled"] = "disabled"
+    reasoning: dict[str, Any] = {}  # of which only `effort` counts
     # These ask for nothing that a model here could do otherwise.
-    store: bool = False
     include: list[str] = []
-    reasoning: dict[str, Any] = {}
     text: dict[str, Any] = {}
 
     def as_chat(self) -> ChatCompletionRequest:
@@ -35,7 +34,12 @@ class ResponsesRequest(SamplingFields):
             for tool in self.tools
         ]
         shared = self.model_dump(include={*SamplingFields.model_fields, "chat_template_kwargs"})
-        own = {"messages": self._messages(), "tools": tools, "max_tokens": self.max_output_tokens}
+        own = {
+            "messages": self._messages(),
+            "tools": tools,
+            "max_tokens": self.max_output_tokens,
+            "reasoning_effort": self.reasoning.get("effort"),
+        }
         return parse_body(ChatCompletionRequest, json.dumps(shared | own).encode())
 
     def _messages(self) -> list[Json]:
@@ -91,10 +95,10 @@ def response_answer(
         "output": list(_output_items(turn.message)),
         "parallel_tool_calls": request.parallel_tool_calls,
         "tool_choice": request.tool_choice,
-        "tools": request.tools,
+        "tools": [{"parameters": None, "strict": None} | tool for tool in request.tools],
         "usage": {
             "input_tokens": usage.read,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": usage.drawn,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": sum(usage),

@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from ..engines.generation.protocol import GenerationEngine, GenerationRequest, SampledToken
-from ..engines.messages import SamplingParams
+from ..engines.messages import SamplingParams, StopStrings
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,19 @@ class RequestBatcher:
 
     @contextmanager
     def generating(
-        self, prompts: Sequence[np.ndarray], keys: Sequence[int], sampling: SamplingParams
+        self,
+        prompts: Sequence[np.ndarray],
+        keys: Sequence[int],
+        sampling: SamplingParams,
+        stop_strings: StopStrings | None = None,
     ) -> Iterator["RequestSamples"]:
         """One sample for each key, of every prompt. Those unfinished when the block ends are cancelled."""
         ids = [[next(self._ids) for _ in keys] for _ in prompts]
         samples = RequestSamples([id for own in ids for id in own], self._orders.put)
         try:
             for prompt, own in zip(prompts, ids, strict=True):
-                self._orders.put((GenerationRequest(prompt, own, keys, sampling), samples.deliver))
+                request = GenerationRequest(prompt, own, keys, sampling, stop_strings=stop_strings)
+                self._orders.put((request, samples.deliver))
             yield samples
         finally:
             for index in list(samples.running):

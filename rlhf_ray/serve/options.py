@@ -13,6 +13,7 @@ class ServeOptions:
     host: str = "127.0.0.1"
     port: int = 8000
     key_digest: bytes | None = None  # SHA-256, so that the API key itself never enters Ray's stores
+    no_api_key: bool = False  # whether it may listen beyond loopback without one
     name: str | None = None
     label: str | None = None
     device: str = "auto"

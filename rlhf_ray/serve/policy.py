@@ -12,10 +12,11 @@ import numpy as np
 
 from ..data import stop_token_ids
 from ..data.dialogue import Dialogue
-from ..data.encode import ExampleEncoder, refuse_losses
+from ..data.encode import ExampleEncoder
 from ..data.example import BrokenRow, Messages
 from ..data.formats import RawExample
-from ..engines.messages import SamplingParams
+from ..data.replies import ReplyStart
+from ..engines.messages import SamplingParams, StopStrings
 from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
 from ..openai_api.chat import FinishedTurn, TokenUsage, answer_choice, answer_head, chat_answer
 from ..openai_api.protocol import (
@@ -28,7 +29,7 @@ from ..openai_api.protocol import (
 from ..openai_api.responses import ResponsesRequest, response_answer
 from .batcher import RequestBatcher
 from .target import ServedModel
-from .text import StreamedText
+from .text import StreamedMessage, StreamedText
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's answer may fill the context
 _LOWEST_TEMPERATURE = 1e-5  # below it the logits could overflow, and sampling is greedy anyway
@@ -39,7 +40,8 @@ class _Work:
     request: SamplingFields
     prompts: Sequence[np.ndarray]
     sampling: SamplingParams
-    continues: bool  # whether the answer goes on with the prompt's text, or opens a message
+    stop_strings: StopStrings | None  # the request's own
+    start: ReplyStart
 
     @property
     def chat(self) -> bool:
@@ -57,7 +59,7 @@ class _Piece(NamedTuple):
     """What one token adds to a choice."""
 
     choice: int
-    text: str
+    texts: dict[str, str]  # by field: `content`, or in a chat also `reasoning_content`
     finish: str | None
     token: int
 
@@ -66,7 +68,13 @@ class PolicyService:
     def __init__(self, target: ServedModel, tokenizer: Any, batcher: RequestBatcher) -> None:
         self._target, self._tokenizer, self._batcher = target, tokenizer, batcher
         self._encoder = ExampleEncoder(tokenizer, pairs=False)
-        self._dialogue = Dialogue(tokenizer, stop_token_ids(tokenizer, target.stop_ids))
+        habits = target.habits
+        self._dialogue = Dialogue(tokenizer, stop_token_ids(tokenizer, target.stop_ids), habits.tool_format)
+        self._reader = self._dialogue.reader
+        self._run_stops = self._stop_strings(habits.stop)
+        # A chat's text keeps the markup that tells its reasoning from its answer, until those have been dealt.
+        markup = self._reader.own_syntax.tags if self._reader.own_syntax else ()
+        self._skipped_in_chat = {id for id, text in self._reader.skipped.items() if text not in markup}
         self._vocab = min(len(tokenizer), target.spec.shape.vocab or len(tokenizer))
         self._card = {
             "id": target.name,
@@ -98,7 +106,7 @@ class PolicyService:
     async def _chat_completions(self, body: bytes) -> Json | Events:
         request = await asyncio.to_thread(parse_body, ChatCompletionRequest, body)
         work = await asyncio.to_thread(self._read_chat, request)
-        if not request.schemas:
+        if request.stream and not request.schemas:
             return await self._answer(work)
         return chat_answer(request, self._target.name, *await self._turns(request, work))
 
@@ -111,12 +119,11 @@ class PolicyService:
     async def _turns(
         self, request: ChatCompletionRequest, work: _Work
     ) -> tuple[list[FinishedTurn], TokenUsage]:
-        """Calls are read from a whole turn, as in training."""
+        """Each is read as a whole, as in training."""
         pieces, turns = await self._all_pieces(work), []
         for own in pieces:
-            reply = self._dialogue.reply(
-                [piece.token for piece in own], request.schemas, uuid.uuid4().hex, request.stop
-            )
+            ids = [piece.token for piece in own if piece.token not in work.sampling.stop_ids]
+            reply = self._reader.read(ids, work.start, request.schemas, uuid.uuid4().hex, request.stop)
             turns.append(FinishedTurn.of(reply, own[-1].finish == "length"))
         return turns, work.usage(sum(map(len, pieces)))
 
@@ -128,39 +135,54 @@ class PolicyService:
                 f"Prompts times n is {choices}, and a request may have {MAX_CHOICES} choices.", "n"
             )
         prompts = [
-            self._fitted(self._encode(one, {}) if isinstance(one, str) else one, request.max_tokens, "prompt")
+            self._fitted(
+                self._encode_text(one) if isinstance(one, str) else one, request.max_tokens, "prompt"
+            )
             for one in request.prompt
         ]
-        return _Work(
-            request, prompts, self._sampling(request, request.max_tokens or _COMPLETION_TOKENS), True
-        )
+        sampling = self._sampling(request, request.max_tokens or _COMPLETION_TOKENS)
+        return _Work(request, prompts, sampling, self._stop_strings(request.stop), ReplyStart(continues=True))
 
     def _read_chat(self, request: ChatCompletionRequest) -> _Work:
         self._check_model(request)
         if not self._tokenizer.chat_template:
             raise ApiError(f"{self._target.name} has no chat template. Use /v1/completions.", "messages")
-        messages, new = request.conversation(), request.token_limit
         try:
-            _ = request.schemas and self._dialogue.parser
+            _ = request.schemas and self._reader.call_format
         except BrokenRow as error:
             raise refusal_of(error, "tools") from None
-        prompt = self._fitted(self._encode(messages, request.template_kwargs), new, "messages")
-        sampling = self._sampling(request, new or self._target.context)
-        return _Work(request, [prompt], sampling, messages[-1]["role"] == "assistant")
+        messages = request.conversation()
+        ids = self._encode_chat(messages, request.template_kwargs)
+        prompt = self._fitted(ids, request.token_limit, "messages")
+        sampling = self._sampling(request, request.token_limit or self._target.context)
+        start = self._reader.start_after(ids, messages)
+        return _Work(request, [prompt], sampling, self._stop_strings(request.stop), start)
 
     def _check_model(self, request: SamplingFields) -> None:
         if request.model not in (None, self._target.name):
             message = f"There is no model {request.model!r:.200}. This server has {self._target.name!r}."
             raise ApiError(message, "model", status=404, code="model_not_found")
 
-    def _encode(self, prompt: str | Messages, switches: dict[str, Any]) -> list[int]:
+    def _encode_text(self, prompt: str) -> list[int]:
         """Through the encoder of training data, so that the model sees the special tokens it was trained on."""
         try:
-            _, marked = self._encoder.mark(RawExample(prompt, (), {}, switches))
-            refuse_losses(marked)
+            _, marked = self._encoder.mark(RawExample(prompt, (), {}, {}))
         except BrokenRow as error:
-            raise refusal_of(error, "prompt" if isinstance(prompt, str) else "messages") from None
+            raise refusal_of(error, "prompt") from None
         return self._encoder.encode(marked)[0].ids.tolist()
+
+    def _encode_chat(self, messages: Messages, template_kwargs: dict[str, Any]) -> list[int]:
+        """What a request leaves open is as the run had it."""
+        habits = self._target.habits
+        if habits.system_prompt is not None and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": habits.system_prompt}, *messages]
+        try:
+            return self._dialogue.opening(messages, habits.template_kwargs | template_kwargs)
+        except BrokenRow as error:
+            raise refusal_of(error, "messages") from None
+
+    def _stop_strings(self, strings: Sequence[str]) -> StopStrings | None:
+        return StopStrings(*self._dialogue.stop_finder.pieces(strings)) if strings else None
 
     def _fitted(self, ids: list[int], new: int | None, param: str) -> np.ndarray:
         context = self._target.context
@@ -178,14 +200,17 @@ class PolicyService:
         return np.array(ids, np.int32)
 
     def _sampling(self, request: SamplingFields, max_new_tokens: int) -> SamplingParams:
-        turn_end = self._encoder.turn_end.token if isinstance(request, ChatCompletionRequest) else None
+        ends = []
+        if isinstance(request, ChatCompletionRequest):
+            ends = [self._reader.turn_end, self._reader.call_end if request.schemas else None]
         return SamplingParams(
             max_new_tokens,
             temperature=request.temperature if request.temperature >= _LOWEST_TEMPERATURE else 0.0,
             top_k=max(request.top_k, 0),
             top_p=request.top_p,
-            stop_ids=stop_token_ids(self._tokenizer, self._target.stop_ids, [turn_end]),
+            stop_ids=stop_token_ids(self._tokenizer, self._target.stop_ids, ends),
             vocab=self._vocab,
+            stop_strings=self._run_stops,
         )
 
     async def _answer(self, work: _Work) -> Json | Events:
@@ -199,11 +224,11 @@ class PolicyService:
         return pieces
 
     async def _whole(self, work: _Work) -> Json:
+        """Of a completion."""
         pieces, choices = await self._all_pieces(work), []
         for index, own in enumerate(pieces):
-            text = "".join(piece.text for piece in own)
-            content = {"message": {"role": "assistant", "content": text}} if work.chat else {"text": text}
-            choices.append(answer_choice(index, content, own[-1].finish))
+            text = "".join(piece.texts.get("content", "") for piece in own)
+            choices.append(answer_choice(index, {"text": text}, own[-1].finish))
         return {"choices": choices, "usage": work.usage(sum(map(len, pieces))).to_json()}
 
     async def _stream(self, work: _Work, head: Json) -> Events:
@@ -213,10 +238,11 @@ class PolicyService:
             }
         drawn = 0
         async with aclosing(self._pieces(work)) as pieces:
-            async for index, text, finish, _ in pieces:
+            async for index, texts, finish, _ in pieces:
                 drawn += 1
-                if text or finish:
-                    content = {"delta": {"content": text}} if work.chat else {"text": text}
+                if texts or finish:
+                    texts = texts or {"content": ""}
+                    content = {"delta": texts} if work.chat else {"text": texts["content"]}
                     yield head | {"choices": [answer_choice(index, content, finish)]}
         if work.request.stream_options.include_usage:
             yield head | {"choices": [], "usage": work.usage(drawn).to_json()}
@@ -225,14 +251,21 @@ class PolicyService:
         request = work.request
         seed = None if request.seed is None else request.seed % 2**64
         keys = np.random.SeedSequence(seed).generate_state(request.n, np.uint64).tolist()
-        leads: list[list[int]] = [prompt.tolist() if work.continues else [] for prompt in work.prompts]
-        answers = [StreamedText(self._tokenizer, request.stop, lead) for lead in leads for _ in keys]
-        with self._batcher.generating(work.prompts, keys, work.sampling) as samples:
+        leads: list[list[int]] = [prompt.tolist() if work.start.continues else [] for prompt in work.prompts]
+        skipped = self._skipped_in_chat if work.chat else self._reader.skipped
+        answers = [StreamedText(self._tokenizer, request.stop, lead, skipped) for lead in leads for _ in keys]
+        messages = [StreamedMessage(self._reader, work.start) for _ in answers]
+        with self._batcher.generating(work.prompts, keys, work.sampling, work.stop_strings) as samples:
             while samples.running:
                 index, token = await samples.next()
                 answer = answers[index]
-                text = "" if token.finish == "stop" else answer.add(token.token)
-                if token.finish or answer.stopped:
+                text = "" if token.token in work.sampling.stop_ids else answer.add(token.token)
+                finish = "stop" if answer.stopped else token.finish
+                if finish:
                     samples.end(index)
                     text += answer.finish()
-                yield _Piece(index, text, "stop" if answer.stopped else token.finish, token.token)
+                    finish = "stop" if answer.stopped else finish
+                texts = {"content": text} if text else {}
+                if work.chat:
+                    texts = messages[index].add(text, is_last=bool(finish))
+                yield _Piece(index, texts, finish, token.token)

@@ -7,12 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from ..errors import JobError
 from .options import ServeOptions
 
 log = logging.getLogger(__name__)
 
 
 def serve_until_stopped(model: str, options: ServeOptions) -> None:
+    if options.key_digest is None and not options.no_api_key and not _is_loopback(options.host):
+        raise JobError(
+            f"--host is {options.host!r}, so whoever can reach this machine could use the model. Set RLHF_RAY_API_KEY, "
+            "or pass --no-api-key if that is meant."
+        )
     _on_signals(_interrupt)
     try:
         _serve(model, options)
@@ -28,8 +34,6 @@ def _serve(model: str, options: ServeOptions) -> None:
     if not connection.is_external():
         check_port(options.host, options.port)
     target = find_target(model, options)
-    if options.key_digest is None and not _is_loopback(options.host):
-        log.warning("Whoever can reach %s can use this model. Set RLHF_RAY_API_KEY.", options.host)
     from . import hosting
 
     log.info("Starting Ray Serve, and loading %s.", target.spec.path)

@@ -1,7 +1,7 @@
 """Finds the model to serve, and all that can be wrong with it before Ray starts."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..data import load_tokenizer, stop_token_ids
@@ -11,6 +11,7 @@ from ..models.describe import describe_model
 from ..models.files import generation_config, read_config, stated_stop_ids
 from ..models.spec import ModelSpec
 from .options import MAX_CONTEXT, ServeOptions
+from .run_habits import RunHabits, read_habits
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,7 @@ class ServedModel:
     context: int  # the most tokens in a sequence
     stop_ids: tuple[int, ...] = ()  # of a policy
     label: int | None = None  # of a reward model: the output that is its score
+    habits: RunHabits = field(default_factory=RunHabits)  # of a policy
 
     @property
     def route(self) -> str:
@@ -29,7 +31,8 @@ class ServedModel:
 
 
 def find_target(given: str, options: ServeOptions) -> ServedModel:
-    path = _export(Path(given)) or given
+    export = _export(Path(given))
+    path = export or given
     classes = read_config(path).get("architectures") or ()
     scores = any(str(name).endswith("ForSequenceClassification") for name in classes)
     spec = describe_model(
@@ -43,7 +46,8 @@ def find_target(given: str, options: ServeOptions) -> ServedModel:
     if not spec.shape.splittable:
         log.warning("%s runs on its stock forward pass, so a streamed answer arrives all at once.", given)
     stated = stated_stop_ids(generation_config(spec.path, spec.commit))
-    return ServedModel(name, spec, context, stop_token_ids(tokenizer, stated))
+    habits = read_habits(Path(given)) if export else RunHabits()
+    return ServedModel(name, spec, context, stop_token_ids(tokenizer, stated), habits=habits)
 
 
 def _export(folder: Path) -> str | None:

@@ -1,21 +1,36 @@
-"""Turns an answer's tokens into text as they come, and ends it at a stop string."""
+"""Turns an answer's tokens into text as they come: up to a stop string, and with its reasoning apart."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
+
+from ..data.replies import ReplyReader, ReplyStart, scan_reply
+from ..data.stop_strings import first_stop
 
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
 _MAX_LEAD_TOKENS = 8
+_MAX_TAG_CHARACTERS = 24
+_MAX_HEADER_CHARACTERS = 96  # of a channel's message
+_TAG_START = re.compile(r"[<\[◁]")
 
 
 class StreamedText:
     """Its pieces join to the text of all its tokens, up to the first stop string.
 
     A token is decoded after those before it, since a tokenizer may drop the space that opens a text. So an
-    answer that continues a text needs that text's tokens as `prompt`.
+    answer that continues a text needs that text's tokens as `prompt`. The `skipped` tokens have no text.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str] = (), prompt: Sequence[int] = ()) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        skipped: Collection[int] = (),
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._skipped = skipped
         self._window = self._lead(prompt)  # tokens that are read, then tokens that are not
         self._read = len(self._window)
         self._held = ""  # may be the start of a stop string
@@ -25,7 +40,7 @@ class StreamedText:
         self._window.append(token)
         new = self._unread()
         whole = new.rstrip(_BROKEN)
-        if not new or (whole != new and self._find_stop(self._held + whole) is None):
+        if not new or (whole != new and first_stop(self._held + whole, self._stops) is None):
             return ""
         self._window = self._window[self._read :]
         self._read = len(self._window)
@@ -40,7 +55,7 @@ class StreamedText:
 
     def _release(self, new: str) -> str:
         text = self._held + new
-        if (stop := self._find_stop(text)) is not None:
+        if (stop := first_stop(text, self._stops)) is not None:
             self.stopped, self._held = True, ""
             return text[:stop]
         open_ends = (at for at in range(len(text)) if any(one.startswith(text[at:]) for one in self._stops))
@@ -48,13 +63,59 @@ class StreamedText:
         self._held = text[end:]
         return text[:end]
 
-    def _find_stop(self, text: str) -> int | None:
-        return min((text.index(stop) for stop in self._stops if stop in text), default=None)
-
     def _lead(self, prompt: Sequence[int]) -> list[int]:
         """The shortest end of the prompt that is whole characters."""
         ends = (list(prompt[-count:]) for count in range(1, _MAX_LEAD_TOKENS + 1))
         return next((end for end in ends if (text := self._decode(end)) and _BROKEN not in text), [])
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        shown = [token for token in tokens if token not in self._skipped]
+        return self._tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+
+class StreamedMessage:
+    """Deals a reply's text to `reasoning_content` and `content`.
+
+    The pieces join to what `ReplyReader.read` gives, unless the reply closes reasoning that nothing has opened: by
+    then, that has been sent as content.
+    """
+
+    def __init__(self, reader: ReplyReader, start: ReplyStart) -> None:
+        self._reader = reader
+        self._in_reasoning = start.in_reasoning
+        self._unread = ""  # may be the start of markup
+        self._begun = {"content"} if start.continues else set()  # the fields that have some text
+        self._blanks = {"content": "", "reasoning_content": ""}  # which count only if more text follows
+
+    def add(self, text: str, is_last: bool) -> dict[str, str]:
+        """The fields that grow, with what they gain."""
+        if self._reader.own_syntax is None:
+            return {"content": text} if text else {}
+        unread = self._unread + text
+        settled = len(unread) if is_last else self._settled_length(unread)
+        gained: dict[str, str] = {}
+        read = 0
+        for part in scan_reply(unread, self._in_reasoning, self._reader.syntax):
+            if part.start > settled or (part.start == len(unread) and not is_last):
+                break
+            read = min(part.end, settled)
+            self._in_reasoning = part.kind == "reasoning"
+            field = "reasoning_content" if self._in_reasoning else "content"
+            if words := self._trimmed(field, self._reader.plain(unread[part.start : read])):
+                gained[field] = gained.get(field, "") + words
+        self._unread = unread[read:]
+        return gained
+
+    def _settled_length(self, text: str) -> int:
+        if self._reader.syntax.has_channels:  # their headers have plain words
+            return max(0, len(text) - _MAX_HEADER_CHARACTERS)
+        tag = _TAG_START.search(text, max(0, len(text) - _MAX_TAG_CHARACTERS))
+        return tag.start() if tag else len(text)
+
+    def _trimmed(self, field: str, text: str) -> str:
+        text = self._blanks[field] + text if field in self._begun else text.lstrip()
+        words = text.rstrip()
+        self._blanks[field] = text[len(words) :]
+        if words:
+            self._begun.add(field)
+        return words

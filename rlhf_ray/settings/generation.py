@@ -13,6 +13,23 @@ StopTexts = Annotated[
     Field(max_length=16),
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
 ]
+ToolFormat = Literal[
+    "auto",
+    "hermes",
+    "qwen3_coder",
+    "glm",
+    "llama3",
+    "mistral",
+    "gpt_oss",
+    "deepseek",
+    "deepseek_dsml",
+    "gemma4",
+    "olmo3",
+    "phi4_mini",
+    "lfm2",
+    "muse",
+    "inkling",
+]
 
 
 class Generation(StrictSettings):
@@ -37,8 +54,8 @@ class Generation(StrictSettings):
     """Texts that end a response, or an episode's turn, once it has `min_new_tokens`. The token that completes one is
     kept, and trained."""
     skip_special_tokens: bool = True
-    """Whether rewards and samples get a response without its special tokens. Turn it off if tags such as `<think>` are
-    special. The token that ends a response is left out either way."""
+    """Whether rewards and samples get a response without its special tokens. [Tags](replies.md#what-each-reader-gets)
+    such as `<think>` stay, and the token that ends a response is left out, either way."""
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
     partial_rollouts: bool = False
@@ -73,9 +90,9 @@ class Generation(StrictSettings):
     default it is 256 for each node."""
     max_failure_rate: Fraction = 0.25
     """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
-    tool_format: Literal["auto", "hermes", "qwen3_coder", "glm", "llama3", "mistral"] = "auto"
-    """How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `llama3` or `mistral`. `auto` asks the chat
-    template."""
+    tool_format: ToolFormat = "auto"
+    """[How the model writes a call](replies.md#which-models-can-call-tools), such as `hermes` or `gpt_oss`. `auto` asks
+    the chat template."""
 
     @property
     def has_episodes(self) -> bool:

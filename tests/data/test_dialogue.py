@@ -4,7 +4,8 @@ import pytest
 
 from rlhf_ray.data.dialogue import Dialogue
 from rlhf_ray.data.example import BrokenRow
-from rlhf_ray.data.tool_calls import PARSERS
+from rlhf_ray.data.replies import ReplyStart
+from rlhf_ray.data.tool_calls import CALL_FORMATS
 
 from .. import tiny
 from ..conftest import ROOT
@@ -22,6 +23,9 @@ CALLS = {
     "glm": "<tool_call>f\n<arg_key>q</arg_key>\n<arg_value>12</arg_value>\n<arg_key>n</arg_key><arg_value>3</arg_value>"
     "<arg_key>on</arg_key><arg_value>true</arg_value>\n</tool_call>",
     "llama3": f'{{"name": "f", "parameters": {ARGUMENTS}}}',
+    "phi4_mini": f'<|tool_call|>[{{"name": "f", "arguments": {ARGUMENTS}}}]',
+    "olmo3": '<function_calls>f(q="12", n=3, on=true)</function_calls>',
+    "gemma4": '<|tool_call>call:f{n:3,on:true,q:<|"|>12<|"|>}<tool_call|>',
     "mistral": f'[TOOL_CALLS] [{{"name": "f", "arguments": {ARGUMENTS}}}]',
 }
 HERMES = (ROOT / "jobs/tools.jinja").read_text()
@@ -42,18 +46,27 @@ def dialogue(template=HERMES, **options):
     return Dialogue(tokenizer, [tiny.EOS_ID], **options)
 
 
+def read(name, text):
+    talk = dialogue(tool_format=name)
+    reply = talk.reader.read(talk.encode(text), ReplyStart(), TOOLS)
+    return reply.message["content"], reply.calls
+
+
 @pytest.mark.parametrize(
     "name, text",
     [
         *CALLS.items(),
         ("mistral", f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}"),
         ("llama3", "<|python_tag|>" + CALLS["llama3"]),
+        ("phi4_mini", f'functools[{{"name": "f", "arguments": {ARGUMENTS}}}]'),
+        # As the model writes it. Its template puts the recipient first.
+        ("gpt_oss", f"<|channel|>commentary to=functions.f <|constrain|>json<|message|>{ARGUMENTS}<|end|>"),
     ],
 )
 def test_one_call_and_two(name, text):
     again = text.removeprefix("<|python_tag|>")
     for written, count in ((text, 1), (f"{text}\n{again}", 2)):
-        content, calls = PARSERS[name](written, TOOLS)
+        content, calls = read(name, written)
         assert [call[:2] for call in calls] == [("f", {"q": "12", "n": 3, "on": True})] * count
         assert not content.strip()
 
@@ -61,9 +74,9 @@ def test_one_call_and_two(name, text):
 @pytest.mark.parametrize("name", CALLS)
 def test_an_answer_is_no_call_and_a_cut_call_is_malformed(name):
     for answer in ("It is 5.", '{"name": "Paris"}', ""):
-        assert PARSERS[name](answer, TOOLS) == (answer, [])
+        assert read(name, answer) == (answer, [])
     for cut in (1, 12):
-        (call,) = PARSERS[name](CALLS[name][:-cut], TOOLS).calls
+        _, (call,) = read(name, CALLS[name][:-cut])
         assert "malformed" in call.problem
 
 
@@ -79,25 +92,25 @@ def test_an_answer_is_no_call_and_a_cut_call_is_malformed(name):
     ids=range(5),
 )
 def test_json_that_is_no_call_is_malformed(body):
-    assert "malformed" in PARSERS["hermes"](f"<tool_call>{body}</tool_call>", TOOLS).calls[0].problem
+    assert "malformed" in read("hermes", f"<tool_call>{body}</tool_call>")[1][0].problem
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_the_format_is_the_one_that_the_template_writes(name):
-    assert dialogue(HERMES.replace(WRITTEN, WRITERS[name])).parser is PARSERS[name]
+    assert dialogue(HERMES.replace(WRITTEN, WRITERS[name])).reader.call_format is CALL_FORMATS[name]
 
 
 def test_a_template_without_tools_or_with_a_strange_format_is_refused():
     for name, message in (("chatml", "no place for tools"), ("harmony", "none of the known formats")):
         with pytest.raises(BrokenRow, match=message):
-            _ = dialogue(TEMPLATES[name]).parser
-    assert dialogue(TEMPLATES["harmony"], tool_format="glm").parser is PARSERS["glm"]
+            _ = dialogue(TEMPLATES[name]).reader.call_format
+    assert dialogue(TEMPLATES["harmony"], tool_format="glm").reader.call_format is CALL_FORMATS["glm"]
 
 
 def test_a_call_inside_reasoning_is_not_made():
     talk = dialogue()
     ids = talk.encode(f"<think>maybe {CALLS['hermes']}</think>No.")
-    reply = talk.reply([*ids, tiny.EOS_ID], TOOLS, "0")
+    reply = talk.reader.read([*ids, tiny.EOS_ID], ReplyStart(), TOOLS)
     assert (
         not reply.calls
         and reply.message["content"] == "No."

@@ -1,12 +1,14 @@
 """Stop strings are found in tokens exactly where decoding would first show them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
 import rlhf_ray as rr
-from rlhf_ray.data.stop_strings import stop_pieces
-from rlhf_ray.engines.messages import StopStrings
+from rlhf_ray.data.stop_strings import StopFinder
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.messages import SamplingParams, StopStrings
 
 from .. import harness, tiny
 
@@ -21,7 +23,7 @@ def first_end(tokenizer, ids, strings):
 @pytest.mark.parametrize("string", STRINGS)
 def test_across_tokens_inside_them_and_inside_characters(string):
     tokenizer, rng, ended = tiny.tokenizer(), random.Random(0), 0
-    stops = StopStrings((string.encode(),), stop_pieces(tokenizer, [string.encode()]))
+    stops = StopStrings(*StopFinder(tokenizer).pieces([string]))
     for _ in range(200):
         text = "x" + "".join(
             rng.choices(["the", " ", "a", "n", "\n", "é", "→", "è", "h", "e", string[:-1]], k=14)
@@ -31,6 +33,16 @@ def test_across_tokens_inside_them_and_inside_characters(string):
         assert found == first_end(tokenizer, ids, [string]), text
         ended += found is not None
     assert 10 < ended < 200
+
+
+def test_a_requests_own_stop_string_holds_across_a_pause_and_before_min_new_tokens():
+    tokenizer = tiny.tokenizer()
+    stops = StopStrings(*StopFinder(tokenizer).pieces(["xyz"]))
+    x, y, z = tokenizer.encode("xyz")
+    request = GenerationRequest([x], [0], [0], SamplingParams(min_new_tokens=9), stop_strings=stops)
+    assert request.stops([x, y, z])
+    assert not request.stops([y, z])
+    assert replace(request, begun=[x], sampled=1).stops([y, z])
 
 
 def test_a_response_is_the_free_one_cut_after_the_first_stop_string(models, pool):

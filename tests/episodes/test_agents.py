@@ -99,7 +99,7 @@ def test_a_request_that_does_not_go_on_from_the_last_gets_a_context_of_its_own(m
     main = asked("main") + "<think>why</think>one<|im_end|>"
     assert list(contexts) == [main, asked("aside") + "two!", f"{main}\n{asked('two')}three<|im_end|>"]
     assert one.trained == "<think>why</think>one<|im_end|>two!three<|im_end|>"
-    assert one.state.standing.sum() == one.state.trained.sum() < len(one.state.standing)
+    assert one.state.standing.sum() == one.state.trained.sum() == len(one.state.standing)
     assert json.dumps(one.summary.messages).count('"weight": 0') == 1
 
 

@@ -44,7 +44,8 @@ def test_pieces_join_to_the_text_before_the_stop(tokenizer, prompt, text, stop):
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)
 @given(st.lists(st.integers(0, tiny.TOKENS - 1), max_size=20))
 def test_any_tokens_join_to_their_decoding(tokens):
-    assert "".join(pieces(StreamedText(BYTES), tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
+    answer = StreamedText(BYTES, skipped={tiny.BOS_ID, tiny.START_ID, tiny.EOS_ID})
+    assert "".join(pieces(answer, tokens)) == BYTES.decode(tokens, skip_special_tokens=True)
 
 
 def test_text_is_held_only_while_it_is_unfinished_or_may_be_a_stop():

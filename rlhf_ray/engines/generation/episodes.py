@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ..messages import EpisodeState, Response
-from .protocol import GenerationRequest
+from .protocol import MAX_STOP_TOKENS, GenerationRequest
 
 IDLE_SECONDS = 1.0  # between two messages to a replica's other ranks, while all its episodes wait
 
@@ -115,11 +115,19 @@ class EpisodeLoop:
                 )
                 one, state = self._playing[id], answer.result()
                 if room := min(state.room, one.budget):
-                    sampled = int(state.trained.sum())
+                    begun = state.tokens[len(state.tokens) - min(state.begun, MAX_STOP_TOKENS) :]
                     turn = replace(
-                        one.request, prompt=state.context, ids=[id], keys=[one.key], sampled=sampled
+                        one.request,
+                        prompt=state.context,
+                        ids=[id],
+                        keys=[one.key],
+                        drawn={},
+                        budgets={id: room},
+                        sampled=int(state.trained.sum()),
+                        stop_strings=state.stop_strings,
+                        begun=begun.tolist(),
                     )
-                    turns.append(replace(turn, drawn={}, budgets={id: room}))
+                    turns.append(turn)
                 else:
                     self._states[id] = state
                     leaving.append(id)

@@ -7,7 +7,9 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from ..messages import Response, SamplingParams
+from ..messages import Response, SamplingParams, StopStrings
+
+MAX_STOP_TOKENS = 1024  # of one stop string, whose 256 characters have at most that many bytes
 
 FinishReason = Literal["stop", "length"] | None
 
@@ -26,6 +28,18 @@ class GenerationRequest:
     budgets: Mapping[int, int] = field(default_factory=dict)  # by id, the most tokens that it may draw now
     interruptible: bool = False  # if it is cancelled, every token that it has drawn is wanted
     sampled: int = 0  # in an episode: how many of the prompt's tokens it drew. Its draws count on from there.
+    stop_strings: StopStrings | None = None  # a client's own, which hold whatever `min_new_tokens` is
+    begun: Sequence[
+        int
+    ] = ()  # the end of the prompt, if that is a paused turn: a stop string may start there
+
+    def stops(self, tokens: Sequence[int]) -> bool:
+        """Whether a response ends with the last of these tokens, which are all that it has."""
+        earlier = self.sampled
+        if self.begun and len(tokens) < MAX_STOP_TOKENS:
+            tokens = [*self.begun, *tokens]
+            earlier -= len(self.begun)
+        return self.sampling.stops(tokens, len(tokens), earlier, self.stop_strings)
 
     def earlier(self, id: int) -> list[int]:
         return self.drawn[id].tolist() if id in self.drawn else []

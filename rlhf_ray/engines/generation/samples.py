@@ -21,15 +21,18 @@ class SharedPrompt:
 class SampleState:
     id: int
     key: int  # signed, as torch has no unsigned arithmetic
-    sampling: SamplingParams
+    request: GenerationRequest
     prompt: SharedPrompt
     limit: int  # on its new tokens; 0 once it is cancelled
     length: int  # of its prompt and its new tokens
     tokens: list[int] = field(default_factory=list)  # the new ones
-    sampled: int = 0  # as in its request
     cached: int = 0  # with a prefix cache: its first tokens whose keys and values were there when it started
     blocks: list[int] = field(default_factory=list)  # while it runs: its prompt's, then its own
     seat: int = 0  # while it runs: its row of the block table
+
+    @property
+    def sampling(self) -> SamplingParams:
+        return self.request.sampling
 
     @property
     def sequence(self) -> np.ndarray:
@@ -38,7 +41,7 @@ class SampleState:
     @property
     def step(self) -> int:
         """The place of its next token among all that it draws."""
-        return self.sampled + len(self.tokens)
+        return self.request.sampled + len(self.tokens)
 
     def accept(
         self, token: float, logprob: float, kept: float, route: np.ndarray | None = None
@@ -49,7 +52,7 @@ class SampleState:
         self.tokens.append(drawn := int(token))
         self.length += 1
         finish: FinishReason = None
-        if self.sampling.stops(self.tokens, len(self.tokens), self.sampled):
+        if self.request.stops(self.tokens):
             finish = "stop"
         elif len(self.tokens) >= self.limit:
             finish = "length"
@@ -57,12 +60,13 @@ class SampleState:
 
 
 def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
-    prompt, length, sampling = SharedPrompt(request.prompt), len(request.prompt), request.sampling
+    prompt = SharedPrompt(request.prompt)
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
     samples = []
     for id, key in zip(request.ids, keys, strict=True):
-        tokens, limit = request.earlier(id), request.limit(id, max_tokens)
+        tokens = request.earlier(id)
+        limit = request.limit(id, max_tokens)
         samples.append(
-            SampleState(int(id), key, sampling, prompt, limit, length + len(tokens), tokens, request.sampled)
+            SampleState(int(id), key, request, prompt, limit, len(request.prompt) + len(tokens), tokens)
         )
     return samples

@@ -59,7 +59,7 @@ class BatchScheduler:
         return bool(self.waiting) or any(self.lanes)
 
     def add(self, samples: Sequence[SampleState]) -> None:
-        if samples and samples[0].sampled:  # an episode goes on before others can take its blocks
+        if samples and samples[0].request.sampled:  # an episode goes on before others can take its blocks
             self.waiting.extendleft(samples)
         else:
             self.waiting += samples

@@ -35,7 +35,8 @@ class VllmSample:
         drawn = len(self.drawn)
         # Unless a sample may be cut short, its tokens all come when it ends, which spares vLLM an output for each.
         # But masks would pile up meanwhile, with up to the whole vocabulary for each token.
-        streams = request.interruptible or sampling.stop_strings or settings.returns_masks
+        has_stop_strings = sampling.stop_strings or request.stop_strings
+        streams = request.interruptible or has_stop_strings or settings.returns_masks
         return SamplingParams(
             # On a GPU the noise follows from seed and position, so a resumed sample goes on as it would have. The CPU
             # build would begin its noise again, and so would an episode's turn in a fresh context.
@@ -74,7 +75,7 @@ class VllmSample:
                 kept = len({flat.token_ids[at] for at in entries if math.isfinite(flat.logprobs[at])})
             self.drawn.append(token)
             finish: FinishReason = None
-            if sampling.stops(self.drawn, len(self.drawn), self.request.sampled):
+            if self.request.stops(self.drawn):
                 finish = "stop"
             elif finished and place == len(output.token_ids) - 1:
                 finish = "length"
