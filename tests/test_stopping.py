@@ -12,10 +12,11 @@ from tokenizers.models import WordLevel
 import rlhf_ray as rr
 from rlhf_ray.data import load_dataset
 from rlhf_ray.data.decoding import ResponseDecoder
-from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.describe import TRAINED_HERE, describe_model
 from rlhf_ray.rewards import RewardSample, classifier_ids
+from rlhf_ray.rewards.models import query_ids
 
-from . import harness, scores, tiny
+from . import harness, plain, scores, tiny
 from .data.rows import assistant, examples, user
 
 
@@ -72,6 +73,19 @@ def test_a_response_keeps_the_space_after_its_prompt():
     assert ResponseDecoder(tokenizer).continuations(blue) == [" blue"] * 3
 
 
+def test_special_tags_reach_rewards_and_other_special_tokens_do_not(tmp_path):
+    path, tokenizer = tiny.save_model(tmp_path), tiny.tokenizer()
+    tokenizer.add_special_tokens(
+        {"additional_special_tokens": ["<think>", "</think>", "<answer>", "</answer>"]}
+    )
+    tokenizer.save_pretrained(path)
+    text = "<think>a</think><answer>b</answer>"
+    rows, response = [{"prompt": "Q"}], [np.array(tokenizer.encode(f"{tiny.START}{text}{tiny.EOS}"))]
+    for skip, wanted in ((False, tiny.START + text), (True, text)):
+        decoder = checked(path, rows, skip_special_tokens=skip).decoders["actor_gen"]
+        assert decoder.texts(examples(rows, "prompts", tokenizer), response) == [wanted]
+
+
 @pytest.mark.parametrize("prompt", ["Q:", [user("Q")], [user("Q"), assistant("So")]])
 def test_a_reward_model_of_ours_reads_the_tokens_that_it_was_trained_on(prompt):
     tokenizer = tiny.tokenizer(bos=True)
@@ -80,7 +94,37 @@ def test_a_reward_model_of_ours_reads_the_tokens_that_it_was_trained_on(prompt):
     ).take([0])
     (example,) = examples([{"prompt": prompt}], "prompts", tokenizer)
     (ids,) = classifier_ids([RewardSample(example, np.empty(0), " yes", " yes")], tokenizer, None, True)
-    assert ids.tolist() == pair.sequences[0].ids.tolist() and ids[-1] == tiny.EOS_ID
+    trained = pair.sequences[0].ids.tolist()
+    assert ids.tolist() == trained and ids[-1] == tiny.EOS_ID
+
+    # As /get_reward has them: cut before their end, with it, and with what a template puts after it.
+    queries = [example.prompt_text + " yes" + ending for ending in ("", tiny.EOS, f"{tiny.EOS}\n")]
+    assert [ids.tolist() for ids in query_ids(queries, tokenizer, True)] == [trained] * 3
+
+
+def test_a_job_reads_a_cut_response_at_the_trained_token_and_counts_cut_inputs(models, pool, tmp_path):
+    path = Path(tiny.save_model(tmp_path, labels=1, max_position_embeddings=12))
+    config = json.loads((path / "config.json").read_text())
+    (path / "config.json").write_text(json.dumps(config | {TRAINED_HERE: True}))
+    rows = [{"prompt": "Q:"}, {"prompt": "0123456789"}]
+
+    def experiment(max_new_tokens):
+        generation = {"max_new_tokens": max_new_tokens, "min_new_tokens": max_new_tokens}
+        return rr.Experiment(
+            rr.algorithms.generate(models.actor, generation, [{"model": str(path)}]), rows, batch_size=2
+        )
+
+    with harness.start(experiment(4), pool) as run:
+        (step,) = run.steps(1)
+    model = plain.classifier(path)
+    for sample in step.samples.to_pylist():
+        ids = [*sample["prompt_ids"], *sample["response_ids"], tiny.EOS_ID][-12:]
+        assert sample["reward"] == pytest.approx(plain.head(model, ids)[-1].item(), abs=1e-5)
+    assert step.metrics["reward/reward/inputs_cut"] == 0.5
+    with pytest.raises(
+        rr.JobError, match=r"generation\.max_new_tokens allows 12 tokens, and the reward model"
+    ):
+        experiment(12).setup.check()
 
 
 def test_an_exported_reward_model_says_that_it_was_trained_here(models, pool, tmp_path):

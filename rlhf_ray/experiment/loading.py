@@ -11,6 +11,7 @@ from ..data import DataOptions, Dataset
 from ..data.example import BrokenRow
 from ..data.replies import ReplyReader
 from ..errors import JobError
+from ..graph.nodes import InferNode
 from .resolved_graph import ResolvedGraph
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ def load_rows(
                 "that a sequence may have. Lower it."
             )
         max_prompt = min(max_prompt or most, most - new)
+    if not lenient:
+        _check_reward_models(resolved, held_out)
     chat = given.chat, given.system_prompt, given.chat_template_kwargs
     options = DataOptions(
         given.columns, max_prompt, most, given.overlong, *chat, given.invalid, lenient, max_rows
@@ -60,6 +63,26 @@ def load_rows(
 
 def max_sequence_tokens(resolved: ResolvedGraph, given: settings.DataSettings) -> int | None:
     return min(filter(None, [given.max_tokens, resolved.max_positions]), default=None)
+
+
+def _check_reward_models(resolved: ResolvedGraph, held_out: bool) -> None:
+    """An overlong input loses its start. If a response alone can fill it, the score may be of no prompt at all."""
+    for node in resolved.nodes.values():
+        if not isinstance(node, InferNode) or node.role not in resolved.graph.reward_models:
+            continue
+        positions = resolved.specs[node.role].shape.max_positions
+        for sampler in resolved.eval_samplers if held_out else resolved.samplers:
+            given = sampler.generation
+            longest = given.episode_tokens
+            if not given.agent and resolved.max_positions:  # only an agent has more than one context
+                longest = min(longest, resolved.max_positions - 1)
+            if positions and longest >= positions and sampler.name in resolved.graph.ancestors(node.name):
+                key = "max_episode_tokens" if given.has_episodes else "max_new_tokens"
+                raise JobError(
+                    f"{'evaluation' if held_out else 'generation'}.{key} allows {longest:,} tokens, and the reward "
+                    f"model {resolved.specs[node.role].path} reads {positions:,}, so a long response would push out "
+                    "its whole prompt. Lower it, or choose a reward model with more positions."
+                )
 
 
 def _check_kinds(rows: Dataset, kinds: Mapping[str, Any]) -> None:

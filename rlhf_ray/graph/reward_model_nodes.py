@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import rewards as scorers
 from .. import settings
+from ..rewards.models import TrainedEnding, fitted_ids
 from .definition import GraphDefinition, ModelDefinition
 from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
 from .reward_samples import reward_samples, scored_values
@@ -38,13 +39,22 @@ def add_reward_model(
 def _classifier_input(
     sampler: GenerateNode, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
 ) -> list[list]:
-    spec, tokenizer = context.specs[role], context.tokenizers[role]
-    limit = spec.shape.max_positions or 2**31
-    if tokenizer is context.tokenizers[sampler.role]:
-        ids = [sequence[-limit:] for sequence in tokens]
-    else:
+    spec = context.specs[role]
+    tokenizer = context.tokenizers[role]
+    if tokenizer is not context.tokenizers[sampler.role]:
         samples = reward_samples(context, sampler.name, inputs)
-        ids = scorers.classifier_ids(samples, tokenizer, limit, spec.scores_at_turn_end)
+        whole = scorers.classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end)
+    elif spec.scores_at_turn_end:
+        ending = TrainedEnding(tokenizer, context.decoders[sampler.name].reader.ends)
+        whole = []
+        for (row, _), sequence in zip(context.ids, tokens, strict=True):
+            is_chat = not isinstance(context.examples[row].prompt, str)
+            whole.append(np.array(ending.applied(sequence.tolist(), is_chat), np.int32))
+    else:
+        whole = tokens
+    ids = fitted_ids(whole, tokenizer, spec.shape.max_positions or None)
+    cut = [len(kept) < len(sequence) for kept, sequence in zip(ids, whole, strict=True)]
+    context.metrics[f"reward/{role}/inputs_cut"] = sum(cut) / max(1, len(cut))
     return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
 
 

@@ -1,17 +1,20 @@
 """What goes into a reward model, and how its outputs become scores."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.chat import ChatTemplate
+from ..data.chat import STAND_IN, ChatTemplate, common_length
 from ..data.encode import ExampleEncoder, added_tokens
 from ..data.example import BrokenRow, Messages
 from ..data.formats import RawExample
 from ..data.messages import message_text
+from ..data.shielding import TokenShield, encode_shielded
+from ..data.turns import turn_end
 from ..errors import RunError
 from .scores import RewardSample
 
@@ -21,28 +24,95 @@ def classifier_ids(
 ) -> list[NDArray[np.int32]]:
     """Prompt and response as the reward model saw its training data, with special tokens exactly once.
 
-    An overlong text keeps its opening special tokens and its end, where the response is. `at_turn_end` is
-    for a model trained here: its input goes through the encoder of its training data, and ends with the end token.
+    A control token's text in a response stays text. An overlong input is cut by `fitted_ids`. `at_turn_end` is for a
+    model trained here: its input goes through the encoder of its training data, and ends with the end token.
     """
     if not samples:
         return []
+    shield = TokenShield(tokenizer)
     if at_turn_end:
-        return [_last(ids, tokenizer, max_tokens) for ids in _as_trained_here(samples, tokenizer)]
-    texts, templated = zip(*(_text(sample, tokenizer) for sample in samples), strict=True)
-    added, bos = added_tokens(tokenizer), tokenizer.bos_token_id
-    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+        sequences = _as_trained_here(samples, tokenizer, shield)
+    else:
+        added = added_tokens(tokenizer)
+        sequences = []
+        for sample in samples:
+            text, is_chat = _text(sample, tokenizer, shield)
+            ids = encode_shielded(tokenizer, text)
+            sequences.append(np.array(ids if is_chat else _between(ids, *added), np.int32))
+    return fitted_ids(sequences, tokenizer, max_tokens)
+
+
+def query_ids(queries: Sequence[str], tokenizer: Any, at_turn_end: bool) -> list[NDArray[np.int32]]:
+    """Of texts that are a prompt and a response already, with any markup of a chat template."""
+    opening, closing = added_tokens(tokenizer)
+    ending = TrainedEnding(tokenizer)
     sequences = []
-    for ids, is_chat in zip(encoded, templated, strict=True):
-        opening, closing = ([bos] if ids[:1] == [bos] else [], []) if is_chat else added
-        if ids[: len(opening)] == opening:
-            ids = ids[len(opening) :]
-        if ids[len(ids) - len(closing) :] != closing:
-            ids = ids + closing
-        if max_tokens is not None:
-            opening = opening[: max_tokens - 1]
-            ids = ids[-(max_tokens - len(opening)) :]
-        sequences.append(np.array(opening + ids, dtype=np.int32))
+    for query in queries:
+        ids = tokenizer.encode(query, add_special_tokens=False, verbose=False)
+        is_chat = ending.is_chat(query)
+        if at_turn_end:
+            ids = ending.applied(ids if is_chat else _between(ids, opening, []), is_chat)
+        else:
+            ids = _between(ids, opening, closing)
+        sequences.append(np.array(ids, np.int32))
     return sequences
+
+
+def fitted_ids(
+    sequences: Sequence[NDArray[np.int32]], tokenizer: Any, max_tokens: int | None
+) -> list[NDArray[np.int32]]:
+    """An overlong sequence keeps its opening special tokens and its end, where the response is."""
+    if max_tokens is None:
+        return list(sequences)
+    added, _ = added_tokens(tokenizer)
+    fitted = []
+    for ids in sequences:
+        if len(ids) > max_tokens:
+            opens = int(ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
+            kept = min(max(opens, common_length(added, ids[: len(added)].tolist())), max_tokens - 1)
+            ids = np.concatenate([ids[:kept], ids[kept - max_tokens :]])
+        fitted.append(ids)
+    return fitted
+
+
+class TrainedEnding:
+    """How every text ended in the training of a reward model here. Its score means something only at that token."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._turn_end = turn_end(tokenizer, {})
+        self._stop_ids = {*stop_ids, tokenizer.eos_token_id, self._turn_end.token}
+        self._header = ""  # what the chat template puts between a question and its answer
+        with suppress(BrokenRow):
+            chat = ChatTemplate(tokenizer, {})
+            question = {"role": "user", "content": STAND_IN}
+            asked = chat.render([question], add_generation_prompt=True).partition(STAND_IN)[2]
+            answered = chat.render([question, {"role": "assistant", "content": "."}]).partition(STAND_IN)[2]
+            self._header = asked[: common_length(asked, answered)].strip()
+
+    def is_chat(self, text: str) -> bool:
+        return bool(self._header) and self._header in text
+
+    def applied(self, ids: list[int], is_chat: bool) -> list[int]:
+        """The same text with that ending, whether it had it, had another stop token, or was cut before any."""
+        closing, token = self._turn_end if is_chat else ("", None)
+        token = self._tokenizer.eos_token_id if token is None else token
+        if token is None:
+            return ids
+        ids = ids[: self._words_end(ids)]
+        if closing and not self._tokenizer.decode(ids[-len(closing.encode()) :]).endswith(closing):
+            ids = ids + encode_shielded(self._tokenizer, closing)
+        return [*ids, token]
+
+    def _words_end(self, ids: list[int]) -> int:
+        """Before the stop tokens at its end, and the blanks that a template puts after them."""
+        end = len(ids)
+        for at in reversed(range(len(ids))):
+            if ids[at] in self._stop_ids:
+                end = at
+            elif end < len(ids) or self._tokenizer.decode([ids[at]]).strip():
+                break
+        return end
 
 
 def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np.float64]:
@@ -53,14 +123,29 @@ def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np
     return np.exp(logits[:, label] - np.logaddexp.reduce(logits, axis=1))
 
 
-def _as_trained_here(samples: Sequence[RewardSample], tokenizer: Any) -> list[NDArray[np.int32]]:
-    encoder, marked = ExampleEncoder(tokenizer, pairs=True), []
+def _between(ids: list[int], opening: list[int], closing: list[int]) -> list[int]:
+    """With each of the two once."""
+    if ids[: len(opening)] != opening:
+        ids = opening + ids
+    if ids[len(ids) - len(closing) :] != closing:
+        ids = ids + closing
+    return ids
+
+
+def _as_trained_here(
+    samples: Sequence[RewardSample], tokenizer: Any, shield: TokenShield
+) -> list[NDArray[np.int32]]:
+    encoder = ExampleEncoder(tokenizer, pairs=True)
+    marked = []
     for sample in samples:
         prompt = sample.example.prompt
         if isinstance(prompt, str) or not tokenizer.chat_template:
-            draft = RawExample("", (_text(sample, tokenizer)[0],), {}, {})
+            draft = RawExample("", (_text(sample, tokenizer, shield)[0],), {}, {})
         else:
-            draft = RawExample(prompt, (_reply(sample),), {}, {}, continues=prompt[-1]["role"] == "assistant")
+            continues = prompt[-1]["role"] == "assistant"
+            draft = RawExample(
+                _prompt(sample, shield), (_reply(sample, shield),), {}, {}, continues=continues
+            )
         try:
             marked += encoder.mark(draft)[1]
         except BrokenRow as error:
@@ -68,33 +153,36 @@ def _as_trained_here(samples: Sequence[RewardSample], tokenizer: Any) -> list[ND
     return [tokens.ids for tokens in encoder.encode(marked)]
 
 
-def _reply(sample: RewardSample) -> Messages:
+def _prompt(sample: RewardSample, shield: TokenShield) -> Messages:
+    """An episode's may hold what an environment or a tool has written."""
+    prompt = sample.example.prompt
+    assert not isinstance(prompt, str)
+    return shield.conversation(prompt) if sample.episode else prompt
+
+
+def _reply(sample: RewardSample, shield: TokenShield) -> Messages:
     """An episode's calls and results become plain turns, which every template takes."""
     if not sample.episode or sample.episode.failed:
-        return [{"role": "assistant", "content": sample.response}]
-    turns = groupby(sample.episode.messages, lambda message: message["role"] == "assistant")
-    return [
-        {"role": "assistant" if own else "user", "content": "\n".join(map(message_text, messages))}
-        for own, messages in turns
-    ]
+        return [{"role": "assistant", "content": shield.words(sample.response)}]
+    turns = []
+    for is_own, messages in groupby(sample.episode.messages, lambda message: message["role"] == "assistant"):
+        text = "\n".join(map(message_text, messages))
+        if is_own:
+            turns.append({"role": "assistant", "content": shield.words(text)})
+        else:
+            turns.append({"role": "user", "content": shield.result(text)})
+    return turns
 
 
-def _last(ids: NDArray[np.int32], tokenizer: Any, count: int | None) -> NDArray[np.int32]:
-    kept = ids[-count:].copy() if count else ids
-    if len(kept) > 1 and ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id):
-        kept[0] = ids[0]
-    return kept
-
-
-def _text(sample: RewardSample, tokenizer: Any) -> tuple[str, bool]:
+def _text(sample: RewardSample, tokenizer: Any, shield: TokenShield) -> tuple[str, bool]:
     """The text, and whether the reward model's chat template made it. Never the policy's own markup."""
-    prompt = sample.example.prompt
-    if isinstance(prompt, str):
-        return prompt + sample.response, False
-    if prompt[-1]["role"] == "assistant":  # the response continues this message
-        messages = [*prompt[:-1], {**prompt[-1], "content": prompt[-1]["content"] + sample.response}]
+    if isinstance(sample.example.prompt, str):
+        return sample.example.prompt + shield.words(sample.response), False
+    *earlier, last = _prompt(sample, shield)
+    if last["role"] == "assistant":  # the response continues this message
+        messages = [*earlier, last | {"content": last["content"] + shield.words(sample.response)}]
     else:
-        messages = [*prompt, *_reply(sample)]
+        messages = [*earlier, last, *_reply(sample, shield)]
     if not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages), False
     try:

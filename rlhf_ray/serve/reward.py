@@ -11,18 +11,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from planner.geometry.layout import Placement
 
-from ..data import Example
 from ..data.encode import MAX_TEXT_CHARACTERS
 from ..engines.infer import infer
 from ..engines.messages import TokenBatch
 from ..engines.replica import Replica
 from ..openai_api.app import ApiError, Handler, Json, parse_body
-from ..rewards.models import classifier_ids, classifier_scores
-from ..rewards.scores import RewardSample
+from ..rewards.models import classifier_scores, fitted_ids, query_ids
 from .target import ServedModel
 
 MAX_QUERIES = 8192  # in one request
-_NO_PROMPT = Example(0, "", "", "", (), {})  # a query has its prompt in it
 
 
 class _Request(BaseModel):
@@ -46,18 +43,20 @@ class RewardService:
 
     async def _get_reward(self, body: bytes) -> Json:
         result: Future[list[float]] = Future()
-        self._waiting.append((await asyncio.to_thread(self._read, body), result))
+        whole = await asyncio.to_thread(self._read, body)
+        context = self._target.context
+        self._waiting.append((fitted_ids(whole, self._tokenizer, context), result))
         self._thread.submit(self._score_waiting)
         rewards = [score if math.isfinite(score) else None for score in await asyncio.wrap_future(result)]
-        return {"rewards": rewards, "scores": rewards, "extra_logs": {}}
+        inputs_cut = [float(len(ids) > context) for ids in whole]
+        return {"rewards": rewards, "scores": rewards, "extra_logs": {"inputs_cut": inputs_cut}}
 
     def _read(self, body: bytes) -> list[np.ndarray]:
         queries = parse_body(_Request, body).query
         if len(queries) > MAX_QUERIES:
             message = f"There are {len(queries)} queries, and a request may have {MAX_QUERIES}."
             raise ApiError(message, "query", status=413)
-        samples = [RewardSample(_NO_PROMPT, np.empty(0), query, query) for query in queries]
-        sequences = classifier_ids(samples, self._tokenizer, self._target.context)
+        sequences = query_ids(queries, self._tokenizer, self._target.spec.scores_at_turn_end)
         vocab = self._target.spec.shape.vocab or len(self._tokenizer)
         for index, ids in enumerate(sequences):
             if not len(ids) or ids.max() >= vocab:
