@@ -1,13 +1,10 @@
 """Finding a model's files, in a folder or on the Hub. The cache comes first, so a partial one works offline."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 from ..errors import JobError
-
-log = logging.getLogger(__name__)
 
 _WEIGHTS = (
     "model.safetensors",
@@ -105,11 +102,11 @@ def generation_config(path: str, revision: str | None = None) -> dict[str, Any]:
         problem = f"The {name} of {path} is not in the cache, and the Hub does not give it"
         if exists:
             raise JobError(f"{problem}. It lists the tokens that end a response. Check {_network()}.")
-        # Some mirrors answer for a file that a model lacks as for one out of reach, so this cannot be an error.
-        log.warning(
-            "%s. If the model has one, responses may not stop where they should: check %s.",
-            problem,
-            _network(),
+        # Some mirrors answer for a file that a model lacks as for one out of reach.
+        folder = config_file(path, revision).parent
+        raise JobError(
+            f"{problem}. Without it, responses may not stop where they should. Check {_network()}. If the model has "
+            f"no such file, as many base models have none, give its folder as the path: {folder}"
         )
     stated = (config.get("text_config") or {}) | {
         key: value for key, value in config.items() if value is not None

@@ -105,10 +105,14 @@ def test_a_run_keeps_its_hub_commit_and_a_job_can_name_one(job_file, hub, tmp_pa
         commits(f"models.actor.revision={SECOND}")
 
 
-def test_a_file_out_of_reach_is_not_taken_as_absent(job_file, hub, said):
+def test_a_file_out_of_reach_is_not_taken_as_absent(job_file, hub):
     (hub / "snapshots" / FIRST / "generation_config.json").unlink()
-    assert generation_config("me/tiny")["eos_token_id"] == tiny.EOS_ID
-    assert "generation_config.json of me/tiny is not in the cache" in said[0]
+    with pytest.raises(
+        rr.JobError, match=r"generation_config\.json of me/tiny is not in the cache"
+    ) as refusal:
+        generation_config("me/tiny")
+    folder = str(refusal.value).rpartition("give its folder as the path: ")[2]
+    assert generation_config(folder)["eos_token_id"] == tiny.EOS_ID
     (hub / "snapshots" / FIRST / "model.safetensors").unlink()
     with pytest.raises(
         rr.JobError, match=r"^The weights of me/tiny are not in the cache.*HF_HUB_OFFLINE[^\n]*$"
