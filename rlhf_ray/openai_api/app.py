@@ -7,13 +7,14 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import pydantic
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Router
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class ApiApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await Router()(scope, receive, send)  # it answers lifespan events, and closes websockets
+        receive = partial(_received, receive)
         self._running += 1
         try:
             answer = await self._answer(Request(scope, receive))
@@ -131,6 +133,14 @@ def parse_body(kind: type[Body], body: bytes) -> Body:
         raise ApiError(
             f"{param or 'The body must be a JSON object'}: {first['msg']}.", param or None
         ) from None
+
+
+async def _received(receive: Receive) -> Message:
+    """Ray Serve may tell of a client that has left by raising, with an error of its own."""
+    try:
+        return await receive()
+    except Exception:
+        return {"type": "http.disconnect"}
 
 
 async def _lines(events: Events) -> AsyncGenerator[str, None]:

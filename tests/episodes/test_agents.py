@@ -62,6 +62,13 @@ def solve(row, base_url, api_key, model):
         ask("more")
     while how == "never ends":
         status()
+    while how == "retries":
+        status(tool_choice="required")
+        time.sleep(0.1)
+    if how == "floods":
+        messages = [{"role": "user", "content": "hi"}, {"role": "tool", "content": "1" * 6_000_000}]
+        assert status(messages=messages) is None
+        assert ask("hi", "a", "1" * 6_000_000) == ""
     if how == "raises":
         raise KeyError("a slip")
     time.sleep(600 * (how == "hangs"))
@@ -114,3 +121,16 @@ def test_keys_limits_and_faults(model, code):
         "KeyError: 'a slip'" in found[5].summary.failure
         and "timed out after 10 s" in found[6].summary.failure
     )
+
+
+def test_an_agent_that_retries_a_refused_request_is_timed_out(model, code):
+    setup = setup_of(model, {"agent": f"{code(PLAIN)}:solve", "timeout": 3}, [{"prompt": "retries"}])
+    (one,) = play(setup, [])
+    assert "timed out after 3 s" in one.summary.failure
+
+
+def test_a_huge_tool_message_is_cut_and_counted_and_a_huge_prompt_ends_the_episode(model, code):
+    generation = {"agent": f"{code(PLAIN)}:solve", "max_observation_tokens": 21}
+    (one,) = play(setup_of(model, generation, [{"prompt": "floods"}]), ["a"])
+    assert "tool\n111\n[... cut ...]\n111<" in one.text
+    assert (one.summary.observations_cut, one.summary.reward, one.state.truncated) == (1, 2, True)
