@@ -61,6 +61,7 @@ def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float
             found["turns"] = mean_of_known(len(episode.texts) for episode in episodes)
             found["tool_calls"] = mean_of_known(episode.tool_calls for episode in episodes)
             found["tool_errors"] = mean_of_known(episode.tool_errors for episode in episodes)
+            found["observations_cut"] = mean_of_known(episode.observations_cut for episode in episodes)
         stale = sampler.staleness or sampler.carry
         if stale and "logprob_gap" in found:  # the trainer's is from weights that have moved on
             found["staleness_gap"] = found["logprob_gap"]

@@ -142,8 +142,7 @@ class TurnLoop:
 def _show_step(episode: Episode, opening: Messages, step: EnvironmentStep) -> bool:
     """False if it would leave no room to answer."""
     dialogue = episode.dialogue
-    most = episode.limits.observation
-    messages = [one | {"content": dialogue.shortened(one["content"], most)} for one in step.messages]
+    messages = [one | {"content": episode.shortened(one["content"])} for one in step.messages]
     if step.raw is None:
         ids = dialogue.observation(opening, episode.example.template_kwargs, episode.context[-1], messages)
     else:

@@ -40,7 +40,7 @@ def load_rows(
                 "that a sequence may have. Lower it."
             )
         max_prompt = min(max_prompt or most, most - new)
-    if not lenient:
+    if not resolved.has_begun:
         _check_reward_models(resolved, held_out)
     chat = given.chat, given.system_prompt, given.chat_template_kwargs
     options = DataOptions(
@@ -73,11 +73,12 @@ def _check_reward_models(resolved: ResolvedGraph, held_out: bool) -> None:
         positions = resolved.specs[node.role].shape.max_positions
         for sampler in resolved.eval_samplers if held_out else resolved.samplers:
             given = sampler.generation
-            longest = given.episode_tokens
-            if not given.agent and resolved.max_positions:  # only an agent has more than one context
-                longest = min(longest, resolved.max_positions - 1)
+            is_stated = (
+                given.has_episodes and given.max_episode_tokens
+            )  # its default is far more than most need
+            longest = given.episode_tokens if is_stated else given.max_new_tokens
             if positions and longest >= positions and sampler.name in resolved.graph.ancestors(node.name):
-                key = "max_episode_tokens" if given.has_episodes else "max_new_tokens"
+                key = "max_episode_tokens" if is_stated else "max_new_tokens"
                 raise JobError(
                     f"{'evaluation' if held_out else 'generation'}.{key} allows {longest:,} tokens, and the reward "
                     f"model {resolved.specs[node.role].path} reads {positions:,}, so a long response would push out "

@@ -74,6 +74,7 @@ class ResolvedGraph:
         self.end_tokens: tuple[int, ...] = ()  # of the data's turns, likewise
         self.started = datetime.now()  # what chat templates take for the time
         self.commits: Mapping[str, str] = {}  # by Hub name: those that a resumed run began with
+        self.has_begun = False  # whether a stored run goes on with it, and so cannot change its lengths
         self._weights_checked = False
         self.nodes: Mapping[str, Node] = dict(graph.nodes)
         used = {node.role for node in self.nodes.values() if not isinstance(node, MapNode)}

@@ -128,6 +128,7 @@ class RunRecord:
     def apply_to(self, setup: ExperimentSetup) -> None:
         setup.resolved.started, setup.resolved.commits = datetime.fromisoformat(self.started), self.commits
         setup.lenient = self.lenient
+        setup.resolved.has_begun = True
 
     def identity_of(self, role: str) -> ModelIdentity:
         return ModelIdentity(self.models[role], self.whole_models.get(role, ""))

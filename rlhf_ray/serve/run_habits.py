@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from ..errors import JobError
+from ..util.trees import map_texts
+from ..util.variables import with_variables
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,8 @@ def read_habits(run: Path) -> RunHabits:
         return RunHabits()
     try:
         job = yaml.safe_load(path.read_bytes())
-        data = job.get("data") or {}
-        generation = job.get("generation") or {}
+        data = _filled(job.get("data"), "data", ("system_prompt", "chat_template_kwargs"))
+        generation = _filled(job.get("generation"), "generation", ("stop", "tool_format"))
         stop = generation.get("stop") or ()
         return RunHabits(
             # An agent brings its own messages, in training too.
@@ -35,8 +37,15 @@ def read_habits(run: Path) -> RunHabits:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             tool_format=generation.get("tool_format", "auto"),
         )
-    except (OSError, yaml.YAMLError, AttributeError, TypeError, ValueError):
+    except (OSError, yaml.YAMLError, AttributeError, TypeError):
         raise JobError(
             f"{path} is missing or damaged, and says how the run prompted its model. Restore it, or serve "
             f"{run / 'export' / 'actor'} without the run's system prompt, template options and stop strings."
         ) from None
+
+
+def _filled(section: dict[str, Any] | None, name: str, needed: tuple[str, ...]) -> dict[str, Any]:
+    """With its `${env:NAME}` filled in. Only the variables of the `needed` keys must be set."""
+    return map_texts(
+        lambda key, text: with_variables(text, f"{name}.{key}", key.startswith(needed)), section or {}
+    )

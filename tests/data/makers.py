@@ -1,4 +1,4 @@
-"""The makers' own chat templates, as the installed TRL ships them, each on a small tokenizer with its family's tokens."""
+"""The makers' own chat templates, as the installed TRL ships them, on a small tokenizer with each family's tokens."""
 
 import re
 from functools import cache

@@ -3,10 +3,10 @@
 import json
 import random
 import re
-from os.path import commonprefix
 
 import pytest
 
+from rlhf_ray.data.chat import common_length
 from rlhf_ray.data.dialogue import Dialogue
 from rlhf_ray.data.example import BrokenRow
 
@@ -132,7 +132,7 @@ def prompt_and_turn(name, message, **kwargs):
     if not whole.startswith(
         prompt
     ):  # the template writes the turn without the reasoning that its prompt opens
-        prompt = re.sub(r"<[^<>]*\Z", "", commonprefix([prompt, whole]))
+        prompt = re.sub(r"<[^<>]*\Z", "", prompt[: common_length(prompt, whole)])
     turn = tokenizer.encode(whole[len(prompt) :], add_special_tokens=False)
     end = next((at + 1 for at, token in enumerate(turn) if token in stop_ids(name)), None)
     return tokenizer.encode(prompt, add_special_tokens=False), turn[:end]
@@ -185,7 +185,7 @@ def test_replies_are_read_back(name):
 @pytest.mark.parametrize("name", TEXT_NAMES)
 @pytest.mark.parametrize("cut", [False, True], ids=["ended", "cut"])
 def test_the_joined_tokens_of_an_episode_are_the_templates(name, cut):
-    """Templates rewrite earlier turns, so each observation is compared when it is the last, with the end of its turn."""
+    """Templates rewrite earlier turns, so each observation is compared as the last, with the end of its turn."""
     rng = random.Random(name)
     tokenizer = maker_tokenizer(name)
     dialogue = Dialogue(tokenizer, stop_ids(name))
