@@ -76,6 +76,7 @@ def run_attempt(
                 stack.callback(workers.close)
             with recovery.diagnosing_failures(workers, lambda: elastic.plan):
                 if restarts or growths:
+                    RunFolder(Path(launch_spec.job.output)).refuse_edited_code(launch_spec.job)
                     elastic.start_again(workers)
                     setup.check()
                 else:

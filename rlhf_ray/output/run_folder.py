@@ -1,6 +1,5 @@
 """A run's folder: the job, the plan, metrics, samples and checkpoints."""
 
-import fcntl
 import json
 import logging
 import math
@@ -26,7 +25,8 @@ from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from ..models import export_listing
 from ..util.files import atomic_file, flush_to_disk
-from .run_record import RunRecord
+from .folder_lock import locked_folder
+from .run_record import RunRecord, code_of
 
 log = logging.getLogger(__name__)
 
@@ -69,21 +69,8 @@ class RunFolder:
     @contextmanager
     def claimed(self, job: Job, setup: ExperimentSetup, accept_edits: bool = False) -> Iterator[None]:
         """Holds the folder for one run. One that has another job, or a live run, is refused and left untouched."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._refuse_foreign_files()
-            lock = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise JobError(f"output: cannot write to {self.path}: {error.strerror}.") from None
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise JobError(
-                    f"output: a live run is using {self.path}. Stop it, or choose another folder."
-                ) from None
-            except OSError as error:
-                log.warning("%s cannot be locked (%s): start no second run in it.", self.path, error.strerror)
+        self._refuse_foreign_files()
+        with locked_folder(self.path):
             self._refuse_without_checkpoints(job)
             stored = RunRecord.read(self.path) if self._has_begun() else None
             record = RunRecord.of(job, setup)
@@ -95,6 +82,11 @@ class RunFolder:
             if stored and stored.edited_files(record):
                 self.note_event(max(map(step_of, self.checkpoints()), default=0), "edit")
             yield
+
+    def refuse_edited_code(self, job: Job) -> None:
+        """Before a run that is under way loads its code again."""
+        stored = RunRecord.read(self.path)
+        stored.refuse_edits(replace(stored, code=code_of(job)), self.path)
 
     def write_job(self, job: Job) -> None:
         self._write("job.yaml", yaml.safe_dump(job.as_written(exclude_none=True), sort_keys=False))

@@ -19,8 +19,8 @@ from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from ..models.identity import ModelIdentity, model_fingerprint
 from ..settings.secrets import holds_credential, shown_value
+from ..util.code_digests import code_digests
 from ..util.trees import flatten
-from .code_digests import code_digests
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,10 @@ _FREE_INNER_KEYS = re.compile(
 )
 _MODEL_KEYS = re.compile(r"models\.\w+\.(path|revision)|rewards\.\d+\.(model|revision)")
 _URL_KEYS = re.compile(r"rewards\.\d+\.(judge\.)?url|generation\.tools\.\d+\.mcp\.url")
+_CODE_KEYS = re.compile(
+    r"algorithm\.name|rewards\.\d+\.function|data\.chat_template"
+    r"|generation\.(tools\.\d+(\.class_name|\.mcp\.command\.\d+)?|environment\.class|agent)"
+)
 _ROWS = "data.train"
 _CREDENTIAL = "a credential"
 
@@ -68,7 +72,7 @@ class RunRecord:
     commits: dict[str, str] = field(default_factory=dict)  # by Hub name and revision
     lenient: bool = False  # begun by the first release, which accepted rows that lose a part
     whole_models: dict[str, str] = field(default_factory=dict)  # by role, as `whole` in ModelIdentity
-    code: dict[str, dict[str, str]] | None = None  # as `code_digests` gives it
+    code: dict[str, dict[str, str]] | None = None  # as `code_of` gives it
     saved: bool | None = None  # whether it has ever had a checkpoint
 
     @classmethod
@@ -94,7 +98,7 @@ class RunRecord:
             models={role: identity.sampled for role, identity in resolved.fingerprints.items()},
             commits=commits,
             whole_models={role: identity.whole for role, identity in resolved.fingerprints.items()},
-            code=code_digests(given),
+            code=code_of(job),
             saved=False,
         )
 
@@ -152,6 +156,14 @@ class RunRecord:
                 found[key] = sorted({name for name, _ in changed})
         return found
 
+    def refuse_edits(self, current: Self, folder: Path) -> None:
+        if edited := self.edited_files(current):
+            files = "; ".join(f"{', '.join(names)} ({key})" for key, names in edited.items())
+            raise JobError(
+                f"output: {folder} holds a run whose code has changed since: {files}. If the edit was meant for this "
+                "run, add --accept-edits. Otherwise undo it, or choose another folder." + _way_on(folder)
+            )
+
     def resumed_as(
         self, current: Self, job: Job, setup: ExperimentSetup, folder: Path, accept_edits: bool = False
     ) -> Self:
@@ -174,12 +186,8 @@ class RunRecord:
                     f"output: {folder} holds a different job: it began with another {role} model than "
                     f"{setup.resolved.specs[role].path}, whose weights or config differ. Choose another folder."
                 )
-        if (edited := self.edited_files(current)) and not accept_edits:
-            files = "; ".join(f"{', '.join(names)} ({key})" for key, names in edited.items())
-            raise JobError(
-                f"output: {folder} holds a run whose code has changed since: {files}. If the edit was meant for this "
-                "run, add --accept-edits. Otherwise undo it, or choose another folder." + _way_on(folder)
-            )
+        if not accept_edits:
+            self.refuse_edits(current, folder)
         return replace(
             self,
             job=current.job,
@@ -215,6 +223,17 @@ class RunRecord:
         if setup.train.tolerated:
             said.append(f"It keeps {setup.train.tolerated}")
         log.warning("%s", " ".join(said))
+
+
+def code_of(job: Job) -> dict[str, dict[str, str]]:
+    """By each key that names code, the hashes of its files."""
+    found = {}
+    for key, value in flatten(job.model_dump(mode="json")):
+        if isinstance(value, str) and _CODE_KEYS.fullmatch(key):
+            digests = code_digests(value, is_class_path=key.endswith("class_name"))
+            if digests:
+                found[key] = digests
+    return found
 
 
 def _recorded_value(key: str, value: Any, written: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from ..errors import JobError
+from ..util.code_digests import code_digests
 from .conventions import RewardInput
 from .process import RewardProcess
 from .replies import ScoreFailure, ScoreReply
@@ -52,6 +53,7 @@ class FunctionReward:
         self._interactive = interactive
         self._processes: list[RewardProcess] = []
         self._grace_seconds = 0.0
+        self._code = self._read_code()
 
     def start(self) -> None:
         if self._processes:
@@ -95,11 +97,17 @@ class FunctionReward:
         _close_all(self._processes)
 
     def _add_processes(self, setup: bytes, count: int) -> list[tuple[bool, bool]]:
-        added = [RewardProcess(setup, self._interactive) for _ in range(count)]
+        added = [RewardProcess(setup, self._interactive, self._is_edited) for _ in range(count)]
         self._processes += added
         for process in added:
             process.launch()
         return [process.loaded() for process in added]
+
+    def _read_code(self) -> dict[str, str]:
+        return code_digests(self._target) if isinstance(self._target, str) else {}
+
+    def _is_edited(self) -> bool:
+        return self._read_code() != self._code
 
     def _setup(self) -> bytes:
         try:

@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import threading
+from collections.abc import Callable
 from multiprocessing import Pipe
 from typing import Any
 
@@ -21,8 +22,9 @@ DEBUGGING_SECONDS = 86_400.0
 class RewardProcess:
     """Starts again by itself after a timeout or a crash."""
 
-    def __init__(self, setup: bytes, interactive: bool) -> None:
+    def __init__(self, setup: bytes, interactive: bool, is_edited: Callable[[], bool]) -> None:
         self._setup, self._interactive = setup, interactive
+        self._is_edited = is_edited
         self._lock = threading.Lock()  # `close` may come from another thread
         self._child: subprocess.Popen[bytes] | None = None
         self._closed = False
@@ -50,6 +52,11 @@ class RewardProcess:
         child = self._child
         if child is None or child.poll() is not None:
             self._kill()
+            if self._is_edited():
+                raise RunError(
+                    "must be loaded again after a timeout or a crash, but its code has been edited since the run "
+                    "began. Undo the edit, or resume with --accept-edits."
+                )
             self.launch()
             try:
                 self.loaded()

@@ -1,5 +1,7 @@
 """We delete only what we wrote, save before we stop, and resume only the run that was begun."""
 
+import errno
+import fcntl
 import json
 import os
 import resource
@@ -14,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import rlhf_ray as rr
 from rlhf_ray.launch.controller import run_attempt
 from rlhf_ray.models import identity
+from rlhf_ray.output.folder_lock import locked_folder
 from rlhf_ray.output.forking import fork_changes
 from rlhf_ray.output.offline_export import export_checkpoint, find_checkpoint
 from rlhf_ray.output.run_folder import RunFolder
@@ -270,3 +273,16 @@ def test_a_model_that_differs_in_a_few_rows_is_another(job_file, models, tmp_pat
     os.utime(file, ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(rr.JobError, match="another actor model"):
         begin(job_file, f"models.actor.path={folder}")
+
+
+def test_a_file_system_without_locks_still_keeps_a_second_run_out(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with locked_folder(tmp_path), pytest.raises(rr.JobError, match="a live run"), locked_folder(tmp_path):
+        pass
+    (tmp_path / ".live").touch(exist_ok=False)
+    os.utime(tmp_path / ".live", (0, 0))  # as a run leaves it that was killed long ago
+    with locked_folder(tmp_path):
+        assert (tmp_path / ".live").stat().st_mtime > 0

@@ -144,3 +144,12 @@ def test_start_refuses_what_cannot_work(tmp_path, source, message):
         pytest.raises(JobError, match=f"(?s)^Reward score: .*{message}"),
     ):
         function.start()
+
+
+def test_a_process_that_starts_again_does_not_load_an_edit(tmp_path):
+    source = "import os\ndef score(completions):\n    return [os._exit(1) if completions == ['crash'] else 1]"
+    with reward(tmp_path, source) as function:
+        assert function.score(samples(["crash"]), 1).failed.all()
+        (tmp_path / "reward.py").write_text("def score(completions):\n    return [2]")
+        with pytest.raises(RunError, match="has been edited since"):
+            function.score(samples("a"), 2)

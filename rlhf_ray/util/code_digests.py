@@ -7,35 +7,25 @@ import ast
 import hashlib
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from ..util.trees import flatten
+from .trees import flatten
 
-_CODE_KEYS = re.compile(
-    r"algorithm\.name|rewards\.\d+\.function|data\.chat_template"
-    r"|generation\.(tools\.\d+(\.class_name|\.mcp\.command\.\d+)?|environment\.class|agent)"
-)
 _SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh", ".jinja", ".yaml", ".yml")
 _INSTALLED = ("site-packages", "dist-packages")
 MAX_FILES = 2_000  # that one key is followed into
 
 
-def code_digests(settings: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    """By the job's key, and then by each file's path from the folder that it is imported from."""
-    found = {}
-    for key, value in flatten(dict(settings)):
-        if isinstance(value, str) and _CODE_KEYS.fullmatch(key) and (digests := _digests_of(key, value)):
-            found[key] = digests
-    return found
+def code_digests(target: str, is_class_path: bool = False) -> dict[str, str]:
+    """By each file's path from the folder that it is imported from. It is empty if `target` names no file.
 
-
-def _digests_of(key: str, value: str) -> dict[str, str]:
-    pending = list(_named_files(key, value))
+    `target` is a file, `file.py:name` or `package.module:name`. With `is_class_path` it may be `package.module.Name`.
+    """
+    pending = list(_named_files(target, is_class_path))
     digests: dict[str, str] = {}
     seen: set[Path] = set()
     while pending and len(seen) < MAX_FILES:
@@ -54,16 +44,16 @@ def _digests_of(key: str, value: str) -> dict[str, str]:
     return dict(sorted(digests.items()))
 
 
-def _named_files(key: str, value: str) -> Iterator[tuple[Path, Path]]:
+def _named_files(value: str, is_class_path: bool) -> Iterator[tuple[Path, Path]]:
     """Each with the folder from which it imports."""
     place = value.rpartition(":")[0] if re.search(r":[\w.]+$", value) else value
     if place.endswith(_SCRIPTS):
         with suppress(OSError):  # a template that is given as text
             if (file := Path(place).expanduser()).is_file():
                 yield file.parent, file
-    elif key.endswith("class_name") and place == value:
+    elif is_class_path and place == value:
         yield from _module_on_path(value.rpartition(".")[0], [])
-    elif place != value and ".mcp." not in key and key != "data.chat_template":
+    elif place != value:
         yield from _module_on_path(place, [])
 
 
