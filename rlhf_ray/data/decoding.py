@@ -60,7 +60,7 @@ class ResponseDecoder:
                 message = self.tokenizer.parse_response(response.tolist(), prefix=prefix)
                 content = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
                 return {"role": "assistant", **message, "content": content}
-        if has_template or (self.skip_special_tokens and self.reader.syntax is not THINK):
+        if has_template or (self.skip_special_tokens and self.reader.syntax != THINK):
             return self._read(example, response).message
         return None
 

@@ -24,7 +24,7 @@ class ReasoningSyntax:
 
     @property
     def has_channels(self) -> bool:
-        return self.markup is not _NOTHING
+        return self.markup != _NOTHING
 
     @property
     def tags(self) -> set[str]:

@@ -188,7 +188,7 @@ class ReplyReader:
         if self.syntax.has_channels and self._skips:
             transcript = f"<think>{reasoning}</think>{answer}" if reasoning else answer
         # Environments are written for replies with <think>, and for no other markup. Unfinished reasoning is no action.
-        is_whole = self.own_syntax is None or (self.syntax is THINK and parts[-1].kind != "reasoning")
+        is_whole = self.own_syntax is None or (self.syntax == THINK and parts[-1].kind != "reasoning")
         return ModelReply(transcript if is_whole else answer.strip(), message, calls, transcript)
 
     def plain(self, text: str) -> str:

@@ -224,9 +224,8 @@ def _tagged(opening: str, read_body: Callable, closing: str = "", **more: Any) -
     return CallFormat(re.compile(re.escape(opening)), read_body, closing, **more)
 
 
-_LLAMA3_START = (
-    r'<\|python_tag\|>|(?:\A|(?<=</think>))\s*(?=\{\s*"(?:name|type)"\s*:(?s:.*)"(?:parameters|arguments)")'
-)
+_LLAMA3_OBJECT = r'\{\s*"(?:name|type)"\s*:(?s:.{0,512})"(?:parameters|arguments)"'
+_LLAMA3_START = rf"<\|python_tag\|>|(?:\A|(?<=</think>))\s*(?={_LLAMA3_OBJECT})"
 _GPT_OSS_START = r"(?:<\|start\|>assistant|<\|channel\|>\w+|\A)(?:<\|channel\|>\w+)? ?to="
 
 CALL_FORMATS = {
