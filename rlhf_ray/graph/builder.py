@@ -286,11 +286,11 @@ class Rollout(Sequences):
 
     @cached_property
     def text(self) -> Value:
-        """The responses, without special tokens. Of an episode, the model's own turns."""
+        """The responses, as rewards get them. Of an episode, the model's own turns."""
         graph = self.model.graph.definition
         if (sampler := graph.sampler_of(self.response)).generation.has_episodes:
             return graph.add_map("text", _own_turns, [sampler.output("episode")])[0]
-        return graph.add_map("text", partial(_decode, self.model.role), [self.response])[0]
+        return graph.add_map("text", partial(_decode, sampler.name), [self.response])[0]
 
     @cached_property
     def mask(self) -> Value:
@@ -484,10 +484,9 @@ def _read_column(name: str, default: Any, kind: type | None, context: MapContext
     ]
 
 
-def _decode(role: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
-    return [
-        context.tokenizers[role].batch_decode([ids.tolist() for ids in responses], skip_special_tokens=True)
-    ]
+def _decode(sampler: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
+    examples = [context.examples[row] for row, _ in context.ids]
+    return [context.decoders[sampler].texts(examples, responses)]
 
 
 def _own_turns(_: MapContext, episodes: list[str]) -> list[list]:
