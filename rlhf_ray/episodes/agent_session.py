@@ -19,7 +19,7 @@ from ..openai_api.chat import FinishedTurn, TokenUsage, chat_answer
 from ..openai_api.protocol import ChatCompletionRequest, refusal_of
 from ..openai_api.responses import ResponsesRequest, response_answer
 from .episode import Episode, EpisodeFailure
-from .process_pool import UserProcess
+from .process_pool import UserCodeFailure, UserProcess
 
 RETRYING = ContextVar("retrying", default=False)  # whether the request at hand says that it is a repeat
 
@@ -64,7 +64,7 @@ class AgentSession:
                 )
                 if not agent.done() and (left <= 0 or not request.done()):
                     agent.cancel()
-                    raise EpisodeFailure(await process.time_out("The agent", timeout) + refused)
+                    raise UserCodeFailure(await process.time_out("The agent", timeout) + refused)
                 if not request.done():
                     continue
                 asked, answer = request.result()

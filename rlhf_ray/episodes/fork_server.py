@@ -56,7 +56,8 @@ def main(descriptor: int, parent: int) -> None:
             adopt_orphans()  # of a process that has crashed
             gc.freeze()  # a collection would write to every shared page, and so copy it
             while descriptors := socket.recv_fds(control, 1, 1)[1]:
-                with socket.socket(fileno=descriptors[0]) as connection:
+                # If no process can be forked, the socket is closed, and only that episode fails.
+                with socket.socket(fileno=descriptors[0]) as connection, contextlib.suppress(OSError):
                     if not os.fork():
                         control.close()
                         _serve(code, connection)

@@ -43,8 +43,13 @@ def noting_fault(episode: Episode) -> Iterator[None]:
 
 
 class UserProcess:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int) -> None:
-        self._reader, self._writer, self._process = reader, writer, psutil.Process(pid)
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int, server: subprocess.Popen
+    ) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._process = psutil.Process(pid)
+        self._server = server
         self._reply: asyncio.Task | None = None  # of a call that has not returned
 
     @property
@@ -60,6 +65,8 @@ class UserProcess:
         reply, self._reply = self._reply.result(), None
         if reply is None:
             self.kill()
+            if self._server.poll() is not None:
+                raise EpisodeFailure(f"{what} was lost with the process that had loaded its code.")
             raise UserCodeFailure(f"{what} ended its process, by a crash, an exit or a lack of memory.")
         if reply.problem:
             failure = EpisodeFailure if reply.outage else UserCodeFailure
@@ -155,6 +162,8 @@ class ProcessPool:
 
     async def _fork(self) -> UserProcess:
         await self.start()
+        server = self._server
+        assert server is not None
         ours, theirs = socket.socketpair()
         async with self._lock:
             with theirs:
@@ -162,7 +171,7 @@ class ProcessPool:
             reader, writer = await asyncio.open_unix_connection(sock=ours)
             if not (pid := await asyncio.wait_for(_receive(reader), LOAD_SECONDS)):
                 raise EpisodeFailure("No process could be started for it. Lower generation.concurrency.")
-        return UserProcess(reader, writer, pid)
+        return UserProcess(reader, writer, pid, server)
 
 
 async def _receive(reader: asyncio.StreamReader) -> Any:

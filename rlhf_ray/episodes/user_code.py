@@ -1,7 +1,6 @@
 """A job's tools, environment and agent, inside the process of one episode. It does one thing at a time."""
 
 import asyncio
-import importlib
 import inspect
 import random
 import sys
@@ -35,8 +34,7 @@ class UserCode:
         ):  # rewards get copies, in another process
             with suppress(KeyError, ValueError):
                 cloudpickle.register_pickle_by_value(sys.modules[self._factory.__module__])
-        if "openai" in sys.modules:  # or each process would take a second for it
-            importlib.import_module("openai.resources")
+        _preload_openai()
 
     def describe(self) -> EpisodeInterface:
         schemas = [tool.schema() for tool in self._tools]
@@ -158,6 +156,13 @@ class UserCode:
 
 def _loaded(target: Any) -> Any:
     return load_object(target, by_value=False) if isinstance(target, str) else target
+
+
+def _preload_openai() -> None:
+    """Its client imports most of its code on first use, which each episode would do again. This connects nowhere."""
+    if "openai" in sys.modules:
+        with suppress(Exception), sys.modules["openai"].OpenAI(api_key="unused") as client:
+            _ = client.responses, client.chat.completions
 
 
 def _check_call(function: Any, what: str, how: str, /, *args: Any, **kwargs: Any) -> None:

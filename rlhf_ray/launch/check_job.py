@@ -95,7 +95,7 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
             )
             for name, shown in lines:
                 say(f"{name}, for {text!r:.200} {where}: {shown}")
-        except RunError as error:
+        except (JobError, RunError) as error:
             raise JobError(f"{error}{hint}") from None
     say(f"\n{first.where}:")
     console.print(render_example(first, tokenizer))

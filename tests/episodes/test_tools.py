@@ -262,6 +262,18 @@ def test_an_episode_keeps_its_own_globals_and_leaves_no_daemon_and_few_logs(mode
     assert printed.count("output is dropped") == 1
 
 
+def test_the_loss_of_the_process_that_loaded_the_code_is_not_the_models_fault(model, code):
+    source = "def f(kill: bool):\n    if kill:\n        os.kill(os.getppid(), 9)\n        time.sleep(600)\n    return 1"
+    setup = setup_of(model, {"tools": [f"{code(source)}:f"], "timeout": 500})
+
+    async def work(host, spec, examples):
+        scripts = [[call("f", kill=True)], [call("f", kill=False), "."]]
+        return [await play_script(host, spec, examples[0], turns, key) for key, turns in enumerate(scripts)]
+
+    lost, later = (played(setup, state) for state in hosted(setup, work))
+    assert "was lost" in lost.summary.failure and not lost.summary.at_fault and later.said("tool") == ["1"]
+
+
 def test_nothing_of_a_tool_outlives_a_runner_that_is_killed_with_its_children(code, tmp_path):
     """Ray kills an actor's own children with it."""
     hanging = tmp_path / "hanging"
