@@ -196,6 +196,7 @@ def test_a_damaged_or_newer_or_foreign_checkpoint_is_refused(models, pool, tmp_p
             (path / "manifest.json").write_text(json.dumps(manifest | change))
             with pytest.raises(rr.JobError, match=message):
                 run.restore(path)
+        (path / "manifest.json").write_text(json.dumps(manifest))
         run.save(path)
         with (path / "actor-00000.safetensors").open("r+b") as file:
             file.seek(-100, 2)

@@ -34,7 +34,7 @@ class PolicyLoss:
         max_tokens: For the reduction "constant".
         kl_coef: The weight of the KL estimate, where the loss is given `ref`.
         importance_cap: A token weighs the old policy's probability over the sampler's, up to this. With 0 it weighs 1.
-            `train_policy` gives a loss that has none a cap of 2.
+            Outside float32, `train_policy` gives a loss that has none a cap of 2.
         importance_floor: As `floor` in `importance_weights`.
         importance_level: As `level` there.
         kl_estimator: As in `kl_estimate`.

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..graph.builder import Rollout
-from ..graph.nodes import Value
+from ..graph.nodes import RoundedTraining, Value
 from ..settings import Generation
 from .policy_loss import PolicyLoss
 
@@ -37,8 +37,8 @@ def train_policy(
     In bfloat16 rounding alone would move the ratio, so the trainer computes its own before it updates. A loss with
     an `importance_cap` takes them from a call of their own, `<role>_inf`.
 
-    A loss without one gets a cap of 2, which corrects for what the sampler rounds otherwise than the trainer, as vLLM
-    does. In float32 those weights are 1. A cap of 0 turns them off.
+    Outside float32, a loss without one gets a cap of 2, which corrects for a sampler that rounds otherwise than the
+    trainer, as vLLM does. A cap of 0 turns that off.
 
     Args:
         rollout: What to train on.
@@ -54,8 +54,6 @@ def train_policy(
     rollout.model.graph.keep("advantage", advantages)
     if minibatches * epochs > 1:
         options["old"] = rollout.model.infer(rollout) if loss.importance_cap else rollout.logprobs
-    if loss.importance_cap is None:
-        loss = replace(loss, importance_cap=IMPORTANCE_CAP)
     rollout.model.train(
         loss,
         rollout,
@@ -66,5 +64,8 @@ def train_policy(
         sampled=rollout.logprobs,
         **options,
     )
-    if options.get("old") == rollout.logprobs:
-        rollout.model.graph.definition.recompute_in_trainer(rollout.model.role, "old")
+    rounded = RoundedTraining(
+        loss=replace(loss, importance_cap=IMPORTANCE_CAP) if loss.importance_cap is None else loss,
+        old_argument="old" if options.get("old") == rollout.logprobs else None,
+    )
+    rollout.model.graph.definition.set_rounded_training(rollout.model.role, rounded)

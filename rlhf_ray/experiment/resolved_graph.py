@@ -339,7 +339,7 @@ class ResolvedGraph:
         sizes = lengths.prompt, response, lengths.max_prompt, most
         work = flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
         work = replace(work, correlation=lengths.correlation, episodes=episodes)
-        if isinstance(node, TrainNode) and node.recomputed:
+        if isinstance(node, TrainNode) and node.rounded and node.rounded.old_argument:
             work = replace(work, old_passes=node.old_passes)
         if node.generation.routing_replay if isinstance(node, GenerateNode) else node.sequences.routes:
             shape = self.outline(node.role).shape

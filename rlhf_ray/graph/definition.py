@@ -9,7 +9,18 @@ from .. import settings
 from ..data.example import DataKind
 from ..errors import JobError
 from ..models.spec import HeadKind
-from .nodes import BATCH, GROUP_FILTER, GenerateNode, MapNode, MapScope, Node, RewardValues, TrainNode, Value
+from .nodes import (
+    BATCH,
+    GROUP_FILTER,
+    GenerateNode,
+    MapNode,
+    MapScope,
+    Node,
+    RewardValues,
+    RoundedTraining,
+    TrainNode,
+    Value,
+)
 
 _RESERVED_NAMES = (BATCH, "end")
 
@@ -87,11 +98,10 @@ class GraphDefinition:
         self.nodes[GROUP_FILTER] = MapNode(GROUP_FILTER, _no_outputs, (reward,), (), "batch")
         self.max_sampling_batches = max_batches
 
-    def recompute_in_trainer(self, role: str, argument: str) -> None:
-        """Outside float32, that argument of the role's loss becomes the log-probs of the trainer before its updates."""
+    def set_rounded_training(self, role: str, rounded: RoundedTraining) -> None:
         node = self.nodes[f"{role}_train"]
         assert isinstance(node, TrainNode)
-        self.nodes[node.name] = replace(node, recomputed=argument)
+        self.nodes[node.name] = replace(node, rounded=rounded)
 
     def check_new_role(self, role: str) -> None:
         if not re.fullmatch(r"\w+", role) or role in self.models:

@@ -110,6 +110,14 @@ class InferNode:
 
 
 @dataclass(frozen=True)
+class RoundedTraining:
+    """How a train call differs outside float32, where its log-probs are not quite those of the sampler."""
+
+    loss: Callable[..., Any]
+    old_argument: str | None  # of the loss: it becomes the trainer's own log-probs from before its updates
+
+
+@dataclass(frozen=True)
 class TrainNode:
     name: str
     role: str
@@ -124,9 +132,7 @@ class TrainNode:
     sampled_logprobs: Value | None  # where this model drew the sequences, to compare its two copies
 
     masked: Value | None = None  # true for the samples that have no trained tokens here
-    recomputed: str | None = (
-        None  # an argument that, outside float32, is the trainer's log-probs before it updates
-    )
+    rounded: RoundedTraining | None = None
     outputs: tuple[Value, ...] = ()
 
     @property

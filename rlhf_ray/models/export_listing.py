@@ -44,7 +44,9 @@ def refuse_to_replace(path: Path, models: Iterable[str]) -> None:
     if path.is_dir() and any(Path(model).is_dir() and path.samefile(model) for model in models):
         reason = "it is a model that this job reads"
     if reason:
-        raise JobError(f"{path} is left as it is: {reason}. Export to a new or empty folder.")
+        raise JobError(
+            f"{path} is not an earlier export that may be replaced: {reason}. Export to a new or empty folder."
+        )
 
 
 def _listed_files(folder: Path) -> dict[str, dict[str, Any]]:

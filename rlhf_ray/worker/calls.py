@@ -178,13 +178,14 @@ def run_train(trainer: Trainer, request: CallRequest, columns: Columns) -> dict[
     node = request.node
     assert isinstance(node, TrainNode)
     updates: list[dict[str, float]] = []
-    own_logprobs: list[dict[int, np.ndarray] | None] = []
-    if node.recomputed and trainer.replica.dtype != torch.float32:
-        own_logprobs = _logprobs_before_updates(trainer, request, columns)
+    old_argument = None
+    if node.rounded and trainer.replica.dtype != torch.float32:
+        old_argument = node.rounded.old_argument
+        node = replace(node, loss=node.rounded.loss)
+    old_logprobs = _logprobs_before_updates(trainer, request, columns) if old_argument else []
     for number, (_, inputs, sequences, needed) in enumerate(_minibatches(request, columns)):
-        objective = _objective(
-            node, inputs, needed, {node.recomputed: own_logprobs[number]} if own_logprobs else {}
-        )
+        replaced = {old_argument: old_logprobs[number]} if old_argument else {}
+        objective = _objective(node, inputs, needed, replaced)
         if request.replicas:
             trainer.accumulate(sequences, objective, request.replicas)
             return {}
@@ -345,7 +346,7 @@ def _objective(
     node: TrainNode,
     inputs: Mapping[Value, list],
     needed: np.ndarray | None,
-    replaced: Mapping[str | None, Mapping[int, np.ndarray] | None],
+    replaced: Mapping[str, Mapping[int, np.ndarray] | None],
 ) -> Objective:
     """`replaced` has arguments that differ from the node's, by the samples' places. One that is None is left out."""
 

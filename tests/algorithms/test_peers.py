@@ -44,7 +44,7 @@ def train_node(name):
         return graph.definition.nodes["actor_train"], {"ref": GIVEN["ref"]}
     if name == "kto":
         graph = rr.algorithms.kto("model", beta=0.2, desirable_weight=1.5, undesirable_weight=0.5)
-        kl = mean_kl(GIVEN["mismatched"], GIVEN["old"])
+        kl = mean_kl(GIVEN["mismatched"], GIVEN["old"], paired=1)
         arguments = {"ref": GIVEN["ref"], "kl": kl, "label": GIVEN["labels"].float()}
         return graph.definition.nodes["actor_train"], arguments
     node = nodes(name)["actor_train"]

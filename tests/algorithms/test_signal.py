@@ -110,7 +110,7 @@ def test_the_pass_for_old_logprobs_is_priced_where_it_runs(models):
 
 @pytest.mark.parametrize(("cap", "weight"), [(None, 2.0), (0, 1.0)])
 def test_a_sampler_that_rounds_otherwise_is_corrected_by_default(cap, weight, models):
-    loss = grpo(models, [scores.vowels], importance_cap=cap).definition.nodes["actor_train"].loss
+    loss = grpo(models, [scores.vowels], importance_cap=cap).definition.nodes["actor_train"].rounded.loss
     outputs = rr.Outputs(torch.ones(1, 1, dtype=torch.bool), torch.tensor([[-1.0]]), torch.zeros(1, 1))
     terms, _ = loss(outputs, advantages=torch.ones(1), sampled=torch.tensor([[-3.0]]))
     assert terms.item() == -weight
