@@ -12,7 +12,6 @@ from ..util.outages import is_outage
 from ..util.user_code import user_traceback
 
 MAX_EXTRA_CHARACTERS = 4096
-_SOCKET_TIMEOUT = "timed out"
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,7 @@ class ScoreFailure:
 
     @classmethod
     def of_error(cls, error: BaseException) -> "ScoreFailure":
-        """A TimeoutError is how graders end a program that loops, which is the sample's doing."""
-        timed_out = type(error) is TimeoutError and error.errno is None and str(error) != _SOCKET_TIMEOUT
-        return cls(user_traceback(error), outage=is_outage(error) and not timed_out)
+        return cls(user_traceback(error), outage=is_outage(error))
 
 
 @dataclass(frozen=True)

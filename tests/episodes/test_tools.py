@@ -132,6 +132,22 @@ async def main():
 
 asyncio.run(main())
 """
+WAITING = """
+import socket, urllib.request
+import aiohttp, httpx
+
+async def wait(on: str):
+    silent = socket.create_server(("127.0.0.1", 0))
+    url = "http://127.0.0.1:%d" % silent.getsockname()[1]
+    if on == "program":
+        await asyncio.wait_for(asyncio.sleep(600), 0.1)
+    if on == "httpx":
+        await httpx.AsyncClient(timeout=0.1, trust_env=False).get(url)
+    if on == "aiohttp":
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(0.1)) as session:
+            await session.get(url)
+    urllib.request.urlopen(url, timeout=0.1)
+"""
 VERL = """
 class Counter:
     def __init__(self, config, tool_schema):
@@ -188,6 +204,15 @@ def test_results_errors_and_faults(model, code, tmp_path):
     assert "ended its process" in died.summary.failure and "timed out after 8 s" in hung.summary.failure
     assert [one.summary.at_fault for one in (outage, died, hung)] == [False, True, True]
     wait_until_ended([int(pid) for pid in (tmp_path / "pids").read_text().split()])
+
+
+def test_only_a_timeout_of_the_network_is_an_outage(model, code):
+    setup = setup_of(model, {"tools": [f"{code(WAITING)}:wait"]})
+    program, *requests = play(
+        setup, *([call("wait", on=on), "."] for on in ("program", "httpx", "aiohttp", "urllib"))
+    )
+    assert (program.said("tool"), program.summary.failure) == (["Error: TimeoutError: "], "")
+    assert all("outage" in one.summary.failure for one in requests)
 
 
 def test_no_more_calls_run_at_once_than_the_limit(model, code, tmp_path):
