@@ -14,7 +14,7 @@ import cloudpickle
 from ..errors import JobError
 from ..settings import Generation
 from ..settings.episode_keys import is_mcp_server
-from .capped_output import CappedOutput
+from ..util.capped_output import CappedOutput
 from .episode import EpisodeFailure
 from .fork_server import framed
 from .mcp_server import McpServer
@@ -27,7 +27,7 @@ class Toolbox:
     def __init__(self, generation: Generation, code: bytes, concurrency: int = 1) -> None:
         """`code` is what `packed_code` gives."""
         self._has_code = bool(code)
-        self._output = CappedOutput()
+        self._output = CappedOutput("Tools, environments or agents")
         self.processes = ProcessPool(code, self._output.file)
         self.servers = [
             McpServer(tool["mcp"], self._output.file) for tool in generation.tools if is_mcp_server(tool)

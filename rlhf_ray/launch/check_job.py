@@ -28,6 +28,7 @@ from ..jobfile import Job
 from ..rewards import RewardSample, RewardScorer
 from ..rewards.account import RewardAccount
 from ..rewards.replies import ScoreFailure
+from ..util.redaction import redact
 
 TRIAL_ROWS, TRIAL_TOOLS, TRIAL_STEPS = 4, 8, 3
 TRIAL_RESPONSE = "The answer is 42."
@@ -42,7 +43,7 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
     tokenizer = resolved.tokenizers[resolved.lead]
 
     def say(text: str) -> None:
-        console.print(text, markup=False, highlight=False, soft_wrap=True)
+        console.print(redact(text), markup=False, highlight=False, soft_wrap=True)
 
     for key, rows in {
         "data.train": setup.train,

@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from ..errors import JobError
+from ..util.capped_output import CappedOutput
 from ..util.code_digests import code_digests
 from .conventions import RewardInput
 from .process import RewardProcess
@@ -52,6 +53,7 @@ class FunctionReward:
         self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, 1 if interactive else processes
         self._interactive = interactive
         self._processes: list[RewardProcess] = []
+        self._output: CappedOutput | None = None
         self._grace_seconds = 0.0
         self._code = self._read_code()
 
@@ -59,6 +61,8 @@ class FunctionReward:
         if self._processes:
             return
         weakref.finalize(self, _close_all, self._processes)
+        if not self._interactive:
+            self._output = CappedOutput(f"The processes of the reward {self.name}")
         try:
             setup = self._setup()
             ((per_sample, is_async),) = self._add_processes(setup, 1)
@@ -95,9 +99,13 @@ class FunctionReward:
 
     def close(self) -> None:
         _close_all(self._processes)
+        output, self._output = self._output, None
+        if output:
+            output.close()
 
     def _add_processes(self, setup: bytes, count: int) -> list[tuple[bool, bool]]:
-        added = [RewardProcess(setup, self._interactive, self._is_edited) for _ in range(count)]
+        output = self._output.file.fileno() if self._output else None
+        added = [RewardProcess(setup, output, self._is_edited) for _ in range(count)]
         self._processes += added
         for process in added:
             process.launch()

@@ -22,8 +22,10 @@ DEBUGGING_SECONDS = 86_400.0
 class RewardProcess:
     """Starts again by itself after a timeout or a crash."""
 
-    def __init__(self, setup: bytes, interactive: bool, is_edited: Callable[[], bool]) -> None:
-        self._setup, self._interactive = setup, interactive
+    def __init__(self, setup: bytes, output: int | None, is_edited: Callable[[], bool]) -> None:
+        """It prints to the descriptor `output`. Without one it has the terminal, for a debugger."""
+        self._setup = setup
+        self._output = output
         self._is_edited = is_edited
         self._lock = threading.Lock()  # `close` may come from another thread
         self._child: subprocess.Popen[bytes] | None = None
@@ -35,7 +37,12 @@ class RewardProcess:
                 raise RunError("was closed.")
             self._connection, theirs = Pipe()
             with theirs:
-                self._child = start_program(f"{__package__}.worker", theirs.fileno(), self._interactive)
+                self._child = start_program(
+                    f"{__package__}.worker",
+                    theirs.fileno(),
+                    reads_input=self._output is None,
+                    output=self._output,
+                )
         self._send(self._setup)
 
     def loaded(self) -> tuple[bool, bool]:

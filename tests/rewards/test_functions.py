@@ -153,3 +153,10 @@ def test_a_process_that_starts_again_does_not_load_an_edit(tmp_path):
         (tmp_path / "reward.py").write_text("def score(completions):\n    return [2]")
         with pytest.raises(RunError, match="has been edited since"):
             function.score(samples("a"), 2)
+
+
+def test_what_a_reward_prints_is_capped(tmp_path, capfd):
+    with reward(tmp_path, "def score(completions):\n    print('x' * 2**23)\n    return [1]") as function:
+        assert function.score(samples("a"), 1).values.tolist() == [1]
+    printed = capfd.readouterr().err
+    assert len(printed) < 2**20 + 200 and "output is dropped" in printed

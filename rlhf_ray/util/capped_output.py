@@ -7,19 +7,17 @@ from contextlib import suppress
 
 MIB_AN_HOUR = 1
 _HOUR_SECONDS = 3600
-_NOTICE = (
-    f"\nTools, environments or agents have printed {MIB_AN_HOUR} MiB on this node. "
-    "The rest of this hour's output is dropped.\n"
-)
 
 
 class CappedOutput:
     """A pipe to standard error. Processes write to `file`, and never have to wait for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, writers: str) -> None:
+        """`writers` are named when they reach the limit."""
+        notice = f"\n{writers} have printed {MIB_AN_HOUR} MiB on this node. The rest of this hour's output is dropped.\n"
         reading, writing = os.pipe()
         self.file = os.fdopen(writing, "w")
-        self._thread = threading.Thread(target=_pass_on, args=[reading], daemon=True)
+        self._thread = threading.Thread(target=_pass_on, args=[reading, notice], daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -28,7 +26,7 @@ class CappedOutput:
         self._thread.join(1)
 
 
-def _pass_on(reading: int) -> None:
+def _pass_on(reading: int, notice: str) -> None:
     bytes_left = 0
     hour_ends = time.monotonic()
     with open(reading, "rb", buffering=0) as pipe:
@@ -41,6 +39,6 @@ def _pass_on(reading: int) -> None:
             shown = printed[:bytes_left]
             bytes_left -= len(shown)
             if not bytes_left:
-                shown += _NOTICE.encode()
+                shown += notice.encode()
             with suppress(OSError), open(2, "wb", closefd=False) as errors:
                 errors.write(shown)
