@@ -42,7 +42,7 @@ class Workload(NamedTuple):
         return Cluster(self.gpus // 8, 8, "h100")
 
     def flow(self, lag: int = 0, carry: int = 0, fp8: bool = False) -> Dataflow:
-        """Off-policy samples with several updates a step need a pass for their importance weights."""
+        """Several updates a step need old log-probs: from the trainer or, if off-policy, from a call of their own."""
         sizes = self.prompt_tokens, self.cap, self.prompt_tokens, self.cap
         work = CallWorkload(self.prompts, self.samples, *sizes)
         work = with_quantiles(work, tuple(self.quantiles.items()), self.correlation)
@@ -51,11 +51,12 @@ class Workload(NamedTuple):
             "actor_gen", "generate", "actor", (), ("rollout",), replace(work, slices=carry + 1), lag
         )
         train = Call("actor_train", "train", "actor", ("rollout", "advantage", *scorers), per_group=True)
+        old_passes = 0 if "actor" in scorers else self.updates - 1
         calls = (
             replace(generate, engine="vllm", fp8_cache=fp8),
             Call("advantages", "map", None, ("rollout",), ("advantage",), per_group=True),
             *(Call(f"{role}_inf", "infer", role, ("rollout",), (role,), work) for role in scorers),
-            replace(train, work=replace(work, minibatches=self.updates)),
+            replace(train, work=replace(work, minibatches=self.updates, old_passes=old_passes)),
         )
         return Dataflow({role: DataflowModel(shape(self.model)) for role in ("actor", *scorers)}, calls)
 

@@ -7,6 +7,7 @@ Each baseline gets its best degrees, ZeRO stage, offload, micro-batches and reco
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 from math import inf
 
@@ -78,6 +79,13 @@ def compare(flow: Dataflow, cluster: Cluster) -> tuple[float, float, list[float]
     )
 
 
+def with_old_logprobs(flow: Dataflow) -> Dataflow:
+    """In bfloat16, the actor's trainer first scores all mini-batches but the first."""
+    train = flow.call("actor_train")
+    scoring = replace(train, work=replace(train.work, old_passes=train.work.minibatches - 1))
+    return replace(flow, calls=tuple(scoring if call.name == train.name else call for call in flow.calls))
+
+
 def main() -> None:
     print(
         "| Actor + critic | GPUs | Context | Searched | Lower bound | Symmetric | verl-style | OpenRLHF-style |"
@@ -85,7 +93,7 @@ def main() -> None:
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for context, (actor, critic, gpus) in product((2048, 8192), SETTINGS):
         work = fixed_work(gpus * TOKENS_PER_GPU // context, context // 2, context // 2, minibatches=8)
-        flow = ppo(shape(MODELS[actor]), shape(MODELS[critic]), work)
+        flow = with_old_logprobs(ppo(shape(MODELS[actor]), shape(MODELS[critic]), work))
         searched, bound, others = compare(flow, Cluster(gpus // 8, 8, "h100"))
         cells = [f"{other / searched:.2f}x" if other < inf else "no fit" for other in others]
         row = [

@@ -91,8 +91,10 @@ class SampledPrices(TaskPrices):
         machine, shape = self.machine.on(at.devices, at.layout.tp), self.flow.shape(call)
         priced = machine, rank_sizes_for(machine, shape, at), micro_batches("train", shape, call.work, at), at
         optimizer = update_seconds(*priced) - pipeline_seconds(*priced, backward=True)
-        minibatches = ([one for one in self._samples if one.row in rows] for rows in runs)
-        return sum(self._passes(call, each, replicas) + optimizer for each in minibatches)
+        minibatches = [[one for one in self._samples if one.row in rows] for rows in runs]
+        later = minibatches[len(minibatches) - call.work.old_passes :]
+        old = sum(self._passes(replace(call, kind="infer"), each, replicas) for each in later)
+        return old + sum(self._passes(call, each, replicas) + optimizer for each in minibatches)
 
     def _whole(self, chunks: int) -> tuple[list[float], list[list[Sample]]]:
         """When each chunk ends, and its samples."""

@@ -14,7 +14,9 @@ class CappedOutput:
 
     def __init__(self, writers: str) -> None:
         """`writers` are named when they reach the limit."""
-        notice = f"\n{writers} have printed {MIB_AN_HOUR} MiB on this node. The rest of this hour's output is dropped.\n"
+        notice = (
+            f"\n{writers} have printed {MIB_AN_HOUR} MiB here. The rest of this hour's output is dropped.\n"
+        )
         reading, writing = os.pipe()
         self.file = os.fdopen(writing, "w")
         self._thread = threading.Thread(target=_pass_on, args=[reading, notice], daemon=True)
