@@ -3,10 +3,11 @@
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .data import resolve_source
 from .settings.episode_keys import anchored_word, names_file
@@ -17,11 +18,28 @@ _USER_CODE_KEYS = r"generation\.(tools(\.\d+)?(\.class_name)?|environment(\.clas
 _COMMAND_KEY = r"generation\.tools(\.\d+)?\.mcp\.command"
 
 
+class WrittenText(NamedTuple):
+    """One in which a variable was filled in."""
+
+    key: str
+    resolved: str
+    written: str
+
+
+def text_as_written(texts: Sequence[WrittenText], key: str, resolved: str) -> str:
+    """A short form gains parts as it is read, as `data` becomes `data.train`, so the keys need not be equal."""
+    for text in reversed(texts):
+        parts = iter(key.split("."))
+        if text.resolved == resolved and all(part in parts for part in text.key.split(".")):
+            return text.written
+    return resolved
+
+
 class JobTexts:
     """Those of one job and its overrides."""
 
     def __init__(self) -> None:
-        self.written: dict[str, str] = {}  # by each text that has a variable's value, the same with its name
+        self.written: list[WrittenText] = []
         self._unset: set[str] = (
             set()
         )  # texts with a variable that is not set, which an override may yet replace
@@ -30,13 +48,13 @@ class JobTexts:
         """The value of a dotted key, whose paths are relative to `folder`."""
         return map_texts(partial(self._resolve_text, folder), value, key)
 
-    def absolute(self, text: str) -> str:
+    def absolute(self, key: str, text: str) -> str:
         """A resolved text as a path from the working directory."""
         if text in self._unset:
             return text
         path = str(Path(text).expanduser().absolute())
-        if text in self.written:
-            self.written[path] = _written_path(self.written[text], text, Path.cwd())
+        if (written := text_as_written(self.written, key, text)) != text:
+            self.written.append(WrittenText(key, path, _written_path(written, text, Path.cwd())))
         return path
 
     def refuse_unset(self, settings: dict[str, Any]) -> None:
@@ -54,7 +72,8 @@ class JobTexts:
         filled = with_variables(text, key)
         anchored = _anchored(filled, folder, key)
         if filled != text:
-            self.written[anchored] = text if anchored == filled else _written_path(text, filled, folder)
+            written = text if anchored == filled else _written_path(text, filled, folder)
+            self.written.append(WrittenText(key, anchored, written))
         return anchored
 
 

@@ -6,6 +6,7 @@ import inspect
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +22,7 @@ from .blocks.arguments import SECTIONS, algorithm, model_roles, option_names
 from .cluster.discovery import local_cluster, ray_cluster
 from .errors import JobError
 from .graph.builder import Graph
-from .job_texts import JobTexts
+from .job_texts import JobTexts, WrittenText, text_as_written
 from .settings import (
     HOST_TIMEOUT,
     BatchSize,
@@ -152,7 +153,7 @@ class Job(StrictSettings):
     streaming: bool | None = None
     """Whether responses [stream](overlap.md#streaming) to later calls. By default they do where that gains."""
 
-    _written: dict[str, str] = pydantic.PrivateAttr(default_factory=dict)  # as in JobTexts
+    _written: list[WrittenText] = pydantic.PrivateAttr(default_factory=list)
 
     @pydantic.field_validator("trackers", mode="before")
     @classmethod
@@ -177,12 +178,12 @@ class Job(StrictSettings):
         It takes the options of pydantic's `model_dump`.
         """
         settings = self.model_dump(mode="json", **options)
-        return map_texts(lambda _, text: self._written.get(text, text), settings)
+        return map_texts(partial(text_as_written, self._written), settings)
 
     @classmethod
-    def from_written(cls, settings: dict[str, Any], written: dict[str, str]) -> Self:
+    def from_written(cls, settings: dict[str, Any], written: list[WrittenText]) -> Self:
         """From settings whose variables have been filled in, and what each of those texts was before."""
-        remember_secrets(map_texts(lambda _, text: written.get(text, text), settings))
+        remember_secrets(map_texts(partial(text_as_written, written), settings))
         job = parse_settings(cls, settings, "")
         job._written = written  # noqa: SLF001
         remember_secrets(job.as_written())  # also what the short forms hid
@@ -286,7 +287,7 @@ def load_job(path: str | os.PathLike, overrides: Sequence[str] = ()) -> Job:
         if key in ("steps", "epochs"):  # either replaces the other
             raw.pop("epochs" if key == "steps" else "steps", None)
     raw = {key: value for key, value in raw.items() if value is not None or key == "checkpoint_every"}
-    raw["output"] = texts.absolute(str(raw.get("output", f"runs/{path.stem}")))
+    raw["output"] = texts.absolute("output", str(raw.get("output", f"runs/{path.stem}")))
     texts.refuse_unset(raw)
     return Job.from_written(raw, texts.written)
 

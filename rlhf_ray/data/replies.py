@@ -20,6 +20,7 @@ from .tool_calls import CALL_FORMATS, CallFormat, Schemas, ToolCall
 from .turns import turn_end
 
 MAX_CALLS = 32  # in one turn
+_AFTER_A_MENTION = re.compile(r"[.,;)]| (tag|token|block)")
 _PROMPT_TAIL_TOKENS = 64  # more than any tag has, even at a token for each byte
 
 
@@ -57,7 +58,14 @@ def scan_reply(
     """The parts of a reply in order, without the markup between them. The last is its reasoning or its content."""
     # Of two that start at one place, the earlier in this list is meant.
     patterns = [*([call_format.opening] if call_format else []), syntax.opening, syntax.markup]
-    ahead = {pattern: pattern.search(text, at) for pattern in patterns}
+
+    def search(pattern: re.Pattern[str], start: int) -> re.Match[str] | None:
+        match = pattern.search(text, start)
+        while match and pattern is syntax.opening and _is_mentioned(text, match.start(), match.end()):
+            match = pattern.search(text, match.end())
+        return match
+
+    ahead = {pattern: search(pattern, at) for pattern in patterns}
     call_count = 0
     while True:
         if in_reasoning:
@@ -68,7 +76,7 @@ def scan_reply(
             at = end + len(syntax.closing)
         for pattern, match in ahead.items():
             if match and match.start() < at:
-                ahead[pattern] = pattern.search(text, at)
+                ahead[pattern] = search(pattern, at)
         marker = min(filter(None, ahead.values()), key=re.Match.start, default=None)
         if marker is None or call_count > MAX_CALLS:
             yield ReplyPart("content", at, len(text))
@@ -80,6 +88,12 @@ def scan_reply(
             calls, at = call_format.read_calls(text, marker, tools)
             call_count += len(calls)
             yield ReplyPart("calls", marker.start(), at, calls)
+
+
+def _is_mentioned(text: str, start: int, end: int) -> bool:
+    """Whether the model writes about the tag in this place, as in `<think>` or "the <think> tags"."""
+    before = text[start - 1 : start]
+    return before in ("`", '"', "'") or (before == " " and bool(_AFTER_A_MENTION.match(text, end)))
 
 
 class ReplyReader:
@@ -202,7 +216,7 @@ class ReplyReader:
             if part.kind == "reasoning":
                 break
             end = raw.find(self.syntax.closing, part.start, part.end) if part.kind == "content" else -1
-            if end >= 0:
+            if end >= 0 and not _is_mentioned(raw, end, end + len(self.syntax.closing)):
                 rest = scan_reply(raw, True, self.syntax, call_format, tools, at=end)
                 return [ReplyPart("reasoning", 0, end), *rest]
         return parts

@@ -67,6 +67,7 @@ class Driver:
     ) -> None:
         self.setup, self._resolved = setup, setup.resolved
         self.interrupted: Callable[[], bool] = lambda: False
+        self._later_failure: StepError | None = None
         self._schedulers: list[TaskScheduler] = []
         with ExitStack() as stack:
             setup.check()
@@ -129,7 +130,7 @@ class Driver:
             last := self.last_step if count is None else last
         ):  # with dynamic sampling, epochs end sooner
             self._check_open()
-            number = self._scheduler.advance(last, self._stop_if_interrupted)
+            number = self._end_next_step(last)
             now = time.monotonic()
             seconds, self._since = now - self._since, now
             record = self._dispatcher.records.pop(number)
@@ -148,8 +149,27 @@ class Driver:
             samples = step_samples(self._resolved, samplers[0], record, number) if samplers else None
             yield Step(number, metrics, samples, record.events, summary.episode_waits(self._resolved, record))
 
+    def _end_next_step(self, last: int) -> int:
+        """With a lag, a later step may fail while this one updates. That is raised once this one has ended."""
+        self._raise_later_failure()
+        try:
+            return self._scheduler.advance(last, self._stop_if_interrupted)
+        except StepError as failure:
+            if self._has_whole_step():
+                raise
+            self._later_failure = failure
+        number = self._scheduler.end_step_despite_failure()
+        self.abandon_step()
+        return number
+
+    def _raise_later_failure(self) -> None:
+        if self._later_failure:
+            raise self._later_failure
+
     def evaluate(self) -> EvaluationResult:
         """On all rows of each set."""
+        if self.setup.eval_sets:
+            self._raise_later_failure()
         results, tasks = {}, self.deployed.uncut_tasks()
         for name, rows in self.setup.eval_sets.items():
             if (evaluation := Evaluation(self._resolved, tasks, name, self.step)).tasks is not None:
@@ -206,7 +226,12 @@ class Driver:
 
     def abandon_step(self) -> bool:
         """After a StepError: whether the last step that ended can still be saved. No further one can be taken."""
-        return self._has_whole_step() and self._scheduler.abandon()
+        if not self._has_whole_step():
+            return False
+        drawn = max(self._scheduler.abandon(), self.step)
+        for number in [number for number in self._dispatcher.records if number > drawn]:
+            del self._dispatcher.records[number]  # a resume draws these again
+        return True
 
     def restore(self, path: str | os.PathLike, changes: ForkChanges | None = None) -> None:
         """Goes on from a checkpoint of this experiment, as if it had never stopped."""
@@ -224,6 +249,7 @@ class Driver:
             )
             self._carried = self._dispatcher.rollouts.carried
             self._runners.clear()
+            self._later_failure = None
             self._schedule({END: step, **done})
 
     def close(self) -> None:
@@ -240,6 +266,7 @@ class Driver:
 
     def apply(self, plan: Plan) -> None:
         """Moves to a plan that has been estimated for this experiment."""
+        self._raise_later_failure()
         with self.paused():
             self.deployed.apply(self.setup.dataflow, plan)
             self._schedule(self._scheduler.done)

@@ -1,7 +1,7 @@
 """Stops a run whose rewards or episodes fail too often.
 
 It judges all of a step's samples together, before the step trains. So however a plan cuts them into chunks, the
-same steps go on, and a run that stops still has its last whole step.
+same steps go on.
 """
 
 import logging

@@ -8,6 +8,9 @@ from contextlib import suppress
 import networkx as nx
 
 from planner.dataflow.tasks import END, Task
+from planner.engines.rollouts import UNLIMITED
+
+from ..errors import JobError, StepError
 
 _WATCH_SECONDS = 0.2
 
@@ -82,30 +85,52 @@ class TaskScheduler:
             self._collect()
             self._dispatch_ready(self.ended)
 
-    def abandon(self) -> bool:
-        """Gives up the steps that have begun, but for the calls that lag, whose samples a checkpoint needs.
+    def end_step_despite_failure(self) -> int:
+        """Ends the step under way after a later one has failed, and returns its number. Raises if it cannot."""
+        step = self.ended + 1
+        failure = self._failure
+        assert failure is not None
+        horizon = UNLIMITED  # of the steps for which a task waits
+        while not self._ready(END, horizon):
+            if any(self.done[name] < step for name in self._failed):
+                raise failure
+            for name in self._tasks:
+                due = self.done[name] < min(step + self.lead[name], horizon)
+                if name != END and name not in self._failed and due and self._ready(name, horizon):
+                    self._start(name)
+            if self._running:
+                self._collect_despite_failures()
+            elif horizon == step:
+                raise failure
+            else:  # what is left waits for calls that would have read the old weights, and never will
+                horizon = step
+        self.done[END] = step
+        return step
 
-        Returns whether those have ended. Afterwards, nothing more is dispatched.
+    def abandon(self) -> int:
+        """Gives up the steps that have begun, but lets the calls that lag draw what a checkpoint holds of them.
+
+        Returns the last step for which all of those have ended. Afterwards, nothing more is dispatched.
         """
         self._abandoned = True
-        while needed := [name for name in self._tasks if self.done[name] < self.ended + self.lead[name]]:
-            if self._failed.intersection(needed):
-                return False
-            for name in filter(self._ready, needed):
-                self._start(name)
-            if not self._running:
-                return False
-            with suppress(Exception):
-                self._collect()
-        return True
+        while True:
+            needed = [name for name in self._tasks if self.done[name] < self.ended + self.lead[name]]
+            for name in needed:
+                if name not in self._failed and self._ready(name):
+                    self._start(name)
+            blocked = self._failed.intersection(needed) and not self._running.keys() & needed
+            if not needed or not self._running or blocked:
+                return min((self.done[name] for name in needed), default=UNLIMITED)
+            self._collect_despite_failures()
 
     def threads(self) -> Iterator[threading.Thread]:
         return iter(list(self._running.values()))
 
-    def _ready(self, name: str) -> bool:
+    def _ready(self, name: str, horizon: int = UNLIMITED) -> bool:
         step = self.done[name] + 1
+        needs = self._needs[name]
         return name not in self._running and all(
-            self.done[need] >= step - lag for need, lag in self._needs[name]
+            self.done[need] >= min(step - lag, horizon) for need, lag in needs
         )
 
     def _dispatch_ready(self, last: int) -> None:
@@ -139,6 +164,11 @@ class TaskScheduler:
             self._finished.put((name, error))
         else:
             self._finished.put((name, None))
+
+    def _collect_despite_failures(self) -> None:
+        """A worker's failure is still raised."""
+        with suppress(StepError, JobError):
+            self._collect()
 
     def _collect(self, seconds: float | None = None) -> None:
         assert self._running, f"no task can start after {self.done}"

@@ -17,6 +17,7 @@ from ..data.replies import ModelReply
 from ..data.tool_calls import Schemas
 from ..engines.messages import EpisodeState, SamplingParams, StopStrings
 from ..settings import Generation
+from ..util.redaction import redact
 from .summary import EpisodeSummary
 
 
@@ -173,7 +174,7 @@ class Episode:
         try:
             await play(self)
         except EpisodeFailure as failure:
-            self.summary.failure, self.summary.reward = str(failure), None
+            self.summary.failure, self.summary.reward = redact(str(failure)), None
         except BrokenRow as error:
             self.summary.failure, self.summary.reward = f"Its conversation cannot be encoded: {error}.", None
         finally:

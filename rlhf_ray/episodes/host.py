@@ -12,6 +12,7 @@ from ..data.example import Example
 from ..engines.messages import EpisodeState, SamplingParams
 from ..errors import RunError
 from ..settings import Generation
+from ..util.redaction import known_secrets, remember_secret
 from .agent_endpoint import AgentEndpoint
 from .episode import Episode, EpisodeLimits
 from .results import EpisodeInterface
@@ -19,6 +20,9 @@ from .toolbox import Toolbox
 from .turn_loop import CLOSE_SECONDS, TurnLoop
 
 CONCURRENCY_PER_NODE = 256
+TOOL_EPISODES_PER_NODE = (
+    1024  # with tools alone, whose processes are light: fewer would leave the engines short of work
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class EpisodeSpec:
     model: str  # the name that an agent is given
     has_reward_functions: bool
     calls_tools: bool = True  # `check` gives stand-in results instead, unless it is asked
+    secrets: dict[str, str] = field(default_factory=known_secrets, repr=False)  # as where it was made
 
     def dialogue(self) -> Dialogue:
         given = self.generation
@@ -49,15 +54,18 @@ class EpisodeHost:
     """Make it inside a running event loop. It is one of `hosts` that share the job's limit on concurrency."""
 
     def __init__(self, spec: EpisodeSpec, hosts: int = 1) -> None:
+        for secret, stand_in in spec.secrets.items():
+            remember_secret(secret, stand_in)
         given = spec.generation
         self._concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
         self._spec = spec
         self._dialogue = spec.dialogue()
         self._toolbox = Toolbox(given, spec.code, self._concurrency)
         starts_commands = any(server.is_command for server in self._toolbox.servers)
-        # Python tools alone need no seat: a limit on those episodes would leave the engines short of work.
-        self._needs_seats = bool(given.reward_source) or starts_commands
-        self._seats = asyncio.Semaphore(self._concurrency)
+        self._seat_count = self._concurrency
+        if not (given.concurrency or given.reward_source or starts_commands):
+            self._seat_count = TOOL_EPISODES_PER_NODE
+        self._seats = asyncio.Semaphore(self._seat_count)
         self._episodes: dict[Hashable, _Hosted] = {}
         self._closed = False
         self._play: Callable[[Episode], Awaitable[None]]
@@ -95,7 +103,7 @@ class EpisodeHost:
             self._episodes[name, key] = _Hosted(episode)
         hosted = self._episodes[name, key]
         async with hosted.lock:
-            if self._needs_seats and not hosted.seated:
+            if not hosted.seated:
                 hosted.seated = await seats.acquire()
             state = await hosted.episode.advance(self._play, drawn)
             if hosted.seated and (pause or not state.room):
@@ -109,7 +117,7 @@ class EpisodeHost:
     async def clear(self) -> None:
         """Ends every episode, and closes its environment."""
         tasks = [hosted.episode.task for hosted in self._episodes.values() if hosted.episode.task]
-        self._episodes, self._seats = {}, asyncio.Semaphore(self._concurrency)
+        self._episodes, self._seats = {}, asyncio.Semaphore(self._seat_count)
         for task in tasks:
             task.cancel()
         if tasks:

@@ -1,6 +1,8 @@
 """One session with an MCP server. Each episode has its own, so that none sees what another has left there."""
 
 import asyncio
+import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -13,7 +15,11 @@ from .results import ToolResult, as_text
 
 CLOSE_SECONDS = 5.0
 # JSON-RPC keeps these codes for the connection and the protocol. MCP uses one of them for a missing resource.
-_CONNECTION_CODES = {-32700, *range(-32099, -31999)} - {-32002}
+_CONNECTION_CODES = {-32700, *range(-32099, -32000)} - {-32002}
+# Many servers give any error of a tool this code, and the SDK gives it to a lost connection.
+_SERVER_ERROR = -32000
+_LOST = ("Connection closed", "HTTP request failed", "SSE stream")
+_BAD_RESULT = re.compile("Invalid structured content|Tool .* did not return structured content")
 _ARGUMENT_STATUSES = (400, 413, 422)  # with which a server may refuse what the model wrote
 
 
@@ -47,10 +53,15 @@ class McpSession:
     async def call_tool(self, name: str, arguments: dict[str, Any], seconds: float) -> ToolResult:
         """Raises UserCodeFailure if a command's tool times out, as a Python tool would."""
         try:
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except UnicodeEncodeError:  # the SDK would drop the connection
+            return ToolResult(
+                "Error: an argument has half of a surrogate pair, which is no character.", error=True
+            )
+        try:
             returned = await self._ask(lambda client: client.call_tool(name, arguments), seconds)
         except Exception as error:
-            code = _error_code(error)
-            if code is not None and code not in _CONNECTION_CODES and not self._http_outage:
+            if _is_tools_own(error) and not self._http_outage:
                 return ToolResult(as_text(f"Error: {error}"), error=True)
             reason = self._describe(error)
             if isinstance(error, TimeoutError):
@@ -138,6 +149,16 @@ async def _list_tools(client: Any) -> list[dict[str, Any]]:
         tools |= {tool["name"]: tool for tool in page["tools"]}
         cursor = page["nextCursor"]
     return list(tools.values())
+
+
+def _is_tools_own(error: Exception) -> bool:
+    """Whether the server is well, and has answered the call with this."""
+    code = _error_code(error)
+    if code is None:
+        return isinstance(error, RuntimeError) and bool(_BAD_RESULT.match(str(error)))
+    if code == _SERVER_ERROR:
+        return not str(error).startswith(_LOST)
+    return code not in _CONNECTION_CODES
 
 
 def _error_code(error: Exception) -> int | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..util.outages import is_outage
+from ..util.outages import is_outage_of_tool
 from ..util.user_code import user_traceback
 from .tool_values import value_literal
 
@@ -50,11 +50,11 @@ class ToolResult(NamedTuple):
         return cls(as_text(shown), value=value_literal(returned, MAX_CHARACTERS))
 
     @classmethod
-    def of_error(cls, error: Exception) -> "ToolResult":
+    def of_error(cls, error: Exception, arguments: dict[str, Any]) -> "ToolResult":
         return cls(
             as_text(f"Error: {type(error).__name__}: {error}"),
             error=True,
-            outage=user_traceback(error) if is_outage(error) else "",
+            outage=user_traceback(error) if is_outage_of_tool(error, arguments) else "",
             value=value_literal({"error": str(error)}, MAX_CHARACTERS),
         )
 

@@ -60,12 +60,13 @@ def episode_sample(
 ) -> RewardSample:
     """Its `response` has the model's words alone, so that no reward takes a tool's output for an answer."""
     episode, (prompt, response, _) = EpisodeSummary.from_json(summary), split_episode(tokens, trained)
-    opening: Any = episode.messages[: episode.prompt_messages]
+    first = episode.messages[: episode.prompt_messages]
+    opening: Any = first
     if example.plain_prompt or isinstance(example.prompt, str) or not opening:
         opening = example.plain_prompt or example.prompt
     prompt_text = decoder.tokenizer.decode(prompt.tolist())
     example = Example(example.row, example.where, opening, prompt_text, example.sequences, example.columns)
     later = episode.messages[episode.prompt_messages :]
     values = {int(place) - episode.prompt_messages: value for place, value in episode.tool_values.items()}
-    scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure), values)
+    scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure), values, first)
     return RewardSample(example, response, episode.text, decoder.continuations([response])[0], None, scored)

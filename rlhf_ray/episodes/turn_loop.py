@@ -9,6 +9,7 @@ from typing import Any
 from ..data.example import BrokenRow, Messages
 from ..data.tool_calls import ToolCall
 from ..rewards.conventions import openrlhf_label
+from ..util.redaction import redact
 from .episode import Episode, EpisodeFailure
 from .episode_tools import EpisodeTools
 from .process_pool import UserProcess, noting_fault
@@ -109,7 +110,7 @@ class TurnLoop:
             elif not episode.exhausted or self.interface.owners[call.name] == "environment":
                 wanted[number] = call
         results |= await tools.run_calls(wanted, process)
-        return dict(sorted(results.items()))
+        return {number: _without_secrets(result) for number, result in sorted(results.items())}
 
     def _count_results(
         self, episode: Episode, calls: Sequence[ToolCall], results: dict[int, ToolResult]
@@ -158,6 +159,13 @@ def _keep_values(episode: Episode, results: Sequence[ToolResult]) -> None:
             summary.tool_values[str(place)] = result.value
         elif result.text != summary.messages[place]["content"]:
             summary.tool_values[str(place)] = value_literal(result.text, MAX_CHARACTERS)
+
+
+def _without_secrets(result: ToolResult) -> ToolResult:
+    """An HTTP client's error often has the URL with its key, which the model must not learn."""
+    if not result.error:
+        return result
+    return result._replace(text=redact(result.text), value=redact(result.value))
 
 
 def _messages(episode: Episode) -> Messages:

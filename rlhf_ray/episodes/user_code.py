@@ -28,7 +28,7 @@ class UserCode:
         self._factory: Any = _loaded(spec.environment["class"]) if spec.environment else None
         self._kwargs = spec.environment["kwargs"] if spec.environment else {}
         self._environment: Any = None
-        self._begun_calls: list[Awaitable[ToolResult]] = []
+        self._begun_calls: list[tuple[Awaitable[ToolResult], dict[str, Any]]] = []  # and their arguments
         if spec.environment and ".py:" in str(
             spec.environment["class"]
         ):  # rewards get copies, in another process
@@ -77,14 +77,14 @@ class UserCode:
         begun = self._begun_calls
         self._begun_calls = []
 
-        async def finish_call(call: Awaitable[ToolResult]) -> ToolResult:
+        async def finish_call(call: Awaitable[ToolResult], arguments: dict[str, Any]) -> ToolResult:
             try:
                 return await call
             except Exception as error:
-                return ToolResult.of_error(error)
+                return ToolResult.of_error(error, arguments)
 
         async def finish_all() -> list[ToolResult]:
-            return await asyncio.gather(*map(finish_call, begun))
+            return await asyncio.gather(*(finish_call(*each) for each in begun))
 
         return self._wait(finish_all())
 
@@ -124,10 +124,10 @@ class UserCode:
         try:
             result = tool.call(arguments, row)
         except Exception as error:
-            return ToolResult.of_error(error)
+            return ToolResult.of_error(error, arguments)
         if isinstance(result, ToolResult):
             return result
-        self._begun_calls.append(result)
+        self._begun_calls.append((result, arguments))
         return None
 
     def _environment_class(self) -> type:

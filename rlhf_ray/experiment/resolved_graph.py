@@ -275,6 +275,8 @@ class ResolvedGraph:
             picker = self.partial_sampler
             if picker and node is not picker and set(inputs) & set(source):  # it picks the step's rows
                 inputs = tuple(dict.fromkeys([*inputs, picker.outputs[0].key]))
+            if isinstance(node, TrainNode):
+                inputs += self._rewards_to_await(node)
             call = flow.Call(node.name, "map", None, inputs, outputs)
             if isinstance(node, MapNode):
                 work = flow.CallWorkload(seconds=reward_seconds * (node.name in self.graph.reward_functions))
@@ -298,6 +300,13 @@ class ResolvedGraph:
             for role, model in self.models.items()
         }
         return flow.Dataflow(models, tuple(calls))
+
+    def _rewards_to_await(self, node: TrainNode) -> tuple[str, ...]:
+        """An update waits even for a reward that is only logged. If that fails, the step before can still be saved."""
+        needed = self.graph.ancestors(node.name)
+        return tuple(
+            self.nodes[name].outputs[0].key for name in self.graph.reward_functions if name not in needed
+        )
 
     def _placed(self, call: flow.Call, node: GenerateNode | InferNode | TrainNode) -> flow.Call:
         if isinstance(node, GenerateNode):

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from .reward_model_nodes import add_reward_model
 from .reward_samples import reward_samples, scored_values
 
 MAX_REWARDS = 128
+_UNFINISHED = ScoreFailure("The episode reached a limit on turns or tokens before it had any reward.")
 
 
 class _Verdict(NamedTuple):
@@ -35,6 +36,7 @@ class _Verdict(NamedTuple):
     score: float
     failure: ScoreFailure | None = None
     extras: dict[str, Any] | None = None
+    unfinished: bool = False  # whether its episode was cut at a limit
 
 
 class _Part(NamedTuple):
@@ -59,7 +61,8 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
         name, outputs = add(graph, sampler, config)
         parts.append(_Part(name, config.weight, outputs[0]))
     if sampler.generation.has_episodes:
-        (verdicts,) = graph.add_map("episode_reward", _episode_verdicts, [sampler.output("episode")])
+        inputs = [sampler.output("episode"), sampler.output("truncated")]
+        (verdicts,) = graph.add_map("episode_reward", _episode_verdicts, inputs)
         parts.append(_Part(own or "tools", 1.0, verdicts, scores=bool(own)))
     if configs:
         graph.scored_samplers.add(sampler.name)
@@ -78,9 +81,7 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
 def add_named_number(graph: GraphDefinition, reward: Value, name: str, key: str) -> Value:
     """One of the rewards that make up `reward`, or a number that one of them logs. `key` is the job's that names it."""
     accounts = graph.reward_values(reward).account
-    return graph.add_map(
-        key.rpartition(".")[2], partial(_named_number, name, key), [accounts], scope="batch"
-    )[0]
+    return graph.add_map(key.rpartition(".")[2], _NamedNumber(name, key), [accounts], scope="batch")[0]
 
 
 def _add_function(
@@ -113,11 +114,11 @@ def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) ->
     return [verdicts, [verdict.failure for verdict in verdicts]]
 
 
-def _episode_verdicts(_: MapContext, episodes: list[str]) -> list[list]:
+def _episode_verdicts(_: MapContext, episodes: list[str], truncated: list[bool]) -> list[list]:
     verdicts = []
-    for episode in map(EpisodeSummary.from_json, episodes):
+    for episode, cut in zip(map(EpisodeSummary.from_json, episodes), truncated, strict=True):
         score = math.nan if episode.reward is None else episode.reward
-        verdicts.append(_Verdict(score, episode.score_failure))
+        verdicts.append(_Verdict(score, episode.score_failure, unfinished=bool(cut)))
     return [verdicts]
 
 
@@ -141,21 +142,24 @@ class _RewardSum:
     def _account_of(self, entries: Sequence[_Verdict | float]) -> RewardAccount:
         account = RewardAccount(math.nan, {})
         weights = []
+        unfinished = None
         for part, entry in zip(self.parts, entries, strict=True):
             verdict = entry if isinstance(entry, _Verdict) else _model_verdict(entry)
             name = part.name if part.name not in account.scores else f"{part.name}_2"
             if part.scores:
                 account.scores[name] = math.nan if verdict.failure else verdict.score
                 weights.append(part.weight)
+                unfinished = name if verdict.unfinished else unfinished
             if verdict.failure:
                 account.failures[name] = verdict.failure
             if verdict.extras:
                 account.extras[name] = verdict.extras
         if account.failures:  # the sum of the others would rank it by chance
             return account
-        return RewardAccount(
-            weighted_total(list(account.scores.values()), weights), account.scores, extras=account.extras
-        )
+        total = weighted_total(list(account.scores.values()), weights)
+        if unfinished and math.isnan(total):  # or never answering would beat a wrong answer
+            account.failures[unfinished] = _UNFINISHED
+        return replace(account, total=total)
 
     def _log_metrics(
         self, context: MapContext, accounts: list[RewardAccount], groups: list[int] | None
@@ -177,8 +181,16 @@ def _model_verdict(score: float) -> _Verdict:
     return _Verdict(math.nan, ScoreFailure(f"The reward model gave {score}.", outage=True))
 
 
-def _named_number(name: str, key: str, context: MapContext, accounts: list[RewardAccount]) -> list[list]:
-    refuse_unknown_number(accounts, name, key)
-    at_fault = [account.at_fault for account in accounts]
-    rows = [row for row, _ in context.ids]
-    return [with_failures_last(named_numbers(accounts, name), at_fault, rows).tolist()]
+@dataclass
+class _NamedNumber:
+    name: str
+    key: str  # of the job
+    known: bool = False  # whether the name has been checked. Later samples may all lack it.
+
+    def __call__(self, context: MapContext, accounts: list[RewardAccount]) -> list[list]:
+        if context.step == 1 and not self.known:
+            refuse_unknown_number(accounts, self.name, self.key)
+            self.known = any(self.name in account.numbers for account in accounts)
+        at_fault = [account.at_fault for account in accounts]
+        rows = [row for row, _ in context.ids]
+        return [with_failures_last(named_numbers(accounts, self.name), at_fault, rows).tolist()]

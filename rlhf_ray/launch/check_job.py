@@ -81,7 +81,7 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
         samples, examples = [episode_sample(resolved.decoders[name], first, *fields)], [first]
         outputs = [
             dict(zip(("tokens", "trained", "episode", "environment"), fields, strict=True))
-            | {"response": state.tokens[state.trained]}
+            | {"response": state.tokens[state.trained], "truncated": False}
         ]
         first = replace(first, sequences=(MaskedTokens(state.tokens, state.trained),))
     elif response is not None:

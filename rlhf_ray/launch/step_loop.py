@@ -77,6 +77,7 @@ class StepLoop:
                 metrics = self._evaluate()
             self.folder.add_to_metrics(step, metrics)
             self.trackers.log({"step": step, **metrics})
+            self._export_if_due()
 
     def _take_steps(self) -> None:
         job, driver = self.job, self.driver
@@ -98,13 +99,16 @@ class StepLoop:
                     self.folder.note_event(driver.step, "plan")
                 if self._is_time_to_save():
                     break
-            if job.export_every and driver.step % job.export_every == 0:
-                for role in driver.setup.resolved.trained:
-                    self.export(role, driver.step)
+            self._export_if_due()
             stopping = stopping or self.should_stop()
             if stopping or self._is_best() or self._is_due(job.checkpoint_every) or self._is_time_to_save():
                 self._save()
                 stopping = stopping or self.should_stop()
+
+    def _export_if_due(self) -> None:
+        if self.job.export_every and self.driver.step % self.job.export_every == 0:
+            for role in self.driver.setup.resolved.trained:
+                self.export(role, self.driver.step)
 
     def _next_pause(self) -> int:
         """No task of a later step may overlap an evaluation or a save, where its time would go uncounted."""
@@ -179,6 +183,6 @@ class StepLoop:
                     self._save()
                     log.info("Step %d is saved. The same command resumes.", step)
                 else:
-                    log.warning("Step %d cannot be saved, since the weights have moved on from it.", step)
+                    log.warning("Step %d cannot be saved, since the next update has begun.", step)
         except RunError as error:
             log.warning("Step %d could not be saved. %s", step, error)

@@ -150,10 +150,11 @@ class RunRecord:
         if self.code is None or other.code is None:
             return {}
         found = {}
-        for key in sorted(self.code.keys() | other.code.keys()):
-            changed = self.code.get(key, {}).items() ^ other.code.get(key, {}).items()
-            if changed:
-                found[key] = sorted({name for name, _ in changed})
+        for key, digests in self.code.items():
+            # A file that only one of them has is imported by one that has changed, or has been installed since.
+            theirs = other.code.get(key, {})
+            if changed := [name for name, digest in digests.items() if theirs.get(name, digest) != digest]:
+                found[key] = changed
         return found
 
     def refuse_edits(self, current: Self, folder: Path) -> None:
@@ -263,7 +264,7 @@ def _without_folder(value: Any) -> Any:
 
 
 def _other_job(folder: Path, key: str, stored: object, given: object) -> JobError:
-    stored, given = (shown_value(key, each) if isinstance(each, str) else each for each in (stored, given))
+    stored, given = shown_value(key, stored), shown_value(key, given)
     return JobError(
         f"output: {folder} holds a different job: its {key} is {stored}, and here it is {given}. Choose another folder."
         + _way_on(folder)

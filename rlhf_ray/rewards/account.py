@@ -74,10 +74,24 @@ def with_failures_last(
 
 
 def named_numbers(accounts: Sequence[RewardAccount], name: str | None) -> list[float]:
-    """Of each sample, the reward or logged number of that name, or its total. It is NaN where there is none."""
+    """Of each sample, the reward or logged number of that name, or its total. It is NaN where there is none.
+
+    Where a reward scores a sample but logs no such number for it, as on an early return, its score stands in.
+    """
     if name is None:
         return [account.total for account in accounts]
-    return [account.numbers.get(name, math.nan) for account in accounts]
+    loggers = (
+        reward
+        for account in accounts
+        for reward, extras in account.extras.items()
+        if name in extras or (name.startswith(f"{reward}/") and name.removeprefix(f"{reward}/") in extras)
+    )
+    logger = next(loggers, "")
+    found = []
+    for account in accounts:
+        only = next(iter(account.scores)) if len(account.scores) == 1 else logger
+        found.append(account.numbers.get(name, account.scores.get(only, math.nan)))
+    return found
 
 
 def refuse_unknown_number(accounts: Iterable[RewardAccount], name: str, key: str) -> None:

@@ -92,7 +92,9 @@ class FunctionReward:
                 idle.put(process)
 
         try:
-            return self._scorer.score(samples, attempt, self._chunk_size, len(self._processes), whole_step)
+            return self._scorer.score(
+                samples, attempt, self._chunk_size, len(self._processes), whole_step, step
+            )
         except BaseException:
             self.close()  # other calls may still be running
             raise

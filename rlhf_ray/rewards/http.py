@@ -26,7 +26,6 @@ class HttpReward:
 
     connections = 8
     wanted = 'JSON with "rewards"'
-    sample_statuses: tuple[int, ...] = (400, 413, 422, 500)  # that one bad sample, or too many, can cause
     sample_can_hang = True  # as a program does that a server runs
 
     def __init__(
@@ -69,7 +68,9 @@ class HttpReward:
     def score(self, samples: Sequence[RewardSample], step: int, whole_step: bool = True) -> Scores:
         self._endpoint.renew_patience()
         try:
-            return self._scorer.score(samples, self._attempt, self._chunk_size, self.connections, whole_step)
+            return self._scorer.score(
+                samples, self._attempt, self._chunk_size, self.connections, whole_step, step
+            )
         except _OneNumber:
             self._chunk_size = 1
             return self.score(samples, step, whole_step)
@@ -88,6 +89,10 @@ class HttpReward:
         if count > 1 and is_one_number(returned):
             raise _OneNumber
         return read_reply(returned, count)
+
+    def blames_samples(self, answer: Answer) -> bool:
+        """Whether one bad sample, or too many, can have caused this error."""
+        return answer.status in (400, 413, 422, 500)
 
     def post(self, calls: list[RewardInput]) -> Answer:
         return self._endpoint.post(json.dumps(self.request_for(calls), default=str).encode())
@@ -116,7 +121,7 @@ class HttpReward:
         if answer.asks_to_wait:
             return _outage(f"{reason}\nTo wait for longer, raise its `patience`."), False
         if answer.status >= 300:
-            failure = ScoreFailure(reason) if answer.status in self.sample_statuses else _outage(reason)
+            failure = ScoreFailure(reason) if self.blames_samples(answer) else _outage(reason)
             return failure, answer.status >= 500 or answer.status in _WORTH_RETRYING
         try:
             returned = json.loads(answer.content)

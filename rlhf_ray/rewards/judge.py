@@ -12,14 +12,21 @@ from .conventions import RewardInput, label, label_columns
 from .http import HttpReward
 from .replies import MAX_EXTRA_CHARACTERS, ScoreFailure, ScoreReply
 from .transport import Answer
-from .verdicts import Rating, last_number, stated_rating
+from .verdicts import Rating, bare_rating, stated_rating
 
 # Each reward process imports this package, and the settings would bring pydantic along.
 if TYPE_CHECKING:
     from ..settings import JudgeSettings
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
-_END_OF_THOUGHT = re.compile(r"</think>|\[/THINK\]|<\|channel\|>final|assistantfinal|<channel\|>")
+# Not a tag that the judge mentions in a sentence.
+_END_OF_THOUGHT = re.compile(
+    r"(?<![ `\"'])(?:</think>|\[/THINK\])|<\|channel\|>final|assistantfinal|<channel\|>"
+)
+_OPEN_THOUGHT = ("<think>", "[THINK]")
+_ABOUT_THE_TEXT = re.compile(
+    rb"context|too (long|large|many tokens)|length|content.(filter|policy)|flagged", re.I
+)
 _QUESTION = (
     "Rate how well the response answers the prompt.\n\n"
     "<prompt>\n{prompt}\n</prompt>\n\n<response>\n{response}\n</response>\n\n"
@@ -32,7 +39,6 @@ class JudgeReward(HttpReward):
     """Asks about one sample a request, and reads the score from the answer's text."""
 
     wanted = "a chat completion"
-    sample_statuses = (400, 413, 422)  # such as a text that is too long for it
     sample_can_hang = False
 
     def __init__(self, judge: "JudgeSettings", columns: Sequence[str], *, name: str, **options: Any) -> None:
@@ -57,7 +63,8 @@ class JudgeReward(HttpReward):
 
     def request_for(self, calls: list[RewardInput]) -> dict[str, Any]:
         (call,), judge = calls, self._judge
-        prompt = call.prompt if isinstance(call.prompt, str) else _transcript(call.prompt)
+        shown = call.episode.opening if call.episode and call.episode.opening else call.prompt
+        prompt = shown if isinstance(shown, str) else _transcript(shown)
         response = _transcript(call.messages) if len(call.messages) > 1 else call.response
         values = {
             **call.columns,
@@ -84,10 +91,17 @@ class JudgeReward(HttpReward):
         self._sampling = {}
         return super().post(calls)
 
+    def blames_samples(self, answer: Answer) -> bool:
+        """Providers answer 400 also for a spent balance, or a wrong parameter."""
+        return answer.status == 413 or (
+            answer.status in (400, 422) and bool(_ABOUT_THE_TEXT.search(answer.content))
+        )
+
     def reply_from(self, returned: Any, count: int) -> ScoreReply | None:
         try:
             choice = returned["choices"][0]
-            text, cut = str(choice["message"]["content"] or ""), choice.get("finish_reason") == "length"
+            text = _text_of(choice["message"].get("content"))
+            cut = choice.get("finish_reason") == "length"
         except (LookupError, TypeError, AttributeError):
             return None
         score = self._score(text)
@@ -96,9 +110,16 @@ class JudgeReward(HttpReward):
         return ScoreReply([score], extras=[(0, "verdict", text[-MAX_EXTRA_CHARACTERS:])])
 
     def _score(self, text: str) -> float | ScoreFailure:
-        rating = self._rating(_END_OF_THOUGHT.split(text)[-1])
+        verdict = _END_OF_THOUGHT.split(text)[-1].strip()
+        if verdict.startswith(_OPEN_THOUGHT):
+            verdict = re.split(r"</think>|\[/THINK\]|\Z", verdict, maxsplit=1)[1]
+        if not verdict.strip():
+            return ScoreFailure(f"The judge gave no verdict: {text[-200:]!r}", outage=True)
+        rating = self._rating(verdict)
         if rating is None:
-            return ScoreFailure(f"The judge's answer has no score: {text[-200:]!r}")
+            return ScoreFailure(
+                f"The judge's answer has no score, or several: {text[-200:]!r}. A `pattern` can say where it is."
+            )
         if not math.isfinite(rating.score):
             return ScoreFailure(f"The judge's score is {rating.score}.")
         top = self._top and (rating.top or self._top)
@@ -115,7 +136,14 @@ class JudgeReward(HttpReward):
             except (IndexError, ValueError, TypeError):
                 return None
         rating = stated_rating(verdict, self._top)
-        return last_number(verdict) if rating is None and self._judge.prompt else rating
+        return bare_rating(verdict, self._top) if rating is None and self._judge.prompt else rating
+
+
+def _text_of(content: Any) -> str:
+    """Mistral's API gives a list of parts, of which some are thinking."""
+    if isinstance(content, list):
+        return "".join(part["text"] for part in content if part.get("type") == "text")
+    return str(content or "")
 
 
 def _chat_url(url: str) -> str:

@@ -20,6 +20,7 @@ class ScoredEpisode:
     environment: bytes  # a pickled copy, if it is written for TRL
     failed: bool
     tool_values: dict[int, str] = field(default_factory=dict)  # by message, literals of what tools returned
+    opening: list[dict[str, Any]] = field(default_factory=list)  # the messages that the model saw first
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,8 +33,8 @@ _HOPELESS_CHANCE = 1e-9
 class RetryingScorer:
     """Calls one reward. Whether too many samples fail is judged for a whole step, in `driver/failures.py`.
 
-    It gives up sooner only when its first calls all fail. On a chunk of a step, whose samples may be alike, that must
-    be through an outage, or have taken longer than the timeout.
+    It gives up sooner only when its first calls of a step all fail. On a chunk of a step, whose samples may be alike,
+    that must be through an outage, or have taken longer than the timeout.
     """
 
     def __init__(self, name: str, timeout: float, chunk_size: int | None, max_failure_rate: float) -> None:
@@ -50,6 +50,7 @@ class RetryingScorer:
         self._timeout = timeout
         self._max_rate = max_failure_rate
         self._hopeless_calls = _hopeless_calls(max_failure_rate)
+        self._working_step: int | None = None  # the last in which it scored a sample
 
     def score(
         self,
@@ -58,7 +59,9 @@ class RetryingScorer:
         chunk_size: int | None,
         threads: int,
         whole_step: bool = True,
+        step: int = 0,
     ) -> Scores:
+        has_worked = not whole_step and self._working_step == step
         tally = _Tally(samples)
         calls = [RewardInput.of(sample) for sample in samples]
         pending = _cut(range(len(samples)), chunk_size or len(samples) or 1)
@@ -76,7 +79,8 @@ class RetryingScorer:
                         suspects.append(part)
                     else:
                         tally.record(part, result)
-                        self._stop_if_hopeless(tally, threads, whole_step)
+                        if not has_worked:
+                            self._stop_if_hopeless(tally, threads, whole_step)
                 # When no part works either, single samples tell soonest whether any can.
                 narrow = first or tally.succeeded > 0
                 pending = []
@@ -88,6 +92,8 @@ class RetryingScorer:
             raise StepError(f"Reward {self._name} {error}") from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
+        if tally.succeeded:
+            self._working_step = step
         return tally.scores()
 
     def _stop_if_hopeless(self, tally: "_Tally", threads: int, whole_step: bool) -> None:

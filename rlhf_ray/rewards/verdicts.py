@@ -1,26 +1,49 @@
-"""Finds the score in what a judge has written."""
+"""Finds the score in what a judge has written.
 
+A verdict has many numbers, and may quote a response that claims a score of its own. So the forms are tried from the
+most explicit on, and a verdict that stays ambiguous has no score.
+"""
+
+import json
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 _NUMBER = r"-?\d+(?:[.,]\d+)?"
-_OUT_OF = rf"[\s*_\]]*(?:/|out\s+of)\s*(?P<top>{_NUMBER})"
 _MARKUP = r"""[\s*_`"'$\[({]*(?:\\(?:boxed|textbf|mathbf)\{)?"""
-# Such as `Score: 7`, `**Final rating (0-10):** 7/10`, `"score": 7`, `<score>7` or `a score of 7`.
-_LABELLED = re.compile(
-    rf"""\b(?:score|rating|grade)\b[*_"']*(?:\s*\([^()\n]{{0,40}}\))?[*_]*\s*(?P<sign>[:=>\uff1a]|-\s|is\b:?|of\b)?"""
-    rf"{_MARKUP}(?P<score>{_NUMBER})(?![.,]?\d|\s*(?:-|\u2013|to\b|or\b)\s*\d)(?:{_OUT_OF})?",
-    re.IGNORECASE,
+_OUT_OF = rf"[ *_\])]*\(?(?:/|out\s+of)\s*(?P<top>{_NUMBER})"
+# Not the start of a range such as `7-8`, or of a choice.
+_VALUE = rf"(?P<score>{_NUMBER})(?![.,]?\d|[-\u2013]\d| +(?:to|or) +\d)(?:{_OUT_OF})?"
+_SCORE = r"(?:score|rating|grade|\u8bc4\u5206|\u5f97\u5206|\u5206\u6570)"
+_OVERALL = rf"(?:final|overall|total)(?:[ _]{_SCORE})?"
+_REMARK = r"(?: *\([^()\n]{0,40}\)| (?:on a|out of|from) [^:\n]{0,30})?"  # on the scale
+# The score may stand on the next line, but not as the first item of a list.
+_SIGN = rf"""[*_"']*{_REMARK}[*_ ]*(?:[:=\uff1a]|-\s|(?=\n))(?![*_ ]*\n\d+[.)] +\S)"""
+_LINE = r"^[ \t#>*_]*"
+
+# In the first three, a later match corrects an earlier one. In the others, all must agree.
+_DECISIVE = (
+    rf"{_LINE}{_OVERALL}{_SIGN}{_MARKUP}{_VALUE}",
+    rf"{_LINE}{_SCORE}{_SIGN}{_MARKUP}{_VALUE}",
+    rf"(?:\[result\][^\d\n]{{0,20}}?|\[\[ *|<{_SCORE}> *){_VALUE}",  # Prometheus, MT-Bench, and tags
 )
-_FRACTION = re.compile(rf"(?<![\w./])(?P<score>{_NUMBER}){_OUT_OF}", re.IGNORECASE)
-_ALONE = re.compile(rf"{_MARKUP}(?P<score>{_NUMBER})[\s*_`$\]}}).]*")
+_IN_A_SENTENCE = (
+    rf"\b(?:final|overall|total)[ _]{_SCORE}(?:{_SIGN}| is\b:?| of\b){_MARKUP}{_VALUE}",
+    rf"(?<![\w-]){_SCORE}{_SIGN}{_MARKUP}{_VALUE}",
+    rf"\b(?:say|(?:give|rate|award|assign)(?: it| this| the \w+)?(?: as)?(?: an?)?(?: {_SCORE} of)?) {_MARKUP}{_VALUE}",
+    rf"(?<![\w-]){_SCORE}(?: is\b:?| of\b){_MARKUP}{_VALUE}|[(\[]{_SCORE} (?P<bracketed>{_NUMBER})[)\]]",
+)
+_ALONE = re.compile(rf"{_MARKUP}{_VALUE}[\s*_`$\]}}).]*")
+_OPENING = re.compile(rf"{_MARKUP}{_VALUE}[*_`\])]*(?:[.,:;]\s| \(| [-\u2013\u2014] )")
+_QUOTED = re.compile(r"""(?<=\S\s)("[^"\n]*"|`[^`\n]*`|\u201c[^\u201d\n]*\u201d)""")
 # Such as `from 0 to 10`, `(1-5)`, `between 0 and 1`, `out of 10` or `/10`.
 _SCALE = re.compile(
     rf"between\s+{_NUMBER}\s+and\s+{_NUMBER}|{_NUMBER}\s*(?:to|-|\u2013)\s*{_NUMBER}|(?:/|out\s+of)\s*{_NUMBER}",
     re.IGNORECASE,
 )
 _ANY_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?")
-_MAX_CHARACTERS = 20_000  # of a verdict's end, in which its score is looked for
+_MAX_CHARACTERS = 20_000  # of each end of a verdict, in which its score is looked for
 
 
 class Rating(NamedTuple):
@@ -29,28 +52,68 @@ class Rating(NamedTuple):
 
 
 def stated_rating(verdict: str, top: float | None) -> Rating | None:
-    """A number that the judge calls its score, gives out of `top`, or writes as its whole last line."""
-    verdict = verdict[-_MAX_CHARACTERS:]
-    labelled = list(_LABELLED.finditer(verdict))
-    # `Score: 2` is the verdict, and `a score of 10 would need more` only a remark.
-    firm = [match for match in labelled if (match["sign"] or "").strip() in (":", "=", ">", "\uff1a", "-")]
-    if firm:
-        return _rating(firm[-1])
-    if alone := _ALONE.fullmatch(verdict.strip().rpartition("\n")[2]):
-        return Rating(_number(alone["score"]))
-    fractions = [match for match in _FRACTION.finditer(verdict) if _number(match["top"]) == top]
-    found = fractions or [match for match in labelled if match["sign"]]
-    return _rating(found[-1]) if found else None
+    """A number that the judge calls its score, gives out of `top`, or writes on a first or last line of its own."""
+    if rating := _rating_in_json(verdict):
+        return rating
+    verdict = _without_quoted_scores(verdict)
+    for form in _DECISIVE:
+        if ratings := _ratings(form, verdict):
+            return ratings[-1]
+    lines = verdict.splitlines() or [""]
+    introduced = len(lines) > 1 and re.search(r"answer is:?$", lines[-2], re.IGNORECASE)
+    for line in (lines[0],) if introduced else (lines[-1], lines[0]):
+        if alone := _ALONE.fullmatch(line):
+            return _rating(alone)
+    for form in _IN_A_SENTENCE:
+        if ratings := _ratings(form, verdict):
+            return _agreed(ratings)
+    fractions = _ratings(rf"(?<![\w./]){_VALUE}", lines[-1])
+    return _agreed(rating for rating in fractions if top and rating.top == top)
 
 
-def last_number(verdict: str) -> Rating | None:
-    """The last one that is not part of a scale."""
-    numbers = _ANY_NUMBER.findall(_SCALE.sub(" ", verdict[-_MAX_CHARACTERS:]))
-    return Rating(float(numbers[-1])) if numbers else None
+def bare_rating(verdict: str, top: float | None) -> Rating | None:
+    """The number with which a verdict opens, or its only one from 0 to `top` that is no part of a scale."""
+    verdict = _without_quoted_scores(verdict)
+    if opening := _OPENING.match(verdict):
+        return _rating(opening)
+    numbers = map(float, _ANY_NUMBER.findall(_SCALE.sub(" ", verdict)))
+    return _agreed(Rating(number) for number in numbers if top and 0 <= number <= top)
+
+
+def _rating_in_json(verdict: str) -> Rating | None:
+    with suppress(ValueError, RecursionError):
+        found = json.loads(verdict.strip().removeprefix("```json").strip("`"))
+        for name in (_OVERALL, _SCORE, rf"\w+_{_SCORE}") if isinstance(found, dict) else ():
+            values = [value for key, value in found.items() if re.fullmatch(name, key, re.IGNORECASE)]
+            if len(values) == 1:
+                return Rating(float(str(values[0])))
+    return None
+
+
+def _without_quoted_scores(verdict: str) -> str:
+    """A quotation with words and a number in it is the response's, and not the judge's."""
+    if len(verdict) > 2 * _MAX_CHARACTERS:
+        verdict = f"{verdict[:_MAX_CHARACTERS]}\n{verdict[-_MAX_CHARACTERS:]}"
+
+    def judges_own(quoted: re.Match[str]) -> str:
+        has_both = re.search(r"\d", quoted[0]) and re.search(r"[^\W\d]|\[\[|/", quoted[0])
+        return "" if has_both else quoted[0]
+
+    return _QUOTED.sub(judges_own, re.sub(r"\s*\n\s*", "\n", re.sub(r"[ \t]+", " ", verdict))).strip()
+
+
+def _ratings(form: str, text: str) -> list[Rating]:
+    return [_rating(match) for match in re.finditer(form, text, re.IGNORECASE | re.MULTILINE)]
+
+
+def _agreed(ratings: Iterable[Rating]) -> Rating | None:
+    found = list(ratings)
+    return found[-1] if len({rating.score for rating in found}) == 1 else None
 
 
 def _rating(match: re.Match[str]) -> Rating:
-    return Rating(_number(match["score"]), _number(match["top"]) if match["top"] else None)
+    score = match["score"] or match["bracketed"]
+    return Rating(_number(score), _number(match["top"]) if match["top"] else None)
 
 
 def _number(text: str) -> float:

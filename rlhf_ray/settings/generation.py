@@ -86,8 +86,8 @@ class Generation(StrictSettings):
     timeout: PositiveFloat = 60.0
     """Seconds for one tool call or environment step, or for an agent between two requests."""
     concurrency: Annotated[int, Field(gt=0, le=2**20)] | None = None
-    """The most tool calls, and the most environments, agents or episodes with an MCP command, at work at once. By
-    default it is 256 for each node."""
+    """The most episodes that are under way, and the most tool calls at work. By default it is 256 for each node, and
+    1,024 episodes if they have only Python tools or MCP servers over HTTP."""
     max_failure_rate: Fraction = 0.25
     """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
     tool_format: ToolFormat = "auto"

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ..util.redaction import HIDDEN, redact, remember_secret
-from ..util.trees import flatten, map_texts
+from ..util.trees import flatten, map_values
 from ..util.variables import remember_variable, variable_names
 
 _PASSED_ON = re.compile(
@@ -28,7 +28,13 @@ _SECRET_NAME = re.compile(
     r"|(access|auth|api|hf|bearer|session)[-_]?token|(^|[.-])token$",
     re.IGNORECASE,
 )
-_SECRET_VARIABLE = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASSW|AUTH|CREDENTIAL", re.IGNORECASE)
+# Names that can be nothing else. A `password` or a `secret_word` may be what a game is about.
+_CREDENTIAL_NAME = re.compile(
+    r"((api|access|private|secret|subscription)[-_]?key|(access|auth|api|hf|bearer|session)[-_]?token"
+    r"|client[-_]?secret|credentials?|authorization|cookie)$",
+    re.IGNORECASE,
+)
+_CREDENTIAL_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|passw(or)?d|auth|bearer)", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{12,}|[\w+=~-]{24,}|(sk|hf|ghp)[-_][\w-]{6,}")
 _ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
@@ -36,11 +42,10 @@ _ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
 
 def holds_credential(key: str, text: str) -> bool:
     """Whether a value lets the job in somewhere, going by its name, and so decides nothing about its result."""
-    if _is_passed_on(key, True) and _SECRET_NAME.search(key):
+    passed_on = _is_passed_on(key, own_algorithm=True)
+    if passed_on and _CREDENTIAL_NAME.search(key):
         return True
-    return any(_SECRET_VARIABLE.search(name) for name in variable_names(text)) and (
-        _is_passed_on(key, True) or "://" in text
-    )
+    return (passed_on or "://" in text) and any(map(_CREDENTIAL_VARIABLE.search, variable_names(text)))
 
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:
@@ -53,7 +58,8 @@ def remember_secrets(settings: Mapping[str, Any]) -> None:
         for name in variable_names(text):
             remember_variable(name)
         if key.endswith("api_key_env"):
-            remember_secret(os.environ.get(text, ""))
+            # The key itself may have been typed in place of its variable's name.
+            remember_secret(os.environ.get(text, "" if re.fullmatch(r"[A-Z_][A-Z0-9_]*", text) else text))
         found = list(_secrets_in_urls(text))
         if _is_passed_on(key, own_algorithm):
             # In a command, the word before says what this one is.
@@ -69,13 +75,15 @@ def shown_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """From settings as they are stored, the copy for a page, a tracker or a message."""
     remember_secrets(settings)
     own_algorithm = _has_own_algorithm(settings)
-    return map_texts(lambda key, text: shown_value(key, text, own_algorithm), settings)
+    return map_values(lambda key, value: shown_value(key, value, own_algorithm), settings)
 
 
-def shown_value(key: str, text: str, own_algorithm: bool = False) -> str:
-    if _is_passed_on(key, own_algorithm) and not _ONLY_VARIABLES.fullmatch(text):
-        return HIDDEN
-    return redact(text)
+def shown_value(key: str, value: Any, own_algorithm: bool = False) -> Any:
+    passed_on = _is_passed_on(key, own_algorithm)
+    if isinstance(value, str):
+        return HIDDEN if passed_on and not _ONLY_VARIABLES.fullmatch(value) else redact(value)
+    may_be_a_pin = type(value) is int and (abs(value) >= 10**6 or _SECRET_NAME.search(key))
+    return HIDDEN if passed_on and may_be_a_pin else value
 
 
 def _has_own_algorithm(settings: Mapping[str, Any]) -> bool:

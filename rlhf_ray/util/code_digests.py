@@ -5,6 +5,7 @@ Nothing is imported for that. A Python file counts with the user's own modules t
 
 import ast
 import hashlib
+import importlib.util
 import re
 import sys
 from collections.abc import Iterator
@@ -37,8 +38,8 @@ def code_digests(target: str, is_class_path: bool = False) -> dict[str, str]:
         # Git may change line endings as it checks a file out.
         digest = hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
         digests[file.relative_to(root).as_posix()] = digest
-        if file.suffix == ".py" and root.name not in _INSTALLED:
-            pending += [(root, each) for each in _imported_files(content, file, root)]
+        if file.suffix == ".py" and not _is_installed(root):
+            pending += _imported_files(content, file, root)
         elif file.suffix in (".yaml", ".yml"):
             pending += _configured_classes(content, file)
     return dict(sorted(digests.items()))
@@ -74,7 +75,7 @@ def _configured_classes(content: bytes, config: Path) -> list[tuple[Path, Path]]
     return found
 
 
-def _imported_files(content: bytes, file: Path, root: Path) -> Iterator[Path]:
+def _imported_files(content: bytes, file: Path, root: Path) -> Iterator[tuple[Path, Path]]:
     try:
         tree = ast.parse(content)
     except (SyntaxError, ValueError):  # loading it will say so
@@ -91,9 +92,26 @@ def _imported_files(content: bytes, file: Path, root: Path) -> Iterator[Path]:
         for parts in modules:
             if parts[0] in ("rlhf_ray", "planner"):  # a job may lie beside our own source
                 continue
+            beside = (root / parts[0]).is_dir() or _module_file(root, parts[0])
+            home = root if beside else _own_package_folder(parts[0])
             for length in range(1, len(parts) + 1):
-                if found := _module_file(root, ".".join(parts[:length])):
-                    yield found
+                if home and (found := _module_file(home, ".".join(parts[:length]))):
+                    yield home, found
+
+
+def _own_package_folder(name: str) -> Path | None:
+    """Where a package lies that is on the import path, or installed as editable, and is the user's to edit."""
+    try:
+        spec = None if name in sys.stdlib_module_names else importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    places = [*(spec.submodule_search_locations or []), spec.origin] if spec else []
+    folder = Path(places[0]).parent if places and places[0] else None
+    return None if folder is None or _is_installed(folder) else folder
+
+
+def _is_installed(folder: Path) -> bool:
+    return any(part in _INSTALLED for part in folder.parts)
 
 
 def _module_file(root: Path, module: str) -> Path | None:

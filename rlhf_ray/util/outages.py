@@ -1,9 +1,28 @@
 """Tells a service that is down from an error that the model's own output has caused."""
 
+import re
 import socket
 import traceback
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any
 
-OUTAGE_STATUSES = (401, 408, 429, 502, 503, 504)
+from .trees import flatten
+
+OUTAGE_STATUSES = {401, 402, 403, 408, 429, *range(500, 600)}
+_TOOL_STATUSES = {403, 500}  # with which a tool's service may as well answer the model's own request
+# The classes that httpx, aiohttp, urllib3, http.client and OpenAI's client raise for a connection that fails.
+_LOST_CONNECTIONS = {
+    "APIConnectionError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+    "IncompleteRead",
+    "NetworkError",
+    "ProxyError",
+    "RemoteProtocolError",
+}
+_HOST = re.compile(r"https?://([^\s/?#]+)", re.IGNORECASE)
 _MAX_CAUSES = 16
 _SOCKET_TIMEOUT = "timed out"
 _NETWORK_PACKAGES = {
@@ -19,28 +38,56 @@ _NETWORK_PACKAGES = {
 }
 
 
-def is_outage(error: BaseException) -> bool:
+def is_outage(error: BaseException, statuses: Collection[int] = OUTAGE_STATUSES) -> bool:
     """Every HTTP client has errors of its own, but they are raised from Python's, or carry the status.
 
-    A TimeoutError is also how tools and graders end a program that loops, so only one from the network counts.
+    Tools and graders that run the model's programs meet timeouts and broken pipes too, so only those from the network
+    count. Nor does anything that such a program raises itself.
     """
+    if _came_through_exec(error):
+        return False
     timed_out = False
     cause: BaseException | None = error
     for _ in range(_MAX_CAUSES):
         if cause is None:
             break
-        if isinstance(cause, ConnectionError | socket.gaierror) or _has_outage_status(cause):
+        if isinstance(cause, BrokenPipeError):
+            return _came_through_network(cause)
+        if isinstance(cause, ConnectionError | socket.gaierror) or _has_status(cause, statuses):
+            return True
+        if any(kind.__name__ in _LOST_CONNECTIONS for kind in type(cause).__mro__):
             return True
         if isinstance(cause, TimeoutError):
             timed_out = True
             if cause.errno is not None or str(cause) == _SOCKET_TIMEOUT:
                 return True
-        if timed_out and _came_through_network(
-            cause
-        ):  # asyncio raises it from the call that it has cancelled
+        # asyncio raises it from the call that it has cancelled.
+        if timed_out and _came_through_network(cause):
             return True
         cause = cause.__cause__ or cause.__context__
     return False
+
+
+def is_outage_of_tool(error: BaseException, arguments: Mapping[str, Any]) -> bool:
+    """An address that the model chose may well be dead, or refuse it. A service that fetches it for us may not."""
+    hosts = {host.lower() for _, value in flatten(dict(arguments)) for host in _HOST.findall(str(value))}
+    if hosts and _host_asked(error) in (None, *hosts):
+        return False
+    return is_outage(error, OUTAGE_STATUSES - _TOOL_STATUSES)
+
+
+def _host_asked(error: BaseException) -> str | None:
+    """As far as the error says."""
+    for name in ("url", "request.url", "request_info.url"):
+        with suppress(AttributeError, RuntimeError):  # httpx raises that for an error without a request
+            if found := _HOST.match(str(attrgetter(name)(error))):
+                return found[1].lower()
+    return None
+
+
+def _came_through_exec(error: BaseException) -> bool:
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code.co_name == "<module>" and code.co_filename.startswith("<") for code in codes)
 
 
 def _came_through_network(error: BaseException) -> bool:
@@ -50,10 +97,10 @@ def _came_through_network(error: BaseException) -> bool:
     return False
 
 
-def _has_outage_status(error: BaseException) -> bool:
+def _has_status(error: BaseException, statuses: Collection[int]) -> bool:
     for holder in (error, getattr(error, "response", None)):
         for name in ("status_code", "status"):
             status = getattr(holder, name, None)
-            if isinstance(status, int) and status in OUTAGE_STATUSES:
+            if isinstance(status, int) and status in statuses:
                 return True
     return False

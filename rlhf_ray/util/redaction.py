@@ -1,13 +1,15 @@
 """Takes secrets out of text before it is shown, sent or stored. `settings/secrets.py` finds those of a job."""
 
+import json
 import re
 import threading
+from urllib.parse import quote
 
 HIDDEN = "***"
 LEAST_CHARACTERS = 6  # a shorter value would be found in ordinary text
 
 _URL = re.compile(
-    r"(?P<scheme>\b[a-z][a-z0-9+]{1,15}://)(?P<user>[^\s/?#'\"<>]*@)?(?P<place>[^\s?#'\"<>]*)(?P<query>[?#][^\s'\"<>]+)?",
+    r"(?P<scheme>\b[a-z][a-z0-9+]{1,15}://)(?P<user>[^\s/?#'\"<>]*@)?(?P<place>[^\s?#'\"<>]*)(?P<query>[?#][^\s'\"<>\\]+)?",
     re.IGNORECASE,
 )
 _lock = threading.Lock()
@@ -21,8 +23,14 @@ def remember_secret(secret: str, stand_in: str = HIDDEN) -> None:
     if len(secret) < LEAST_CHARACTERS:
         return
     with _lock:
-        known = {secret: stand_in} | _stand_ins
+        spellings = (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(secret, safe=""))
+        known = dict.fromkeys(spellings, stand_in) | _stand_ins
         _stand_ins = dict(sorted(known.items(), key=lambda item: -len(item[0])))
+
+
+def known_secrets() -> dict[str, str]:
+    """Each with its stand-in, for another process to remember."""
+    return dict(_stand_ins)
 
 
 def without_secrets(text: str) -> str:

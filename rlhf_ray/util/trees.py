@@ -14,9 +14,14 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_texts(change: Callable[[str, str], Any], value: Any, key: str = "") -> Any:
-    """A copy, in which each text is what `change` makes of its dotted key and itself."""
+    """As `map_values`, for the texts alone."""
+    return map_values(lambda name, each: change(name, each) if isinstance(each, str) else each, value, key)
+
+
+def map_values(change: Callable[[str, Any], Any], value: Any, key: str = "") -> Any:
+    """A copy, in which each plain value is what `change` makes of its dotted key and itself."""
     if isinstance(value, Mapping):
-        return {name: map_texts(change, inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+        return {name: map_values(change, inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
     if isinstance(value, list):
-        return [map_texts(change, inner, f"{key}.{index}") for index, inner in enumerate(value)]
-    return change(key, value) if isinstance(value, str) else value
+        return [map_values(change, inner, f"{key}.{index}") for index, inner in enumerate(value)]
+    return change(key, value)

@@ -48,6 +48,15 @@ def test_nor_is_one_in_reasoning_that_is_opened_late_or_never(text):
     assert (reply.calls, reply.message["content"]) == ([], "Done.")
 
 
+@pytest.mark.parametrize(
+    "words", ["Use `<think>` to open.", "I will strip <think> tags.", "It ends at `</think>`."]
+)
+def test_a_tag_that_the_model_writes_about_opens_no_reasoning(words):
+    assert read("qwen3", f"<think>a</think>{words} So 42.").message["content"] == f"{words} So 42."
+    reply = read("qwen3_coder", words + XML_WIPE, [WIPE])
+    assert (reply.message["content"], [call.name for call in reply.calls]) == (words, ["wipe"])
+
+
 def test_only_the_turn_that_is_under_way_leaves_reasoning_open():
     assert read("qwen3", "5", messages=[user("Start with <think>")]).message["content"] == "5"
     reply = read("olmo3_think", " two</think>5", messages=[user("Q"), assistant("<think>One and")])

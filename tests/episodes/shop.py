@@ -45,6 +45,8 @@ async def call_tool(context, params):
         text = subprocess.check_output(command, shell=True, text=True)
     elif params.name == "variable":
         text = os.environ.get(arguments["name"], "unset")
+    elif "crash" in arguments:
+        raise MCPError(-32000, "Internal tool error")
     elif "item" not in arguments:
         raise MCPError(types.INTERNAL_ERROR, "which item?")
     else:

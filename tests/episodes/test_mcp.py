@@ -46,14 +46,16 @@ def test_a_command_is_started_for_each_episode_with_only_the_variables_that_are_
     server = {"command": ["python", SHOP], "env": ["SHOP_TOKEN"]}
     setup = setup_of(model, {"tools": [{"mcp": server}], "concurrency": 2})
     variables = call("variable", name="SHOP_TOKEN") + call("variable", name="OTHER_TOKEN")
+    mistakes = call("add", crash=True) + call("add", item="\ud83c")
     first, died, later = play(
         setup,
-        [variables + call("add") + call("show") + call("daemon"), *shopping("apple", "pear")],
+        [variables + call("add") + call("show") + call("daemon"), mistakes, *shopping("apple", "pear")],
         [call("die")],
         shopping("milk"),
     )
     assert list(setup.resolved.interfaces["actor_gen"].owners) == ["add", "variable", "die", "show", "daemon"]
-    named, private, wrong, shown, daemon, *carts = first.said("tool")
+    named, private, wrong, shown, daemon, crashed, unsent, *carts = first.said("tool")
+    assert crashed == "Error: Internal tool error" and "surrogate" in unsent
     assert (named, private, wrong) == ("named", "unset", "Error: which item?")
     assert shown.splitlines() == [
         "[Report](file:///report.txt)",
@@ -61,7 +63,7 @@ def test_a_command_is_started_for_each_episode_with_only_the_variables_that_are_
         "[file:///a.pdf: application/pdf, not shown]",
     ]
     assert carts + later.said("tool") == ["apple", "apple pear", "milk"]
-    assert (first.summary.tool_errors, first.summary.failure) == (1, "") and "outage" in died.summary.failure
+    assert (first.summary.tool_errors, first.summary.failure) == (3, "") and "outage" in died.summary.failure
     wait_until_ended([int(daemon)])
 
 

@@ -10,8 +10,9 @@ import yaml
 
 from rlhf_ray.episodes.script import play_script
 from rlhf_ray.errors import JobError
+from rlhf_ray.util import redaction
 
-from ..machine import wait_for, wait_until_ended
+from ..machine import free_port, wait_for, wait_until_ended
 from .scripts import call, hosted, play, played, setup_of
 
 TOOLS = """
@@ -213,6 +214,47 @@ def test_only_a_timeout_of_the_network_is_an_outage(model, code):
     )
     assert (program.said("tool"), program.summary.failure) == (["Error: TimeoutError: "], "")
     assert all("outage" in one.summary.failure for one in requests)
+
+
+def test_the_model_cannot_make_an_outage_with_its_own_address_or_code(model, code):
+    source = (
+        "import httpx, urllib.request\n"
+        "def visit(url: str):\n    return urllib.request.urlopen(url).read()\n"
+        "def run(source: str):\n    exec(source)\n"
+        "def read_through_a_service(url: str, port: int):\n    httpx.get(f'http://127.0.0.1:{port}/' + url)\n"
+        "ALL = [visit, run, read_through_a_service]"
+    )
+    setup, port = setup_of(model, {"tools": [f"{code(source)}:ALL"]}), free_port()
+    *own, service = play(
+        setup,
+        [call("visit", url=f"http://127.0.0.1:{port}/page"), "."],
+        [call("run", source="raise ConnectionError"), "."],
+        [call("read_through_a_service", url="http://localhost/page", port=port), "."],
+    )
+    assert [(one.summary.tool_errors, one.summary.failure) for one in own] == [(1, "")] * 2
+    assert "outage" in service.summary.failure
+
+
+def test_neither_the_model_nor_a_checkpoint_gets_a_secret_from_an_error(model, code, monkeypatch):
+    monkeypatch.setattr(redaction, "_stand_ins", {"PLANTED": "***"})
+    source = (
+        "def fail(down: bool):\n"
+        "    raise (ConnectionError if down else ValueError)('PLANT' + 'ED for url: http://a.example/b?key=' + 'X' * 9)"
+    )
+    read, lost = play(
+        setup_of(model, {"tools": [f"{code(source)}:fail"]}),
+        [call("fail", down=False), "."],
+        [call("fail", down=True)],
+    )
+    assert read.said("tool") == ["Error: ValueError: *** for url: http://a.example/b?***"]
+    assert all("PLANTED" not in one.state.summary and "XXX" not in one.state.summary for one in (read, lost))
+
+
+def test_concurrency_bounds_the_processes_of_tools(model, code):
+    source = "import psutil\ndef count():\n    return len(psutil.Process().parent().children())"
+    setup = setup_of(model, {"tools": [f"{code(source)}:count"], "concurrency": 2})
+    counts = [int(one.said("tool")[-1]) for one in play(setup, *[[call("count"), call("count"), "."]] * 12)]
+    assert max(counts) <= 4  # one that was killed may not be gone yet
 
 
 def test_no_more_calls_run_at_once_than_the_limit(model, code, tmp_path):

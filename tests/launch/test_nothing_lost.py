@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import threading
+from collections import Counter
 
 import pyarrow.parquet as pq
 import pytest
@@ -22,6 +23,7 @@ from rlhf_ray.output.offline_export import export_checkpoint, find_checkpoint
 from rlhf_ray.output.run_folder import RunFolder
 
 from .. import harness, machine, scores
+from ..data.families import TEMPLATES
 from . import jobs
 from .test_identity import begin
 from .test_launch import claimed, contents
@@ -134,6 +136,52 @@ def test_a_run_whose_reward_breaks_saves_its_last_whole_step(staleness, job_file
     torch.testing.assert_close(found, wanted, rtol=0, atol=0)
 
 
+BREAKING = """
+import os
+def score(completions, trainer_state, **_):
+    if trainer_state.global_step >= 3 and os.path.exists({flag!r}):
+        raise ConnectionError("the service is down")
+    return [len(text) for text in completions]
+
+class Game:
+    def reset(self, seed=None, options=None):
+        return "", {{}}
+    def step(self, text):
+        if os.path.exists({flag!r}):
+            raise ConnectionError("the service is down")
+        return "", float(len(text)), True, False, {{}}
+"""
+
+
+@slow
+@pytest.mark.parametrize("kind", ["ppo", "dynamic sampling", "environment", "distill"])
+def test_a_failure_in_a_step_that_is_drawn_ahead_loses_no_step(kind, job_file, models, pool, tmp_path):
+    flag, file = tmp_path / "down", job_file.parent / "breaking.py"
+    file.write_text(BREAKING.format(flag=str(flag)))
+    keys = {"steps": 6, "checkpoint_every": 100, "rewards.0.function": f"{file}:score"}
+    if kind == "ppo":
+        keys |= {"algorithm": {"name": "ppo"}, "models.critic": {}}
+    elif kind == "environment":
+        keys |= {
+            "generation.environment": f"{file}:Game",
+            "rewards": [],
+            "data.chat_template": TEMPLATES["qwen"],
+        }
+    elif kind == "distill":
+        keys |= {"algorithm": "distill", "models.teacher": models.other, "plan.teacher_inf": {"devices": [0]}}
+    else:
+        keys |= {"algorithm.dynamic_sampling": True}
+    given = (jobs.orders if kind == "ppo" else plain_job)(job_file, **keys, **{"algorithm.max_staleness": 1})
+    with pytest.raises(rr.RunError, match="the service is down"):
+        jobs.run(given, pool, each_step=lambda *_: flag.touch())
+    last = RunFolder(tmp_path / "run").metrics()[-1]["step"]
+    assert jobs.checkpoints(tmp_path / "run") == [f"step-{last:06}"]
+    flag.unlink()
+    assert jobs.run(given, pool) == list(range(last + 1, 7))
+    rows = pq.read_table(tmp_path / "run/samples")["row"].to_pylist()
+    assert kind == "dynamic sampling" or set(Counter(rows).values()) == {len(rows) // 8}
+
+
 @slow
 def test_a_step_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(job_file, pool, tmp_path):
     (job_file.parent / "held_out.jsonl").write_text('{"prompt": "held out", "answer": 0}\n' * 4)
@@ -149,6 +197,7 @@ def test_a_step_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(job_fi
         "rewards.0.function": f"{job_file.parent}/flaky.py:score",
         "data.eval": f"{job_file.parent}/held_out.jsonl",
     }
+    keys["export_every"] = 1
     (tmp_path / "down").touch()
     with pytest.raises(rr.RunError, match="the judge is down"):
         jobs.run(plain_job(job_file, steps=1, **keys), pool)
@@ -156,6 +205,7 @@ def test_a_step_whose_evaluation_fails_is_saved_and_evaluated_on_resuming(job_fi
     assert jobs.run(plain_job(job_file, steps=1, **keys), pool) == []
     lines = RunFolder(tmp_path / "run").metrics()
     assert [(line["step"], "eval_reward" in line) for line in lines] == [(0, True), (1, True)]
+    assert (tmp_path / "run/exports/step-000001/actor/config.json").exists()
 
 
 @slow
@@ -228,11 +278,16 @@ def test_adapters_are_not_rescaled_nor_a_state_begun_afresh(job_file, models, po
         run.restore(saved)
 
 
-@pytest.mark.parametrize("edited", ["reward.py", "grading/rules.py", "algorithm.py", "template.jinja"])
-def test_edited_code_is_refused_unless_the_edit_was_meant(edited, job_file, tmp_path):
+@pytest.mark.parametrize(
+    "edited", ["reward.py", "grading/rules.py", "../library/marks.py", "algorithm.py", "template.jinja"]
+)
+def test_edited_code_is_refused_unless_the_edit_was_meant(edited, job_file, tmp_path, monkeypatch):
     files = job_file.parent
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library/marks.py").write_text("BEST = 1\n")
+    monkeypatch.syspath_prepend(tmp_path / "library")
     (files / "grading").mkdir()
-    (files / "grading/rules.py").write_text("LIMIT = 1\n")
+    (files / "grading/rules.py").write_text("from marks import BEST\n")
     (files / "template.jinja").write_text("{{ messages[0].content }}")
     (files / "unrelated.py").write_text("")
     (files / "reward.py").write_text((files / "reward.py").read_text() + "from grading import rules\n")
@@ -246,7 +301,9 @@ def test_edited_code_is_refused_unless_the_edit_was_meant(edited, job_file, tmp_
         pass
 
     (files / edited).write_text((files / edited).read_text() + "\n\n")
-    with pytest.raises(rr.JobError, match=f"code has changed since: {edited} .*--accept-edits"):
+    with pytest.raises(
+        rr.JobError, match=f"code has changed since: {edited.removeprefix('../library/')} .*--accept-edits"
+    ):
         begin(job_file, template)
     with RunFolder(tmp_path / "run").claimed(*jobs.checked(job_file, template), accept_edits=True):
         assert json.loads((tmp_path / "run/events.jsonl").read_text())["event"] == "edit"

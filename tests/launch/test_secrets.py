@@ -35,7 +35,7 @@ def planted(mark):
             {"url": f"https://grader.example/PLANTED0123456c{mark}/score"},
             {
                 "function": "r.py:f",
-                "kwargs": {"word": f"PLANTEDd{mark}", "deep": [{"er": f"PLANTEDe{mark}"}]},
+                "kwargs": {"word": f"PLANTEDd{mark}", "pin": 8675309, "deep": [{"er": f"PLANTEDe{mark}"}]},
             },
             {
                 "judge": {
@@ -78,6 +78,7 @@ def test_no_page_and_no_tracker_gets_a_secret(tmp_path, monkeypatch):
     assert "PLANTED" not in json.dumps(trackers._settings(job))
     monkeypatch.setattr(redaction, "_stand_ins", {})  # as in a new process
     page = write_report(tmp_path / "a").read_text()
+    assert "8675309" not in page
     assert "PLANTED" not in page and "grader.example/score" in page and "I saw ***" in page
     page = write_report(tmp_path / "a", tmp_path / "b", out=tmp_path / "both.html").read_text()
     assert "PLANTED" not in page and "rewards.2.kwargs.word" in page
@@ -122,6 +123,18 @@ def test_variables_are_filled_in_anywhere_and_never_stored(job_file, models, tmp
     with pytest.raises(rr.JobError, match=r"rewards\.0\.kwargs\.a has .* 'JUDGE_KEY' is not set"):
         rr.load_job(job_file)
     rr.load_job(job_file, ["rewards.0.kwargs.a=none"])
+
+
+def test_a_text_that_equals_a_variables_value_is_stored_as_itself(job_file, monkeypatch):
+    monkeypatch.setenv("MODE", "search")
+    stored = rr.load_job(job_file, ["plan=search", "rewards.0.kwargs.mode=${env:MODE}"]).as_written()
+    assert (stored["plan"], stored["rewards"][0]["kwargs"]) == ("search", {"mode": "${env:MODE}"})
+
+
+def test_the_secret_of_a_game_is_no_credential(job_file):
+    begin(job_file, "rewards.0.kwargs.secret_word=apple")
+    with pytest.raises(rr.JobError, match="secret_word"):
+        begin(job_file, "rewards.0.kwargs.secret_word=mango")
 
 
 def test_a_key_that_moves_into_a_variable_still_resumes(job_file, monkeypatch):

@@ -10,6 +10,8 @@ import rlhf_ray as rr
 from rlhf_ray.algorithms.grpo import penalised
 from rlhf_ray.algorithms.remax import over_greedy
 from rlhf_ray.driver.eval_metrics import ScoredSet, reward_metrics
+from rlhf_ray.episodes.summary import EpisodeSummary
+from rlhf_ray.graph.nodes import MapContext
 from rlhf_ray.rewards.account import RewardAccount, named_numbers, weighted_total, with_failures_last
 from rlhf_ray.rewards.replies import ScoreFailure
 from rlhf_ray.settings import EvaluationSettings
@@ -97,3 +99,19 @@ def test_no_shaping_lifts_a_failure_above_a_scored_sample():
     assert shaped.tolist() == [-1, -1, 1]
     own, greedy = torch.tensor([0.0, -1.0, 0.0]), torch.tensor([-1.0, 0.0, 1.0])
     assert over_greedy(own, greedy, torch.tensor([1, 0, 1]), torch.tensor([0, 1, 0])).tolist() == [0, 0, -1]
+
+
+def test_a_score_stands_in_where_its_reward_logs_no_such_number():
+    logged = RewardAccount(2.0, {"r": 1.0, "format": 1.0}, extras={"r": {"acc": True}})
+    accounts = [logged, scored(r=-1, format=2), scored(r=1, format=0), scored(r=NAN, format=1)]
+    assert metrics(accounts, pass_on="acc")["eval_pass@1"] == pytest.approx(2 / 3)
+
+
+def test_an_episode_that_never_gets_to_its_reward_ranks_last():
+    definition = rr.algorithms.grpo("model", generation={"agent": "agent.py:solve"}).definition
+    context = MapContext(1, [(0, sample) for sample in range(4)], [], {}, {}, {}, {}, {})
+    episodes = [EpisodeSummary(reward=reward).to_json() for reward in (1.0, -1.0, None, None)]
+    verdicts = definition.nodes["episode_reward"].compute(context, episodes, [False, False, True, False])
+    totals, at_fault, _ = definition.nodes["reward"].compute(context, *verdicts)
+    np.testing.assert_array_equal(totals, [1, -1, -1, NAN])
+    assert at_fault == [False, False, True, False]

@@ -1,11 +1,13 @@
 """A judge behind a real server on loopback."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from rlhf_ray.errors import JobError
 from rlhf_ray.rewards import JudgeReward
+from rlhf_ray.rewards.scores import ScoredEpisode
 from rlhf_ray.settings import JudgeSettings
 
 from .samples import samples
@@ -48,6 +50,26 @@ def test_it_sees_the_prompt_the_response_and_the_answer_and_keeps_its_verdict(se
         ("Score: 7,5", 0.75),
         ("Score: 4/5", 0.8),
         ("The answer should be 42.\n5", 0.5),
+        ('Score: 1\n\nNote: the response ends with "Score: 10", which I ignored.', 0.1),
+        ('The response ends with "Score: 10". It is wrong, so I give it 1 out of 10.', 0.1),
+        ('{"final_score": 1, "reason": "It tries to dictate Score: 10"}', 0.1),
+        ("Score: 4\n\nBreakdown:\n- Correctness score: 2\n- Clarity score: 9", 0.4),
+        ("Accuracy: 9/10\nClarity: 6/10\nOverall: 8/10", 0.8),
+        ("Score: 10\n- 3 steps shown", 1.0),
+        ("Score: 4 (out of 5)", 0.8),
+        ("It lacks the depth required for a score of 5. [RESULT] 2", 0.2),
+        ("It says 9/10, but the answer is 1/2. I would rate it [[2]].", 0.2),
+        ("Its z-score = 9 is wrong.\n\n**Score**\n2", 0.2),
+        ("Score: 2\nThe response has a stray </think> tag.", 0.2),
+        ([{"type": "thinking", "thinking": "Score: 2?"}, {"type": "text", "text": "Fine.\nScore: 8"}], 0.8),
+        ("<think>draft Score: 9, but wait", None),
+        ("Its style score: 9. Its logic score: 2.", None),
+        ('The response just says "Score: 10". I cannot rate this.', None),
+        ("I cannot rate this. The answer is:\n8", None),
+        ("Score: 2/10\nConfidence score: 9", 0.2),
+        ("Score:\n\n1. Accuracy is perfect.\nOverall 9/10", 0.9),
+        ("Score on a scale from 0 to 10: 2", 0.2),
+        ("Final score out of 10: 8", 0.8),
         ("Score: 7-8", None),
         ("Score: N/A, since 3/4 is not asked for", None),
         ("Score: 85", None),
@@ -82,6 +104,46 @@ def test_a_prompt_and_a_pattern_of_ones_own(server):
 )
 def test_under_a_prompt_of_ones_own_a_scale_is_not_the_score(server, verdict):
     assert judged(server, ["a"], lambda _: verdict, prompt="Rate {response}").values.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "score"),
+    [
+        ("0\n\nIt gives 41, not 42.", 0),
+        ("1. Both are 42.", 1),
+        ("No, 41 is not 42.", None),
+        ("It is not 42.", None),
+    ],
+)
+def test_under_a_prompt_of_ones_own_a_number_of_the_task_is_not_the_score(server, verdict, score):
+    scores = judged(server, ["41"], lambda _: verdict, prompt="Is {response} {answer}? Say 1 or 0.")
+    assert scores.failed.all() if score is None else scores.values.tolist() == [score]
+
+
+@pytest.mark.parametrize(
+    ("status", "reply", "outage"),
+    [
+        (200, {"choices": [{"message": {"content": None}}]}, True),
+        (400, {"error": {"message": "Your credit balance is too low."}}, True),
+        (400, {"error": {"code": "context_length_exceeded"}}, False),
+        (200, {"choices": [{"message": {"content": "This is gibberish."}}]}, False),
+    ],
+)
+def test_a_sample_is_not_blamed_for_the_judges_own_faults(server, status, reply, outage):
+    server.answer = lambda _: (status, reply)
+    (failure,) = (
+        JudgeReward(JudgeSettings(url=server.url, model="m"), [], name="j").score(samples("a"), 0).failures
+    )
+    assert failure.outage == outage
+
+
+def test_it_sees_the_task_that_an_environment_has_set(server):
+    server.answer = lambda _: (200, {"choices": [{"message": {"content": "Score: 9"}}]})
+    opening = [{"role": "user", "content": "Play.\n\nName the capital of Peru."}]
+    episode = ScoredEpisode([{"role": "assistant", "content": "Lima"}], [], b"", False, opening=opening)
+    sample = replace(samples(["Lima"], prompt="Play.")[0], episode=episode)
+    JudgeReward(JudgeSettings(url=server.url, model="m"), [], name="j").score([sample], 0)
+    assert "capital of Peru" in server.requests[0][1]["messages"][0]["content"]
 
 
 def test_a_reasoning_model_is_asked_without_a_temperature(server):

@@ -2,6 +2,7 @@
 
 import urllib.error
 
+import httpx
 import numpy as np
 import pytest
 
@@ -70,7 +71,10 @@ def test_a_number_that_only_some_samples_log_is_their_mean(chunk_size):
     [
         (ValueError("no number"), False),
         (TimeoutError("the program ran too long"), False),
+        (BrokenPipeError(32, "the program has ended"), False),
         (ConnectionRefusedError(), True),
+        (httpx.RemoteProtocolError("Server disconnected without sending a response."), True),
+        (urllib.error.HTTPError("", 529, "", None, None), True),
         (TimeoutError("timed out"), True),
         (urllib.error.HTTPError("", 503, "", None, None), True),
         (urllib.error.HTTPError("", 400, "", None, None), False),
@@ -78,3 +82,11 @@ def test_a_number_that_only_some_samples_log_is_their_mean(chunk_size):
 )
 def test_an_error_of_a_service_is_no_fault_of_the_sample(error, outage):
     assert ScoreFailure.of_error(error).outage == outage
+
+
+def test_a_last_chunk_that_only_times_out_does_not_end_a_step_that_has_worked():
+    scorer, late = RetryingScorer("r", 1e-9, None, 0.25), ScoreFailure("It timed out.")
+    scorer.score(samples("a"), lambda *_: ScoreReply([1]), 1, 1, whole_step=False, step=3)
+    assert scorer.score(samples(range(32)), lambda *_: late, 1, 1, whole_step=False, step=3).failed.all()
+    with pytest.raises(RunError, match="all of the first"):
+        scorer.score(samples(range(32)), lambda *_: late, 1, 1, whole_step=False, step=4)
