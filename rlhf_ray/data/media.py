@@ -10,8 +10,8 @@ from .text_files import plain_name
 # As verl and TRL name them. With `data.columns: {image: null}`, one is only a column.
 MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
 _MEDIA_TEXT = re.compile(
-    r"data:|https?://|file://|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg)\W*$"
-    r"|iVBORw0KGgo|/9j/",  # PNG and JPEG in base64
+    r"data:|(https?|file|s3|gs)://|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg)\W*$"
+    r"|iVBORw0KGgo|/9j/|UklGR",  # PNG, JPEG and WebP in base64
     re.IGNORECASE,
 )
 
@@ -19,7 +19,10 @@ _MEDIA_TEXT = re.compile(
 def refuse_media(row: Row, ignored: Collection[str]) -> None:
     for column, value in row.items():
         name = plain_name(column)
-        if name in MEDIA_NAMES and name not in ignored and _holds_media(value):
+        if name not in MEDIA_NAMES or name in ignored:
+            continue
+        placeholder = f"<{name.removesuffix('s')}>"
+        if _holds_media(value) or (value and placeholder in str(row)):
             raise BrokenRow(
                 f"the column {column!r} has {name.removesuffix('s')} data, which the model would not be shown: only "
                 f"text is trained. If the prompt does not need it, set data.columns: {{{name}: null}}"

@@ -182,7 +182,7 @@ class Dispatcher:
             decoders=resolved.decoders,
             rewards=self.rewards,
             state=state,
-            whole_step=part is record,
+            whole_step=part is record and self.evaluated_step is None,
         )
         try:
             outputs = node.compute(context, *inputs)

@@ -25,7 +25,7 @@ from .dispatch import Dispatcher
 from .dynamic_sampling import GroupFilter
 from .episode_runners import EpisodeRunners
 from .evaluation import Evaluation, EvaluationResult, joined_results
-from .failures import FailureWatch
+from .failures import EvaluationFailures, FailureWatch
 from .manifest import (
     MOVED_ROWS,
     ForkChanges,
@@ -187,6 +187,7 @@ class Driver:
             samples *= max(node.generation.samples_per_prompt for node in resolved.samplers)
         size = max(1, samples // resolved.evaluation.samples_per_prompt) if resolved.samplers else samples
         stream, batches = f"{resolved.seed}/eval" + f"/{name}" * bool(name), -(-len(rows) // size)
+        failures = EvaluationFailures(resolved, self._dispatcher.failures.announced)
         dispatcher = Dispatcher(
             resolved=resolved,
             nodes=evaluation.nodes,
@@ -198,13 +199,14 @@ class Driver:
             ),
             rewards=self._dispatcher.rewards,
             states=self._states | {BATCH: {"position": 0}},
-            failures=FailureWatch(resolved, self._dispatcher.failures.announced),
+            failures=failures,
             evaluated_step=self.step,
         )
         scheduler = TaskScheduler(evaluation.tasks, dispatcher, {END: 0})
         self._schedulers = [self._scheduler, scheduler]
         for _ in range(batches):
             evaluation.add(dispatcher.records.pop(scheduler.advance(batches, self._stop_if_interrupted)))
+        failures.check_set()
 
     def export(self, role: str, path: str | os.PathLike) -> None:
         """Writes a trained model as a folder that plain transformers loads."""

@@ -10,7 +10,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..graph.columns import mean_of_known
-from ..rewards.account import RewardAccount, named_numbers, refuse_unknown_number, with_failures_last
+from ..rewards.account import (
+    RewardAccount,
+    logged_accuracies,
+    named_numbers,
+    refuse_unknown_number,
+    with_failures_last,
+)
 from ..settings import EvaluationSettings
 
 MAX_SOURCES = 256  # beyond which `data_source` is some kind of id, and gets no metrics of its own
@@ -56,6 +62,8 @@ def reward_metrics(
     taken = set() if scored.name else set(sets)
     if scored.accounts:
         found[f"eval_reward_failures{suffix}"] = sum(bool(account.failures) for account in scored.accounts)
+        for name, mean in logged_accuracies(scored.accounts, settings.pass_on).items():
+            found[f"eval_reward{suffix}/{name}"] = mean
         names = list(scored.accounts[0].scores)
         for name in names if len(names) > 1 else []:
             broke = [account.broke(name) for account in scored.accounts]

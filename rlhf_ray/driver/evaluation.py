@@ -15,7 +15,7 @@ from ..engines.messages import Outputs
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import align_samples, collate
 from ..graph.nodes import GenerateNode, InferNode, MapNode, Node, TrainNode, Value
-from ..rewards.account import RewardAccount, named_numbers, with_failures_last
+from ..rewards.account import RewardAccount, blame_unfinished, named_numbers, with_failures_last
 from ..worker.calls import loss_terms
 from .eval_metrics import ScoredSet, length_metrics, reward_metrics, set_suffix
 from .record import StepRecord
@@ -78,6 +78,7 @@ class Evaluation:
         samples = pa.concat_tables(self._samples)
         metrics |= length_metrics(samples, self._name)
         if self._target == "reward":
+            self._accounts = blame_unfinished(self._accounts)
             scored = ScoredSet(self._name, self._rewards(samples), self._accounts, self._sources)
             settings = self._resolved.evaluation
             metrics |= reward_metrics(scored, settings, settings.sets)

@@ -7,6 +7,7 @@ same steps go on.
 import logging
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ..errors import StepError
 from ..experiment.resolved_graph import ResolvedGraph
@@ -23,12 +24,11 @@ _HISTORY = 256  # samples before a step with fewer rows, which are judged with i
 
 
 class FailureWatch:
-    """For one stream of rows: that of training, or of an evaluation."""
+    """For the steps of training."""
 
-    def __init__(self, resolved: ResolvedGraph, announced: set[str] | None = None) -> None:
-        """`announced` has the nodes whose first failure has been shown, and is shared between watches."""
+    def __init__(self, resolved: ResolvedGraph) -> None:
         self._resolved = resolved
-        self.announced = set() if announced is None else announced
+        self.announced: set[str] = set()  # the nodes whose first failure has been shown
         self._recent: defaultdict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_HISTORY))
 
     def check(self, node: Node, record: StepRecord) -> None:
@@ -58,23 +58,19 @@ class FailureWatch:
         recent.extend(id in failures for id in sorted(outcomes))
         if not failures:
             return
-        if isinstance(node, GenerateNode):
-            count = f"{len(failures)} of {len(outcomes)} episodes failed"
-            limit = "the generation.max_failure_rate"
-        else:
-            count = f"Reward {node.name} failed on {len(failures)} of {len(outcomes)} samples"
-            limit = "its max_failure_rate"
-        id, failure = next(iter(failures.items()))
+        first = self._describe(node, record, *next(iter(failures.items())))
         if too_many:
-            first = self._describe(node, record, id, failure)
-            raise StepError(f"{count}, more than {limit} of {max_rate:g}.\n{first}")
+            raise _too_many(node, len(failures), len(outcomes), max_rate, first)
+        self._announce(node, len(failures), len(outcomes), first)
+
+    def _announce(self, node: Node, failures: int, samples: int, first: str) -> None:
         if node.name not in self.announced:
             self.announced.add(node.name)
             log.warning(
                 "%s. A sample that is at fault ranks last, and one that met an outage has no reward. From now on, "
                 "see reward_failures in the metrics, and failure_reason in the samples.\n%s",
-                count,
-                self._describe(node, record, id, failure),
+                _count(node, failures, samples),
+                first,
             )
 
     def _describe(self, node: Node, record: StepRecord, id: SampleId, failure: ScoreFailure) -> str:
@@ -99,3 +95,65 @@ class FailureWatch:
             raise StepError(
                 f"The {node.generation.reward_source} gave no episode a reward, and the job has no `rewards`."
             )
+
+
+@dataclass
+class _SetTally:
+    """Of one node, over an evaluation's batches."""
+
+    node: Node
+    max_rate: float
+    samples: int = 0
+    failures: int = 0
+    outages: int = 0
+    first: str = ""  # the description of its first outage, or else of its first failure
+
+
+class EvaluationFailures(FailureWatch):
+    """For one set, which it judges whole. A sample that is at fault only counts as wrong, unless all are."""
+
+    def __init__(self, resolved: ResolvedGraph, announced: set[str]) -> None:
+        """`announced` is that of training's watch."""
+        super().__init__(resolved)
+        self.announced = announced
+        self._tallies: dict[str, _SetTally] = {}
+
+    def check_set(self) -> None:
+        """After its last batch. Raises StepError if its metrics would say little."""
+        for tally in self._tallies.values():
+            all_failed = tally.failures == tally.samples and tally.max_rate < 1
+            if all_failed or tally.outages > tally.max_rate * tally.samples:
+                raise _too_many(tally.node, tally.failures, tally.samples, tally.max_rate, tally.first)
+            if tally.failures:
+                self._announce(tally.node, tally.failures, tally.samples, tally.first)
+
+    def _check_rate(
+        self,
+        node: Node,
+        record: StepRecord,
+        outcomes: Mapping[SampleId, ScoreFailure | None],
+        max_rate: float,
+    ) -> None:
+        tally = self._tallies.setdefault(node.name, _SetTally(node, max_rate))
+        tally.samples += len(outcomes)
+        for id, failure in sorted(outcomes.items()):
+            if failure is None:
+                continue
+            if not tally.failures or (failure.outage and not tally.outages):
+                tally.first = self._describe(node, record, id, failure)
+            tally.failures += 1
+            tally.outages += failure.outage
+
+    def _refuse_unrewarded(self, node: GenerateNode, record: StepRecord) -> None:
+        """Its first batch need not have a reward."""
+
+
+def _count(node: Node, failures: int, samples: int) -> str:
+    if isinstance(node, GenerateNode):
+        return f"{failures} of {samples} episodes failed"
+    return f"Reward {node.name} failed on {failures} of {samples} samples"
+
+
+def _too_many(node: Node, failures: int, samples: int, max_rate: float, first: str) -> StepError:
+    limit = "the generation.max_failure_rate" if isinstance(node, GenerateNode) else "its max_failure_rate"
+    return StepError(f"{_count(node, failures, samples)}, more than {limit} of {max_rate:g}.\n{first}")

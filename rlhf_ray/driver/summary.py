@@ -8,6 +8,7 @@ import pyarrow as pa
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import mean_of_known
 from ..graph.nodes import BATCH, MapNode, TrainNode, Value
+from ..rewards.account import logged_accuracies
 from .events import TaskEvent, task_seconds
 from .record import StepRecord
 
@@ -45,6 +46,10 @@ def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float
     for name, node in resolved.nodes.items():
         prefix = f"{node.role}_" if isinstance(node, TrainNode) and node.role != resolved.lead else ""
         found |= {prefix + key: value for key, value in record.metrics.get(name, {}).items()}
+    if reward := resolved.graph.logged_reward:
+        accounts = list(record.column(reward.account.key).values())
+        for name, mean in logged_accuracies(accounts, resolved.evaluation.pass_on).items():
+            found[f"reward/{name}"] = mean
     for name, state in record.states.items():
         if name != BATCH:
             found |= {

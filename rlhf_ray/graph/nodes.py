@@ -158,7 +158,7 @@ class MapContext:
     decoders: Mapping[str, ResponseDecoder]  # by generate call
     rewards: Mapping[str, RewardScorer]  # by node
     state: dict[str, Any]  # carried from step to step
-    whole_step: bool = True  # and not a chunk of it
+    whole_step: bool = True  # and not a chunk of it, or a batch of an evaluation
     # Over chunks, an int is summed and a float averaged.
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, int] = field(default_factory=dict)  # of a metric that is not a mean over all samples

@@ -14,6 +14,7 @@ from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
 from ..rewards.account import (
     RewardAccount,
+    blame_unfinished,
     named_numbers,
     refuse_unknown_number,
     weighted_total,
@@ -27,7 +28,6 @@ from .reward_model_nodes import add_reward_model
 from .reward_samples import reward_samples, scored_values
 
 MAX_REWARDS = 128
-_UNFINISHED = ScoreFailure("The episode reached a limit on turns or tokens before it had any reward.")
 
 
 class _Verdict(NamedTuple):
@@ -36,7 +36,7 @@ class _Verdict(NamedTuple):
     score: float
     failure: ScoreFailure | None = None
     extras: dict[str, Any] | None = None
-    unfinished: bool = False  # whether its episode was cut at a limit
+    unfinished: bool = False  # whether its episode was cut at a limit before it had a reward
 
 
 class _Part(NamedTuple):
@@ -118,7 +118,9 @@ def _episode_verdicts(_: MapContext, episodes: list[str], truncated: list[bool])
     verdicts = []
     for episode, cut in zip(map(EpisodeSummary.from_json, episodes), truncated, strict=True):
         score = math.nan if episode.reward is None else episode.reward
-        verdicts.append(_Verdict(score, episode.score_failure, unfinished=bool(cut)))
+        verdicts.append(
+            _Verdict(score, episode.score_failure, unfinished=bool(cut) and episode.reward is None)
+        )
     return [verdicts]
 
 
@@ -133,6 +135,7 @@ class _RewardSum:
     def __call__(self, context: MapContext, *columns: list) -> list[list]:
         accounts = [self._account_of(entries) for entries in zip(*columns, strict=True)]
         groups = [row for row, _ in context.ids] if self.by_row else None
+        accounts = blame_unfinished(accounts, groups)
         at_fault = [account.at_fault for account in accounts]
         if self.log:
             self._log_metrics(context, accounts, groups)
@@ -157,9 +160,7 @@ class _RewardSum:
         if account.failures:  # the sum of the others would rank it by chance
             return account
         total = weighted_total(list(account.scores.values()), weights)
-        if unfinished and math.isnan(total):  # or never answering would beat a wrong answer
-            account.failures[unfinished] = _UNFINISHED
-        return replace(account, total=total)
+        return replace(account, total=total, unfinished=unfinished)
 
     def _log_metrics(
         self, context: MapContext, accounts: list[RewardAccount], groups: list[int] | None
@@ -188,7 +189,7 @@ class _NamedNumber:
     known: bool = False  # whether the name has been checked. Later samples may all lack it.
 
     def __call__(self, context: MapContext, accounts: list[RewardAccount]) -> list[list]:
-        if context.step == 1 and not self.known:
+        if not self.known:
             refuse_unknown_number(accounts, self.name, self.key)
             self.known = any(self.name in account.numbers for account in accounts)
         at_fault = [account.at_fault for account in accounts]

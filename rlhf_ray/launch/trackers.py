@@ -45,8 +45,9 @@ class WeightsAndBiases:
         import wandb
 
         defaults = {"project": "rlhf-ray", "name": folder.path.name, "id": folder.id, "dir": folder.path}
-        # Its record of the machine has the command line, whose overrides may hold a secret.
-        options["settings"] = {"x_disable_meta": True} | dict(options.get("settings") or {})
+        # Its record of the machine has the command line, whose overrides may hold a secret. So may
+        # what user code prints.
+        options["settings"] = {"x_disable_meta": True, "console": "off"} | dict(options.get("settings") or {})
         self._run = wandb.init(**{"resume": "allow", "config": _settings(job)} | defaults | options)
         # Its own counter may never go back, as ours does after a restart.
         self._run.define_metric("*", step_metric="step")

@@ -151,9 +151,12 @@ class RunRecord:
             return {}
         found = {}
         for key, digests in self.code.items():
-            # A file that only one of them has is imported by one that has changed, or has been installed since.
             theirs = other.code.get(key, {})
-            if changed := [name for name, digest in digests.items() if theirs.get(name, digest) != digest]:
+            changed = [name for name, digest in digests.items() if theirs.get(name, digest) != digest]
+            # Files that are only gone, or only new, belong to a package that is now installed another way.
+            if digests.keys() - theirs.keys():
+                changed += sorted(theirs.keys() - digests.keys())
+            if changed:
                 found[key] = changed
         return found
 

@@ -8,8 +8,9 @@
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -18,6 +19,9 @@ from numpy.typing import NDArray
 
 from ..errors import JobError
 from .replies import ScoreFailure
+
+_UNFINISHED = ScoreFailure("The episode reached a limit on turns or tokens before it had a reward.")
+_ACCURACIES = ("acc", "accuracy")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class RewardAccount:
     scores: dict[str, float]  # NaN where a reward failed or does not apply
     failures: dict[str, ScoreFailure] = field(default_factory=dict)
     extras: dict[str, dict[str, Any]] = field(default_factory=dict)
+    unfinished: str | None = None  # the environment or agent, if its episode was cut before it gave a reward
 
     @property
     def at_fault(self) -> bool:
@@ -71,6 +76,42 @@ def with_failures_last(
             lowest[key] = value
     floors = [lowest.get(key, 0.0) for key in keys]
     return np.where(at_fault, floors, values).astype(np.float64)
+
+
+def blame_unfinished(
+    accounts: Sequence[RewardAccount], groups: Sequence[Hashable] | None = None
+) -> list[RewardAccount]:
+    """Puts an unfinished episode at fault, or never answering would beat a wrong answer.
+
+    That is unless other rewards score it, and its environment or agent leaves its whole group to those.
+    """
+    keys = [None] * len(accounts) if groups is None else groups
+    given = set()
+    for key, account in zip(keys, accounts, strict=True):
+        given |= {(key, name) for name, score in account.scores.items() if not math.isnan(score)}
+    blamed = []
+    for key, account in zip(keys, accounts, strict=True):
+        source = account.unfinished
+        if source and not account.failures and (math.isnan(account.total) or (key, source) in given):
+            account = replace(account, total=math.nan, failures={source: _UNFINISHED})
+        blamed.append(account)
+    return blamed
+
+
+def logged_accuracies(accounts: Sequence[RewardAccount], pass_on: str | None) -> dict[str, float]:
+    """By `reward/key`, the means of logged numbers that tell right from wrong. A sample that broke the reward has 0."""
+    keys = {*_ACCURACIES, (pass_on or "").rpartition("/")[2]}
+    logged: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    for account in accounts:
+        for reward, extras in account.extras.items():
+            for key in keys & extras.keys():
+                if isinstance(extras[key], Real):
+                    logged[reward, key].append(float(extras[key]))
+    means = {}
+    for (reward, key), values in logged.items():
+        broken = sum(account.broke(reward) for account in accounts)
+        means[f"{reward}/{key}"] = sum(values) / (len(values) + broken)
+    return means
 
 
 def named_numbers(accounts: Sequence[RewardAccount], name: str | None) -> list[float]:

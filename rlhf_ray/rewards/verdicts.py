@@ -10,22 +10,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-_NUMBER = r"-?\d+(?:[.,]\d+)?"
-_MARKUP = r"""[\s*_`"'$\[({]*(?:\\(?:boxed|textbf|mathbf)\{)?"""
-_OUT_OF = rf"[ *_\])]*\(?(?:/|out\s+of)\s*(?P<top>{_NUMBER})"
+_NUMBER = r"-?\d{1,9}(?:[.,]\d{1,20})?"
+_MARKUP = r"""[\s*_`"'$\[({]{0,12}(?:\\(?:boxed|textbf|mathbf)\{)?"""
+_OUT_OF = rf"[ *_\])]{{0,8}}\(?(?:/|out\s+of)\s*(?P<top>{_NUMBER})"
 # Not the start of a range such as `7-8`, or of a choice.
-_VALUE = rf"(?P<score>{_NUMBER})(?![.,]?\d|[-\u2013]\d| +(?:to|or) +\d)(?:{_OUT_OF})?"
+_VALUE = rf"(?<!\d)(?P<score>{_NUMBER})(?![.,]?\d|[-\u2013]\d| +(?:to|or) +\d)(?:{_OUT_OF})?"
 _SCORE = r"(?:score|rating|grade|\u8bc4\u5206|\u5f97\u5206|\u5206\u6570)"
 _OVERALL = rf"(?:final|overall|total)(?:[ _]{_SCORE})?"
 _REMARK = r"(?: *\([^()\n]{0,40}\)| (?:on a|out of|from) [^:\n]{0,30})?"  # on the scale
 # The score may stand on the next line, but not as the first item of a list.
-_SIGN = rf"""[*_"']*{_REMARK}[*_ ]*(?:[:=\uff1a]|-\s|(?=\n))(?![*_ ]*\n\d+[.)] +\S)"""
-_LINE = r"^[ \t#>*_]*"
+_SIGN = rf"""[*_"']{{0,4}}{_REMARK}[*_ ]{{0,4}}(?:[:=\uff1a]|-\s|(?=\n))(?![*_ ]{{0,4}}\n\d+[.)] +\S)"""
+_SENTENCE = r"""(?:^|(?<=[.!?] ))[ #*_`"]{0,8}"""  # its start
 
-# In the first three, a later match corrects an earlier one. In the others, all must agree.
+# In the first two, a later match corrects an earlier one. In the others, all must agree.
 _DECISIVE = (
-    rf"{_LINE}{_OVERALL}{_SIGN}{_MARKUP}{_VALUE}",
-    rf"{_LINE}{_SCORE}{_SIGN}{_MARKUP}{_VALUE}",
+    rf"{_SENTENCE}(?:(?:(?:final|overall|total) )?{_SCORE}|overall){_SIGN}{_MARKUP}{_VALUE}",
     rf"(?:\[result\][^\d\n]{{0,20}}?|\[\[ *|<{_SCORE}> *){_VALUE}",  # Prometheus, MT-Bench, and tags
 )
 _IN_A_SENTENCE = (
@@ -36,7 +35,9 @@ _IN_A_SENTENCE = (
 )
 _ALONE = re.compile(rf"{_MARKUP}{_VALUE}[\s*_`$\]}}).]*")
 _OPENING = re.compile(rf"{_MARKUP}{_VALUE}[*_`\])]*(?:[.,:;]\s| \(| [-\u2013\u2014] )")
-_QUOTED = re.compile(r"""(?<=\S\s)("[^"\n]*"|`[^`\n]*`|\u201c[^\u201d\n]*\u201d)""")
+_QUOTED = re.compile(
+    r"""(?<=[^\s.!?] )("[^"\n]*"|`[^`\n]*`|\u201c[^\u201d\n]{0,500}\u201d)|^>.*""", re.MULTILINE
+)
 # Such as `from 0 to 10`, `(1-5)`, `between 0 and 1`, `out of 10` or `/10`.
 _SCALE = re.compile(
     rf"between\s+{_NUMBER}\s+and\s+{_NUMBER}|{_NUMBER}\s*(?:to|-|\u2013)\s*{_NUMBER}|(?:/|out\s+of)\s*{_NUMBER}",

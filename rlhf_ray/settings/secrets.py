@@ -37,6 +37,7 @@ _CREDENTIAL_NAME = re.compile(
 _CREDENTIAL_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|passw(or)?d|auth|bearer)", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{12,}|[\w+=~-]{24,}|(sk|hf|ghp)[-_][\w-]{6,}")
+_LONGER_THAN_A_NAME = 10  # a `key` may also be that of a column, such as `answer`
 _ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
 
 
@@ -64,7 +65,9 @@ def remember_secrets(settings: Mapping[str, Any]) -> None:
         if _is_passed_on(key, own_algorithm):
             # In a command, the word before says what this one is.
             named = _SECRET_NAME.search(key) or _SECRET_FLAG.fullmatch(previous)
-            found += _secret_words(text, bool(named))
+            found += _secret_words(
+                text, bool(named) or (key.endswith(".key") and len(text) >= _LONGER_THAN_A_NAME)
+            )
         for secret in found:
             if not variable_names(secret):
                 remember_secret(secret)

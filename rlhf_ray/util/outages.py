@@ -1,12 +1,13 @@
 """Tells a service that is down from an error that the model's own output has caused."""
 
-import re
 import socket
 import traceback
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from http.client import HTTPConnection
 from operator import attrgetter
 from typing import Any
+from urllib.parse import urlsplit
 
 from .trees import flatten
 
@@ -22,7 +23,6 @@ _LOST_CONNECTIONS = {
     "ProxyError",
     "RemoteProtocolError",
 }
-_HOST = re.compile(r"https?://([^\s/?#]+)", re.IGNORECASE)
 _MAX_CAUSES = 16
 _SOCKET_TIMEOUT = "timed out"
 _NETWORK_PACKAGES = {
@@ -70,18 +70,28 @@ def is_outage(error: BaseException, statuses: Collection[int] = OUTAGE_STATUSES)
 
 def is_outage_of_tool(error: BaseException, arguments: Mapping[str, Any]) -> bool:
     """An address that the model chose may well be dead, or refuse it. A service that fetches it for us may not."""
-    hosts = {host.lower() for _, value in flatten(dict(arguments)) for host in _HOST.findall(str(value))}
-    if hosts and _host_asked(error) in (None, *hosts):
+    chosen = {_host_of(value) for _, value in flatten(dict(arguments))} - {None}
+    if chosen and _host_asked(error) in chosen:
         return False
     return is_outage(error, OUTAGE_STATUSES - _TOOL_STATUSES)
 
 
+def _host_of(url: object) -> str | None:
+    with suppress(ValueError):
+        return urlsplit(str(url)).hostname
+    return None
+
+
 def _host_asked(error: BaseException) -> str | None:
-    """As far as the error says."""
+    """Errors of httpx, requests and aiohttp name it. For urllib's, only the connection that failed does."""
     for name in ("url", "request.url", "request_info.url"):
         with suppress(AttributeError, RuntimeError):  # httpx raises that for an error without a request
-            if found := _HOST.match(str(attrgetter(name)(error))):
-                return found[1].lower()
+            return _host_of(attrgetter(name)(error))
+    if isinstance(host := getattr(error, "host", None), str):
+        return host.lower()
+    for frame, _ in traceback.walk_tb((error.__context__ or error).__traceback__):
+        if isinstance(connection := frame.f_locals.get("self"), HTTPConnection):
+            return connection.host.lower()
     return None
 
 

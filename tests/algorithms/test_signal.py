@@ -50,6 +50,15 @@ def test_garbage_ranks_last_in_training_and_in_evaluation(models, pool, said):
     assert evaluated["eval_reward_failures"] == kinds.count("garbage")
 
 
+def test_an_evaluation_counts_garbage_and_does_not_stop_for_it(models, pool):
+    graph = grpo(models, [{"function": scores.fussy, "max_failure_rate": 0.01}])
+    job = rr.Experiment(
+        graph, {"train": PROMPTS, "eval": PROMPTS}, batch_size=4, evaluation={"samples_per_prompt": 8}
+    )
+    with harness.start(job, pool) as run:
+        assert 1 < run.evaluate()["eval_reward_failures"] < 64
+
+
 def test_filter_on_drops_groups_that_differ_only_in_another_reward(models, pool):
     graph = grpo(
         models, [scores.every_third_row, scores.vowels], dynamic_sampling=True, filter_on="every_third_row"

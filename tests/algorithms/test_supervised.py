@@ -102,7 +102,8 @@ def test_a_reward_models_export_is_ppos_reward_and_critic(models, pool, tmp_path
     graph = rr.algorithms.ppo(models.actor, [{"model": tmp_path / "reward"}], harness.GENERATION, critic)
     found = harness.train(rr.Experiment(graph, harness.PROMPTS, batch_size=4), pool, steps=1)
     for sample in found.samples:
-        wanted = plain.head(model, sample["prompt_ids"] + sample["response_ids"])[-1]
+        ids, end = sample["prompt_ids"] + sample["response_ids"], model.config.eos_token_id
+        wanted = plain.head(model, ids if ids[-1] == end else [*ids, end])[-1]  # as its pairs ended
         assert sample["reward"] == pytest.approx(wanted.item(), abs=1e-4)
     harness.assert_weights(found.weights["critic"], model)
 

@@ -150,7 +150,7 @@ def test_wrong_column_options(tokenizer):
 
 @pytest.mark.parametrize(
     "columns",
-    [{"images": [{"bytes": b"\x89PNG", "path": None}]}, {"image": "figures/1.png"}, {"Image": {"path": "a"}}],
+    [{"images": [{"bytes": b"\x89PNG", "path": None}]}, {"images": ["figures/1"]}, {"Image": {"path": "a"}}],
 )
 def test_a_row_with_an_image_is_refused_unless_the_job_does_without(tokenizer, columns):
     row = {"prompt": [user("<image>Find x.")], **columns}

@@ -218,10 +218,11 @@ def test_only_a_timeout_of_the_network_is_an_outage(model, code):
 
 def test_the_model_cannot_make_an_outage_with_its_own_address_or_code(model, code):
     source = (
-        "import httpx, urllib.request\n"
+        "import urllib.request\n"
         "def visit(url: str):\n    return urllib.request.urlopen(url).read()\n"
         "def run(source: str):\n    exec(source)\n"
-        "def read_through_a_service(url: str, port: int):\n    httpx.get(f'http://127.0.0.1:{port}/' + url)\n"
+        "def read_through_a_service(url: str, port: int):\n"
+        "    urllib.request.urlopen(f'http://127.0.0.1:{port}/' + url)\n"
         "ALL = [visit, run, read_through_a_service]"
     )
     setup, port = setup_of(model, {"tools": [f"{code(source)}:ALL"]}), free_port()

@@ -310,6 +310,18 @@ def test_edited_code_is_refused_unless_the_edit_was_meant(edited, job_file, tmp_
     begin(job_file, template)
 
 
+def test_a_module_that_has_become_a_package_counts_as_edited(job_file):
+    files = job_file.parent
+    (files / "grader.py").write_text("SIGN = 1")
+    (files / "reward.py").write_text((files / "reward.py").read_text() + "import grader\n")
+    begin(job_file)
+    (files / "grader.py").unlink()
+    (files / "grader").mkdir()
+    (files / "grader/__init__.py").write_text("SIGN = -1")
+    with pytest.raises(rr.JobError, match=r"changed since: grader/__init__\.py"):
+        begin(job_file)
+
+
 def test_a_model_that_differs_in_a_few_rows_is_another(job_file, models, tmp_path, monkeypatch):
     """As in a large model, the samples miss those rows, and the whole hash is kept on disk."""
     monkeypatch.setattr(identity, "_READ_BYTES", 1)

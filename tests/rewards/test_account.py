@@ -12,7 +12,13 @@ from rlhf_ray.algorithms.remax import over_greedy
 from rlhf_ray.driver.eval_metrics import ScoredSet, reward_metrics
 from rlhf_ray.episodes.summary import EpisodeSummary
 from rlhf_ray.graph.nodes import MapContext
-from rlhf_ray.rewards.account import RewardAccount, named_numbers, weighted_total, with_failures_last
+from rlhf_ray.rewards.account import (
+    RewardAccount,
+    blame_unfinished,
+    named_numbers,
+    weighted_total,
+    with_failures_last,
+)
 from rlhf_ray.rewards.replies import ScoreFailure
 from rlhf_ray.settings import EvaluationSettings
 
@@ -115,3 +121,15 @@ def test_an_episode_that_never_gets_to_its_reward_ranks_last():
     totals, at_fault, _ = definition.nodes["reward"].compute(context, *verdicts)
     np.testing.assert_array_equal(totals, [1, -1, -1, NAN])
     assert at_fault == [False, False, True, False]
+
+
+def test_nor_does_another_reward_save_it_where_its_source_has_scored_others():
+    cut = RewardAccount(0.0, {"format": 0.0, "agent": NAN}, unfinished="agent")
+    accounts = blame_unfinished([scored(format=0, agent=1), scored(format=0, agent=-1), cut, cut], "aaab")
+    assert [account.at_fault for account in accounts] == [False, False, True, False]
+    assert metrics(accounts[:3], pass_on="agent")["eval_pass@1"] == pytest.approx(1 / 3)
+
+
+def test_garbage_counts_as_wrong_in_a_logged_accuracy():
+    logged = [RewardAccount(acc, {"r": acc}, extras={"r": {"acc": acc}}) for acc in (1, 1, 0)]
+    assert metrics([*logged, GARBAGE, OUTAGE])["eval_reward/r/acc"] == 0.5
