@@ -51,7 +51,8 @@ def mismatched(tokens: Tensor, trained: Tensor, state: dict) -> tuple[list[Tenso
     A row that is alone in its step gets the last completion of the step before. The third result is false if there
     was none.
     """
-    starts, completions = [], []
+    starts = []
+    completions = []
     for row_tokens, row_trained in zip(tokens, trained, strict=True):
         places = row_trained.nonzero()
         span = slice(int(places[0]), int(places[-1]) + 1)
@@ -60,7 +61,8 @@ def mismatched(tokens: Tensor, trained: Tensor, state: dict) -> tuple[list[Tenso
     paired = len(tokens) > 1 or "_completion" in state
     earlier = state["_completion"] if len(tokens) == 1 and paired else completions[-1]
     state["_completion"] = completions[-1]
-    new_tokens, new_trained = [], []
+    new_tokens = []
+    new_trained = []
     for row, (ids, mask) in enumerate([earlier, *completions[:-1]]):
         new_tokens.append(torch.cat([tokens[row, : starts[row]], tokens.new_tensor(ids)]))
         new_trained.append(torch.cat([trained[row, : starts[row]], trained.new_tensor(mask)]))

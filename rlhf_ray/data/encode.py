@@ -135,9 +135,8 @@ class ExampleEncoder:
         self, text: str, ids: list[int], offsets: list[CharSpan] | None, span: CharSpan
     ) -> tuple[int, int, bool]:
         """The tokens that overlap a span, and whether the span ends inside the last of them."""
-        if (
-            offsets is None
-        ):  # as with a tokenizer written in Python: see how far the tokens of each prefix agree
+        if offsets is None:
+            # As with a tokenizer written in Python: see how far the tokens of each prefix agree.
             heads = [encode_shielded(self._tokenizer, text[:at]) for at in span]
             first, stop = (common_length(head, ids) for head in heads)
             cut = stop < len(heads[1])

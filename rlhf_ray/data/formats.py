@@ -116,7 +116,8 @@ class RowParser:
             )
         chosen = {part: found[part] for part in max(possible, key=rank)}
         if plain_name(chosen.get("completion", "")) == "answer" and "solution" in plain:
-            answer, solution = chosen["completion"], plain["solution"][0]
+            answer = chosen["completion"]
+            solution = plain["solution"][0]
             raise JobError(
                 f"The rows have both {answer!r} and {solution!r}, and either could be the text to train. Choose one, "
                 f"as in data.columns: {{completion: {solution}}}."

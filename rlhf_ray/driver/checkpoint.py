@@ -29,10 +29,9 @@ from .episode_replay import EpisodeReplayer, without_copies
 from .manifest import (
     VERSION,
     DamagedCheckpointError,
-    ForkChanges,
     holds_models,
+    listed_files,
     manifest_checksum,
-    read_manifest,
     trained_tensors,
 )
 from .record import CarriedRows, StepRecord
@@ -108,23 +107,20 @@ def save_checkpoint(
 
 
 def restore_checkpoint(
-    path: Path, deployed: DeployedModels, dispatcher: Dispatcher, changes: ForkChanges | None = None
+    path: Path, manifest: dict[str, Any], deployed: DeployedModels, dispatcher: Dispatcher
 ) -> tuple[int, dict[str, Any], dict[str, int]]:
     """Loads the workers and `dispatcher`. Returns the step, its states, and how far each call had run ahead."""
-    manifest, pool, homes = read_manifest(path), deployed.pool, deployed.deployment.homes
-    if changes:
-        manifest = changes.applied_to(manifest)
+    pool = deployed.pool
+    homes = deployed.deployment.homes
     if not holds_models(manifest["models"], {role: deployed.deployment.specs[role] for role in homes}):
         raise JobError(f"The checkpoint {path} holds other models than this job trains ({', '.join(homes)}).")
-    files = [file for model in manifest["models"].values() for file in model["files"]]
-    files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
     carried, sampler = manifest.get("carried"), dispatcher.resolved.partial_sampler
     if carried and carried["sizes"] != (sampler and dispatcher.rollouts.sizes(sampler)):
         raise JobError(
             f"The checkpoint {path} holds partial rollouts, which need the generation.partial_rollouts, batch_size, "
             "samples_per_prompt and max_staleness that it was made with."
         )
-    files += carried["files"] if carried else []
+    files = listed_files(manifest)
     shares = {device: files[index :: len(pool.workers)] for index, device in enumerate(pool.workers)}
     checked = pool.run("checking a checkpoint", lambda device, w: w.verify.remote(str(path), shares[device]))
     damaged = [name for names in checked.values() for name in names]

@@ -40,9 +40,8 @@ class Dispatcher:
     resolved: ResolvedGraph
     nodes: Mapping[str, Node]
     take: Callable[[int], list[Example]]  # the batch at a position
-    learning_rate: Callable[
-        [str, int, int], float
-    ]  # of a role in a step, after which the stream is at a position
+    # Of a role in a step, after which the stream is at a position.
+    learning_rate: Callable[[str, int, int], float]
     deployed: DeployedModels
     rollouts: RolloutDispatcher
     rewards: Mapping[str, RewardScorer]

@@ -247,7 +247,7 @@ class Driver:
         with self.paused(settle=self.step > 0):
             self.setup.moved_rows = moved_rows(manifest)
             step, self._states, done = checkpoint.restore_checkpoint(
-                folder, self.deployed, self._dispatcher, changes
+                folder, manifest, self.deployed, self._dispatcher
             )
             self._carried = self._dispatcher.rollouts.carried
             self._runners.clear()

@@ -15,7 +15,7 @@ from ..rewards.account import (
     logged_accuracies,
     named_numbers,
     refuse_unknown_number,
-    with_failures_last,
+    values_of_reward,
 )
 from ..settings import EvaluationSettings
 
@@ -66,8 +66,7 @@ def reward_metrics(
             found[f"eval_reward{suffix}/{name}"] = mean
         names = list(scored.accounts[0].scores)
         for name in names if len(names) > 1 else []:
-            broke = [account.broke(name) for account in scored.accounts]
-            values = with_failures_last(named_numbers(scored.accounts, name), broke)
+            values = values_of_reward(scored.accounts, name)
             label = f"reward/{name}" if name in taken else name
             found[f"eval_reward{suffix}/{label}"] = mean_of_known(values)
         if len(names) > 1:

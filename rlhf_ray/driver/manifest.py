@@ -51,7 +51,8 @@ def moved_rows(manifest: Mapping[str, Any]) -> dict[int, int]:
 
 def _with_carried_rows_first(manifest: Mapping[str, Any]) -> dict[int, int]:
     """Partial rollouts train rows out of order. Those that they had begun come next, and none that they trained."""
-    earlier, carried = moved_rows(manifest), manifest["carried"]
+    earlier = moved_rows(manifest)
+    carried = manifest["carried"]
     begun = sorted(row for row, _ in carried["rows"])
     places = {position: place for position, place in earlier.items() if position >= carried["next_row"]}
     for position, row in enumerate(begun, manifest["states"][BATCH]["position"]):
@@ -67,17 +68,18 @@ def foreign_content(path: Path) -> str | None:
         return "it is not a folder"
     names = {file.name for file in path.iterdir()}
     try:
-        ours = {"manifest.json", *_file_names(read_manifest(path))} if names else set()
+        listed = listed_files(read_manifest(path)) if names else []
     except JobError:
         return "it has files, and is no checkpoint"
+    ours = {"manifest.json", *(file["name"] for file in listed)}
     return f"it holds {min(names - ours)}, which is no part of a checkpoint" if names - ours else None
 
 
-def _file_names(manifest: Mapping[str, Any]) -> list[str]:
+def listed_files(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     files = [file for model in manifest["models"].values() for file in model["files"]]
     files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
     files += (manifest.get("carried") or {}).get("files", [])
-    return [file["name"] for file in files]
+    return files
 
 
 def refuse_lost_states(path: Path, manifest: Mapping[str, Any], nodes: Mapping[str, Node]) -> None:

@@ -38,17 +38,25 @@ def infer(
     replica.onload()
     options = ForwardOptions(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
     batches = MicroBatches(replica, sequences, placement, replicas=replicas)
-    pipe, finished = PipelineChannel(mesh), []
+    return forward_outputs(replica, batches, options, keeps=mesh.reports, scores=output == "scores")
+
+
+def forward_outputs(
+    replica: Replica, batches: MicroBatches, options: ForwardOptions, *, keeps: bool, scores: bool = False
+) -> dict[int, np.ndarray]:
+    """Collective: runs the micro-batches forward. A rank that `keeps` gets their outputs, by sequence index."""
+    pipe = PipelineChannel(replica.mesh)
+    finished = []
     for number in range(len(batches)):
         batch = batches[number]
         _, result, _ = batch.forward(pipe, options)
-        if mesh.reports and not batch.filler:
-            finished.append((batch.indices, batch.counts, result[output == "scores"]))
+        if keeps and not batch.filler:
+            finished.append((batch.indices, batch.counts, result[scores]))
     pipe.drain()
     replica.reshard()
     found: dict[int, np.ndarray] = {}
     for indices, counts, tensor in finished:  # only now, so that the host never waits for the device above
         values = tensor.cpu().numpy()
-        rows = values if output == "scores" else np.split(values, counts.cumsum()[:-1])
+        rows = values if scores else np.split(values, counts.cumsum()[:-1])
         found.update(zip(indices.tolist(), rows, strict=True))
     return found

@@ -20,9 +20,8 @@ from .toolbox import Toolbox
 from .turn_loop import CLOSE_SECONDS, TurnLoop
 
 CONCURRENCY_PER_NODE = 256
-TOOL_EPISODES_PER_NODE = (
-    1024  # with tools alone, whose processes are light: fewer would leave the engines short of work
-)
+# With tools alone, whose processes are light: fewer would leave the engines short of work.
+TOOL_EPISODES_PER_NODE = 1024
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,8 @@ class EpisodeHost:
     async def clear(self) -> None:
         """Ends every episode, and closes its environment."""
         tasks = [hosted.episode.task for hosted in self._episodes.values() if hosted.episode.task]
-        self._episodes, self._seats = {}, asyncio.Semaphore(self._seat_count)
+        self._episodes = {}
+        self._seats = asyncio.Semaphore(self._seat_count)
         for task in tasks:
             task.cancel()
         if tasks:

@@ -7,7 +7,7 @@ from planner.dataflow.lengths import MEASURED_SHARES, response_lengths, with_qua
 from planner.dataflow.waits import episode_waits
 
 from ..settings import Generation, WorkloadSettings
-from .resolved_graph import TokenLengths
+from .dataflow import TokenLengths
 
 ASSUMED_TURNS, ASSUMED_OBSERVATION_TOKENS = 4, 128
 

@@ -73,9 +73,8 @@ def _check_reward_models(resolved: ResolvedGraph, held_out: bool) -> None:
         positions = resolved.specs[node.role].shape.max_positions
         for sampler in resolved.eval_samplers if held_out else resolved.samplers:
             given = sampler.generation
-            is_stated = (
-                given.has_episodes and given.max_episode_tokens
-            )  # its default is far more than most need
+            # Its default is far more than most need.
+            is_stated = given.has_episodes and given.max_episode_tokens
             longest = given.episode_tokens if is_stated else given.max_new_tokens
             if positions and longest >= positions and sampler.name in resolved.graph.ancestors(node.name):
                 key = "max_episode_tokens" if is_stated else "max_new_tokens"

@@ -26,9 +26,10 @@ from ..data.order import mixed_rows_at, rows_at
 from ..errors import JobError
 from ..util.imports import without_collections
 from . import engine_choice
+from .dataflow import TokenLengths, step_dataflow
 from .episode_lengths import with_episodes
 from .loading import load_rows, max_sequence_tokens
-from .resolved_graph import CheckedModels, ResolvedGraph, TokenLengths
+from .resolved_graph import CheckedModels, ResolvedGraph
 from .run_lengths import lengths_of, samples_in_folder, turns_of
 
 if TYPE_CHECKING:
@@ -136,7 +137,7 @@ class ExperimentSetup:
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        flow = self.resolved.dataflow(self.batch_size, self.lengths, self._workload.reward_seconds)
+        flow = step_dataflow(self.resolved, self.batch_size, self.lengths, self._workload.reward_seconds)
         if most := self.resolved.graph.max_sampling_batches:
             rows = rows_to_draw(self.batch_size, 1 - self._workload.tied_groups, self.batch_size)
             flow = flow.drawing(min(rows, most * self.batch_size))
@@ -293,7 +294,8 @@ class ExperimentSetup:
 
     def _refuse_unclear_pass(self) -> None:
         """A sum of 1 may be a wrong answer in the right format."""
-        resolved, given = self.resolved, self.resolved.evaluation
+        resolved = self.resolved
+        given = resolved.evaluation
         if given.pass_on and not resolved.graph.logged_reward:
             raise JobError("evaluation.pass_on names a reward, but the job has none.")
         names = list(resolved.graph.reward_names)

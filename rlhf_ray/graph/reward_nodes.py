@@ -17,6 +17,7 @@ from ..rewards.account import (
     blame_unfinished,
     named_numbers,
     refuse_unknown_number,
+    values_of_reward,
     weighted_total,
     with_failures_last,
 )
@@ -170,8 +171,7 @@ class _RewardSum:
         if len(names) == 1:
             return
         for name in names:
-            broke = [account.broke(name) for account in accounts]
-            values = with_failures_last(named_numbers(accounts, name), broke, groups)
+            values = values_of_reward(accounts, name, groups)
             context.metrics[f"reward/{name}"] = mean_of_known(values)
             context.weights[f"reward/{name}"] = int(np.count_nonzero(~np.isnan(values)))
 

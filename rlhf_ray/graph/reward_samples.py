@@ -16,11 +16,13 @@ def scored_values(sampler: GenerateNode) -> list[Value]:
 
 
 def reward_samples(context: MapContext, sampler: str, inputs: Sequence[list]) -> list[scorers.RewardSample]:
-    decoder, examples = context.decoders[sampler], [context.examples[row] for row, _ in context.ids]
+    decoder = context.decoders[sampler]
+    examples = [context.examples[row] for row, _ in context.ids]
     if len(inputs) > 1:
         return [episode_sample(decoder, *each) for each in zip(examples, *inputs, strict=True)]
     (responses,) = inputs
-    texts, whole = decoder.texts(examples, responses), decoder.continuations(responses)
+    texts = decoder.texts(examples, responses)
+    whole = decoder.continuations(responses)
     messages = decoder.parsed(examples, responses)
     return [
         scorers.RewardSample(*each) for each in zip(examples, responses, texts, whole, messages, strict=True)

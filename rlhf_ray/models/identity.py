@@ -44,9 +44,8 @@ def identify_model(path: str, commit: str | None = None) -> ModelIdentity:
     """It fetches the weights of a Hub model, and raises JobError if it cannot."""
     sampled = model_fingerprint(path, commit)
     files = weight_files(path, commit)
-    if commit and all(
-        file.is_symlink() for file in files
-    ):  # the Hub's cache links to files named by their hash
+    # The Hub's cache links to files named by their hash.
+    if commit and all(file.is_symlink() for file in files):
         return ModelIdentity(sampled, _HUB + _joined_digest([file.resolve().name for file in files]))
     try:
         with ThreadPoolExecutor(_READERS) as readers:

@@ -203,9 +203,8 @@ class RunFolder:
             return
         found = [name for name in _OWN_NAMES if (self.path / name).exists()]
         with suppress(PlanError):
-            if "plan.json" in found and Plan.load(
-                self.path / "plan.json"
-            ):  # as `rlhf-ray plan --out` writes it
+            # As `rlhf-ray plan --out` writes it.
+            if "plan.json" in found and Plan.load(self.path / "plan.json"):
                 found.remove("plan.json")
         if found:
             raise JobError(

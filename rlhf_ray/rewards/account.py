@@ -135,6 +135,14 @@ def named_numbers(accounts: Sequence[RewardAccount], name: str | None) -> list[f
     return found
 
 
+def values_of_reward(
+    accounts: Sequence[RewardAccount], name: str, groups: Sequence[Hashable] | None = None
+) -> NDArray[np.float64]:
+    """Each sample's score from one reward, with the samples that broke it last."""
+    broke = [account.broke(name) for account in accounts]
+    return with_failures_last(named_numbers(accounts, name), broke, groups)
+
+
 def refuse_unknown_number(accounts: Iterable[RewardAccount], name: str, key: str) -> None:
     """Raises JobError if samples were scored, and none has a reward or logged number of that name."""
     known: set[str] = set()

@@ -29,9 +29,8 @@ class GenerationRequest:
     interruptible: bool = False  # if it is cancelled, every token that it has drawn is wanted
     sampled: int = 0  # in an episode: how many of the prompt's tokens it drew. Its draws count on from there.
     stop_strings: StopStrings | None = None  # a client's own, which hold whatever `min_new_tokens` is
-    begun: Sequence[
-        int
-    ] = ()  # the end of the prompt, if that is a paused turn: a stop string may start there
+    # The end of the prompt, if that is a paused turn: a stop string may start there.
+    begun: Sequence[int] = ()
 
     def stops(self, tokens: Sequence[int]) -> bool:
         """Whether a response ends with the last of these tokens, which are all that it has."""

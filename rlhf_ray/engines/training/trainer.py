@@ -19,6 +19,7 @@ from ...models.block import ForwardOptions
 from ...models.loading import load_pieces
 from ..allocator import sparing_memory
 from ..dealing import count_units
+from ..infer import forward_outputs
 from ..messages import AdamWConfig, Objective, TokenBatch
 from ..microbatch import MicroBatch, MicroBatches
 from ..offload import CpuOffloader
@@ -105,25 +106,7 @@ class Trainer:
         replica.onload()
         batches = MicroBatches(replica, sequences, self.placement, needed)
         options = ForwardOptions(sequence_parallel=self.placement.sequence_parallel)
-        pipe = PipelineChannel(replica.mesh)
-        finished = []
-        for number in range(len(batches)):
-            batch = batches[number]
-            _, output, _ = batch.forward(pipe, options)
-            if replica.mesh.last and not batch.filler:
-                finished.append((batch.indices, batch.counts, output[0]))
-        pipe.drain()
-        replica.reshard()
-        found: dict[int, np.ndarray] = {}
-        for (
-            indices,
-            counts,
-            tensor,
-        ) in finished:  # only now, so that the host never waits for the device above
-            found.update(
-                zip(indices.tolist(), np.split(tensor.cpu().numpy(), counts.cumsum()[:-1]), strict=True)
-            )
-        return found
+        return forward_outputs(replica, batches, options, keeps=replica.mesh.last)
 
     def accumulate(self, sequences: TokenBatch, objective: Objective, replicas: Sequence[int]) -> None:
         """Computes a part of the next update's mini-batch ahead of it, on these DP replicas alone.
