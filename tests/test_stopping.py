@@ -11,7 +11,7 @@ from tokenizers.models import WordLevel
 
 import rlhf_ray as rr
 from rlhf_ray.data import load_dataset
-from rlhf_ray.data.decoding import ResponseDecoder
+from rlhf_ray.data.responses.decoding import ResponseDecoder
 from rlhf_ray.models.describe import TRAINED_HERE, describe_model
 from rlhf_ray.rewards import RewardSample, classifier_ids
 from rlhf_ray.rewards.models import query_ids

@@ -31,12 +31,12 @@ from planner.hardware.profiles import H100
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 from rlhf_ray.engines.generation.batches import FIELDS, DecodeBatch, RecurrentStates
-from rlhf_ray.models.block import ForwardOptions, ForwardState
-from rlhf_ray.models.collectives import CommGroup
-from rlhf_ray.models.decoder import PipelineStage
 from rlhf_ray.models.kernels.compiling import MetaLaunches
-from rlhf_ray.models.kernels.paged_attention import KVCache
-from rlhf_ray.models.pack import PackedBatch
+from rlhf_ray.models.layers.block import ForwardOptions, ForwardState
+from rlhf_ray.models.layers.decoder import PipelineStage
+from rlhf_ray.models.layers.pack import PackedBatch
+from rlhf_ray.models.ops.paged_attention import KVCache
+from rlhf_ray.models.parallel.collectives import CommGroup
 from rlhf_ray.models.spec import ModelSpec
 
 aten = torch.ops.aten

@@ -21,7 +21,7 @@ import torch
 import rlhf_ray as rr
 from rlhf_ray.cluster import connection
 from rlhf_ray.engines.allocator import keep_freed_memory
-from rlhf_ray.models.matmul import linear
+from rlhf_ray.models.ops.matmul import linear
 
 from . import speed_ours, speed_trl
 from .speed_workloads import WORKLOADS, Row, Workload, batch

@@ -1,12 +1,12 @@
 """Reads the data sets that users already have into validated, tokenized examples."""
 
-from .dataset import Dataset, DatasetLengths, load_dataset
-from .display import render_example
 from .example import DataOptions, Example, MaskedTokens
-from .order import rows_at
-from .sources import resolve_source
+from .reading.sources import resolve_source
+from .rows.dataset import Dataset, DatasetLengths, load_dataset
+from .rows.display import render_example
+from .rows.order import rows_at
+from .templates.turns import stop_token_ids
 from .tokenizer import load_tokenizer
-from .turns import stop_token_ids
 
 __all__ = [
     "DataOptions",

@@ -20,8 +20,8 @@ from ..engines.vllm.settings import VllmSettings
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.resolved_graph import ResolvedGraph
-from ..models.export import export_files, finish_export
-from ..models.export_listing import refuse_to_replace, write_listing
+from ..models.exporting.export import export_files, finish_export
+from ..models.exporting.export_listing import refuse_to_replace, write_listing
 from ..util.files import atomic_folder
 from ..worker.deployment import Deployment
 from .node_files import refuse_unreadable_models

@@ -8,7 +8,7 @@ from planner.plan import Plan
 from ..cluster.hosts import host_name
 from ..errors import JobError
 from ..experiment.resolved_graph import ResolvedGraph
-from ..models.identity import file_stamps, is_same_model
+from ..models.checkpoint.identity import file_stamps, is_same_model
 from .pool import WorkerPool
 
 

@@ -11,10 +11,10 @@ from torch.nn import functional
 from planner.engines.builtin import CHUNK_LOGITS, KEPT_LOGITS
 from planner.geometry.shards import even_split
 
-from ..models.collectives import CommGroup
 from ..models.devices import upload
 from ..models.kernels.compiling import compiled, scratch
-from ..models.matmul import float32_linear, gradient_sum, input_gradient, weight_gradient
+from ..models.ops.matmul import float32_linear, gradient_sum, input_gradient, weight_gradient
+from ..models.parallel.collectives import CommGroup
 from .messages import SamplingParams
 from .sampling import EXCLUDED, RANKED_LOGITS, count_kept, masks_any_token, restrict_, softcapped
 

@@ -8,7 +8,7 @@ import torch
 from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.block import ForwardOptions
+from ..models.layers.block import ForwardOptions
 from .messages import InferOutput, TokenBatch
 from .microbatch import MicroBatches
 from .pipeline import PipelineChannel

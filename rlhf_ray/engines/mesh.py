@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from planner.geometry.layout import Layout
 
-from ..models.collectives import CommGroup
+from ..models.parallel.collectives import CommGroup
 
 # What a group carries. Python objects go through gloo, which takes no GPU memory and keeps no GPU busy.
 GroupTraffic = Literal["objects", "collectives", "onwards", "back"]

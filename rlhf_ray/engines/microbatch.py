@@ -12,9 +12,9 @@ from torch import Tensor
 from planner.geometry.layout import Placement
 
 from ..errors import JobError
-from ..models.block import ForwardOptions
 from ..models.devices import upload
-from ..models.pack import PackedBatch
+from ..models.layers.block import ForwardOptions
+from ..models.layers.pack import PackedBatch
 from ..util.progress import note_progress
 from . import batching
 from .batching import PrefixGroup

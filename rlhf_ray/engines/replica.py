@@ -10,9 +10,9 @@ from planner.geometry import shards
 
 from ..errors import JobError
 from ..models.backends import LocalModel, backend_for
-from ..models.collectives import CommGroup
-from ..models.flash import FLASH_ATTENTION
 from ..models.loading import load_pieces
+from ..models.ops.flash import FLASH_ATTENTION
+from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
 from .mesh import Mesh
 from .offload import CpuOffloader

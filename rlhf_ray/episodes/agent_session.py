@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ..data.dialogue import MAX_TOKEN_CHARACTERS
 from ..data.example import BrokenRow, Messages
-from ..data.messages import message_text
+from ..data.responses.dialogue import MAX_TOKEN_CHARACTERS
+from ..data.templates.messages import message_text
 from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
 from ..openai_api.chat import FinishedTurn, TokenUsage, chat_answer
 from ..openai_api.protocol import ChatCompletionRequest, refusal_of

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.dialogue import Dialogue
 from ..data.example import BrokenRow, Example, Messages
-from ..data.replies import ModelReply
-from ..data.tool_calls import Schemas
+from ..data.responses.dialogue import Dialogue
+from ..data.responses.replies import ModelReply
+from ..data.syntax.tool_calls import Schemas
 from ..engines.messages import EpisodeState, SamplingParams, StopStrings
 from ..settings import Generation
 from ..util.redaction import redact

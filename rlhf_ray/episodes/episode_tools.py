@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from typing import Any
 
-from ..data.tool_calls import ToolCall
+from ..data.syntax.tool_calls import ToolCall
 from .episode import Episode
 from .mcp_session import McpSession
 from .process_pool import UserProcess

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.dialogue import Dialogue
 from ..data.example import Example
+from ..data.responses.dialogue import Dialogue
 from ..engines.messages import EpisodeState, SamplingParams
 from ..errors import RunError
 from ..settings import Generation

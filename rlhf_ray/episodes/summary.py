@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..data.decoding import ResponseDecoder
 from ..data.example import Example, MaskedTokens, Messages
+from ..data.responses.decoding import ResponseDecoder
 from ..rewards.replies import ScoreFailure
 from ..rewards.scores import RewardSample, ScoredEpisode
 

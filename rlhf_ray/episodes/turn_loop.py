@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.example import BrokenRow, Messages
-from ..data.tool_calls import ToolCall
+from ..data.syntax.tool_calls import ToolCall
 from ..rewards.conventions import openrlhf_label
 from ..util.redaction import redact
 from .episode import Episode, EpisodeFailure

@@ -9,7 +9,7 @@ from .. import data as datasets
 from .. import settings
 from ..data import DataOptions, Dataset
 from ..data.example import BrokenRow
-from ..data.replies import ReplyReader
+from ..data.responses.replies import ReplyReader
 from ..errors import JobError
 from ..graph.nodes import InferNode
 from .resolved_graph import ResolvedGraph

@@ -13,18 +13,18 @@ from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
 from .. import data
-from ..data.chat import stop_the_clock
-from ..data.decoding import ResponseDecoder
-from ..data.replies import call_end_tokens
-from ..data.stop_strings import StopFinder
+from ..data.responses.decoding import ResponseDecoder
+from ..data.responses.replies import call_end_tokens
+from ..data.syntax.stop_strings import StopFinder
+from ..data.templates.chat import stop_the_clock
 from ..engines.messages import AdamWConfig, SamplingParams, StopStrings
 from ..episodes.results import EpisodeInterface
 from ..errors import JobError
 from ..graph.definition import GraphDefinition, ModelDefinition
 from ..graph.nodes import GenerateNode, InferNode, MapNode, Node, TrainNode
+from ..models.checkpoint.files import generation_config, stated_stop_ids
+from ..models.checkpoint.identity import ModelIdentity, identify_model
 from ..models.describe import describe_model
-from ..models.files import generation_config, stated_stop_ids
-from ..models.identity import ModelIdentity, identify_model
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
 from ..settings import EvaluationSettings, Model
 

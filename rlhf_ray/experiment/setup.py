@@ -22,7 +22,7 @@ from .. import settings
 from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
-from ..data.order import mixed_rows_at, rows_at
+from ..data.rows.order import mixed_rows_at, rows_at
 from ..errors import JobError
 from ..util.imports import without_collections
 from . import engine_choice

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from ..data import Example
-    from ..data.decoding import ResponseDecoder
+    from ..data.responses.decoding import ResponseDecoder
     from ..engines.messages import InferOutput, LossUnit
     from ..models.spec import ModelSpec
     from ..rewards import RewardScorer

@@ -15,7 +15,7 @@ from planner.geometry.shards import parameter_count
 from .. import data
 from ..data import Example, render_example
 from ..data.example import BrokenRow, MaskedTokens
-from ..data.tool_calls import ToolCall
+from ..data.syntax.tool_calls import ToolCall
 from ..engines.messages import EpisodeState
 from ..episodes.host import EpisodeHost, EpisodeSpec
 from ..episodes.script import example_value, play_script

@@ -7,10 +7,10 @@ import torch
 
 from planner.geometry.layout import Layout
 
-from .collectives import CommGroup
-from .decoder import PipelineStage
 from .devices import upload
+from .layers.decoder import PipelineStage
 from .loading import router_corrections
+from .parallel.collectives import CommGroup
 from .spec import ModelSpec
 from .stock import StockModel
 

@@ -13,18 +13,18 @@ from planner.shapes.model import text_config
 
 from ..errors import JobError
 from .backends import DecoderBackend
-from .block import ForwardOptions
-from .collectives import CommGroup
+from .checkpoint.files import weight_files
+from .checkpoint.fresh import is_fresh
+from .checkpoint.naming import module_name, stored_parts
+from .checkpoint.stored import StoredWeights, list_stored
 from .describe import describe_model
-from .files import weight_files
 from .forward_constants import config_object
-from .fresh import is_fresh
+from .layers.block import ForwardOptions
+from .layers.pack import PackedBatch
 from .loading import correction_names, load_pieces
-from .naming import module_name, stored_parts
-from .pack import PackedBatch
+from .parallel.collectives import CommGroup
 from .spec import ModelSpec
 from .stock import StockModel, quiet_transformers
-from .stored import StoredWeights, list_stored
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
 

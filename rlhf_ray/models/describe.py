@@ -11,7 +11,7 @@ from planner.shapes.families import FAMILIES
 from planner.shapes.model import ModelShape, text_config, why_stock
 
 from ..errors import JobError
-from .files import config_file, read_json
+from .checkpoint.files import config_file, read_json
 from .forward_constants import config_object
 from .spec import HeadKind, LoraSpec, ModelSpec
 

@@ -5,12 +5,12 @@ import torch
 from planner.shapes.layers import DeltaNet, Recurrence
 from planner.shapes.model import ModelShape
 
-from .experts import GROUPED_EXPERTS
-from .flash import FLASH_ATTENTION
 from .kernels.compiling import COMPILE
-from .kernels.paged_attention import PAGED_ATTENTION
-from .matmul import FLOAT32_PRODUCTS
-from .scan import DELTA_KERNELS, MAMBA_KERNELS
+from .ops.experts import GROUPED_EXPERTS
+from .ops.flash import FLASH_ATTENTION
+from .ops.matmul import FLOAT32_PRODUCTS
+from .ops.paged_attention import PAGED_ATTENTION
+from .ops.scan import DELTA_KERNELS, MAMBA_KERNELS
 
 FAST_PATH_BY_NAME = {
     path.name: path for path in (FLASH_ATTENTION, PAGED_ATTENTION, COMPILE, GROUPED_EXPERTS, FLOAT32_PRODUCTS)

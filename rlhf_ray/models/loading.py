@@ -8,11 +8,11 @@ from torch import Tensor
 from planner.geometry.shards import Box, ShardPiece, logical_tensors, tensor_specs
 
 from ..util.progress import note_progress
-from .fresh import fresh_tensor, is_fresh
-from .naming import StoredPart, parameter_name, stored_parts
+from .checkpoint.fresh import fresh_tensor, is_fresh
+from .checkpoint.naming import StoredPart, parameter_name, stored_parts
+from .checkpoint.stored import StoredWeights
 from .spec import ModelSpec
 from .stock import StockModel
-from .stored import StoredWeights
 
 
 @torch.no_grad()

@@ -13,11 +13,11 @@ from planner.geometry.shards import is_trained
 from planner.shapes.model import Dims
 
 from ..errors import JobError
-from .block import ForwardOptions
-from .decoder import HeadFunction
-from .files import weight_files
-from .fresh import fresh_tensor, is_fresh
-from .pack import PackedBatch
+from .checkpoint.files import weight_files
+from .checkpoint.fresh import fresh_tensor, is_fresh
+from .layers.block import ForwardOptions
+from .layers.decoder import HeadFunction
+from .layers.pack import PackedBatch
 from .spec import ModelSpec
 
 _HEADS = ("score", "classifier", "pre_classifier", "pooler")

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..data.replies import ModelReply
+from ..data.responses.replies import ModelReply
 from .app import Events, Json
 from .protocol import SamplingFields
 

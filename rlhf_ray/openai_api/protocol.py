@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WrapValidato
 from pydantic_core import PydanticCustomError
 
 from ..data.example import BrokenRow, Messages
-from ..data.messages import as_messages, from_json, with_one_system_message
+from ..data.templates.messages import as_messages, from_json, with_one_system_message
 from .app import ApiError
 
 MAX_CHOICES = 128  # in one request, over all its prompts

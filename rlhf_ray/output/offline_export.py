@@ -11,14 +11,14 @@ import yaml
 from planner.geometry import shards
 
 from .. import data
-from ..data.turns import turn_end
+from ..data.templates.turns import turn_end
 from ..driver.manifest import DamagedCheckpointError, holds_models, read_manifest
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import describe_as_given
 from ..jobfile import Job
-from ..models.export import export_files, finish_export, write_shard
-from ..models.export_listing import refuse_to_replace, write_listing
-from ..models.identity import identify_model
+from ..models.checkpoint.identity import identify_model
+from ..models.exporting.export import export_files, finish_export, write_shard
+from ..models.exporting.export_listing import refuse_to_replace, write_listing
 from ..models.loading import load_pieces
 from ..models.spec import ModelSpec
 from ..settings import parse_settings, unknown_name

@@ -23,7 +23,7 @@ from ..driver import manifest
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
-from ..models import export_listing
+from ..models.exporting import export_listing
 from ..util.files import atomic_file, flush_to_disk
 from .folder_lock import locked_folder
 from .run_record import RunRecord, code_of

@@ -17,7 +17,7 @@ from ..errors import JobError
 from ..experiment.resolved_graph import hub_name
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
-from ..models.identity import ModelIdentity, model_fingerprint
+from ..models.checkpoint.identity import ModelIdentity, model_fingerprint
 from ..settings.secrets import holds_credential, shown_value
 from ..util.code_digests import code_digests
 from ..util.trees import flatten

@@ -22,7 +22,7 @@ from ..engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatc
 from ..engines.offload import CpuOffloader
 from ..engines.replica import Replica
 from ..engines.training.trainer import Trainer
-from ..models.matmul import linear
+from ..models.ops.matmul import linear
 from ..models.spec import ModelSpec
 from .probes import CallProbe, MessageProbe
 from .resident import release_freed_memory

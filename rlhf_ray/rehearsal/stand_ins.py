@@ -24,12 +24,13 @@ from ..engines.replica import Replica
 from ..engines.training import trainer
 from ..engines.vllm.settings import VllmSettings
 from ..engines.vllm.weights import bucket_views
-from ..models import backends, dispatch
-from ..models.collectives import CommGroup
-from ..models.decoder import PipelineStage
+from ..models import backends
 from ..models.devices import upload
-from ..models.kernels.paged_attention import KVCache
+from ..models.layers.decoder import PipelineStage
 from ..models.loading import piece_view, router_corrections
+from ..models.ops.paged_attention import KVCache
+from ..models.parallel import dispatch
+from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
 from .network import NOISE
 from .script import RehearsalScript

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..data.messages import message_text
+from ..data.templates.messages import message_text
 from ..util.redaction import without_secrets
 
 EACH = 2  # of the best, and of the worst

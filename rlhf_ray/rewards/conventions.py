@@ -11,7 +11,7 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
-from ..data.text_files import plain_name
+from ..data.reading.text_files import plain_name
 from ..errors import JobError
 from .replies import (
     ScoreFailure,

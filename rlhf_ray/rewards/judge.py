@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from ..data.messages import message_text
+from ..data.templates.messages import message_text
 from ..errors import JobError
 from .conventions import RewardInput, label, label_columns
 from .http import HttpReward

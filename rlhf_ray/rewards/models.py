@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..data.chat import STAND_IN, ChatTemplate, common_length
-from ..data.encode import ExampleEncoder, added_tokens
+from ..data.dialects.formats import RawExample
 from ..data.example import BrokenRow, Messages
-from ..data.formats import RawExample
-from ..data.messages import message_text
-from ..data.shielding import TokenShield, encode_shielded
-from ..data.turns import turn_end
+from ..data.rows.encode import ExampleEncoder, added_tokens
+from ..data.templates.chat import STAND_IN, ChatTemplate, common_length
+from ..data.templates.messages import message_text
+from ..data.templates.shielding import TokenShield, encode_shielded
+from ..data.templates.turns import turn_end
 from ..errors import RunError
 from .scores import RewardSample
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data import stop_token_ids
-from ..data.dialogue import Dialogue
-from ..data.encode import ExampleEncoder
+from ..data.dialects.formats import RawExample
 from ..data.example import BrokenRow, Messages
-from ..data.formats import RawExample
-from ..data.replies import ReplyStart
+from ..data.responses.dialogue import Dialogue
+from ..data.responses.replies import ReplyStart
+from ..data.rows.encode import ExampleEncoder
 from ..engines.messages import SamplingParams, StopStrings
 from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
 from ..openai_api.chat import FinishedTurn, TokenUsage, answer_choice, answer_head, chat_answer

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from planner.geometry.layout import Placement
 
-from ..data.encode import MAX_TEXT_CHARACTERS
+from ..data.rows.encode import MAX_TEXT_CHARACTERS
 from ..engines.infer import infer
 from ..engines.messages import TokenBatch
 from ..engines.replica import Replica

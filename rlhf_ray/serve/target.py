@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ..data import load_tokenizer, stop_token_ids
 from ..errors import JobError
+from ..models.checkpoint.files import generation_config, read_config, stated_stop_ids
 from ..models.checks import check_weights
 from ..models.describe import describe_model
-from ..models.files import generation_config, read_config, stated_stop_ids
 from ..models.spec import ModelSpec
 from .options import MAX_CONTEXT, ServeOptions
 from .run_habits import RunHabits, read_habits

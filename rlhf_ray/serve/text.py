@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..data.replies import ReplyReader, ReplyStart, scan_reply
-from ..data.stop_strings import first_stop
+from ..data.responses.replies import ReplyReader, ReplyStart, scan_reply
+from ..data.syntax.stop_strings import first_stop
 
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
 _MAX_LEAD_TOKENS = 8

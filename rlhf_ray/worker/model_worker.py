@@ -23,7 +23,7 @@ from ..engines.replica import Replica
 from ..engines.training.trainer import Trainer
 from ..graph.columns import Columns, merge_columns
 from ..graph.nodes import GenerateNode, TrainNode
-from ..models.export import write_shard
+from ..models.exporting.export import write_shard
 from ..util.progress import working_on
 from . import calls, state_files
 from .deployment import Deployment

@@ -18,10 +18,10 @@ from torch import Tensor
 from planner.geometry.shards import Box, ShardPiece, local_dims
 from planner.geometry.transfer import match_pieces
 
+from ..models.checkpoint.naming import stock_stored_name
+from ..models.checkpoint.stored import StoredWeights
 from ..models.loading import piece_view, read_piece
-from ..models.naming import stock_stored_name
 from ..models.spec import ModelSpec
-from ..models.stored import StoredWeights
 from ..util.progress import note_progress
 from .reallocate import box_view
 

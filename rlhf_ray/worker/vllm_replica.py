@@ -30,8 +30,8 @@ from ..engines.vllm.engine import EPISODE_STEPS, TURN_STEPS, VllmEngine
 from ..engines.vllm.settings import VllmSettings
 from ..engines.vllm.weights import send_weights
 from ..errors import RunError, WorkerLostError
-from ..models.collectives import CommGroup
-from ..models.export import write_adapter
+from ..models.exporting.export import write_adapter
+from ..models.parallel.collectives import CommGroup
 from .world import COLLECTIVE_TIMEOUT
 
 WAIT_SECONDS = COLLECTIVE_TIMEOUT.total_seconds()  # the driver judges whether an engine hangs

@@ -14,7 +14,7 @@ from planner.engines import vllm
 
 from ..engines.mesh import MeshFactory
 from ..engines.vllm.settings import VllmSettings
-from ..models.collectives import CommGroup
+from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
 
 if TYPE_CHECKING:

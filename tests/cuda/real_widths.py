@@ -10,7 +10,7 @@ from planner.geometry.shards import logical_tensors
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.models.export import checkpoint_tensors
+from rlhf_ray.models.exporting.export import checkpoint_tensors
 from rlhf_ray.models.forward_constants import config_object
 from rlhf_ray.models.loading import correction_names
 from rlhf_ray.models.spec import ModelSpec

@@ -23,7 +23,7 @@ from rlhf_ray.engines.vllm import engine as engine_module
 from rlhf_ray.engines.vllm.engine import VllmEngine
 from rlhf_ray.engines.vllm.settings import VllmSettings, llm_arguments
 from rlhf_ray.engines.vllm.weights import send_weights
-from rlhf_ray.models.export import adapted_modules, write_adapter
+from rlhf_ray.models.exporting.export import adapted_modules, write_adapter
 from rlhf_ray.models.spec import LoraSpec
 
 from .conftest import ON_NULL_GPU

@@ -2,10 +2,10 @@
 
 import pytest
 
-from rlhf_ray.data.dialogue import Dialogue
 from rlhf_ray.data.example import BrokenRow
-from rlhf_ray.data.replies import ReplyStart
-from rlhf_ray.data.tool_calls import CALL_FORMATS
+from rlhf_ray.data.responses.dialogue import Dialogue
+from rlhf_ray.data.responses.replies import ReplyStart
+from rlhf_ray.data.syntax.tool_calls import CALL_FORMATS
 
 from .. import tiny
 from ..conftest import ROOT

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rlhf_ray.data import load_dataset, resolve_source, text_files
+from rlhf_ray.data import load_dataset, resolve_source
+from rlhf_ray.data.reading import text_files
 from rlhf_ray.errors import JobError
 
 from .rows import examples, jsonl, user

@@ -6,9 +6,9 @@ import re
 
 import pytest
 
-from rlhf_ray.data.chat import common_length
-from rlhf_ray.data.dialogue import Dialogue
 from rlhf_ray.data.example import BrokenRow
+from rlhf_ray.data.responses.dialogue import Dialogue
+from rlhf_ray.data.templates.chat import common_length
 
 from .makers import NAMES, maker_tokenizer, stop_ids, stop_tokens
 

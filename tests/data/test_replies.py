@@ -7,9 +7,9 @@ import pydantic
 import pytest
 
 from rlhf_ray.data import load_dataset, stop_token_ids
-from rlhf_ray.data.decoding import ResponseDecoder
-from rlhf_ray.data.dialogue import Dialogue
-from rlhf_ray.data.tool_calls import ToolCall
+from rlhf_ray.data.responses.decoding import ResponseDecoder
+from rlhf_ray.data.responses.dialogue import Dialogue
+from rlhf_ray.data.syntax.tool_calls import ToolCall
 
 from .makers import maker_tokenizer, stop_ids
 from .rows import assistant, examples, user

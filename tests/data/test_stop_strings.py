@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import rlhf_ray as rr
-from rlhf_ray.data.stop_strings import StopFinder
+from rlhf_ray.data.syntax.stop_strings import StopFinder
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.messages import SamplingParams, StopStrings
 

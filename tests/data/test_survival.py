@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rlhf_ray.data import DataOptions, load_dataset
-from rlhf_ray.data.chat import stop_the_clock
+from rlhf_ray.data.templates.chat import stop_the_clock
 from rlhf_ray.errors import JobError
 from tests import tiny
 

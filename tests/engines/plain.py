@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from rlhf_ray.models.export import checkpoint_tensors
+from rlhf_ray.models.exporting.export import checkpoint_tensors
 
 UNTRAINED = re.compile("visual|vision|multi_modal|e_score_correction")
 

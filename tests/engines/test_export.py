@@ -14,10 +14,10 @@ from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.training.trainer import Trainer
-from rlhf_ray.models import attention_mixers
 from rlhf_ray.models.checks import check_weights
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.models.export import finish_export, write_shard
+from rlhf_ray.models.exporting.export import finish_export, write_shard
+from rlhf_ray.models.layers import attention_mixers
 from rlhf_ray.models.spec import LoraSpec
 from tests import tiny
 

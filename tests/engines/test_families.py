@@ -9,7 +9,7 @@ from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.microbatch import MicroBatches
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.models import matmul
+from rlhf_ray.models.ops import matmul
 from tests import tiny
 
 from . import plain, ranks

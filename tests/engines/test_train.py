@@ -14,7 +14,7 @@ from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.training import gradients
 from rlhf_ray.engines.training.trainer import Trainer
 from rlhf_ray.errors import JobError
-from rlhf_ray.models import matmul
+from rlhf_ray.models.ops import matmul
 
 from . import plain, ranks
 

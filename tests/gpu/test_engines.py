@@ -12,10 +12,9 @@ from planner.hardware.profiles import FAST_PATHS
 from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.models import flash
 from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.fast_paths import FAST_PATH_BY_NAME
-from rlhf_ray.models.kernels import paged_attention
+from rlhf_ray.models.ops import flash, paged_attention
 from tests import tiny
 from tests.engines import ranks
 

@@ -10,8 +10,8 @@ import transformers
 from huggingface_hub import constants
 
 import rlhf_ray as rr
-from rlhf_ray.models import identity
-from rlhf_ray.models.files import generation_config
+from rlhf_ray.models.checkpoint import identity
+from rlhf_ray.models.checkpoint.files import generation_config
 from rlhf_ray.output.run_folder import RunFolder
 
 from .. import tiny

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import rlhf_ray as rr
 from rlhf_ray.launch.controller import run_attempt
-from rlhf_ray.models import identity
+from rlhf_ray.models.checkpoint import identity
 from rlhf_ray.output.folder_lock import locked_folder
 from rlhf_ray.output.forking import fork_changes
 from rlhf_ray.output.offline_export import export_checkpoint, find_checkpoint

@@ -8,10 +8,10 @@ from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.replica import Replica
-from rlhf_ray.models import attention, experts, flash
 from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.forward_constants import AttentionConfig
-from rlhf_ray.models.pack import PackedBatch
+from rlhf_ray.models.layers.pack import PackedBatch
+from rlhf_ray.models.ops import attention, experts, flash
 from tests import tiny
 from tests.engines import plain, ranks
 

@@ -27,7 +27,7 @@ def test_triton_attention_equals_gathering_in_the_interpreter():
     """Triton reads the variable when a kernel is defined, hence the new process. Many rows take no splits."""
     pytest.importorskip("triton", "3.9")  # the interpreter of 3.6 fails beside NumPy 2.4
     program = (
-        "import torch; from rlhf_ray.models.kernels import paged_attention as p; cpu = torch.device('cpu');"
+        "import torch; from rlhf_ray.models.ops import paged_attention as p; cpu = torch.device('cpu');"
         "p._PROGRAMS = 32; p.check(cpu, torch.float32, 24, (1, 16, 17, 150));"
         "p._PROGRAMS = 1; p.check(cpu, torch.float32, 64, (2, 130))"
     )

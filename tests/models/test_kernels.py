@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from rlhf_ray.models import elementwise, matmul
+from rlhf_ray.models.ops import elementwise, matmul
 
 
 def assert_same(ours, theirs, shapes, frozen=()):

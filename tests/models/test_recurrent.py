@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from rlhf_ray.models import scan
-from rlhf_ray.models.scan import DELTA_KERNELS, ScanInputs, SequenceScan, scan_step
+from rlhf_ray.models.ops import scan
+from rlhf_ray.models.ops.scan import DELTA_KERNELS, ScanInputs, SequenceScan, scan_step
 
 CPU = torch.device("cpu")
 

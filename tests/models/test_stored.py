@@ -11,7 +11,7 @@ from planner.geometry.layout import Layout
 from rlhf_ray.errors import JobError
 from rlhf_ray.models.checks import check_weights
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.models.export import finish_export, write_shard
+from rlhf_ray.models.exporting.export import finish_export, write_shard
 from rlhf_ray.models.loading import load_pieces
 from tests import tiny
 

@@ -20,8 +20,8 @@ from planner.search.space import random_placements
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 from rlhf_ray.engines.generation import cuda_graphs
-from rlhf_ray.models import flash
-from rlhf_ray.models.kernels.paged_attention import KVCache
+from rlhf_ray.models.ops import flash
+from rlhf_ray.models.ops.paged_attention import KVCache
 from rlhf_ray.models.spec import ModelSpec
 from rlhf_ray.rehearsal.matching import Operation, find_mismatch
 from rlhf_ray.rehearsal.rank import play_rank, start_up

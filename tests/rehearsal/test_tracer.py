@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from rlhf_ray.models.devices import upload
-from rlhf_ray.models.elementwise import swiglu
+from rlhf_ray.models.ops.elementwise import swiglu
 from rlhf_ray.rehearsal.tracer import Tracer
 
 META, KIB = torch.device("meta"), 1024

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from rlhf_ray.data.decoding import ResponseDecoder
+from rlhf_ray.data.responses.decoding import ResponseDecoder
 from rlhf_ray.errors import JobError, RunError
 from rlhf_ray.rewards import RewardSample
 from rlhf_ray.rewards.conventions import RewardInput, UserFunction

@@ -13,7 +13,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from starlette.testclient import TestClient
 
-from rlhf_ray.data.replies import ReplyReader, ReplyStart
+from rlhf_ray.data.responses.replies import ReplyReader, ReplyStart
 from rlhf_ray.engines.generation.protocol import SampledToken
 from rlhf_ray.errors import JobError
 from rlhf_ray.openai_api.app import AdmissionOptions, ApiApp

@@ -24,7 +24,7 @@ from rlhf_ray.engines.vllm.settings import VllmSettings
 from rlhf_ray.engines.vllm.weights import send_weights
 from rlhf_ray.experiment.engine_choice import takes_adapters
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.models.export import write_adapter
+from rlhf_ray.models.exporting.export import write_adapter
 from rlhf_ray.models.loading import load_pieces
 from rlhf_ray.models.spec import LoraSpec
 

@@ -19,10 +19,10 @@ from rlhf_ray.engines.mesh import MeshFactory
 from rlhf_ray.engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.training.trainer import Trainer
-from rlhf_ray.models.flash import FLASH_ATTENTION
 from rlhf_ray.models.forward_constants import AttentionConfig, config_object
-from rlhf_ray.models.kernels import paged_attention
-from rlhf_ray.models.pack import PackedBatch
+from rlhf_ray.models.layers.pack import PackedBatch
+from rlhf_ray.models.ops import paged_attention
+from rlhf_ray.models.ops.flash import FLASH_ATTENTION
 from rlhf_ray.models.spec import ModelSpec
 
 from .bench import Bench, Figures

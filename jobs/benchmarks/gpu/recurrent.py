@@ -15,7 +15,7 @@ from torch.nn import functional
 from planner.shapes.layers import DeltaNet, Recurrence
 from rlhf_ray.cluster.discovery import local_cluster
 from rlhf_ray.models.fast_paths import takes_recurrent_kernels
-from rlhf_ray.models.scan import ScanInputs, SequenceScan
+from rlhf_ray.models.ops.scan import ScanInputs, SequenceScan
 
 from .bench import Bench, Figures
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from planner.engines.builtin import QUERY_BLOCK
 from planner.engines.paging import BLOCK_TOKENS, blocks_for
 
-from ...models.attention import causal_bias, masked_attention
-from ...models.context import ContextSplit
 from ...models.devices import upload
-from ...models.flash import varlen_attention
 from ...models.forward_constants import AttentionConfig
-from ...models.kernels.paged_attention import KVCache, decode_attention
-from ...models.pack import PackedBatch
-from ...models.scan import ScanInputs, scan_step
+from ...models.layers.pack import PackedBatch
+from ...models.ops.attention import causal_bias, masked_attention
+from ...models.ops.flash import varlen_attention
+from ...models.ops.paged_attention import KVCache, decode_attention
+from ...models.ops.scan import ScanInputs, scan_step
+from ...models.parallel.context import ContextSplit
 from ..batching import PrefixGroup, common_prefix_length
 from .samples import SampleState
 

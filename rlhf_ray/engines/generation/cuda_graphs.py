@@ -16,7 +16,7 @@ from planner.engines.paging import blocks_for
 from planner.geometry.shards import held_units, stage_layers
 from planner.shapes.layers import LatentAttention
 
-from ...models.kernels.paged_attention import PAGED_ATTENTION, KVCache
+from ...models.ops.paged_attention import PAGED_ATTENTION, KVCache
 from ..replica import Replica
 from .batches import FIELDS
 

@@ -12,9 +12,9 @@ from torch.nn import functional
 from planner.engines.builtin import CHUNK_LOGITS, WORTH_PACKING
 from planner.geometry.shards import even_split, stage_layers
 
-from ...models.block import ForwardBatch, ForwardOptions
 from ...models.devices import upload
-from ...models.matmul import float32_linear, set_packing
+from ...models.layers.block import ForwardBatch, ForwardOptions
+from ...models.ops.matmul import float32_linear, set_packing
 from ..messages import SamplingParams
 from ..pipeline import PipelineChannel
 from ..replica import Replica

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.block import ForwardOptions
+from ...models.layers.block import ForwardOptions
 from ...models.stock import quiet_transformers
 from ...util.progress import note_progress
 from ..replica import Replica

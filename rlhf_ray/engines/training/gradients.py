@@ -13,8 +13,8 @@ from torch import Tensor
 
 from planner.geometry import shards
 
-from ...models.collectives import reduce_scatter_into
 from ...models.loading import piece_view
+from ...models.parallel.collectives import reduce_scatter_into
 from ..replica import Replica, local_tensor
 
 BUCKET_ELEMENTS = 1 << 24

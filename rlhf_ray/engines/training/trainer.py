@@ -15,7 +15,7 @@ from torch.optim.adam import adam
 from planner.geometry import shards
 from planner.geometry.layout import Placement
 
-from ...models.block import ForwardOptions
+from ...models.layers.block import ForwardOptions
 from ...models.loading import load_pieces
 from ..allocator import sparing_memory
 from ..dealing import count_units

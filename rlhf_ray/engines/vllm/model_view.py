@@ -9,7 +9,7 @@ from planner.geometry import shards
 from planner.shapes.layers import LatentAttention
 from planner.shapes.model import text_config
 
-from ...models.export import checkpoint_tensors
+from ...models.exporting.export import checkpoint_tensors
 from ...models.spec import ModelSpec
 
 

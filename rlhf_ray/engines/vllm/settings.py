@@ -13,8 +13,8 @@ from planner.engines.vllm import ADAPTER_RANKS, MAX_COUNTED_TOP_K
 from planner.geometry.layout import Layout
 from planner.geometry.rank_sizes import rank_sizes
 
-from ...models.export import adapted_modules
-from ...models.files import weight_files
+from ...models.checkpoint.files import weight_files
+from ...models.exporting.export import adapted_modules
 from ...models.spec import ModelSpec
 from .model_view import config_overrides, language_config
 

@@ -1,0 +1,1 @@
+"""From the row formats of other trainers to prompts, texts and pairs."""

@@ -1,0 +1,1 @@
+"""From files, folders and Hub names to plain rows."""

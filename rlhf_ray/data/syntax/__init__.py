@@ -1,0 +1,1 @@
+"""How models write tool calls and reasoning, and where a stop string cuts a text."""

@@ -1,0 +1,181 @@
+"""One rank's share of a decoder: the layers of its stage, on plain local shards, for every family."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from planner.geometry import shards
+from planner.geometry.layout import Layout
+from planner.shapes.layers import Attention, DeltaNet, Experts, LatentAttention, Recurrence
+
+from ..devices import upload
+from ..ops.elementwise import add_rms_norm
+from ..ops.matmul import embedding
+from ..parallel.collectives import CommGroup
+from ..spec import ModelSpec
+from .attention_mixers import grouped_attention, latent_attention
+from .block import ForwardBatch, ForwardOptions, ForwardState, WeightBlock
+from .ffn import ExpertBank, dense_ffn, ffn_activation, sparse_ffn
+from .recurrent_mixers import delta_net, mamba
+
+HeadFunction = Callable[[Tensor, Tensor | None], Any]  # a head: takes features [rows, hidden] and its weight
+MixerFunction = Callable[[WeightBlock, Tensor, ForwardState], Tensor]
+
+
+class DecoderLayer(WeightBlock):
+    def __init__(
+        self, spec: ModelSpec, layout: Layout, rank: int, index: int, ep: CommGroup, dtype: torch.dtype
+    ) -> None:
+        shape, at = spec.shape, layout.coordinates(rank)
+        layer = shape.layer_specs[index]
+        tensors = shards.layer_tensors(shape, layer)
+        dims = shards.local_dims(shards.layer_pieces(shape, layer, layout, rank))
+        routed = {name: dims.pop(name) for name in list(dims) if tensors[name].routed}
+        super().__init__(spec, dims, dtype)
+        self.index, self.feeds, self.activate = index, layer.ffn is not None, ffn_activation(spec)
+        self.mix = _mixer(spec, index, shards.stage_layers(shape, layout.pp, at.pp).start)
+        self.bank = ExpertBank(spec, routed, dtype, index, ep) if isinstance(layer.ffn, Experts) else None
+        for name in dims:
+            bands = zip(tensors[name].parts, tensors[name].cut, strict=False)
+            self.stacked[name] = {
+                part: len(shards.held_units(band, layout.tp, at.tp)) * band.width for part, band in bands
+            }
+
+    def forward(self, x: Tensor, run: ForwardState) -> tuple[Tensor, Tensor | None]:
+        """[tokens, hidden] in and out, with the load-balancing loss if that is wanted."""
+        if run.options.recompute and torch.is_grad_enabled():
+            return checkpoint(self._forward, x, run, use_reentrant=False, preserve_rng_state=False)
+        return self._forward(x, run)
+
+    def _forward(self, x: Tensor, run: ForwardState) -> tuple[Tensor, Tensor | None]:
+        mixed = self.mix(self, run.spread(self.normed(x, "attention_norm")), run) if self.mix else None
+        if mixed is None:
+            normed = self.normed(x, "ffn_norm")
+        elif self.numerics.parallel_residual:
+            fed, balance = self._ffn(run.spread(self.normed(x, "ffn_norm")), run)
+            return x + self._biased(self._biased(run.combine(mixed + fed), "out_bias"), "down_bias"), balance
+        else:
+            update = self._update(run.combine(mixed), "out_bias", "post_attention_norm")
+            if not self.feeds:
+                return x + update, None
+            if "norm" in self.shape.biases or self.shape.no_pre_norms:
+                x = x + update
+                normed = self.normed(x, "ffn_norm")
+            else:
+                x, normed = add_rms_norm(x, update, self.w["ffn_norm"], self.rms)
+        fed, balance = self._ffn(run.spread(normed), run)
+        return x + self._update(run.combine(fed), "down_bias", "post_ffn_norm"), balance
+
+    def _ffn(self, x: Tensor, run: ForwardState) -> tuple[Tensor, Tensor | None]:
+        return (
+            sparse_ffn(self, self.bank, x, run)
+            if self.bank
+            else (dense_ffn(self, x, run, self.activate), None)
+        )
+
+    def _update(self, y: Tensor, bias: str, norm: str) -> Tensor:
+        """What a mixer or an FFN adds to the residual stream."""
+        y = _scaled(self._biased(y, bias), self.numerics.residual_scale)
+        return self.normed(y, norm) if self.shape.post_norms else y
+
+    def _biased(self, x: Tensor, name: str) -> Tensor:
+        return x + self.w[name] if name in self.w else x
+
+
+class PipelineStage(WeightBlock):
+    """Its parameters have the names and sizes of the rank's local tensors."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        ep: CommGroup = CommGroup(),  # noqa: B008 (it is frozen)
+    ) -> None:
+        shape, stage = spec.shape, layout.coordinates(rank).pp
+        super().__init__(spec, shards.local_dims(shards.end_pieces(shape, layout, rank)), dtype)
+        self.tp, self.last = tp, stage == layout.pp - 1
+        self.vocab = shards.even_split(shape.vocab, tp.size, tp.rank)
+        self.blocks = [
+            DecoderLayer(spec, layout, rank, n, ep, dtype)
+            for n in shards.stage_layers(shape, layout.pp, stage)
+        ]
+        self.banks = {layer.index: layer.bank for layer in self.blocks if layer.bank}
+        self.layers = nn.ModuleDict({str(layer.index): layer for layer in self.blocks})
+        self.embedding_scale = torch.tensor(spec.numerics.embedding_scale).to(dtype).item()
+        self.rotaries = {
+            key: (upload(torch.tensor(frequencies), device), factor)
+            for key, (frequencies, factor) in spec.numerics.rotaries.items()
+        }
+
+    def tensors(self) -> dict[str, nn.Parameter]:
+        return {name.replace(".bank.", "."): parameter for name, parameter in self.named_parameters()}
+
+    @property
+    def head_weight(self) -> Tensor:
+        return self.w["head" if "head" in self.w else "embedding"]
+
+    def forward(
+        self, batch: ForwardBatch, x: Tensor | None, read: HeadFunction, options: ForwardOptions
+    ) -> tuple[Any, Tensor | None]:
+        """Takes the stage before's output, if any. Gives the next one's input, or what `read` gives.
+
+        The second result is the sum of these layers' load-balancing losses.
+        """
+        run = ForwardState(batch, options, self.tp)
+        hidden = run.combine(self._embed(batch)) if x is None else x
+        for key, (frequencies, factor) in self.rotaries.items():
+            angles = batch.positions[:, None, None] * frequencies
+            cos, sin = (angles.cos() * factor).to(hidden.dtype), (angles.sin() * factor).to(hidden.dtype)
+            run.rotations[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        total = None
+        for layer in self.blocks:
+            hidden, balance = layer(hidden, run)
+            if balance is not None:
+                total = balance if total is None else total + balance
+        if not self.last:
+            return hidden, total
+        hidden = run.spread(hidden)
+        features = self.normed(hidden if batch.rows is None else hidden.index_select(0, batch.rows), "norm")
+        return read(_scaled(features, self.numerics.logit_scale), self.head_weight), total
+
+    def _embed(self, batch: ForwardBatch) -> Tensor:
+        """This rank's term of the sum: zeros for the tokens whose rows are elsewhere."""
+        token = self.numerics.frozen_token
+        frozen = token - self.vocab.start if token is not None and token in self.vocab else None
+        if self.tp.size == 1:
+            x = embedding(batch.tokens, self.w["embedding"], frozen)
+        else:
+            local = batch.tokens - self.vocab.start
+            inside = local.clamp(0, len(self.vocab) - 1)
+            x = embedding(inside, self.w["embedding"], frozen) * (inside == local)[:, None]
+        if self.shape.learned_positions:
+            x = x.add(
+                functional.embedding(batch.positions, self.w["positions"]), alpha=int(self.tp.rank == 0)
+            )
+        return _scaled(x, self.embedding_scale)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def _mixer(spec: ModelSpec, index: int, first_layer: int) -> MixerFunction | None:
+    mixer, how = spec.shape.layer_specs[index].mixer, spec.numerics.attention[index]
+    earlier = (layer.mixer for layer in spec.shape.layer_specs[first_layer:index] if layer.mixer)
+    slot = sum(isinstance(other, Recurrence) == isinstance(mixer, Recurrence) for other in earlier)
+    if isinstance(mixer, Attention):
+        return partial(grouped_attention, mixer, how, slot)
+    if isinstance(mixer, LatentAttention):
+        return partial(latent_attention, mixer, how, slot)
+    if isinstance(mixer, DeltaNet):
+        return partial(delta_net, mixer, slot)
+    return partial(mamba, mixer, slot) if mixer else None

@@ -1,0 +1,1 @@
+"""Process groups, and the exchanges of tensor, context and expert parallelism."""
