@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -43,7 +44,7 @@ class RewardAccount:
         """Whether the sample itself made that reward fail."""
         return reward in self.failures and not self.failures[reward].outage
 
-    @property
+    @cached_property
     def numbers(self) -> dict[str, float]:
         """Each reward, and each number that one logged, as `reward/key` and as `key`."""
         found: dict[str, float] = {}

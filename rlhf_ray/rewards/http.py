@@ -1,10 +1,15 @@
-"""An HTTP endpoint in OpenRLHF's protocol as a reward."""
+"""An HTTP endpoint in OpenRLHF's protocol as a reward.
+
+A request that fails gives a `ScoreFailure`, which says whether the samples or the service are to blame. No message
+shows the API key or the URL's query.
+"""
 
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
-from urllib.parse import urlsplit
+from functools import partial
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, urlsplit
 
 from ..errors import JobError
 from ..util.redaction import redact, remember_secret
@@ -19,6 +24,13 @@ _WORTH_RETRYING = (408, 425)  # besides 5xx
 
 class _OneNumber(Exception):
     """The server scores one sample a request, which is how OpenRLHF now asks."""
+
+
+class _Outcome(NamedTuple):
+    """The result of one request, and whether trying again could change it."""
+
+    result: ScoreReply | ScoreFailure
+    may_change: bool
 
 
 class HttpReward:
@@ -40,22 +52,15 @@ class HttpReward:
         chunk_size: int | None = None,
         max_failure_rate: float = MAX_FAILURE_RATE,
     ) -> None:
-        try:
-            parts = urlsplit(url)
-            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            valid = False
-        if not valid or not url.isascii() or " " in url:
-            raise JobError(f"The reward url {redact(url)!r} is not like http://HOST:PORT/get_reward.")
-        if parts.username is not None:
-            raise JobError(f"The reward url for {parts.hostname} has a user name, which is not supported.")
+        parts = _checked_url(url)
         self.name = name or parts.path.strip("/").rpartition("/")[2] or "get_reward"
         self.chunked = True
         if retries < 0:
             raise JobError(f"Reward {self.name}: retries is {retries}; it must be 0 or more.")
         key = None if api_key_env is None else _api_key(self.name, api_key_env)
-        whole_url = url if parts.path.strip("/") else parts._replace(path="/get_reward").geturl()
-        self._endpoint = Endpoint(whole_url, key, timeout, patience)
+        if not parts.path.strip("/"):
+            url = parts._replace(path="/get_reward").geturl()
+        self._endpoint = Endpoint(url, key=key, timeout=timeout, patience=patience)
         self._timeout = timeout
         self._retries = retries
         self._chunk_size = chunk_size
@@ -69,7 +74,12 @@ class HttpReward:
         self._endpoint.renew_patience()
         try:
             return self._scorer.score(
-                samples, self._attempt, self._chunk_size, self.connections, whole_step, step
+                samples,
+                self._attempt,
+                chunk_size=self._chunk_size,
+                threads=self.connections,
+                whole_step=whole_step,
+                step=step,
             )
         except _OneNumber:
             self._chunk_size = 1
@@ -99,37 +109,53 @@ class HttpReward:
 
     def _attempt(self, calls: list[RewardInput], first: bool) -> ScoreReply | ScoreFailure:
         """The parts of a failed request get one try each, which keeps an outage short."""
-        result, retry = self._request(calls)
-        for number in range(self._retries if first else 0):
-            if not retry:
-                break
-            self._endpoint.pause_before_retry(number)
-            result, retry = self._request(calls)
-        return result
+        outcome = self._endpoint.retry_while(
+            may_change=lambda outcome: outcome.may_change,
+            attempt=partial(self._request_scores, calls),
+            retries=self._retries if first else 0,
+        )
+        return outcome.result
 
-    def _request(self, calls: list[RewardInput]) -> tuple[ScoreReply | ScoreFailure, bool]:
-        """The result, and whether trying again could change it."""
+    def _request_scores(self, calls: list[RewardInput]) -> _Outcome:
         url = self._endpoint.shown
         try:
             answer = self.post(calls)
         except TimeoutError:
-            return ScoreFailure(f"{url}: {timed_out(self._timeout)}", outage=not self.sample_can_hang), True
+            failure = ScoreFailure(f"{url}: {timed_out(self._timeout)}", outage=not self.sample_can_hang)
+            return _Outcome(failure, may_change=True)
         except NO_ANSWER as error:
-            return _outage(f"{url} cannot be reached: {getattr(error, 'reason', error)}"), True
+            cause = getattr(error, "reason", error)
+            return _Outcome(_outage(f"{url} cannot be reached: {cause}"), may_change=True)
         shown = answer.content[:1000].decode(errors="replace")
         reason = f"{url} answered HTTP {answer.status}: {shown}"
         if answer.asks_to_wait:
-            return _outage(f"{reason}\nTo wait for longer, raise its `patience`."), False
+            return _Outcome(_outage(f"{reason}\nTo wait for longer, raise its `patience`."), may_change=False)
         if answer.status >= 300:
             failure = ScoreFailure(reason) if self.blames_samples(answer) else _outage(reason)
-            return failure, answer.status >= 500 or answer.status in _WORTH_RETRYING
+            return _Outcome(failure, may_change=answer.status >= 500 or answer.status in _WORTH_RETRYING)
         try:
             returned = json.loads(answer.content)
         except (ValueError, RecursionError):
             returned = None
-        if reply := self.reply_from(returned, len(calls)):
-            return reply, False
-        return _outage(f"{url} answered {shown!r}, which is not {self.wanted}."), True
+        reply = self.reply_from(returned, len(calls))
+        if reply is None:
+            return _Outcome(
+                _outage(f"{url} answered {shown!r}, which is not {self.wanted}."), may_change=True
+            )
+        return _Outcome(reply, may_change=False)
+
+
+def _checked_url(url: str) -> SplitResult:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not url.isascii() or " " in url:
+        raise JobError(f"The reward url {redact(url)!r} is not like http://HOST:PORT/get_reward.")
+    if parts.username is not None:
+        raise JobError(f"The reward url for {parts.hostname} has a user name, which is not supported.")
+    return parts
 
 
 def _outage(reason: str) -> ScoreFailure:

@@ -1,4 +1,7 @@
-"""A language model behind OpenAI's chat API as a reward."""
+"""A language model behind OpenAI's chat API as a reward.
+
+A verdict without a usable score is a failure, and never a low score. Nothing in the judge's reasoning counts.
+"""
 
 import math
 import re
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from ..data.syntax.reasoning import text_after_reasoning
 from ..data.templates.messages import message_text
 from ..errors import JobError
 from .conventions import RewardInput, label, label_columns
@@ -19,11 +23,6 @@ if TYPE_CHECKING:
     from ..settings import JudgeSettings
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
-# Not a tag that the judge mentions in a sentence.
-_END_OF_THOUGHT = re.compile(
-    r"(?<![ `\"'])(?:</think>|\[/THINK\])|<\|channel\|>final|assistantfinal|<channel\|>"
-)
-_OPEN_THOUGHT = ("<think>", "[THINK]")
 _ABOUT_THE_TEXT = re.compile(
     rb"context|too (long|large|many tokens)|length|content.(filter|policy)|flagged", re.I
 )
@@ -42,27 +41,34 @@ class JudgeReward(HttpReward):
     sample_can_hang = False
 
     def __init__(self, judge: "JudgeSettings", columns: Sequence[str], *, name: str, **options: Any) -> None:
-        from ..settings import unknown_name
-
         super().__init__(_chat_url(judge.url), name=name, chunk_size=1, **options)
-        self._judge, self._labels, self.connections = judge, label_columns(columns), judge.concurrency
-        self._prompt = judge.prompt or _QUESTION + _REFERENCE * bool(self._labels) + _SCALE
+        self.connections = judge.concurrency
+        self._judge = judge
+        self._labels = label_columns(columns)
+        self._prompt = judge.prompt or _default_prompt(has_answer=bool(self._labels))
         self._top = judge.max_score or (None if judge.prompt else 10.0)
         self._pattern = re.compile(judge.pattern) if judge.pattern else None
         self._sampling = {"temperature": 0}  # until the server refuses it
-        known, used = (
-            ["prompt", "response", *["ground_truth"] * bool(self._labels), *columns],
-            _PLACEHOLDER.findall(self._prompt),
-        )
-        if unknown := [each for each in used if each not in known]:
-            raise JobError(
-                f"Reward {name}: its prompt has an {unknown_name('placeholder', unknown[0], known)}"
-            )
+        self._check_placeholders(columns)
+
+    def _check_placeholders(self, columns: Sequence[str]) -> None:
+        from ..settings import unknown_name
+
+        known = ["prompt", "response", *columns]
+        if self._labels:
+            known.insert(2, "ground_truth")
+        used = _PLACEHOLDER.findall(self._prompt)
+        for placeholder in used:
+            if placeholder not in known:
+                problem = unknown_name("placeholder", placeholder, known)
+                raise JobError(f"Reward {self.name}: its prompt has an {problem}")
         if "response" not in used:
-            raise JobError(f"Reward {name}: its prompt never shows the response. Put {{response}} in it.")
+            raise JobError(
+                f"Reward {self.name}: its prompt never shows the response. Put {{response}} in it."
+            )
 
     def request_for(self, calls: list[RewardInput]) -> dict[str, Any]:
-        (call,), judge = calls, self._judge
+        (call,) = calls
         shown = call.episode.opening if call.episode and call.episode.opening else call.prompt
         prompt = shown if isinstance(shown, str) else _transcript(shown)
         response = _transcript(call.messages) if len(call.messages) > 1 else call.response
@@ -72,14 +78,13 @@ class JudgeReward(HttpReward):
             "prompt": prompt,
             "response": response,
         }
-        text = _PLACEHOLDER.sub(
-            lambda match: str(values.get(match[1])), self._prompt
-        )  # once, so texts stay text
+        # In one pass, so that a placeholder inside a response stays text.
+        text = _PLACEHOLDER.sub(lambda match: str(values.get(match[1])), self._prompt)
         return {
-            "model": judge.model,
+            "model": self._judge.model,
             "messages": [{"role": "user", "content": text}],
             **self._sampling,
-            **judge.parameters,
+            **self._judge.parameters,
         }
 
     def post(self, calls: list[RewardInput]) -> Answer:
@@ -104,18 +109,16 @@ class JudgeReward(HttpReward):
             cut = choice.get("finish_reason") == "length"
         except (LookupError, TypeError, AttributeError):
             return None
-        score = self._score(text)
+        score = self._read_score(text)
         if cut:  # by the judge's own limit
             score = ScoreFailure(f"The judge's answer was cut off: {text[-200:]!r}", outage=True)
         return ScoreReply([score], extras=[(0, "verdict", text[-MAX_EXTRA_CHARACTERS:])])
 
-    def _score(self, text: str) -> float | ScoreFailure:
-        verdict = _END_OF_THOUGHT.split(text)[-1].strip()
-        if verdict.startswith(_OPEN_THOUGHT):
-            verdict = re.split(r"</think>|\[/THINK\]|\Z", verdict, maxsplit=1)[1]
-        if not verdict.strip():
+    def _read_score(self, text: str) -> float | ScoreFailure:
+        verdict = text_after_reasoning(text)
+        if not verdict:
             return ScoreFailure(f"The judge gave no verdict: {text[-200:]!r}", outage=True)
-        rating = self._rating(verdict)
+        rating = self._find_rating(verdict)
         if rating is None:
             return ScoreFailure(
                 f"The judge's answer has no score, or several: {text[-200:]!r}. A `pattern` can say where it is."
@@ -127,7 +130,7 @@ class JudgeReward(HttpReward):
             return ScoreFailure(f"The judge's score of {rating.score:g} is not between 0 and {top:g}.")
         return rating.score / (top or 1)
 
-    def _rating(self, verdict: str) -> Rating | None:
+    def _find_rating(self, verdict: str) -> Rating | None:
         """Our own question asks for a labelled score, so under it no other number is taken for one."""
         if self._pattern:
             matches = list(self._pattern.finditer(verdict))
@@ -136,7 +139,15 @@ class JudgeReward(HttpReward):
             except (IndexError, ValueError, TypeError):
                 return None
         rating = stated_rating(verdict, self._top)
-        return bare_rating(verdict, self._top) if rating is None and self._judge.prompt else rating
+        if rating is None and self._judge.prompt:
+            return bare_rating(verdict, self._top)
+        return rating
+
+
+def _default_prompt(has_answer: bool) -> str:
+    if has_answer:
+        return _QUESTION + _REFERENCE + _SCALE
+    return _QUESTION + _SCALE
 
 
 def _text_of(content: Any) -> str:

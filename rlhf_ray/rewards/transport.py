@@ -1,14 +1,23 @@
-"""Sends a reward's requests, and tries them again for as long as that can help."""
+"""Sends a reward's requests, and tries them again for as long as that can help.
+
+- Every wait is bounded: a request by `timeout`, a server's demands to wait by `patience`, and both by `close`.
+- The API key goes to the given URL alone, and never follows a redirect.
+- The environment's proxies are used, except for this machine.
+
+tenacity runs the retries. urllib3's `Retry` cannot: it judges a reply without its body, and nothing ends its sleep.
+"""
 
 import logging
 import threading
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from http.client import HTTPException
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
+import tenacity
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
@@ -19,15 +28,19 @@ log = logging.getLogger(__name__)
 
 RETRIES = 5
 PATIENCE_SECONDS = 600.0
+NO_ANSWER = (OSError, HTTPException)
 
-_FIRST_PAUSE_SECONDS = 0.25
-_MAX_PAUSE_SECONDS = 30.0
+_BACKOFF = tenacity.wait_exponential(multiplier=0.25, max=30)  # seconds
 _NOTABLE_SECONDS = 10.0  # of waiting, which the log mentions
 _MAX_REPLY_BYTES = 64 * 2**20
 _TOO_MANY_REQUESTS = 429
 
+_Result = TypeVar("_Result")
+
 
 class Answer(NamedTuple):
+    """A server's reply, whatever its status."""
+
     status: int
     content: bytes
     retry_after: float | None = None  # seconds
@@ -63,29 +76,52 @@ class Endpoint:
         self._refused_since = None
 
     def post(self, body: bytes) -> Answer:
-        """Waits while the server asks for that. Raises OSError or HTTPException if there is no answer."""
-        tries = 0
-        while True:
-            answer = self._post_once(body)
-            if not answer.asks_to_wait:
-                self._refused_since = None
-                return answer
-            now = time.monotonic()
-            since = self._refused_since or now
-            self._refused_since = since
-            pause = max(answer.retry_after or 0.0, _backoff_seconds(0 if answer.retry_after else tries))
-            if now + pause - since > self._patience:
-                return answer
-            if now + pause - since >= _NOTABLE_SECONDS and not self._announced:
-                self._announced = True
-                log.info(
-                    "%s answers HTTP %d. Waiting for up to %g s.", self.shown, answer.status, self._patience
-                )
-            self._closed.wait(pause)
-            tries += 1
+        """Waits while the server asks for that. Raises one of `NO_ANSWER` if there is no answer."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(lambda answer: answer.asks_to_wait),
+            wait=_asked_pause_seconds,
+            stop=self._runs_out_of_patience,
+            before_sleep=self._announce_long_wait,
+            sleep=self._pause,
+            retry_error_callback=_last_result,
+        )
+        answer = retrying(self._post_once, body)
+        if not answer.asks_to_wait:
+            self.renew_patience()
+        return answer
 
-    def pause_before_retry(self, number: int) -> None:
-        self._closed.wait(_backoff_seconds(number))
+    def retry_while(
+        self, may_change: Callable[[_Result], bool], attempt: Callable[[], _Result], retries: int
+    ) -> _Result:
+        """Repeats `attempt` up to `retries` times while its result `may_change`, and returns the last result."""
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(may_change),
+            wait=_BACKOFF,
+            stop=tenacity.stop_after_attempt(1 + retries),
+            sleep=self._pause,
+            retry_error_callback=_last_result,
+        )
+        return retrying(attempt)
+
+    def _pause(self, seconds: float) -> None:
+        self._closed.wait(seconds)
+
+    def _refused_seconds(self, state: tenacity.RetryCallState) -> float:
+        """For how long the server will have taken no thread's request, once the coming pause is over."""
+        now = time.monotonic()
+        since = self._refused_since or now
+        self._refused_since = since
+        return now + state.upcoming_sleep - since
+
+    def _runs_out_of_patience(self, state: tenacity.RetryCallState) -> bool:
+        return self._refused_seconds(state) > self._patience
+
+    def _announce_long_wait(self, state: tenacity.RetryCallState) -> None:
+        if self._announced or self._refused_seconds(state) < _NOTABLE_SECONDS:
+            return
+        self._announced = True
+        status = _last_result(state).status
+        log.info("%s answers HTTP %d. Waiting for up to %g s.", self.shown, status, self._patience)
 
     def _post_once(self, body: bytes) -> Answer:
         if self._closed.is_set():
@@ -104,18 +140,24 @@ class Endpoint:
         content = bytearray()
         with response:
             # The socket's timeout is for each read, so alone it would let a reply trickle in for ever.
-            while len(content) < _MAX_REPLY_BYTES and (block := response.read1(2**16)):
+            while len(content) < _MAX_REPLY_BYTES:
+                block = response.read1(2**16)
+                if not block:
+                    break
                 if time.monotonic() > deadline:
                     raise TimeoutError
                 content += block
-        return Answer(response.status, bytes(content), _seconds_in(response.headers.get("Retry-After")))
+        retry_after = _seconds_in(response.headers.get("Retry-After"))
+        return Answer(response.status, bytes(content), retry_after)
 
 
-NO_ANSWER = (OSError, HTTPException)
+def _last_result(state: tenacity.RetryCallState) -> Any:
+    assert state.outcome is not None
+    return state.outcome.result()
 
 
-def _backoff_seconds(number: int) -> float:
-    return min(_FIRST_PAUSE_SECONDS * 2 ** min(number, 16), _MAX_PAUSE_SECONDS)
+def _asked_pause_seconds(state: tenacity.RetryCallState) -> float:
+    return _last_result(state).retry_after or _BACKOFF(state)
 
 
 def _seconds_in(retry_after: str | None) -> float | None:

@@ -20,6 +20,11 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
+    def do_GET(self):
+        """Where a redirected request arrives."""
+        self.server.redirected_authorization = self.headers["Authorization"]
+        self.send_error(404)
+
     def log_message(self, *_):
         pass
 

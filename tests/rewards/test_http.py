@@ -104,3 +104,22 @@ def test_a_wait_beyond_its_patience_is_an_outage_that_shows_no_key(server, monke
     (failure,) = reward.score(samples("a"), 1).failures
     assert failure.outage and "*** has no quota" in failure.reason and "abracadabra" not in failure.reason
     assert len(server.requests) == 1
+
+
+def test_the_key_does_not_follow_a_redirect(server, monkeypatch):
+    monkeypatch.setenv("REWARD_KEY", "sesame")
+    server.answer = lambda request: (302, "moved", ("Location", f"{server.url}/elsewhere"))
+    HttpReward(server.url, api_key_env="REWARD_KEY").score(samples("a"), 1)
+    assert (server.authorization, server.redirected_authorization) == ("Bearer sesame", None)
+
+
+def test_closing_ends_a_wait(server):
+    reward = HttpReward(server.url, patience=100_000)
+
+    def answer(request):
+        reward.close()
+        return 429, "slow down", ("Retry-After", "10000")
+
+    server.answer = answer
+    with pytest.raises(RunError, match="was closed"):
+        reward.score(samples("a"), 1)

@@ -77,6 +77,11 @@ _SYNTAXES = (
     _between("◁think▷", "◁/think▷"),
     THINK,
 )
+_CLOSINGS = "|".join(re.escape(syntax.closing) for syntax in _SYNTAXES if not syntax.has_channels)
+# A closing tag that is not just mentioned in a sentence, or gpt-oss's last header, with or without its special tokens.
+_END_OF_REASONING = re.compile(
+    rf"""(?<![ `"'])(?:{_CLOSINGS})|<\|channel\|>final(?:<\|message\|>)?|assistantfinal"""
+)
 
 
 def reasoning_syntax(tokenizer: Any) -> ReasoningSyntax | None:
@@ -86,3 +91,13 @@ def reasoning_syntax(tokenizer: Any) -> ReasoningSyntax | None:
             if any(sign in source for sign in syntax.signs):
                 return syntax
     return None
+
+
+def text_after_reasoning(text: str) -> str:
+    """The answer in a reply whose model is not known, such as a judge's. It is empty if the reasoning never ends."""
+    answer = _END_OF_REASONING.split(text)[-1].strip()
+    for syntax in _SYNTAXES:
+        if syntax.opening.match(answer):
+            _, _, answer = answer.partition(syntax.closing)
+            return syntax.markup.sub("", answer).strip()
+    return answer
