@@ -1,4 +1,11 @@
-"""Turns an answer's tokens into text as they come: up to a stop string, and with its reasoning apart."""
+"""Turns an answer's tokens into text as they come: up to a stop string, and with its reasoning apart.
+
+No text is given out that a later token could turn into a stop string or into markup.
+
+tokenizers' `DecodeStream` cannot take the place of `StreamedText`. As of 0.23, under byte fallback, it raises for every
+token after a byte that is not UTF-8. It repeats a prompt that ends in U+FFFD, cannot flush a last unfinished character,
+and takes no tokenizer that is written in Python.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -31,42 +38,52 @@ class StreamedText:
         self._tokenizer = tokenizer
         self._stops = stops
         self._skipped = skipped
-        self._window = self._lead(prompt)  # tokens that are read, then tokens that are not
+        self._window = self._find_lead(prompt)  # tokens that are read, then tokens that are not
         self._read = len(self._window)
         self._held = ""  # may be the start of a stop string
         self.stopped = False
 
     def add(self, token: int) -> str:
         self._window.append(token)
-        new = self._unread()
+        new = self._unread_text()
         whole = new.rstrip(_BROKEN)
         if not new or (whole != new and first_stop(self._held + whole, self._stops) is None):
             return ""
         self._window = self._window[self._read :]
         self._read = len(self._window)
-        return self._release(new)
+        return self._release_text(new)
 
     def finish(self) -> str:
         """What was held back, now that nothing can complete it."""
-        return "" if self.stopped else self._release(self._unread()) + self._held
+        if self.stopped:
+            return ""
+        released = self._release_text(self._unread_text())
+        return released + self._held
 
-    def _unread(self) -> str:
-        return self._decode(self._window)[len(self._decode(self._window[: self._read])) :]
+    def _unread_text(self) -> str:
+        read = self._decode(self._window[: self._read])
+        return self._decode(self._window)[len(read) :]
 
-    def _release(self, new: str) -> str:
+    def _release_text(self, new: str) -> str:
         text = self._held + new
-        if (stop := first_stop(text, self._stops)) is not None:
-            self.stopped, self._held = True, ""
+        stop = first_stop(text, self._stops)
+        if stop is not None:
+            self.stopped = True
+            self._held = ""
             return text[:stop]
         open_ends = (at for at in range(len(text)) if any(one.startswith(text[at:]) for one in self._stops))
         end = next(open_ends, len(text))
         self._held = text[end:]
         return text[:end]
 
-    def _lead(self, prompt: Sequence[int]) -> list[int]:
+    def _find_lead(self, prompt: Sequence[int]) -> list[int]:
         """The shortest end of the prompt that is whole characters."""
-        ends = (list(prompt[-count:]) for count in range(1, _MAX_LEAD_TOKENS + 1))
-        return next((end for end in ends if (text := self._decode(end)) and _BROKEN not in text), [])
+        for count in range(1, _MAX_LEAD_TOKENS + 1):
+            end = list(prompt[-count:])
+            text = self._decode(end)
+            if text and _BROKEN not in text:
+                return end
+        return []
 
     def _decode(self, tokens: list[int]) -> str:
         shown = [token for token in tokens if token not in self._skipped]
@@ -101,7 +118,8 @@ class StreamedMessage:
             read = min(part.end, settled)
             self._in_reasoning = part.kind == "reasoning"
             field = "reasoning_content" if self._in_reasoning else "content"
-            if words := self._trimmed(field, self._reader.plain(unread[part.start : read])):
+            words = self._trimmed(field, self._reader.plain(unread[part.start : read]))
+            if words:
                 gained[field] = gained.get(field, "") + words
         self._unread = unread[read:]
         return gained

@@ -50,3 +50,13 @@ def test_any_tokens_join_to_their_decoding(tokens):
 
 def test_text_is_held_only_while_it_is_unfinished_or_may_be_a_stop():
     assert pieces(StreamedText(BYTES, ["xz"]), BYTES.encode("é!xyx")) == ["", "é", "!", "", "xy", "", "x"]
+
+
+def test_text_goes_on_after_a_byte_that_is_no_character():
+    tokens = PIECES.convert_tokens_to_ids(["a", "<0x0A>", "<0xF0>", "a", "b"])
+    assert "".join(pieces(StreamedText(PIECES), tokens)) == b"a\n\xf0ab".decode(errors="replace")
+
+
+def test_a_prompt_that_ends_in_a_broken_character_is_not_repeated():
+    answer = StreamedText(BYTES, prompt=BYTES.encode("a\ufffd"))
+    assert "".join(pieces(answer, BYTES.encode("b"))) == "b"
