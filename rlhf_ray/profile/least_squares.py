@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from scipy.optimize import least_squares
 
 Values = dict[str, float]
 
 NOISE = 0.05  # a larger log error counts in proportion, not by its square, so no disturbed run decides
-ITERATIONS = 40
 
 
 def fit_values(
@@ -16,28 +16,25 @@ def fit_values(
     pull: float,
     bounds: Mapping[str, tuple[float, float]] | None = None,
 ) -> Values:
-    """Gauss-Newton on the logarithms of constants and times, with reweighting for a robust loss.
+    """Minimizes a robust loss of `log_errors`, over the logarithms of the constants.
 
-    `pull` draws the constants towards their guesses, so that what no measurement pins down stays put.
+    `pull` draws the constants towards their `guesses`, so that what no measurement pins down stays put.
+    `bounds` has the lowest and highest value of any that are limited.
     """
-    start, axes = np.log(list(guesses.values())), np.eye(len(guesses))
+    start = np.log(list(guesses.values()))
+    limits = [(bounds or {}).get(name, (0.0, np.inf)) for name in guesses]
     with np.errstate(divide="ignore"):
-        lowest, highest = np.log([(bounds or {}).get(name, (0.0, np.inf)) for name in guesses]).T
+        lowest, highest = np.log(limits).T - start
 
-    def values(logs: np.ndarray) -> Values:
-        return dict(zip(guesses, np.exp(logs).tolist(), strict=True))
+    def values_at(shifts: np.ndarray) -> Values:
+        return dict(zip(guesses, np.exp(start + shifts).tolist(), strict=True))
 
-    logs = start
-    for _ in range(ITERATIONS):
-        errors = log_errors(values(logs))
-        slopes = (np.array([log_errors(values(logs + 1e-4 * axis)) for axis in axes]) - errors).T / 1e-4
-        weights = (1 + (errors / NOISE) ** 2) ** -0.25
-        wanted = np.concatenate([-weights * errors, pull * (start - logs)])
-        matrix = np.vstack([weights[:, None] * slopes, pull * axes])
-        downhill = wanted @ matrix
-        held = ((logs <= lowest) & (downhill < 0)) | ((logs >= highest) & (downhill > 0))
-        step = np.linalg.lstsq(matrix * ~held, wanted, rcond=None)[0]
-        logs, last = np.clip(logs + step / max(1.0, 2 * np.abs(step).max()), lowest, highest), logs
-        if np.abs(logs - last).max() < 2e-3:
-            break
-    return values(logs)
+    def residuals_at(shifts: np.ndarray) -> np.ndarray:
+        errors = log_errors(values_at(shifts))
+        # Squared, these are scipy's loss "soft_l1". As an option, that would soften the pull too.
+        softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors / NOISE)))
+        return np.concatenate([softened, pull * shifts])
+
+    first = np.clip(0.0, lowest, highest)
+    found = least_squares(residuals_at, first, bounds=(lowest, highest), method="dogbox", ftol=1e-6)
+    return values_at(found.x)

@@ -5,7 +5,6 @@ an error and "007" into 7, and they do not know the line that a row came from.
 """
 
 import ast
-import codecs
 import csv
 import io
 import json
@@ -50,7 +49,7 @@ def check_nesting(row: Row, where: str) -> None:
 
 def json_rows(path: Path, _: Collection[str]) -> Rows:
     """Objects one after another (JSON Lines, indented or not), in an array, or in {"data": [...]}."""
-    with _open(path) as file:
+    with _open_text(path) as file:
         stream = _JsonStream(file, path)
         if stream.take("["):
             yield from _array_rows(stream)
@@ -58,7 +57,7 @@ def json_rows(path: Path, _: Collection[str]) -> Rows:
         first = True
         while stream.peek():
             where = stream.where
-            row = stream.row(where)
+            row = stream.read_row(where)
             if first and not stream.peek() and _is_table(row.get("data")):
                 yield from ((f"{path}:row {n}", item) for n, item in enumerate(row["data"], 1))
             else:
@@ -69,8 +68,8 @@ def json_rows(path: Path, _: Collection[str]) -> Rows:
 def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
     """Cells stay text, exactly as written, apart from lists of chat messages."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
-    with _open(path) as file:
-        lines = _lines(file, path)
+    with _open_text(path) as file:
+        lines = _read_lines(file, path)
         head = list(islice(lines, _HEADER_LINES))
         if not any(line.strip() for line in head):
             return
@@ -81,10 +80,11 @@ def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
         )
         where = f"{path}:{above + 1}"
         try:
-            header = _header(next(reader), where)
+            header = _read_header(next(reader), where)
             while True:
                 where = f"{path}:{above + reader.line_num + 1}"
-                if (cells := next(reader, None)) is None:
+                cells = next(reader, None)
+                if cells is None:
                     return
                 bare = [cell.strip("\ufeff\x1a \t\n") for cell in cells]
                 if not any(bare) or bare[: len(header)] == header:  # blank, or the header of a joined file
@@ -96,24 +96,30 @@ def csv_rows(path: Path, header_names: Collection[str]) -> Rows:
                     )
                 if bare[0].casefold().rstrip(":") in ("total", "totals", "grand total"):
                     raise JobError(f"{where}: this is a spreadsheet's total, not an example. Delete the row.")
-                yield where, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
+                yield (
+                    where,
+                    {name: _read_cell(cell) for name, cell in zip(header, cells, strict=False) if name},
+                )
         except csv.Error as error:
             raise JobError(
                 f"{where}: broken CSV ({error}). A quoted cell must end in a quote, and double any inside."
             ) from None
 
 
-def _open(path: Path) -> TextIO:
+def _open_text(path: Path) -> TextIO:
     import pyarrow
 
     compression = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(path.suffix.lower())
     stream = io.BufferedReader(pyarrow.input_stream(str(path), compression=compression))
-    marked = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(stream, "utf-16" if marked else "utf-8-sig", errors="surrogateescape")
+    encoding = json.detect_encoding(stream.peek(4))
+    return io.TextIOWrapper(stream, encoding, errors="surrogateescape")
 
 
 def _check_decoded(text: str, path: Path, first_line: int) -> None:
-    if ("\x00" in text or not text.isascii()) and (bad := _UNDECODED.search(text)):
+    if text.isascii() and "\x00" not in text:
+        return
+    bad = _UNDECODED.search(text)
+    if bad:
         line = first_line + text.count("\n", 0, bad.start())
         raise JobError(
             f"{path}:{line}: the byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8 text. "
@@ -125,8 +131,11 @@ class _JsonStream:
     """A window on a JSON file, which may be a single line of any length."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._at, self._line = "", 0, 1
+        self._file = file
+        self._path = path
+        self._text = ""
+        self._at = 0
+        self._line = 1
 
     @property
     def where(self) -> str:
@@ -134,19 +143,22 @@ class _JsonStream:
 
     def peek(self) -> str:
         """Skip white space and give the next character, or "" at the end."""
-        while not (match := _NEXT.search(self._text, self._at)):
+        while True:
+            match = _NEXT.search(self._text, self._at)
+            if match:
+                self._advance(match.start())
+                return match[0]
             self._advance(len(self._text))
             if not self._read_more():
                 return ""
-        self._advance(match.start())
-        return match[0]
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._at += found
+        if found:
+            self._at += 1
         return found
 
-    def row(self, where: str) -> Row:
+    def read_row(self, where: str) -> Row:
         if self.peek() != "{":
             found = self._text[self._at : self._at + 40].partition("\n")[0]
             raise JobError(f'{where}: expected a JSON object such as {{"prompt": "..."}}, found {found!r}.')
@@ -181,7 +193,8 @@ class _JsonStream:
         more = self._file.read(max(_BLOCK, len(rest)))  # doubling keeps a long row linear
         if more:
             _check_decoded(more, self._path, self._line + rest.count("\n"))
-            self._text, self._at = rest + more, 0
+            self._text = rest + more
+            self._at = 0
         return bool(more)
 
 
@@ -198,7 +211,7 @@ def _array_rows(stream: _JsonStream) -> Rows:
             )
         number += 1
         where = f"{stream.where} (row {number})"
-        yield where, stream.row(where)
+        yield where, stream.read_row(where)
         stream.take(",")
     if stream.peek():
         raise JobError(
@@ -211,7 +224,7 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
 
 
-def _lines(file: TextIO, path: Path) -> Iterator[str]:
+def _read_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), 1):
         if len(line) > MAX_ROW_SIZE:
             raise JobError(f"{path}:{number}: {TOO_LARGE}.")
@@ -236,7 +249,7 @@ def _find_header(head: list[str], names: Collection[str], path: Path) -> tuple[i
     )
 
 
-def _header(cells: list[str], where: str) -> list[str]:
+def _read_header(cells: list[str], where: str) -> list[str]:
     header = [cell.strip() for cell in cells]
     while not header[-1]:
         header.pop()
@@ -246,7 +259,7 @@ def _header(cells: list[str], where: str) -> list[str]:
     return header
 
 
-def _cell(text: str) -> Any:
+def _read_cell(text: str) -> Any:
     """Messages are parsed, whether written as JSON or, by pandas, as Python."""
     if _MESSAGES_CELL.match(text):
         for parse in (json.loads, ast.literal_eval):
