@@ -1,6 +1,12 @@
-"""Who computes what: DP shares and micro-batches. Pure, so every rank finds the same answer by itself."""
+"""Who computes what: DP shares and micro-batches.
+
+- Every function is pure, so each rank finds the same answer by itself.
+- Each sequence runs exactly once. A group stays in one micro-batch unless it is `divisible`.
+- A sequence may end inside its group's prefix, as a masked sample does. It then adds no tokens.
+"""
 
 import heapq
+import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -18,8 +24,11 @@ class PrefixGroup(NamedTuple):
     members: tuple[int, ...]
     prefix: int = 0
 
-    def tokens(self, lengths: Sequence[int] | Mapping[int, int]) -> int:
-        return self.prefix + sum(lengths[member] - self.prefix for member in self.members)
+    def tokens(self, lengths: Sequence[int] | Mapping[int, int], power: int = 1) -> int:
+        """How many tokens run. With `power=2` it counts the pairs of tokens that attention sees, twice over."""
+        sizes = [lengths[member] ** power for member in self.members]
+        shared = min(self.prefix**power, max(sizes))
+        return shared + sum(size - shared for size in sizes if size > shared)
 
     def part(self, members: Sequence[int]) -> "PrefixGroup":
         return PrefixGroup(tuple(members), self.prefix if len(members) > 1 else 0)
@@ -32,35 +41,47 @@ def prefix_groups(
     found = []
     for _, run in groupby(wanted, key=lambda index: groups[index]):
         members = tuple(run)
-        prefix = 0
-        if share and len(members) > 1:
-            prefix = _common_length([tokens[member] for member in members])
-            prefix = prefix if prefix * WORTH_SHARING >= max(len(tokens[member]) for member in members) else 0
+        sequences = [tokens[member] for member in members]
+        prefix = _shared_length(sequences) if share else 0
+        if prefix * WORTH_SHARING < max(map(len, sequences)):
+            prefix = 0
         found.append(PrefixGroup(members, prefix))
     return found
 
 
-def common_prefix_length(tokens: Sequence[np.ndarray], items: Sequence[PrefixGroup]) -> int:
-    """How many first tokens the groups of one pass compute once for all of them."""
+def common_prefix_length(
+    tokens: Sequence[np.ndarray], items: Sequence[PrefixGroup], allow_shorter: bool = False
+) -> int:
+    """How many first tokens the groups of one pass compute once for all of them.
+
+    With `allow_shorter`, a sequence may end inside those tokens.
+    """
     lengths = {member: len(tokens[member]) for item in items for member in item.members}
-    common = _common_length([tokens[member] for member in lengths])
-    copies = sum(1 if item.prefix else len(item.members) for item in items)
-    return (
-        common if (copies - 1) * common * WORTH_SHARING >= sum(item.tokens(lengths) for item in items) else 0
-    )
+    common = _shared_length([tokens[member] for member in lengths])
+    if not allow_shorter:
+        common = min(common, *lengths.values())
+    copies = 0
+    for item in items:
+        whole = sum(lengths[member] >= common for member in item.members)
+        copies += min(whole, 1) if item.prefix else whole
+    saved = (copies - 1) * common
+    total = sum(item.tokens(lengths) for item in items)
+    return common if saved * WORTH_SHARING >= total else 0
 
 
 def deal_to_ranks(
     items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int, divisible: bool
 ) -> list[list[PrefixGroup]]:
     """Balance groups over ranks, whole if that is about as good."""
-    best = _spread(items, cost, parts)
+    best = _spread_groups(items, cost, parts)
     if divisible and parts > 1 and items:
         slowest = max(sum(map(cost, share)) for share in best) * _WORTH_SPLITTING
         singles = [item.part([member]) for item in items for member in item.members]
-        for other in (_cut(items, cost, parts), _spread(singles, cost, parts)):
-            if (seconds := max(sum(map(cost, share)) for share in other)) < slowest:
-                best, slowest = other, seconds * _WORTH_SPLITTING
+        for other in (_cut_groups(items, cost, parts), _spread_groups(singles, cost, parts)):
+            dearest = max(sum(map(cost, share)) for share in other)
+            if dearest < slowest:
+                best = other
+                slowest = dearest * _WORTH_SPLITTING
     return best
 
 
@@ -73,19 +94,19 @@ def packed_batches(
         return prefix_group.tokens(lengths)
 
     if divisible:
-        items = [part for item in items for part in _within(item, lengths, budget)]
+        items = [part for item in items for part in _split_to_budget(item, lengths, budget)]
     alone = [[item] for item in items if size(item) > budget]
     rest = [item for item in items if size(item) <= budget]
-    count = -(-sum(map(size, rest)) // budget)
-    while any(sum(map(size, batch)) > budget for batch in _spread(rest, size, count)):
+    count = math.ceil(sum(map(size, rest)) / budget)
+    while any(sum(map(size, batch)) > budget for batch in _spread_groups(rest, size, count)):
         count += 1 + count // 16
-    return alone + [batch for batch in _spread(rest, size, count) if batch]
+    return alone + [batch for batch in _spread_groups(rest, size, count) if batch]
 
 
 def padded_batches(
     items: Sequence[PrefixGroup], lengths: Sequence[int], budget: int, divisible: bool
 ) -> list[list[PrefixGroup]]:
-    """As `packed`, for a model that pads each sequence to the longest of its micro-batch."""
+    """As `packed_batches`, for a model that pads each sequence to the longest of its micro-batch."""
 
     def longest(prefix_group: PrefixGroup) -> int:
         return max(lengths[member] for member in prefix_group.members)
@@ -103,13 +124,21 @@ def padded_batches(
     return [sorted(batch) for batch in batches]
 
 
-def _common_length(tokens: Sequence[np.ndarray]) -> int:
-    shortest = min(map(len, tokens))
-    starts = np.stack([each[:shortest] for each in tokens])
-    return int(np.append((starts != starts[0]).any(0), True).argmax())
+def _shared_length(tokens: Sequence[np.ndarray]) -> int:
+    """How many first tokens at least two sequences have, and no sequence differs in."""
+    *others, longest = sorted(tokens, key=len)
+    if not others:
+        return 0
+    shared = len(others[-1])
+    for other in others:
+        compared = min(shared, len(other))
+        differences = np.flatnonzero(other[:compared] != longest[:compared])
+        if len(differences):
+            shared = int(differences[0])
+    return shared
 
 
-def _spread(
+def _spread_groups(
     items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int
 ) -> list[list[PrefixGroup]]:
     """The dearest first, each to the part with the least so far."""
@@ -122,12 +151,13 @@ def _spread(
     return [sorted(share) for share in found]
 
 
-def _cut(
+def _cut_groups(
     items: Sequence[PrefixGroup], cost: Callable[[PrefixGroup], float], parts: int
 ) -> list[list[PrefixGroup]]:
     """Runs of equal cost in the given order, which divides at most `parts - 1` groups."""
     found: list[list[PrefixGroup]] = [[] for _ in range(parts)]
-    total, before = sum(map(cost, items)), 0.0
+    total = sum(map(cost, items))
+    before = 0.0
     for item in items:
         weights = np.array([cost(item.part([member])) for member in item.members], float)
         weights *= cost(item) / weights.sum()
@@ -138,14 +168,18 @@ def _cut(
     return found
 
 
-def _within(item: PrefixGroup, lengths: Sequence[int], budget: int) -> list[PrefixGroup]:
+def _split_to_budget(item: PrefixGroup, lengths: Sequence[int], budget: int) -> list[PrefixGroup]:
     """Parts of a prefix group that fit the budget, each with its own copy of the prefix."""
     runs: list[list[int]] = []
-    size = 0
+    shared = 0  # the tokens of the prefix that the last run has
+    own = 0  # and those after it
     for member in item.members:
-        size += lengths[member] - item.prefix
-        if not runs or size > budget:
+        in_prefix = min(lengths[member], item.prefix)
+        shared = max(shared, in_prefix)
+        own += lengths[member] - in_prefix
+        if not runs or shared + own > budget:
             runs.append([])
-            size = lengths[member]
+            shared = in_prefix
+            own = lengths[member] - in_prefix
         runs[-1].append(member)
     return [item.part(run) for run in runs]

@@ -28,49 +28,59 @@ def deal_batch(
         runs = _group_numbers(sequences)
         wanted = np.isin(runs, runs[wanted])
     groups = batching.prefix_groups(
-        inputs, sequences.groups, np.flatnonzero(wanted).tolist(), shape.splittable
+        inputs, sequences.groups, wanted=np.flatnonzero(wanted).tolist(), share=shape.splittable
     )
-    if (starts := sequences.starts) is not None:
-        groups = [
-            PrefixGroup(group.members) if any(len(starts[member]) for member in group.members) else group
-            for group in groups
-        ]
+    if sequences.starts is not None:
+        groups = [_unshared_if_restarted(group, sequences.starts) for group in groups]
 
-    def cost(prefix_group: PrefixGroup) -> float:
+    def cost(group: PrefixGroup) -> float:
         """In tokens. Attention matches a layer's matrices at a length of about 12 times the width."""
-        pairs = sum(lengths[member] ** 2 for member in prefix_group.members)
-        pairs -= (len(prefix_group.members) - 1) * prefix_group.prefix**2
-        return prefix_group.tokens(lengths) + pairs / (12 * shape.hidden)
+        return group.tokens(lengths) + group.tokens(lengths, power=2) / (12 * shape.hidden)
 
     ranks = replicas or range(placement.layout.dp)
+    divisible = not whole_groups
     cut = batching.packed_batches if shape.splittable else batching.padded_batches
-    shares = batching.deal_to_ranks(groups, cost, len(ranks), not whole_groups)
-    batches = [cut(share, lengths, placement.micro_batch_tokens, not whole_groups) for share in shares]
+    shares = batching.deal_to_ranks(groups, cost, parts=len(ranks), divisible=divisible)
+    batches = [
+        cut(share, lengths, budget=placement.micro_batch_tokens, divisible=divisible) for share in shares
+    ]
     most = max(map(len, batches)) if placement.lockstep else 0
     kinds: tuple[LossUnit, ...] = ("token", "sample", "group")
     units: dict[str, int] = {unit: count_units(sequences, unit) for unit in kinds}
     running = max(1, int(wanted.sum()))
-    return {
-        rank: DealtBatches(own, max(most, len(own)), units, running)
-        for rank, own in zip(ranks, batches, strict=True)
-    }
+    dealt = {}
+    for rank, own in zip(ranks, batches, strict=True):
+        dealt[rank] = DealtBatches(own, passes=max(most, len(own)), units=units, running_samples=running)
+    return dealt
 
 
 def count_units(sequences: TokenBatch, unit: LossUnit) -> int:
-    """Of the whole batch."""
+    """The trained tokens, the samples or the groups of the whole batch."""
     if sequences.dealt:
         return sequences.dealt.units[unit]
     if unit == "token":
         return sum(int(np.count_nonzero(mask)) for mask in sequences.mask)
-    return len(sequences) if unit == "sample" else int(_group_numbers(sequences).max(initial=0))
+    if unit == "sample":
+        return len(sequences)
+    return int(_group_numbers(sequences).max(initial=0))
 
 
 def model_input(shape: ModelShape, sequences: TokenBatch, index: int) -> np.ndarray:
-    """A language model need not see the last scored token, nor anything after it."""
-    tokens, mask = sequences.tokens[index], sequences.mask[index]
+    """A language model need not see the last scored token, nor anything after it. A masked sample keeps one token."""
+    tokens = sequences.tokens[index]
+    mask = sequences.mask[index]
     if not len(tokens) or len(mask) != len(tokens) or mask[0]:
         raise ValueError("A sequence needs tokens, and a mask of their length that leaves out the first.")
-    return tokens if shape.labels else tokens[: np.flatnonzero(mask).max(initial=1)]
+    if shape.labels:
+        return tokens
+    return tokens[: np.flatnonzero(mask).max(initial=1)]
+
+
+def _unshared_if_restarted(group: PrefixGroup, starts: Sequence[np.ndarray]) -> PrefixGroup:
+    """A group shares nothing if one of its sequences has several contexts."""
+    if any(len(starts[member]) for member in group.members):
+        return PrefixGroup(group.members)
+    return group
 
 
 def _group_numbers(sequences: TokenBatch) -> np.ndarray:

@@ -37,7 +37,9 @@ class MicroBatch:
         inputs: Sequence[np.ndarray],
         prefix_groups: Sequence[PrefixGroup],
     ) -> None:
-        self.replica, self.sequences, self.filler = replica, sequences, sequences is _FILLER
+        self.replica = replica
+        self.sequences = sequences
+        self.filler = sequences is _FILLER
         self.indices = np.array([member for prefix_group in prefix_groups for member in prefix_group.members])
         # A sequence of several contexts runs as that many sequences, none of which shares a prefix.
         contexts = {index: _contexts(sequences, index, inputs[index]) for index in self.indices}
@@ -46,8 +48,16 @@ class MicroBatch:
             for group in prefix_groups
         ]
         shares = replica.backend.packs_sequences and all(len(each) == 1 for each in contexts.values())
-        common_prefix = batching.common_prefix_length(inputs, prefix_groups) if shares else 0
-        self.pack = PackedBatch(contents, replica.mesh.device, replica.flash, common_prefix, replica.mesh.cp)
+        common_prefix = (
+            batching.common_prefix_length(inputs, prefix_groups, allow_shorter=True) if shares else 0
+        )
+        self.pack = PackedBatch(
+            contents,
+            replica.mesh.device,
+            flash=replica.flash,
+            common_prefix=common_prefix,
+            cp=replica.mesh.cp,
+        )
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
         read = []
@@ -67,7 +77,9 @@ class MicroBatch:
         On the last stage the output is (log-probs, entropies), each [tokens], or (values [tokens] or None,
         scores [sequences, labels]).
         """
-        replica, mesh, hidden = self.replica, self.replica.mesh, None
+        replica = self.replica
+        mesh = replica.mesh
+        hidden = None
         if not mesh.first:
             rows = -(-len(self.pack.tokens) // (mesh.tp.size if options.sequence_parallel else 1))
             hidden = pipe.receive((rows, replica.spec.shape.hidden), replica.dtype, mesh.pp.rank - 1)
@@ -98,7 +110,8 @@ class MicroBatch:
         """A row that several sequences share takes the experts of the first."""
         if self.sequences.routes is None:
             return None
-        shape, device = self.replica.spec.shape, self.replica.mesh.device
+        shape = self.replica.spec.shape
+        device = self.replica.mesh.device
         routes = np.concatenate([self.sequences.routes[index] for index in self.indices])
         routes = routes.reshape(-1, len(shape.expert_layers), shape.active_experts)
         rows, firsts = np.unique(self.pack.read_rows, return_index=True)
@@ -119,10 +132,12 @@ class MicroBatch:
         return values.new_zeros(self._host_mask.size).index_copy(0, cells, values).view(self._host_mask.shape)
 
     def _logprobs(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
-        sequences, replica = self.sequences, self.replica
+        sequences = self.sequences
+        replica = self.replica
         targets = [sequences.tokens[index][at] for index, at in zip(self.indices, self.trained, strict=True)]
         steps = np.concatenate([np.arange(count) for count in self.counts])
-        kept, mine = None, self.pack.reads
+        mine = self.pack.reads
+        kept = None
         if sequences.kept is not None:
             kept = np.concatenate([sequences.kept[index] for index in self.indices])[mine]
         has_logits = weight is None  # a stock model has applied its own head
@@ -143,13 +158,15 @@ class MicroBatch:
     def _scalars(self, features: Tensor, weight: Tensor | None) -> tuple[Tensor | None, Tensor]:
         if weight is None:
             return None, features.float()
-        scalars, copies = features.float() @ weight.float().T, self.replica.mesh.tp.size
+        scalars = features.float() @ weight.float().T
+        copies = self.replica.mesh.tp.size
         if copies > 1 and scalars.requires_grad:  # every TP rank computes the loss, so each owes a part
             scalars.register_hook(lambda grad: grad / copies)
         scalars = self._joined(scalars, int((self.counts + 1).sum()))
         is_score = np.zeros(len(scalars), bool)
         is_score[(self.counts + 1).cumsum() - 1] = True
-        values, scores = (upload(np.flatnonzero(rows), scalars.device) for rows in (~is_score, is_score))
+        values = upload(np.flatnonzero(~is_score), scalars.device)
+        scores = upload(np.flatnonzero(is_score), scalars.device)
         return scalars[:, 0].index_select(0, values), scalars.index_select(0, scores)
 
 
@@ -166,16 +183,23 @@ class MicroBatches:
         replicas: Sequence[int] | None = None,
     ) -> None:
         """`replicas` are the DP replicas that share the work, if not all do."""
-        self.replica, self.sequences = replica, sequences
+        self.replica = replica
+        self.sequences = sequences
         self.inputs = [_input(replica, sequences, index) for index in range(len(sequences))]
-        at = replace(placement, layout=replica.mesh.layout, zero=3 * replica.sharded)
-        dealt = (
-            sequences.dealt
-            or deal_batch(replica.spec.shape, sequences, at, needed, whole_groups, replicas)[
-                replica.mesh.replica
-            ]
-        )
-        self.mine, self.count = dealt.micro_batches, dealt.passes
+        dealt = sequences.dealt
+        if dealt is None:
+            placement = replace(placement, layout=replica.mesh.layout, zero=3 if replica.sharded else 0)
+            shares = deal_batch(
+                replica.spec.shape,
+                sequences,
+                placement,
+                needed=needed,
+                whole_groups=whole_groups,
+                replicas=replicas,
+            )
+            dealt = shares[replica.mesh.replica]
+        self.mine = dealt.micro_batches
+        self.count = dealt.passes
         self.running_samples = dealt.running_samples
 
     def __len__(self) -> int:
@@ -194,7 +218,8 @@ def _contexts(sequences: TokenBatch, index: int, tokens: np.ndarray) -> list[np.
 
 
 def _input(replica: Replica, sequences: TokenBatch, index: int) -> np.ndarray:
-    shape, path = replica.spec.shape, replica.spec.path
+    shape = replica.spec.shape
+    path = replica.spec.path
     tokens = model_input(shape, sequences, index)
     replica.check_tokens(sequences.tokens[index])
     longest = max(map(len, _contexts(sequences, index, tokens)))

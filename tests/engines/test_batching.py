@@ -13,9 +13,11 @@ GROUPS = st.lists(
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(GROUPS, st.integers(1, 5), st.integers(1, 120), st.booleans())
-def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divisible):
+@given(GROUPS, st.integers(1, 5), st.integers(1, 120), st.booleans(), st.sets(st.integers(0, 20)))
+def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divisible, masked):
     batch = ranks.sequences(groups)
+    for index in masked & set(range(len(batch))):
+        batch.tokens[index] = batch.tokens[index][:1]
     lengths = [len(tokens) for tokens in batch.tokens]
     whole = batching.prefix_groups(batch.tokens, batch.groups, range(len(batch)), share=True)
     shares = batching.deal_to_ranks(whole, lambda bundle: bundle.tokens(lengths), parts, divisible)
@@ -25,7 +27,8 @@ def test_every_sequence_runs_once_within_the_budget(groups, parts, budget, divis
         assert sorted(member for bundle in bundles for member in bundle.members) == list(range(len(batch)))
         assert divisible or sorted(bundles) == whole
         for members, prefix in bundles:
-            assert len({tuple(batch.tokens[member][:prefix]) for member in members}) == 1
+            starts = [batch.tokens[member][:prefix].tolist() for member in members]
+            assert all(start == max(starts, key=len)[: len(start)] for start in starts)
         for micro in batches:
             indivisible = len(micro) == 1 and (len(micro[0].members) == 1 or not divisible)
             assert indivisible or sum(bundle.tokens(lengths) for bundle in micro) <= budget

@@ -119,6 +119,31 @@ def test_a_shared_prefix_is_computed_once(model):
     assert rows == [20 + 2 + 4 + 3]
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("groups", "masked", "rows"),
+    [
+        ([(20, [3, 5, 4])], [0], 20 + 4 + 3),
+        ([(20, [3, 5, 4]), (20, [3, 5, 4])], [1, 5], 16 + (4 + 2 + 3) + (4 + 2 + 4)),
+        ([(20, [3, 5]), (20, [3, 5]), (20, [3, 5])], [2, 3], 16 + 2 * (4 + 2 + 4)),
+    ],
+)
+def test_masked_samples_leave_a_prefix_shared(model, family, groups, masked, rows):
+    spec, batch, passes = model(family), ranks.sequences(groups, stem=16), []
+    for index in masked:
+        batch.mask[index][:] = False
+    trainer = trainer_of(spec)
+    trainer.replica.model.register_forward_pre_hook(lambda _, args: passes.append(len(args[0].tokens)))
+    trainer.update(batch, ranks.WEIGHTED, 0.0)
+    assert passes == [rows]
+
+    reference = plain.load(spec.path)
+    terms = [-np.sin(number + 1) * row for number, row in enumerate(plain.logprobs(reference, batch))]
+    torch.cat(terms).mean().backward()
+    found = gradient(spec, Layout(), [ranks.run_train(ranks.alone(), spec, batch)])
+    torch.testing.assert_close(found, plain.stored(reference, gradients=True), atol=1e-4, rtol=1e-3)
+
+
 @pytest.mark.parametrize("cause", ["infinite", "veto"])
 def test_all_ranks_skip_together(pool, model, cause):
     def infinite(indices, outputs):

@@ -19,13 +19,15 @@ from ..parallel.context import ContextSplit
 class PackedBatch:
     """`prefix_groups` are (length of the common prefix, the sequences that start with it).
 
-    All sequences start with the same `common_prefix` tokens, such as a system prompt.
+    All sequences start with the same `common_prefix` tokens, such as a system prompt. A sequence may end inside
+    either prefix, and then has no rows of its own.
 
     `places[s][p]` is the row of position p of sequence s. Under CP, `tokens` and `positions` are this rank's
     rows, and `rows` count from the first of those. `rows` are those that the head reads.
     """
 
-    static = reads_cache = False
+    static = False
+    reads_cache = False
 
     def __init__(
         self,
@@ -37,18 +39,24 @@ class PackedBatch:
     ) -> None:
         self.sequences = [sequence for _, sequences in prefix_groups for sequence in sequences]
         self.places: list[np.ndarray] = []
-        self.segments, size = [AttentionSegment(range(common_prefix))], common_prefix
+        self.segments = [AttentionSegment(range(common_prefix))]
+        size = common_prefix
         for shared, sequences in prefix_groups:
-            prefix = range(size, size := size + max(0, shared - common_prefix))
+            shared = min(shared, max(map(len, sequences)))
+            prefix = range(size, size + max(0, shared - common_prefix))
+            size = prefix.stop
             self.segments.append(AttentionSegment(prefix, common_prefix=common_prefix))
             for sequence in sequences:
-                own = range(size, size := size + len(sequence) - common_prefix - len(prefix))
-                self.segments.append(AttentionSegment(own, prefix, common_prefix))
-                self.places.append(self.segments[-1].keys)
+                own = range(size, size + max(0, len(sequence) - common_prefix - len(prefix)))
+                size = own.stop
+                segment = AttentionSegment(own, prefix, common_prefix)
+                self.segments.append(segment)
+                self.places.append(segment.keys[: len(sequence)])
         self.segments = [segment for segment in self.segments if segment.own]
         table = np.empty((2, size), np.int64)
         for sequence, places in zip(self.sequences, self.places, strict=True):
-            table[0, places], table[1, places] = sequence, np.arange(len(sequence))
+            table[0, places] = sequence
+            table[1, places] = np.arange(len(sequence))
         self.context = ContextSplit(cp, size)
         self.tokens, self.positions = upload(self.context.own(table), device)
         self.rows: Tensor | None = None
