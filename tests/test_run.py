@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from planner.search.space import random_placements
 from rlhf_ray.driver.checkpoint import DamagedCheckpointError
+from tests.placements import random_placements
 
 from . import harness, plain, scores, tiny
 from .harness import CLUSTER, GENERATION, OPTIMIZER, PROMPTS

@@ -35,7 +35,6 @@ class DecodeCourse(NamedTuple):
     steps: np.ndarray
     seconds: np.ndarray
     cache_seconds: float  # of all seconds, those that read the cache
-    waiting_steps: float  # until the last sample has room to start
 
     def step_at(self, ended_share: float) -> float:
         """When that share of the samples has ended."""
@@ -55,21 +54,32 @@ class DecodeCourse(NamedTuple):
 
 
 def decode_course(
-    machine: Machine, part: RankSizes, work: CallWorkload, at: Placement, cohorts: Cohorts, replicas: int
+    machine: Machine,
+    part: RankSizes,
+    work: CallWorkload,
+    placement: Placement,
+    cohorts: Cohorts,
+    replicas: int,
 ) -> DecodeCourse:
     piece = (
-        piece_size(work, at.layout.dp) if at.queue else min(work.group_size, ceil(work.sequences / replicas))
+        piece_size(work, placement.layout.dp)
+        if placement.queue
+        else min(work.group_size, ceil(work.sequences / replicas))
     )
-    total, clump = cohorts.samples.sum(), 1 + (piece - 1) * work.correlation
+    total = cohorts.samples.sum()
+    clump = 1 + (piece - 1) * work.correlation
     lead = PERSISTENCE * _expected_maximum(replicas) * clump**0.5  # in standard deviations of a load
-    cohorts, delays, waiting = _in_waves(part, work, at, cohorts, replicas, piece, lead)
+    cohorts, delays, waiting = _in_waves(
+        part, work, placement, cohorts, replicas=replicas, piece=piece, lead=lead
+    )
     samples, groups, drawn, left = cohorts
     ends = delays + left
 
     order = np.argsort(-ends)
     last = ends[order][min(len(ends) - 1, int(np.searchsorted(groups[order].cumsum(), 0.01)))]
     steps = last * _GRID
-    begin, end = np.maximum(steps[:-1, None], delays), np.minimum(steps[1:, None], ends)
+    begin = np.maximum(steps[:-1, None], delays)
+    end = np.minimum(steps[1:, None], ends)
     widths = np.diff(steps)
     present = np.maximum(0, end - begin) / widths[:, None]
     alive = np.maximum(1e-9, present @ samples)
@@ -84,20 +94,27 @@ def decode_course(
             lengths = response_lengths(work)
             excess = lead * ((lengths.mean_square / lengths.mean**2 - 1) * 4 * replicas / total) ** 0.5
             full = steps[1:] <= waiting
-            spread, running = np.where(full, 0, spread), np.where(full, 1 + (not at.queue) * excess, running)
+            spread = np.where(full, 0, spread)
+            running = np.where(full, 1 if placement.queue else 1 + excess, running)
         load += spread
     load = np.maximum(1, np.maximum(load, ceil(total / replicas - 1e-6) * (alive > 0.999 * total)))
 
-    batches, plain, per_key = _step_table(machine, part, at.layout, int(load.max()).bit_length())
+    batches, plain, per_key = _step_table(machine, part, placement.layout, int(load.max()).bit_length())
     cache = widths * running * np.interp(load, batches, per_key) * context
     seconds = widths * running * np.interp(load, batches, plain) + cache
-    return DecodeCourse(cohorts, delays, steps, np.append(0, seconds.cumsum()), float(cache.sum()), waiting)
+    return DecodeCourse(
+        cohorts=cohorts,
+        delays=delays,
+        steps=steps,
+        seconds=np.append(0, seconds.cumsum()),
+        cache_seconds=float(cache.sum()),
+    )
 
 
 def _in_waves(
     part: RankSizes,
     work: CallWorkload,
-    at: Placement,
+    placement: Placement,
     cohorts: Cohorts,
     replicas: int,
     piece: int,
@@ -108,15 +125,16 @@ def _in_waves(
         peak, total = cache_demand(cohorts, prompt_footprint(work, piece))
         if part.shape.recurrent:
             each = tokens_per_state(sum(longest_lengths(work)))
-            peak, total = (
-                max(peak, each * cohorts.samples.sum()),
-                max(total, each * float(cohorts.samples @ cohorts.left)),
-            )
+            peak = max(peak, each * cohorts.samples.sum())
+            total = max(total, each * float(cohorts.samples @ cohorts.left))
     else:  # each holds room for the longest
         each = sum(longest_lengths(work))
-        peak, total = each * cohorts.samples.sum(), each * float(cohorts.samples @ cohorts.left)
-    room = (at.kv_cache_tokens or peak) * replicas
-    if at.kv_cache_tokens and work.slices > 1:  # slices end together, so the fullest cache holds up the step
+        peak = each * cohorts.samples.sum()
+        total = each * float(cohorts.samples @ cohorts.left)
+    room = (placement.kv_cache_tokens or peak) * replicas
+    if (
+        placement.kv_cache_tokens and work.slices > 1
+    ):  # slices end together, so the fullest cache holds up the step
         room /= 1 + lead * (replicas / cohorts.samples.sum()) ** 0.5
     if peak <= room:
         return cohorts, np.zeros(len(cohorts.left)), 0.0

@@ -46,10 +46,6 @@ class Replica:
         """The local tensors, which may be overwritten in place. Ask again after `offload` or `onload`."""
         return {name: self._offloader.locate(tensor) for name, tensor in self._weights.items()}
 
-    @property
-    def offloaded(self) -> bool:
-        return self._offloader.away
-
     def offload(self) -> None:
         self.graphs = None  # the weights will come back at other addresses
         self._offloader.leave()

@@ -56,9 +56,7 @@ def test_the_common_start_of_prompts(tokenizer, prompts, common):
 def test_lengths_and_pickling(tokenizer):
     rows = [{"prompt": "1", "completion": "2345", "n": 1}, {"prompt": "1234", "completion": "56"}]
     data = pickle.loads(pickle.dumps(load_dataset(rows, "texts", tokenizer)))
-    assert data.lengths == DatasetLengths(
-        2.5, prompt_max=4, trained_mean=4, trained_max=5, total_max=7, prompt_common=1
-    )
+    assert data.lengths == DatasetLengths(2.5, prompt_max=4, trained_mean=4, trained_max=5, prompt_common=1)
     assert data.column_names == ("n",)
     assert [each.prompt for each in data.take(np.array([1, 0, 1]))] == ["1234", "1", "1234"]
     assert data.take([0])[0].sequences[0].ids.dtype == np.int32

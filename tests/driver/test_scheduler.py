@@ -9,8 +9,8 @@ import pytest
 
 import rlhf_ray as rr
 from planner.dataflow.tasks import END, lower_to_tasks, replicas_by_call, unroll
-from planner.search.space import random_placements
 from rlhf_ray.driver.scheduler import TaskScheduler
+from tests.placements import random_placements
 
 from .. import harness
 

@@ -7,7 +7,7 @@ from planner.dataflow.tasks import lower_to_tasks, unroll
 from planner.errors import PlanError
 from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
-from planner.search.space import random_placements
+from tests.placements import random_placements
 
 from .jobs import HOST, TINY, TINY_PPO
 

@@ -12,7 +12,7 @@ from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import GIB, cpu_hardware
 from planner.plan import Plan
 from planner.search.planning import estimate, make_plan, sweep
-from planner.search.space import random_placements
+from tests.placements import random_placements
 
 from .jobs import GRPO_4B, HOST, LLAMA_8B, LLAMA_70B, QWEN_4B, TINY, TINY_PPO, h100
 

@@ -16,7 +16,6 @@ from planner.geometry.layout import Layout, Placement
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import FAST_PATHS, GIB
 from planner.search.planning import estimate
-from planner.search.space import random_placements
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 from rlhf_ray.engines.generation import cuda_graphs
@@ -28,6 +27,7 @@ from rlhf_ray.rehearsal.rank import play_rank, start_up
 from rlhf_ray.rehearsal.ranks import rehearse
 from rlhf_ray.rehearsal.script import RehearsalScript
 from rlhf_ray.worker.world import ProcessWorld
+from tests.placements import random_placements
 
 from ..conftest import ROOT
 

@@ -18,13 +18,13 @@ from planner.geometry.layout import Layout, Placement
 from planner.geometry.transfer import BUCKET_BYTES
 from planner.hardware.cluster import Cluster
 from planner.search.planning import estimate, make_plan
-from planner.search.space import random_placements
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 from rlhf_ray.engines.vllm.model_view import vllm_tensors
 from rlhf_ray.engines.vllm.weights import receive_buckets, send_weights
 from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.loading import load_pieces
+from tests.placements import random_placements
 
 from ..planner.jobs import LLAMA_8B, TINY
 

@@ -21,7 +21,8 @@ from .encode import ExampleEncoder, MarkedText, align_pair, refuse_losses
 from .store import RecordStore
 from .tally import RowTally
 
-_BATCH_ROWS, _BATCH_CHARACTERS = 256, 500_000
+_BATCH_ROWS = 256
+_BATCH_CHARACTERS = 500_000
 _MAX_COUNTED = 1000  # invalid rows, after which the rest of a file that will be refused is not read
 _DEFAULTS = DataOptions()
 
@@ -34,7 +35,6 @@ class DatasetLengths:
     prompt_max: int
     trained_mean: float
     trained_max: int
-    total_max: int
     prompt_common: int = 0  # with which all prompts start
 
 
@@ -83,7 +83,8 @@ def load_dataset(
     Where a source has several splits and names none, `held_out` picks validation or test over train.
     """
     encoder = ExampleEncoder(tokenizer, kind == "pairs", options.chat_template_kwargs)
-    parser, builder = RowParser(kind, options), _Builder(kind, options, encoder, tokenizer)
+    parser = RowParser(kind, options)
+    builder = _Builder(kind, options, encoder, tokenizer)
     rows = _limited(source, parser.header_names, held_out, options.max_rows, builder.source_starts)
     for batch in _batches(rows, parser, encoder, builder.invalid):
         encoded = iter(encoder.encode([marked for item in batch for marked in item.marked]) if batch else [])
@@ -133,7 +134,8 @@ def _batches(
         characters += sum(len(marked.text) for item in items for marked in item.marked)
         if (number + 1) % _BATCH_ROWS == 0 or characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     yield batch
 
 
@@ -141,19 +143,29 @@ class _Builder:
     """Applies the policies for invalid and overlong rows to each example, stores it, and keeps the totals."""
 
     def __init__(self, kind: DataKind, options: DataOptions, encoder: ExampleEncoder, tokenizer: Any) -> None:
-        self._kind, self._options, self._encoder = kind, options, encoder
-        self._drops_invalid = (
-            options.invalid == "drop" or options.lenient
-        )  # such a run must be able to resume
+        self._kind = kind
+        self._options = options
+        self._encoder = encoder
+        # A lenient run must be able to resume.
+        self._drops_invalid = options.invalid == "drop" or options.lenient
         self._template = str(tokenizer.chat_template)
-        self._records, self._hash = RecordStore(), hashlib.sha256()
+        self._records = RecordStore()
+        self._hash = hashlib.sha256()
         self._columns: dict[str, None] = {}
         self.source_starts: list[int] = []
         self._source_sizes: Counter[int] = Counter()
-        self._dropped = self._truncated = self._sequences = 0
-        self._prompt_sum = self._trained_sum = self._prompt_max = self._trained_max = self._total_max = 0
+        self._dropped = 0
+        self._truncated = 0
+        self._sequences = 0
+        self._prompt_sum = 0
+        self._prompt_max = 0
+        self._trained_sum = 0
+        self._trained_max = 0
         self._common: np.ndarray | None = None
-        self.invalid, self._overlong, self._lossy, self._without_reasoning = (RowTally() for _ in range(4))
+        self.invalid = RowTally()
+        self._overlong = RowTally()
+        self._lossy = RowTally()
+        self._without_reasoning = RowTally()
         self._end_tokens: set[int] = set()
         self._unread_kwargs: set[str] = set()
         self._as_first_release = True
@@ -178,22 +190,23 @@ class _Builder:
             prompt_max=self._prompt_max,
             trained_mean=self._trained_sum / self._sequences,
             trained_max=self._trained_max,
-            total_max=self._total_max,
             prompt_common=len(self._common),
         )
+        tolerated = ""
+        if self._lossy.count:
+            tolerated = f"{self._lossy} that a new run would refuse, such as {self._lossy.first}"
         return Dataset(
-            tuple(self._columns),
-            self._dropped,
-            self._truncated,
-            self._hash.hexdigest()[:32],
-            lengths,
-            tuple(sorted(self._end_tokens)),
-            tuple(self._notices()),
-            f"{self._lossy} that a new run would refuse, such as {self._lossy.first}"
-            * bool(self._lossy.count),
-            self._as_first_release and not self.invalid.count,
-            tuple(self._source_sizes[source] for source in range(len(self.source_starts))),
-            self._records,
+            column_names=tuple(self._columns),
+            dropped=self._dropped,
+            truncated=self._truncated,
+            fingerprint=self._hash.hexdigest()[:32],
+            lengths=lengths,
+            end_tokens=tuple(sorted(self._end_tokens)),
+            notices=tuple(self._notices()),
+            tolerated=tolerated,
+            as_first_release=self._as_first_release and not self.invalid.count,
+            source_sizes=tuple(self._source_sizes[source] for source in range(len(self.source_starts))),
+            _records=self._records,
         )
 
     def _add(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
@@ -239,7 +252,8 @@ class _Builder:
             self._lossy.add(item.row, item.where, error)
 
     def _note(self, item: _Item) -> None:
-        draft, end = item.draft, self._encoder.turn_end
+        draft = item.draft
+        end = self._encoder.turn_end
         if lost := [part.name for each in item.marked for part in each.lost if part.optional]:
             self._without_reasoning.add(item.row, item.where, lost[0])
         self._unread_kwargs.update(key for key in draft.template_kwargs if key not in self._template)
@@ -258,16 +272,15 @@ class _Builder:
         at_least = "At least " if self.gives_up else ""
         is_usable = bool(self._records or self._dropped or self._overlong.count)
         if self.invalid.count and not is_usable:
-            raise JobError(
-                self.invalid.first + f" None of {self.invalid} is valid." * (self.invalid.count > 1)
-            )
+            others = f" None of {self.invalid} is valid." if self.invalid.count > 1 else ""
+            raise JobError(self.invalid.first + others)
         if self.invalid.count and not self._drops_invalid:
             raise JobError(
                 f"{self.invalid.first} {at_least}{self.invalid} cannot be used. To go on without them, set "
                 "data.invalid to drop."
             )
         if self._overlong.count:
-            others = f" {at_least}{self._overlong} are too long." * (self._overlong.count > 1)
+            others = f" {at_least}{self._overlong} are too long." if self._overlong.count > 1 else ""
             raise JobError(self._overlong.first + others)
         if not self._records and self._dropped:
             raise JobError(
@@ -292,7 +305,8 @@ class _Builder:
         return self._kind == "prompts" or all(tokens.mask.any() for tokens in sequences)
 
     def _excess(self, tokens: MaskedTokens) -> str | None:
-        prompt_limit, limit = self._options.max_prompt_tokens, self._options.max_tokens
+        prompt_limit = self._options.max_prompt_tokens
+        limit = self._options.max_tokens
         if prompt_limit and tokens.prompt_length > prompt_limit:
             return (
                 f"the prompt has {tokens.prompt_length} tokens and data.max_prompt_tokens is {prompt_limit}"
@@ -325,13 +339,13 @@ class _Builder:
         # Not the pickle, whose bytes depend on which equal strings are one object.
         self._hash.update(ascii(sorted(pair for pair in columns.items() if pair[1] is not None)).encode())
         for tokens in sequences:
-            prompt, total = tokens.prompt_length, len(tokens.ids)
+            prompt = tokens.prompt_length
+            total = len(tokens.ids)
             self._sequences += 1
             self._prompt_sum += prompt
             self._trained_sum += total - prompt
             self._prompt_max = max(self._prompt_max, prompt)
             self._trained_max = max(self._trained_max, total - prompt)
-            self._total_max = max(self._total_max, total)
             common = (tokens.ids if self._common is None else self._common)[:prompt]
             self._common = common[: np.append(common != tokens.ids[: len(common)], True).argmax()]
 
