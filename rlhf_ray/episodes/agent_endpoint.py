@@ -45,7 +45,7 @@ class AgentEndpoint:
                 arguments = episode.example.source, self._url, key, self._model, episode.key
                 agent = asyncio.create_task(process.call("The agent", None, "run_agent", *arguments))
                 with noting_fault(episode):
-                    await session.serve(agent, process, self._timeout)
+                    await session.serve_agent(agent, process, self._timeout)
         finally:
             del self._apps[digest]
 

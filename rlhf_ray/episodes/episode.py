@@ -1,12 +1,16 @@
-"""One episode's tokens, and how it waits for the engine's.
+"""One episode: its turns and limits, and how it waits for the engine's tokens.
 
-The engine's side gives it all tokens drawn so far, and it cuts them into turns by their stop ids and its limits. So
-the same code goes on with a live episode, and plays a saved one again from its start.
+Invariants:
+
+- The engine's side gives it all tokens drawn so far, and it cuts them into turns by their stop ids and its limits. So
+  asking twice is harmless, and the same code goes on with a live episode and plays a saved one again from its start.
+- A turn's work is in proportion to that turn's tokens, however many came before.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +22,11 @@ from ..data.syntax.tool_calls import Schemas
 from ..engines.messages import EpisodeState, SamplingParams, StopStrings
 from ..settings import Generation
 from ..util.redaction import redact
+from .episode_tokens import EpisodeTokens
 from .summary import EpisodeSummary
+
+# Plays an episode from its start to its end.
+EpisodePlayer = Callable[["Episode"], Awaitable[None]]
 
 
 class EpisodeFailure(Exception):
@@ -26,28 +34,38 @@ class EpisodeFailure(Exception):
 
 
 class EpisodeLimits(NamedTuple):
+    """How far one episode may go. All but `turns` count tokens."""
+
     sampling: SamplingParams  # with the tokens that it may sample, and what ends a turn
     turns: int
-    turn: int  # tokens, as are the others
+    turn: int
     observation: int
     after_prompt: int  # all that follows the row's own prompt
     context: int
 
     @classmethod
     def of(cls, given: Generation, sampling: SamplingParams, context: int) -> "EpisodeLimits":
-        turn = given.max_turn_tokens or given.max_new_tokens
         return cls(
-            sampling, given.max_turns, turn, given.max_observation_tokens, given.episode_tokens, context
+            sampling=sampling,
+            turns=given.max_turns,
+            turn=given.max_turn_tokens or given.max_new_tokens,
+            observation=given.max_observation_tokens,
+            after_prompt=given.episode_tokens,
+            context=context,
         )
 
 
 class SampledTurn(NamedTuple):
+    """One turn of the model, as it was read."""
+
     reply: ModelReply
-    tokens: int
+    token_count: int
     cut: bool  # by a limit, before it ended itself
 
 
 class Episode:
+    """The meeting point of an engine, which calls `advance`, and a player, which shows messages and samples turns."""
+
     def __init__(
         self,
         example: Example,
@@ -58,153 +76,158 @@ class Episode:
         seen: np.ndarray | None = None,
     ) -> None:
         """`key` is its own, and `seed` its group's. `seen` are its tokens as a checkpoint has them."""
-        self.example, self.key, self.seed, self.dialogue, self.limits = example, key, seed, dialogue, limits
-        self.summary, self.truncated, self.environment = EpisodeSummary(), False, b""
-        self._seen = [] if seen is None else seen.tolist()
-        self._tokens: list[int] = []
-        self._trained: list[bool] = []
-        self._starts: list[int] = []
-        self._shown: Messages = []  # since the last turn
-        self._drawn: list[int] = []
-        self._standing: list[bool] = []  # for each drawn token that a turn has taken
-        self._saved = 0  # of the drawn tokens, those that came before this play
-        self._wanted = 0
-        self._stop_strings: StopStrings | None = None  # of the turn that is under way
-        self._fed, self._settled = asyncio.Event(), asyncio.Event()
+        self.example = example
+        self.key = key
+        self.seed = seed
+        self.dialogue = dialogue
+        self.limits = limits
+        self.tokens = EpisodeTokens(seen)
+        self.summary = EpisodeSummary()
+        self.truncated = False
+        self.environment_copy = b""
         self.task: asyncio.Task | None = None
+        self._last_shown: Messages = []
+        # Of the turn that is under way: how many more tokens it may draw, and its own stop strings.
+        self._wanted_tokens = 0
+        self._stop_strings: StopStrings | None = None
+        self._has_new_tokens = asyncio.Event()
+        self._waits_or_ended = asyncio.Event()
 
-    async def advance(self, play: Callable[["Episode"], Awaitable[None]], drawn: np.ndarray) -> EpisodeState:
-        """Returns once it wants more tokens, or has ended. One call at a time."""
-        if self.task is None or (len(drawn) > len(self._drawn) and not self.task.done()):
-            self._drawn, start = drawn.tolist(), time.monotonic()
-            self._settled.clear()
-            self._fed.set()
-            if self.task is None:
-                self._saved, self.task = len(drawn), asyncio.create_task(self._play(play))
-            await self._settled.wait()
-            self.summary.wait_seconds += time.monotonic() - start
-        if self.task.done():
-            self.task.result()
-        return self._state(self.task.done())
+    async def advance(self, play: EpisodePlayer, drawn: np.ndarray) -> EpisodeState:
+        """Takes all tokens drawn for it so far, and returns once it wants more or has ended. One call at a time."""
+        if self.task is None:
+            self.task = asyncio.create_task(self._play_to_end(play))
+            await self._feed_tokens(drawn)
+        elif len(drawn) > self.tokens.drawn_count and not self.task.done():
+            await self._feed_tokens(drawn)
 
-    @property
-    def context(self) -> list[int]:
-        return self._tokens[self._starts[-1] if self._starts else 0 :]
+        row_prompt = self.example.sequences[0].ids
+        if not self.task.done():
+            state = self.tokens.to_state(self._wanted_tokens, row_prompt)
+            return replace(state, stop_strings=self._stop_strings)
+        # An error of our own is raised here.
+        self.task.result()
+        return replace(
+            self.tokens.to_state(0, row_prompt),
+            truncated=self.truncated,
+            summary=self.summary.to_json(),
+            environment=self.environment_copy,
+        )
 
     @property
     def exhausted(self) -> bool:
         """Whether it may have no further turn."""
-        return (
-            len(self.summary.texts) >= self.limits.turns
-            or sum(self._standing) >= self.limits.sampling.max_new_tokens
-        )
+        if len(self.summary.texts) >= self.limits.turns:
+            return True
+        return self.tokens.sampled_count >= self.limits.sampling.max_new_tokens
 
     def add_reward(self, reward: float | None) -> None:
         if reward is not None:
             self.summary.reward = (self.summary.reward or 0.0) + reward
 
-    def show(self, ids: Sequence[int], messages: Messages, fresh: bool = False) -> bool:
-        """Adds what the model reads next, after its context or as a `fresh` one. False if no room would be left."""
-        if self._room(len(ids), fresh) < 1 or not (ids or self._tokens):
-            return False
-        if fresh and self._tokens:
-            self._starts.append(len(self._tokens))
-        self._shown = messages
-        self._tokens += ids
-        self._trained += [False] * len(ids)
-        self.summary.messages += [
-            one | {"weight": 0} if one["role"] == "assistant" else one for one in messages
-        ]
-        self.summary.prompt_messages = self.summary.prompt_messages or len(messages)
-        return True
-
-    def begin(self, ids: Sequence[int], messages: Messages) -> None:
-        if not self.show(ids, messages):
+    def show_prompt(self, ids: Sequence[int], messages: Messages) -> None:
+        """Adds what the model reads first. Raises EpisodeFailure if no room would be left."""
+        if not self.show_messages(ids, messages):
             raise EpisodeFailure(
                 f"Its first prompt has {len(ids):,} tokens, which leaves no room to answer. It must have some, and "
                 "fit the model's positions and generation.max_episode_tokens."
             )
 
-    def shortened(self, observation: str) -> str:
-        """Within the limit on an observation's tokens. One that has to be cut is counted."""
+    def show_messages(self, ids: Sequence[int], messages: Messages, fresh: bool = False) -> bool:
+        """Adds what the model reads next, after its context or as a `fresh` one. False if no room would be left."""
+        if self._room_tokens(fresh) <= len(ids):
+            return False
+        if not ids and not self.tokens.ids:
+            return False
+        self.tokens.append_shown(ids, fresh)
+        self._last_shown = messages
+        for message in messages:
+            if message["role"] == "assistant":
+                message = message | {"weight": 0}
+            self.summary.messages.append(message)
+        if not self.summary.prompt_messages:
+            self.summary.prompt_messages = len(messages)
+        return True
+
+    def shorten_observation(self, observation: str) -> str:
+        """Cuts it to the limit on an observation's tokens. One that has to be cut is counted."""
         text = self.dialogue.shortened(observation, self.limits.observation)
-        self.summary.observations_cut += text != observation
+        if text != observation:
+            self.summary.observations_cut += 1
         return text
 
-    async def sample(
+    async def sample_turn(
         self, tools: Schemas, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> SampledTurn:
-        """The model's next turn, which also ends at any of the texts in `stop`."""
+        """Waits for the model's next turn, which also ends at any of the texts in `stop`."""
         limits = self.limits
+        left_to_sample = limits.sampling.max_new_tokens - self.tokens.sampled_count
+        room = min(self._room_tokens(), limits.turn, left_to_sample, max_tokens or limits.turn)
+        self._stop_strings = None
+        if stop:
+            self._stop_strings = StopStrings(*self.dialogue.stop_finder.pieces(stop))
+        turn, cut = await self._wait_for_turn(room)
+
         summary = self.summary
-        sampled = sum(self._standing)
-        room = min(
-            self._room(), limits.turn, limits.sampling.max_new_tokens - sampled, max_tokens or limits.turn
-        )
-        own = StopStrings(*self.dialogue.stop_finder.pieces(stop)) if stop else None
-        self._stop_strings = own
-        while True:
-            taken = len(self._standing)
-            turn = self._drawn[taken : taken + room]
-            ends = (at for at in range(1, len(turn) + 1) if limits.sampling.stops(turn, at, sampled, own))
-            end = next(ends, None)
-            turn = turn[:end]
-            if taken < self._saved and not self._agrees(self._tokens + turn):
-                self._standing += [False] * (self._saved - taken)  # they were drawn in another context
-            elif end is not None or len(turn) == room:
-                break
-            else:
-                self._wanted = room - len(turn)
-                self._fed.clear()
-                self._settled.set()
-                await self._fed.wait()
         reader = self.dialogue.reader
-        start = reader.start_after(self._tokens, self._shown)
-        self._standing += [True] * len(turn)
-        self._tokens += turn
-        self._trained += [True] * len(turn)
-        reply = reader.read(turn, start, tools, f"{self.key}/{len(summary.texts)}", stop)
+        start = reader.start_after(self.tokens.ids, self._last_shown)
+        self.tokens.append_turn(turn)
+        reply = reader.read(turn, start, tools, name=f"{self.key}/{len(summary.texts)}", stop=stop)
         summary.texts.append(reply.transcript)
         summary.messages.append(reply.message)
         summary.tool_calls += len(reply.calls)
         summary.tool_errors += sum(bool(call.problem) for call in reply.calls)
-        return SampledTurn(reply, len(turn), end is None)
+        return SampledTurn(reply, len(turn), cut)
 
-    async def _play(self, play: Callable[["Episode"], Awaitable[None]]) -> None:
+    async def _feed_tokens(self, drawn: np.ndarray) -> None:
+        start = time.monotonic()
+        self.tokens.set_drawn(drawn)
+        self._waits_or_ended.clear()
+        self._has_new_tokens.set()
+        await self._waits_or_ended.wait()
+        self.summary.wait_seconds += time.monotonic() - start
+
+    async def _wait_for_turn(self, room: int) -> tuple[list[int], bool]:
+        """The turn's tokens, and whether `room` has cut it."""
+        while True:
+            pending = self.tokens.pending_tokens()[:room]
+            end = find_turn_end(pending, self.limits.sampling, self.tokens.sampled_count, self._stop_strings)
+            turn = list(pending[:end])
+            if self.tokens.give_up_if_diverged(turn):
+                continue
+            if end is not None or len(turn) == room:
+                return turn, end is None
+            self._wanted_tokens = room - len(turn)
+            self._has_new_tokens.clear()
+            self._waits_or_ended.set()
+            await self._has_new_tokens.wait()
+
+    async def _play_to_end(self, play: EpisodePlayer) -> None:
         try:
             await play(self)
         except EpisodeFailure as failure:
-            self.summary.failure, self.summary.reward = redact(str(failure)), None
+            self._record_failure(redact(str(failure)))
         except BrokenRow as error:
-            self.summary.failure, self.summary.reward = f"Its conversation cannot be encoded: {error}.", None
+            self._record_failure(f"Its conversation cannot be encoded: {error}.")
         finally:
-            self._settled.set()
+            self._waits_or_ended.set()
 
-    def _room(self, added: int = 0, fresh: bool = False) -> int:
-        total = len(self.example.sequences[0].ids) + self.limits.after_prompt - len(self._tokens)
-        return min(total, self.limits.context - (0 if fresh else len(self.context))) - added
+    def _record_failure(self, reason: str) -> None:
+        self.summary.failure = reason
+        self.summary.reward = None
 
-    def _agrees(self, tokens: list[int]) -> bool:
-        """A turn that had not ended was saved as far as it had come."""
-        return self._seen[: len(tokens)] == tokens[: len(self._seen)]
+    def _room_tokens(self, fresh: bool = False) -> int:
+        """How many more tokens fit the episode, and its context or a `fresh` one."""
+        longest = len(self.example.sequences[0].ids) + self.limits.after_prompt
+        context_tokens = 0 if fresh else len(self.tokens.context)
+        return min(longest - len(self.tokens.ids), self.limits.context - context_tokens)
 
-    def _state(self, ended: bool) -> EpisodeState:
-        pending = self._drawn[len(self._standing) :]
-        standing = np.array(self._standing + [not ended] * len(pending), bool)
-        begun = [] if ended else pending
-        tokens = np.array((self._tokens + begun) or self.example.sequences[0].ids, np.int32)
-        trained = np.zeros(len(tokens), bool)
-        trained[: len(self._trained) + len(begun)] = self._trained + [True] * len(begun)
-        starts = np.array(self._starts, np.int32)
-        if not ended:
-            return EpisodeState(
-                tokens,
-                trained,
-                starts,
-                standing,
-                self._wanted,
-                stop_strings=self._stop_strings,
-                begun=len(begun),
-            )
-        summary = self.summary.to_json()
-        return EpisodeState(tokens, trained, starts, standing, 0, self.truncated, summary, self.environment)
+
+def find_turn_end(
+    tokens: Sequence[int], sampling: SamplingParams, sampled_before: int, stop_strings: StopStrings | None
+) -> int | None:
+    """How many of these tokens an engine would draw before it stops, or None if it would go on after them."""
+    for end in range(1, len(tokens) + 1):
+        if sampling.stops(tokens, end, sampled_before, stop_strings):
+            return end
+    return None

@@ -82,10 +82,10 @@ def _serve(code: UserCode, connection: socket.socket) -> NoReturn:
         signal.signal(INTERRUPT, interrupt)
         connection.sendall(framed(os.getpid()))
         while True:
-            method, arguments = _receive(connection)
+            method, args, kwargs = _receive(connection)
             try:
                 running = True
-                reply = framed(CallAnswer(getattr(code, method)(*arguments)))
+                reply = framed(CallAnswer(getattr(code, method)(*args, **kwargs)))
                 running = False
             except BaseException as error:
                 running = False

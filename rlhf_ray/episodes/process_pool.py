@@ -56,9 +56,9 @@ class UserProcess:
     def alive(self) -> bool:
         return not self._writer.is_closing() and not self._reader.at_eof()
 
-    async def call(self, what: str, seconds: float | None, method: str, *arguments: Any) -> Any:
+    async def call(self, what: str, seconds: float | None, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Raises EpisodeFailure if it raises, dies or takes too long. `what` opens that message."""
-        self._writer.write(framed((method, arguments)))
+        self._writer.write(framed((method, args, kwargs)))
         self._reply = asyncio.create_task(_receive(self._reader))
         if not (await asyncio.wait([self._reply], timeout=seconds))[0]:
             raise UserCodeFailure(await self.time_out(what, seconds))

@@ -1,4 +1,10 @@
-"""Plays an episode with tools, an environment or both: the model takes a turn, and reads what that brings."""
+"""Plays an episode with tools, an environment or both: the model takes a turn, and reads what that brings.
+
+Invariants:
+
+- An environment has one process from its reset to its close, and is closed however the episode ends.
+- An observation is encoded after the opening messages alone, so a late turn costs no more than an early one.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -19,12 +25,15 @@ from .toolbox import Toolbox
 
 log = logging.getLogger(__name__)
 
-CLOSE_SECONDS = 10.0  # at least
+# The least time that an environment gets to close.
+CLOSE_SECONDS = 10.0
 STAND_IN_RESULT = "(a stand-in result: the tool was not called)"
 
 
 @dataclass(frozen=True)
 class TurnLoop:
+    """The `EpisodePlayer` of a job without an agent."""
+
     toolbox: Toolbox
     interface: EpisodeInterface
     timeout: float
@@ -33,73 +42,88 @@ class TurnLoop:
 
     async def __call__(self, episode: Episode) -> None:
         with noting_fault(episode):
-            await self._play(episode)
+            if self.interface.environment:
+                await self._play_with_environment(episode)
+            else:
+                episode.show_prompt(episode.example.sequences[0].ids.tolist(), _row_messages(episode))
+                await self._take_turns(episode, environment=None)
 
-    async def _play(self, episode: Episode) -> None:
-        if not self.interface.environment:
-            episode.begin(episode.example.sequences[0].ids.tolist(), _messages(episode))
-            return await self._take_turns(episode, None)
-        async with self.toolbox.processes.lease() as process:
+    async def _play_with_environment(self, episode: Episode) -> None:
+        async with self.toolbox.processes.lease() as environment:
             try:
-                await self._reset(episode, process)
-                await self._take_turns(episode, process)
+                await self._reset_environment(episode, environment)
+                await self._take_turns(episode, environment)
                 if self.interface.environment == "trl":
-                    what = "The environment's get_reward"
-                    reward, episode.environment = await process.call(
-                        what, self.timeout, "result", self.copies_environment
-                    )
-                    episode.add_reward(reward)
+                    await self._collect_result(episode, environment)
             finally:
-                await self._close(process)
+                await self._close_environment(environment)
 
-    async def _reset(self, episode: Episode, process: UserProcess) -> None:
-        example, dialogue, given = episode.example, episode.dialogue, _messages(episode)
-        own = example.source.get("seed")
-        seed = own if type(own) is int and own >= 0 else episode.seed
-        label = openrlhf_label(example.columns)
-        arguments = self.interface.environment, example.source, given, example.prompt_text, label, seed
-        first: EnvironmentStep = await process.call(
-            "The environment's reset", self.timeout, "reset", *arguments
+    async def _reset_environment(self, episode: Episode, environment: UserProcess) -> None:
+        example = episode.example
+        dialogue = episode.dialogue
+        row_messages = _row_messages(episode)
+        row_seed = example.source.get("seed")
+        seed = row_seed if type(row_seed) is int and row_seed >= 0 else episode.seed
+        first: EnvironmentStep = await environment.call(
+            "The environment's reset",
+            self.timeout,
+            "reset_environment",
+            kind=self.interface.environment,
+            row=example.source,
+            messages=row_messages,
+            prompt_text=example.prompt_text,
+            label=openrlhf_label(example.columns),
+            seed=seed,
         )
+        messages = first.messages
         if first.raw is not None:
             ids = dialogue.encode(first.raw)
-        elif first.messages == given:
+        elif messages == row_messages:
             ids = example.sequences[0].ids.tolist()
         else:
             try:
-                ids = dialogue.opening(first.messages, example.template_kwargs)
-            except BrokenRow:  # some templates want the roles to alternate
-                first = first._replace(messages=_merged(first.messages))
-                ids = dialogue.opening(first.messages, example.template_kwargs)
-        episode.begin(ids, first.messages)
+                ids = dialogue.opening(messages, example.template_kwargs)
+            except BrokenRow:
+                # Some templates want the roles to alternate.
+                messages = _merge_user_messages(messages)
+                ids = dialogue.opening(messages, example.template_kwargs)
+        episode.show_prompt(ids, messages)
 
-    async def _take_turns(self, episode: Episode, process: UserProcess | None) -> None:
-        opening = episode.summary.messages[:]
+    async def _take_turns(self, episode: Episode, environment: UserProcess | None) -> None:
+        opening = list(episode.summary.messages)
         async with aclosing(EpisodeTools(self.toolbox, self.interface, episode, self.timeout)) as tools:
             while True:
-                reply, _, cut = await episode.sample(self.interface.schemas)
-                results: list[ToolResult] = []
-                if reply.calls:
-                    by_number = await self._run_calls(episode, tools, process, reply.calls)
-                    results = list(by_number.values())
-                    step = EnvironmentStep(self._count_results(episode, reply.calls, by_number))
-                elif process and self.interface.environment != "trl":
-                    step = await process.call("The environment's step", self.timeout, "step", reply.text)
+                turn = await episode.sample_turn(self.interface.schemas)
+                calls = turn.reply.calls
+                results: dict[int, ToolResult] = {}
+                if calls:
+                    results = await self._run_calls(episode, tools, environment, calls)
+                    step = EnvironmentStep(self._count_results(episode, calls, results))
+                elif environment and self.interface.environment != "trl":
+                    what = "The environment's step"
+                    step = await environment.call(what, self.timeout, "step_environment", turn.reply.text)
                 else:
                     step = EnvironmentStep([], done=True)
                 episode.add_reward(step.reward)
                 if step.done or episode.exhausted:
-                    episode.truncated = step.truncated or cut or not step.done
+                    episode.truncated = step.truncated or turn.cut or not step.done
                     return
                 if not _show_step(episode, opening, step):
                     episode.truncated = True
                     return
-                _keep_values(episode, results)
+                _keep_tool_values(episode, list(results.values()))
 
     async def _run_calls(
-        self, episode: Episode, tools: EpisodeTools, process: UserProcess | None, calls: Sequence[ToolCall]
+        self,
+        episode: Episode,
+        tools: EpisodeTools,
+        environment: UserProcess | None,
+        calls: Sequence[ToolCall],
     ) -> dict[int, ToolResult]:
-        """After the last turn nobody would read a result, so only the environment's tools run, for its reward."""
+        """Gives the results by their calls' places in the turn.
+
+        After the last turn nobody would read a result, so only the environment's tools run, for its reward.
+        """
         results: dict[int, ToolResult] = {}
         wanted: dict[int, ToolCall] = {}
         for number, call in enumerate(calls):
@@ -109,52 +133,68 @@ class TurnLoop:
                 results[number] = ToolResult(STAND_IN_RESULT)
             elif not episode.exhausted or self.interface.owners[call.name] == "environment":
                 wanted[number] = call
-        results |= await tools.run_calls(wanted, process)
+        results |= await tools.run_calls(wanted, environment)
         return {number: _without_secrets(result) for number, result in sorted(results.items())}
 
     def _count_results(
         self, episode: Episode, calls: Sequence[ToolCall], results: dict[int, ToolResult]
     ) -> Messages:
         """Adds them to the episode's summary, and gives their messages. Raises EpisodeFailure for an outage."""
+        summary = episode.summary
         messages = []
         for number, result in results.items():
             call = calls[number]
             if result.outage:
                 raise EpisodeFailure(f"The tool {call.name} had an outage:\n{result.outage}")
-            episode.summary.tool_errors += result.error
+            if result.error:
+                summary.tool_errors += 1
             if result.reward is not None:
-                episode.summary.tool_rewards.append(result.reward)
+                summary.tool_rewards.append(result.reward)
             elif self.interface.has_verl_tools and (result.error or call.problem) and not episode.exhausted:
-                episode.summary.tool_rewards.append(0.0)  # as in verl
+                # In verl, a call that fails has the reward 0.
+                summary.tool_rewards.append(0.0)
             name = call.name if call.name in self.interface.owners else "error"
             messages.append({"role": "tool", "name": name, "tool_call_id": call.id, "content": result.text})
         return messages
 
-    async def _close(self, process: UserProcess) -> None:
-        """The episode has had its result by now, so a failure here changes nothing."""
-        await process.interrupt()
+    async def _collect_result(self, episode: Episode, environment: UserProcess) -> None:
+        """Takes the reward of TRL's environment, and the copy of it that reward functions read."""
+        reward, copy = await environment.call(
+            "The environment's get_reward", self.timeout, "collect_result", copied=self.copies_environment
+        )
+        episode.add_reward(reward)
+        episode.environment_copy = copy
+
+    async def _close_environment(self, environment: UserProcess) -> None:
+        """Only logs a failure, since the episode has had its result by now."""
+        await environment.interrupt()
+        if not environment.alive:
+            return
+        seconds = max(self.timeout, CLOSE_SECONDS)
         try:
-            if process.alive:
-                await process.call("An environment's close", max(self.timeout, CLOSE_SECONDS), "close")
+            await environment.call("An environment's close", seconds, "close_environment")
         except EpisodeFailure as failure:
             log.warning("%s", failure)
 
 
 def _show_step(episode: Episode, opening: Messages, step: EnvironmentStep) -> bool:
-    """False if it would leave no room to answer."""
-    dialogue = episode.dialogue
-    messages = [one | {"content": episode.shortened(one["content"])} for one in step.messages]
+    """Gives the model a step's observation. False if that would leave no room to answer."""
+    messages = []
+    for message in step.messages:
+        messages.append(message | {"content": episode.shorten_observation(message["content"])})
     if step.raw is None:
-        ids = dialogue.observation(opening, episode.example.template_kwargs, episode.context[-1], messages)
+        last_token = episode.tokens.ids[-1]
+        ids = episode.dialogue.observation(opening, episode.example.template_kwargs, last_token, messages)
     else:
-        ids = dialogue.encode(messages[0]["content"])
-    return episode.show(ids, messages)
+        ids = episode.dialogue.encode(messages[0]["content"])
+    return episode.show_messages(ids, messages)
 
 
-def _keep_values(episode: Episode, results: Sequence[ToolResult]) -> None:
-    """Of the last messages, where TRL's rewards would get something else than the model has read."""
+def _keep_tool_values(episode: Episode, results: Sequence[ToolResult]) -> None:
+    """Notes what TRL's rewards get for the last messages, where that is not what the model has read."""
     summary = episode.summary
-    for place, result in enumerate(results, len(summary.messages) - len(results)):
+    first_place = len(summary.messages) - len(results)
+    for place, result in enumerate(results, first_place):
         if result.value:
             summary.tool_values[str(place)] = result.value
         elif result.text != summary.messages[place]["content"]:
@@ -168,15 +208,18 @@ def _without_secrets(result: ToolResult) -> ToolResult:
     return result._replace(text=redact(result.text), value=redact(result.value))
 
 
-def _messages(episode: Episode) -> Messages:
+def _row_messages(episode: Episode) -> Messages:
     prompt = episode.example.prompt
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    return prompt
 
 
-def _merged(messages: Messages) -> Messages:
+def _merge_user_messages(messages: Messages) -> Messages:
     merged: list[dict[str, Any]] = []
     for message in messages:
         if merged and merged[-1]["role"] == message["role"] == "user":
-            message = message | {"content": f"{merged.pop()['content']}\n\n{message['content']}"}
+            before = merged.pop()
+            message = message | {"content": f"{before['content']}\n\n{message['content']}"}
         merged.append(message)
     return merged

@@ -88,7 +88,7 @@ class UserCode:
 
         return self._wait(finish_all())
 
-    def reset(
+    def reset_environment(
         self,
         kind: EnvironmentKind,
         row: dict[str, Any],
@@ -102,13 +102,13 @@ class UserCode:
         self._environment = environments.ADAPTERS[kind](instance, row, self._wait)
         return self._environment.reset(messages, prompt_text, label, seed)
 
-    def step(self, text: str) -> EnvironmentStep:
+    def step_environment(self, text: str) -> EnvironmentStep:
         return self._environment.step(text)
 
-    def result(self, copied: bool) -> tuple[float | None, bytes]:
+    def collect_result(self, copied: bool) -> tuple[float | None, bytes]:
         return self._environment.result(copied)
 
-    def close(self) -> None:
+    def close_environment(self) -> None:
         if self._environment:
             environments.close_instance(self._environment.instance, self._wait)
 
