@@ -1,29 +1,32 @@
-"""The processes that run user code, as an event loop sees them. Each serves one episode, and ends with it."""
+"""A fork server's processes, as the event loop of episodes sees them.
+
+Invariants:
+
+- A process serves one episode, one call at a time, and is killed when its lease ends.
+- No method blocks the loop for as long as user code takes.
+- Whatever goes wrong in a call is an `EpisodeFailure`, and so costs that episode alone.
+"""
 
 import asyncio
 import os
-import pickle
-import resource
-import socket
 import subprocess
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TextIO
 
-import psutil
-
-from ..errors import JobError
-from ..util.processes import kill_tree, start_program
+from ..forking.server import LOAD_SECONDS, ForkServer, ProcessHandle
+from ..forking.wire import CallAnswer, MethodCall, frame_message, read_message
 from .episode import Episode, EpisodeFailure
-from .fork_server import HEADER, INTERRUPT, framed
 
-LOAD_SECONDS = 300.0
-GRACE_SECONDS = 2.0  # for a call to end once it is interrupted
+# For a call to end once it is interrupted.
+GRACE_SECONDS = 2.0
 
-_DEFAULTS = {
-    "OMP_NUM_THREADS": "1",  # a pool of threads does not survive a fork
+_DEFAULT_VARIABLES = {
+    # A pool of threads does not survive a fork.
+    "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",  # it would send every episode, and its key, to OpenAI
+    # The SDK would send every episode, and its key, to OpenAI.
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "no_proxy": ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"])),
 }
 
@@ -34,7 +37,7 @@ class UserCodeFailure(EpisodeFailure):
 
 @contextmanager
 def noting_fault(episode: Episode) -> Iterator[None]:
-    """Such a failure counts against the model once it has had a turn. Otherwise it would learn to cause one."""
+    """Counts a `UserCodeFailure` against the model once it has had a turn. Otherwise it would learn to cause one."""
     try:
         yield
     except UserCodeFailure:
@@ -43,140 +46,119 @@ def noting_fault(episode: Episode) -> Iterator[None]:
 
 
 class UserProcess:
+    """One process with the job's `UserCode`."""
+
     def __init__(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, pid: int, server: subprocess.Popen
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        handle: ProcessHandle,
+        server: subprocess.Popen,
     ) -> None:
         self._reader = reader
         self._writer = writer
-        self._process = psutil.Process(pid)
+        self._handle = handle
         self._server = server
-        self._reply: asyncio.Task | None = None  # of a call that has not returned
+        # Of a call that has not returned.
+        self._reading: asyncio.Task[CallAnswer | None] | None = None
 
     @property
     def alive(self) -> bool:
         return not self._writer.is_closing() and not self._reader.at_eof()
 
     async def call(self, what: str, seconds: float | None, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Raises EpisodeFailure if it raises, dies or takes too long. `what` opens that message."""
-        self._writer.write(framed((method, args, kwargs)))
-        self._reply = asyncio.create_task(_receive(self._reader))
-        if not (await asyncio.wait([self._reply], timeout=seconds))[0]:
+        """Runs a method of `UserCode`.
+
+        Raises EpisodeFailure if it raises, dies or takes more than `seconds`. `what` opens that message.
+        """
+        self._writer.write(frame_message(MethodCall(method, args, kwargs)))
+        reading = asyncio.create_task(read_message(self._reader))
+        self._reading = reading
+        await asyncio.wait([reading], timeout=seconds)
+        if not reading.done():
             raise UserCodeFailure(await self.time_out(what, seconds))
-        reply, self._reply = self._reply.result(), None
-        if reply is None:
+        self._reading = None
+        answer = reading.result()
+        if answer is None:
             self.kill()
             if self._server.poll() is not None:
                 raise EpisodeFailure(f"{what} was lost with the process that had loaded its code.")
             raise UserCodeFailure(f"{what} ended its process, by a crash, an exit or a lack of memory.")
-        if reply.problem:
-            failure = EpisodeFailure if reply.outage else UserCodeFailure
-            raise failure(f"{what} failed:\n{reply.problem}")
-        return reply.result
+        if answer.problem:
+            failure = EpisodeFailure if answer.outage else UserCodeFailure
+            raise failure(f"{what} failed:\n{answer.problem}")
+        return answer.result
 
     async def time_out(self, what: str, seconds: float | None) -> str:
-        where = (await self.interrupt()).rpartition("\n")[0].rpartition('\n  File "')[0]
+        """Ends the call that is running, and gives a message that says where it was."""
+        traceback = await self.interrupt()
+        # The last line and the last frame are those of the interruption itself.
+        frames = traceback.rpartition("\n")[0]
+        where = frames.rpartition('\n  File "')[0]
         message = f"{what} timed out after {seconds:g} s. If it needs longer, raise generation.timeout."
         return f"{message}\n{where}".strip()
 
     async def interrupt(self) -> str:
-        """Ends the call that is running, if any, or else the process. Gives the traceback of where it was."""
-        reply, self._reply = self._reply, None
-        if reply is None:
+        """Ends any call that is running, or the process if that fails. Gives the traceback of where it was."""
+        reading = self._reading
+        if reading is None:
             return ""
-        with suppress(psutil.Error):
-            self._process.send_signal(INTERRUPT)
-        if (await asyncio.wait([reply], timeout=GRACE_SECONDS))[0] and reply.result():
-            return reply.result().problem
-        self.kill()
-        return ""
+        self._reading = None
+        self._handle.interrupt_call()
+        await asyncio.wait([reading], timeout=GRACE_SECONDS)
+        answer = reading.result() if reading.done() else None
+        if answer is None:
+            self.kill()
+            return ""
+        return answer.problem
 
     def kill(self) -> None:
-        """With all that it has started."""
-        if self._writer.is_closing():
-            return
-        id_is_anothers = not self._process.is_running() and psutil.pid_exists(self._process.pid)
-        if not id_is_anothers:
-            kill_tree(self._process.pid)
-        self._writer.close()
+        """Kills it with all that it has started."""
+        if not self._writer.is_closing():
+            self._handle.kill_tree()
+            self._writer.close()
 
 
 class ProcessPool:
-    """It grows as far as its users take processes at once, so they set the limits."""
+    """Leases processes. It grows as far as its users take them at once, so they set the limits."""
 
     def __init__(self, code: bytes, output: TextIO) -> None:
         """What the code prints goes to `output`."""
-        self._code = code
-        self._output = output
+        self._server = ForkServer(code, output=output.fileno(), default_variables=_DEFAULT_VARIABLES)
         self._lock = asyncio.Lock()
-        self._server: subprocess.Popen | None = None
 
-    async def start(self) -> None:
-        """Loads the code, unless it is loaded. Raises JobError if it cannot be."""
+    async def load_code(self) -> None:
+        """Loads it, unless it is loaded. Raises JobError if it cannot be."""
         async with self._lock:
-            if self._server is None or self._server.poll() is not None:
-                await self._launch()
+            await self._load_code()
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[UserProcess]:
         """A new process, which is killed when the block ends."""
-        process = await self._fork()
+        process = await self._start_process()
         try:
             yield process
         finally:
             try:
-                await process.interrupt()  # so that a call under way can clean up
+                # So that a call under way can clean up.
+                await process.interrupt()
             finally:
                 process.kill()
 
     def close(self) -> None:
-        if server := self._server:
-            self._server = None
-            self._control.close()
-            if server.poll() is None:
-                kill_tree(server.pid)
-                server.wait(10)
+        self._server.close()
 
-    async def _launch(self) -> None:
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # each process takes a socket
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._control, theirs = socket.socketpair()
-        with theirs:
-            self._server = start_program(
-                f"{__package__}.fork_server",
-                theirs.fileno(),
-                output=self._output.fileno(),
-                defaults=_DEFAULTS,
-            )
-        reader, writer = await asyncio.open_unix_connection(sock=self._control.dup())
-        writer.write(self._code)
-        try:
-            problem = await asyncio.wait_for(_receive(reader), LOAD_SECONDS)
-        except TimeoutError:
-            problem = f"it took more than {LOAD_SECONDS:g} s to load."
-        writer.close()
-        if problem != "":
-            self.close()
-            raise JobError(problem or "its process died as it was loaded.")
-        self._control.settimeout(LOAD_SECONDS)
+    async def _load_code(self) -> None:
+        if self._server.loaded_program is None:
+            await asyncio.to_thread(self._server.load_code)
 
-    async def _fork(self) -> UserProcess:
-        await self.start()
-        server = self._server
-        assert server is not None
-        ours, theirs = socket.socketpair()
+    async def _start_process(self) -> UserProcess:
         async with self._lock:
-            with theirs:
-                socket.send_fds(self._control, [b"f"], [theirs.fileno()])
-            reader, writer = await asyncio.open_unix_connection(sock=ours)
-            if not (pid := await asyncio.wait_for(_receive(reader), LOAD_SECONDS)):
-                raise EpisodeFailure("No process could be started for it. Lower generation.concurrency.")
-        return UserProcess(reader, writer, pid, server)
-
-
-async def _receive(reader: asyncio.StreamReader) -> Any:
-    """None if the other end has gone."""
-    try:
-        return pickle.loads(await reader.readexactly(*HEADER.unpack(await reader.readexactly(HEADER.size))))
-    except (asyncio.IncompleteReadError, ConnectionError):
-        return None
+            await self._load_code()
+            server = self._server.loaded_program
+            reader, writer = await asyncio.open_unix_connection(sock=self._server.request_process())
+            pid = await asyncio.wait_for(read_message(reader), LOAD_SECONDS)
+        if pid is None or server is None:
+            writer.close()
+            raise EpisodeFailure("No process could be started for it. Lower generation.concurrency.")
+        return UserProcess(reader, writer, ProcessHandle(pid), server)

@@ -1,62 +1,61 @@
-"""All that a job's episodes can call on: its Python code in processes, and its MCP servers."""
+"""All that a job's episodes can call on: its Python code in processes, and its MCP servers.
+
+User code is never imported by the process that has the toolbox, but only by its fork server.
+"""
 
 import asyncio
-import pickle
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-import cloudpickle
-
 from ..errors import JobError
+from ..forking.server import LOAD_SECONDS, pack_loader
 from ..settings import Generation
 from ..settings.episode_keys import is_mcp_server
 from ..util.capped_output import CappedOutput
 from .episode import EpisodeFailure
-from .fork_server import framed
 from .mcp_server import McpServer
 from .mcp_session import McpSession
-from .process_pool import LOAD_SECONDS, ProcessPool
+from .process_pool import ProcessPool
 from .results import EpisodeInterface, UserCodeSpec
+from .user_code import UserCode
 
 
 class Toolbox:
+    """The tools, environment or agent of one generate call, on one node. It must be closed."""
+
     def __init__(self, generation: Generation, code: bytes, concurrency: int = 1) -> None:
-        """`code` is what `packed_code` gives."""
+        """`code` is what `packed_code` gives. `concurrency` tool calls may be at work at once."""
         self._has_code = bool(code)
         self._output = CappedOutput("Tools, environments or agents")
         self.processes = ProcessPool(code, self._output.file)
-        self.servers = [
-            McpServer(tool["mcp"], self._output.file) for tool in generation.tools if is_mcp_server(tool)
-        ]
+        self.servers: list[McpServer] = []
+        for tool in generation.tools:
+            if is_mcp_server(tool):
+                self.servers.append(McpServer(tool["mcp"], self._output.file))
         self.call_slots = asyncio.Semaphore(concurrency)
 
     async def start(self) -> None:
         """Raises JobError if any of it is out of reach."""
         if self._has_code:
-            await self.processes.start()
+            await self.processes.load_code()
         for server in self.servers:
             await _list_schemas(server)
 
-    async def describe(self) -> EpisodeInterface:
-        found = EpisodeInterface([], {}, None, False)
-        if self._has_code:
-            async with self.processes.lease() as process:
-                try:
-                    found = await process.call("", LOAD_SECONDS, "describe")
-                except EpisodeFailure as failure:
-                    raise JobError(str(failure).removeprefix(" failed:").strip()) from None
+    async def describe_interface(self) -> EpisodeInterface:
+        """Raises JobError if the code cannot work, or two tools have one name."""
+        interface = await self._describe_code()
         for number, server in enumerate(self.servers):
             for schema in await _list_schemas(server):
-                found.schemas.append(schema)
-                found.owners[schema["function"]["name"]] = number
-        for name, count in Counter(schema["function"]["name"] for schema in found.schemas).items():
+                interface.schemas.append(schema)
+                interface.owners[schema["function"]["name"]] = number
+        name_counts = Counter(schema["function"]["name"] for schema in interface.schemas)
+        for name, count in name_counts.items():
             if count > 1:
                 raise JobError(f"{count} tools have the name {name!r}. Rename all but one.")
-        return found
+        return interface
 
     async def close(self) -> None:
         self.processes.close()
@@ -64,34 +63,39 @@ class Toolbox:
             server.close()
         self._output.close()
 
+    async def _describe_code(self) -> EpisodeInterface:
+        if not self._has_code:
+            return EpisodeInterface(schemas=[], owners={}, environment=None, rewarding=False)
+        async with self.processes.lease() as process:
+            try:
+                return await process.call("", LOAD_SECONDS, "describe_interface")
+            except EpisodeFailure as failure:
+                raise JobError(str(failure).removeprefix(" failed:").strip()) from None
+
 
 def packed_code(generation: Generation) -> bytes:
-    """Only a fork server unpacks it, with the import path of this process. It is empty if there is no Python code."""
-    own = [tool for tool in generation.tools if not is_mcp_server(tool)]
-    if not (own or generation.reward_source):
+    """The job's Python code, for a fork server. It is empty if there is none."""
+    python_tools = [tool for tool in generation.tools if not is_mcp_server(tool)]
+    if not (python_tools or generation.reward_source):
         return b""
-    try:
-        spec = cloudpickle.dumps(
-            UserCodeSpec(own, generation.environment, generation.agent, generation.max_turns)
-        )
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise JobError(f"it cannot be sent to another process ({error}). Give it as FILE.py:name.") from None
-    return framed(([str(Path(folder).absolute()) for folder in sys.path], spec))
+    spec = UserCodeSpec(python_tools, generation.environment, generation.agent, generation.max_turns)
+    return pack_loader(partial(UserCode, spec))
 
 
 def describe_interface(generation: Generation) -> EpisodeInterface:
     """Loads the user's code in a process of its own, and asks each server. It calls no tool."""
 
-    async def describe() -> EpisodeInterface:
+    async def ask_toolbox() -> EpisodeInterface:
         toolbox = Toolbox(generation, packed_code(generation))
         try:
-            return await toolbox.describe()
+            return await toolbox.describe_interface()
         finally:
             await toolbox.close()
 
     try:
-        with ThreadPoolExecutor(1) as thread:  # the caller may have a loop running, as a notebook has
-            return thread.submit(asyncio.run, describe()).result()
+        # The caller may have a loop running, as a notebook has.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, ask_toolbox()).result()
     except JobError as error:
         raise JobError(f"{generation.episode_keys}: {error}") from None
 

@@ -20,7 +20,10 @@ from .tools import FunctionTool, VerlTool, load_tools
 
 
 class UserCode:
-    """Made once, before the processes are forked."""
+    """The `LoadedCode` of episodes. It is made once, before the processes are forked."""
+
+    # Hundreds of episodes could not each import the code. So it is to start its threads on first use.
+    can_fork = True
 
     def __init__(self, spec: UserCodeSpec) -> None:
         self._max_turns, self._tools = spec.max_turns, list(load_tools(list(spec.tools)))
@@ -36,7 +39,7 @@ class UserCode:
                 cloudpickle.register_pickle_by_value(sys.modules[self._factory.__module__])
         _preload_openai()
 
-    def describe(self) -> EpisodeInterface:
+    def describe_interface(self) -> EpisodeInterface:
         schemas = [tool.schema() for tool in self._tools]
         owners: list[str | int] = ["process"] * len(schemas)
         kind, rewarding = None, self._agent is not None

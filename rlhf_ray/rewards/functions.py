@@ -1,15 +1,22 @@
-"""A Python function as a reward."""
+"""A Python function as a reward.
+
+Invariants:
+
+- The function is imported once, in a fork server, and its processes are forks of that. One that cannot be forked
+  is imported by each of its processes.
+- Any thread may make, call or close a reward, and several may score at once. A process serves one call at a time.
+"""
 
 import os
-import pickle
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from queue import LifoQueue
 from typing import Any
 
-import cloudpickle
-
 from ..errors import JobError
+from ..forking.server import ForkServer, pack_loader, pickle_user_code
 from ..util.capped_output import CappedOutput
 from ..util.code_digests import code_digests
 from .conventions import RewardInput
@@ -17,10 +24,65 @@ from .process import RewardProcess
 from .replies import ScoreFailure, ScoreReply
 from .scores import RewardSample, Scores
 from .scoring import MAX_FAILURE_RATE, TIMEOUT_SECONDS, RetryingScorer
+from .worker import FunctionTraits, RewardCode, RewardSpec
 
 _MAX_DEFAULT_PROCESSES = 8
-_ASYNC_CHUNK = 32  # samples that one process awaits together
-_ASYNC_GRACE_SECONDS = 1.0  # lets an async function's own timeout name the sample before we kill it
+# The samples that one process awaits together.
+_ASYNC_CHUNK = 32
+# Lets an async function's own timeout name the sample before we kill it.
+_ASYNC_GRACE_SECONDS = 1.0
+
+
+class _RewardProcesses:
+    """The processes of one reward, from its start until it is closed."""
+
+    def __init__(self, name: str, spec: RewardSpec, interactive: bool) -> None:
+        self._code = pack_loader(partial(RewardCode, pickle_user_code(spec), interactive))
+        self._output = None if interactive else CappedOutput(f"The processes of the reward {name}")
+        self._servers: list[ForkServer] = []
+        self._processes: list[RewardProcess] = []
+        self._idle: LifoQueue[RewardProcess] = LifoQueue()
+
+    @property
+    def count(self) -> int:
+        return len(self._processes)
+
+    def add_processes(self, count: int, is_edited: Callable[[], bool]) -> list[FunctionTraits]:
+        """Returns once they are ready. Raises JobError if the function cannot work."""
+        if self._servers and self._servers[0].load_code().can_fork:
+            servers = self._servers[:1] * count
+        else:
+            servers = [self._launch_server() for _ in range(count)]
+        traits = []
+        for server in servers:
+            process = RewardProcess(server, is_edited)
+            self._processes.append(process)
+            traits.append(process.start_process())
+            self._idle.put(process)
+        return traits
+
+    def score_samples(self, calls: list[RewardInput], step: int, timeout: float) -> ScoreReply | ScoreFailure:
+        # This waits only for another caller's calls, each of which has its timeout.
+        process = self._idle.get()
+        try:
+            return process.score_samples(calls, step, timeout)
+        finally:
+            self._idle.put(process)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+        for process in self._processes:
+            process.hang_up()
+        if self._output:
+            self._output.close()
+
+    def _launch_server(self) -> ForkServer:
+        output = self._output.file.fileno() if self._output else None
+        server = ForkServer(self._code, output=output)
+        self._servers.append(server)
+        server.launch_program()
+        return server
 
 
 class FunctionReward:
@@ -49,97 +111,88 @@ class FunctionReward:
         if processes is not None and processes < 1:
             raise JobError(f"Reward {self.name}: processes is {processes}; it must be at least 1.")
         self._scorer = RetryingScorer(self.name, timeout, chunk_size, max_failure_rate)
-        self._target, self._settings = target, (tuple(columns), dict(kwargs or {}), timeout, max_steps)
-        self._timeout, self._chunk_size, self._wanted = timeout, chunk_size, 1 if interactive else processes
+        self._spec = RewardSpec(target, tuple(columns), dict(kwargs or {}), timeout, max_steps)
+        self._call_seconds = timeout
+        self._chunk_size = chunk_size
+        self._wanted_processes = 1 if interactive else processes
         self._interactive = interactive
-        self._processes: list[RewardProcess] = []
-        self._output: CappedOutput | None = None
-        self._grace_seconds = 0.0
-        self._code = self._read_code()
+        self._is_edited = partial(_is_edited, target, _read_digests(target))
+        self._processes: _RewardProcesses | None = None
+        self._start_lock = threading.Lock()
 
     def start(self) -> None:
-        if self._processes:
-            return
-        weakref.finalize(self, _close_all, self._processes)
-        if not self._interactive:
-            self._output = CappedOutput(f"The processes of the reward {self.name}")
-        try:
-            setup = self._setup()
-            ((per_sample, is_async),) = self._add_processes(setup, 1)
-            if per_sample:
-                self.chunked = True
-                self._chunk_size = self._chunk_size or (_ASYNC_CHUNK if is_async else 1)
-                self._grace_seconds = _ASYNC_GRACE_SECONDS if is_async else 0.0
-            default = min(_cores(), _MAX_DEFAULT_PROCESSES) if self.chunked else 1
-            self._add_processes(setup, (self._wanted or default) - 1)
-        except BaseException as error:
-            self.close()
-            if isinstance(error, JobError):
-                raise JobError(f"Reward {self.name}: {error}") from None
-            raise
+        """Loads the function, unless it is loaded. Raises JobError if it cannot work."""
+        self._started_processes()
 
     def score(self, samples: Sequence[RewardSample], step: int, whole_step: bool = True) -> Scores:
-        self.start()
-        idle: LifoQueue[RewardProcess] = LifoQueue()
-        for process in self._processes:
-            idle.put(process)
+        processes = self._started_processes()
 
-        def attempt(calls: list[RewardInput], _first: bool) -> ScoreReply | ScoreFailure:
-            process = idle.get()  # never waits: there are as many threads as processes
-            try:
-                return process.call(calls, step, self._timeout + self._grace_seconds)
-            finally:
-                idle.put(process)
+        def attempt_calls(calls: list[RewardInput], _first: bool) -> ScoreReply | ScoreFailure:
+            return processes.score_samples(calls, step, self._call_seconds)
 
         try:
             return self._scorer.score(
-                samples, attempt, self._chunk_size, len(self._processes), whole_step, step
+                samples, attempt_calls, self._chunk_size, processes.count, whole_step, step
             )
         except BaseException:
-            self.close()  # other calls may still be running
+            # Other calls may still be running.
+            self.close()
             raise
 
     def close(self) -> None:
-        _close_all(self._processes)
-        output, self._output = self._output, None
-        if output:
-            output.close()
+        """Kills its processes. A later call starts new ones."""
+        processes = self._processes
+        self._processes = None
+        if processes is not None:
+            processes.close()
 
-    def _add_processes(self, setup: bytes, count: int) -> list[tuple[bool, bool]]:
-        output = self._output.file.fileno() if self._output else None
-        added = [RewardProcess(setup, output, self._is_edited) for _ in range(count)]
-        self._processes += added
-        for process in added:
-            process.launch()
-        return [process.loaded() for process in added]
+    def _started_processes(self) -> _RewardProcesses:
+        with self._start_lock:
+            processes = self._processes
+            if processes is not None:
+                return processes
+            try:
+                return self._start_processes()
+            except JobError as error:
+                self.close()
+                raise JobError(f"Reward {self.name}: {error}") from None
+            except BaseException:
+                self.close()
+                raise
 
-    def _read_code(self) -> dict[str, str]:
-        return code_digests(self._target) if isinstance(self._target, str) else {}
+    def _start_processes(self) -> _RewardProcesses:
+        processes = _RewardProcesses(self.name, self._spec, self._interactive)
+        self._processes = processes
+        weakref.finalize(self, processes.close)
+        (traits,) = processes.add_processes(1, self._is_edited)
+        if traits.per_sample:
+            self.chunked = True
+            self._chunk_size = self._chunk_size or (_ASYNC_CHUNK if traits.is_async else 1)
+        if traits.per_sample and traits.is_async:
+            self._call_seconds = self._spec.timeout + _ASYNC_GRACE_SECONDS
+        default_count = min(_count_cores(), _MAX_DEFAULT_PROCESSES) if self.chunked else 1
+        count = self._wanted_processes or default_count
+        processes.add_processes(count - 1, self._is_edited)
+        return processes
 
-    def _is_edited(self) -> bool:
-        return self._read_code() != self._code
 
-    def _setup(self) -> bytes:
-        try:
-            return cloudpickle.dumps((self._interactive, self._target, *self._settings))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise JobError(
-                f"it cannot be sent to another process ({error}). Put it in a file and give FILE.py:name."
-            ) from None
+def _read_digests(target: str | Callable[..., Any]) -> dict[str, str]:
+    return code_digests(target) if isinstance(target, str) else {}
 
 
-def _close_all(processes: list[RewardProcess]) -> None:
-    closing, processes[:] = list(processes), []
-    for process in closing:
-        process.close()
+def _is_edited(target: str | Callable[..., Any], first_digests: dict[str, str]) -> bool:
+    return _read_digests(target) != first_digests
 
 
 def _default_name(target: Any) -> str:
     if isinstance(target, str):
         return target.rpartition(":")[2]
-    function = getattr(target, "func", target)  # functools.partial
+    # A functools.partial has its function there.
+    function = getattr(target, "func", target)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _count_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,109 +1,100 @@
-"""A separate, killable process that holds a user's reward function."""
+"""One killable process of a reward function.
 
-import contextlib
-import pickle
-import signal
-import subprocess
-import threading
+Invariants:
+
+- One thread at a time calls it. Closing its server, from any thread, ends the call that is under way.
+- A timeout or a crash costs that call alone: the next gets a new process, unless the code has been edited meanwhile.
+"""
+
+import socket
 from collections.abc import Callable
-from multiprocessing import Pipe
-from typing import Any
+from contextlib import suppress
 
 from ..errors import JobError, RunError
-from ..util.processes import kill_tree, start_program
+from ..forking.server import LOAD_SECONDS, ForkServer, ProcessHandle, describe_exit
+from ..forking.wire import CallAnswer, MethodCall, frame_message, receive_answer
 from .conventions import RewardInput, timed_out
 from .replies import ScoreFailure, ScoreReply
-from .worker import AT_BREAKPOINT
-
-LOAD_SECONDS = 300.0
-DEBUGGING_SECONDS = 86_400.0
+from .worker import FunctionTraits
 
 
 class RewardProcess:
-    """Starts again by itself after a timeout or a crash."""
+    """A place for one process of a fork server that has a `RewardCode`."""
 
-    def __init__(self, setup: bytes, output: int | None, is_edited: Callable[[], bool]) -> None:
-        """It prints to the descriptor `output`. Without one it has the terminal, for a debugger."""
-        self._setup = setup
-        self._output = output
+    def __init__(self, server: ForkServer, is_edited: Callable[[], bool]) -> None:
+        self._server = server
         self._is_edited = is_edited
-        self._lock = threading.Lock()  # `close` may come from another thread
-        self._child: subprocess.Popen[bytes] | None = None
-        self._closed = False
+        self._connection: socket.socket | None = None
+        self._handle: ProcessHandle | None = None
 
-    def launch(self) -> None:
-        with self._lock:
-            if self._closed:
-                raise RunError("was closed.")
-            self._connection, theirs = Pipe()
-            with theirs:
-                self._child = start_program(
-                    f"{__package__}.worker",
-                    theirs.fileno(),
-                    reads_input=self._output is None,
-                    output=self._output,
-                )
-        self._send(self._setup)
-
-    def loaded(self) -> tuple[bool, bool]:
-        """Wait for the function, and say whether it takes one sample and whether it is async."""
-        reply = self._receive(LOAD_SECONDS, f"It took more than {LOAD_SECONDS:g} s.")
-        if isinstance(reply, JobError):
-            self._kill()
-            raise reply
-        if isinstance(reply, ScoreFailure):
-            raise JobError(f"it did not load. {reply.reason}")
-        return reply
-
-    def call(self, calls: list[RewardInput], step: int, timeout: float) -> ScoreReply | ScoreFailure:
-        child = self._child
-        if child is None or child.poll() is not None:
-            self._kill()
-            if self._is_edited():
-                raise RunError(
-                    "must be loaded again after a timeout or a crash, but its code has been edited since the run "
-                    "began. Undo the edit, or resume with --accept-edits."
-                )
-            self.launch()
-            try:
-                self.loaded()
-            except JobError as error:
-                raise RunError(f"could not be started again: {error}") from None
-        self._send(pickle.dumps((calls, step)))
-        reply = self._receive(timeout, timed_out(timeout))
-        if isinstance(reply, RunError):
-            raise reply
-        return reply
-
-    def close(self) -> None:
-        self._closed = True
-        self._kill()
-
-    def _send(self, request: bytes) -> None:
-        with contextlib.suppress(OSError):  # a dead process shows when we wait for its reply
-            self._connection.send_bytes(request)
-
-    def _receive(self, timeout: float, if_late: str) -> Any:
+    def start_process(self) -> FunctionTraits:
+        """Raises JobError if the function does not load, or cannot be called as a reward."""
+        self._server.load_code()
+        self._connection = self._server.request_process()
         try:
-            while self._connection.poll(min(timeout, 1e6)):
-                if (message := self._connection.recv()) != AT_BREAKPOINT:
-                    return message
-                timeout = DEBUGGING_SECONDS
+            self._handle = ProcessHandle(receive_answer(self._connection, LOAD_SECONDS))
         except (EOFError, OSError):
-            status = self._kill(grace_seconds=1)
-            how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-            return ScoreFailure(f"Its process died with {how}.")
-        self._kill()
-        return ScoreFailure(if_late)
+            self._end_process()
+            raise JobError("no process could be started for it.") from None
+        answer = self._call_method(MethodCall("bind_function", (), {}), LOAD_SECONDS)
+        if answer.problem:
+            self._end_process()
+            raise JobError(answer.problem)
+        return answer.result
 
-    def _kill(self, grace_seconds: float = 0) -> int:
-        with self._lock:
-            child, self._child = self._child, None
-            if child is None:
-                return 0
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(grace_seconds)
-            kill_tree(child.pid)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(10)
-            return child.returncode or 0
+    def score_samples(self, calls: list[RewardInput], step: int, timeout: float) -> ScoreReply | ScoreFailure:
+        """Raises RunError if the run cannot go on."""
+        if self._handle is None or not self._handle.is_running:
+            self._restart_process()
+        answer = self._call_method(MethodCall("score_samples", (calls, step), {}), timeout)
+        if answer.problem:
+            return ScoreFailure(answer.problem)
+        if isinstance(answer.result, RunError):
+            raise answer.result
+        return answer.result
+
+    def hang_up(self) -> None:
+        """Closes its socket, and wakes a thread that waits there. Any thread may call it."""
+        connection = self._connection
+        if connection is not None:
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            connection.close()
+
+    def _restart_process(self) -> None:
+        self._end_process()
+        # The server has the old code, but a function may import more of it as it runs.
+        if self._is_edited():
+            raise RunError(
+                "must be loaded again after a timeout or a crash, but its code has been edited since the run "
+                "began. Undo the edit, or resume with --accept-edits."
+            )
+        try:
+            self.start_process()
+        except JobError as error:
+            raise RunError(f"could not be started again: {error}") from None
+
+    def _call_method(self, call: MethodCall, seconds: float) -> CallAnswer:
+        """A timeout or a crash ends the process, and is the answer's problem."""
+        connection = self._connection
+        assert connection is not None
+        request = frame_message(call)
+        try:
+            connection.settimeout(LOAD_SECONDS)
+            connection.sendall(request)
+            return receive_answer(connection, seconds)
+        except TimeoutError:
+            self._end_process()
+            return CallAnswer(problem=timed_out(seconds))
+        except (EOFError, OSError):
+            status = self._end_process(has_hung_up=True)
+            return CallAnswer(problem=f"Its process died with {describe_exit(status)}.")
+
+    def _end_process(self, has_hung_up: bool = False) -> int | None:
+        """Gives its exit status, if that is known."""
+        status = None
+        if self._handle is not None:
+            status = self._server.reap_process(self._handle, has_hung_up)
+            self._handle = None
+        self.hang_up()
+        return status

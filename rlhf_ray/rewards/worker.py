@@ -1,58 +1,83 @@
-"""The program of a reward process. User code runs in its main thread, where signals work."""
+"""A reward function inside its fork server and the processes of that.
 
-import contextlib
+Invariants:
+
+- A function that would not behave in a fork as in a process of its own is never forked.
+- What must not be shared, such as the function's event loop, is made in each process by `bind_function`.
+"""
+
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from functools import partial
-from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
 
-from ..errors import JobError, RunError
-from ..util.processes import fork_watchdog, kill_tree
-from ..util.user_code import load_object, user_traceback
-from .conventions import UserFunction
-from .replies import ScoreFailure
+import numpy as np
 
-AT_BREAKPOINT = "at a breakpoint"  # a message that lifts the call's timeout
-
-
-def main(descriptor: int, parent: int) -> None:
-    fork_watchdog(descriptor, parent)
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
-    with contextlib.suppress(EOFError, ConnectionError):
-        _serve(connection)
-    kill_tree(os.getpid())
+from ..errors import RunError
+from ..forking.fork_safety import ForkSafetyCheck
+from ..forking.program import announce_breakpoint
+from ..util.user_code import load_object
+from .conventions import RewardInput, UserFunction
+from .replies import ScoreFailure, ScoreReply
 
 
-def _serve(connection: Connection) -> None:
-    setup = connection.recv_bytes()
-    try:
-        interactive, target, *settings = pickle.loads(setup)
-        if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):  # importing Ray sets it
-            sys.breakpointhook = partial(_at_breakpoint, connection if interactive else None)
-        loaded = load_object(target, by_value=False) if isinstance(target, str) else target
-        function = UserFunction(loaded, *settings)
-    except Exception as error:
-        connection.send(error if isinstance(error, JobError) else JobError(user_traceback(error)))
-        return
-    connection.send((function.per_sample, function.is_async))
-    while True:
-        request = connection.recv_bytes()
-        reply: object
+class RewardSpec(NamedTuple):
+    """A reward function and its settings, as `FunctionReward` takes them."""
+
+    target: str | Callable[..., Any]
+    columns: tuple[str, ...]
+    kwargs: dict[str, Any]
+    timeout: float
+    max_steps: int | None
+
+
+class FunctionTraits(NamedTuple):
+    """How a reward function wants to be called."""
+
+    per_sample: bool
+    is_async: bool
+
+
+class RewardCode:
+    """The `LoadedCode` of a reward function."""
+
+    def __init__(self, pickled_spec: bytes, interactive: bool) -> None:
+        """Its `RewardSpec` comes as a pickle, since unpickling may already import the user's modules."""
+        # Importing Ray sets this variable.
+        if os.environ.get("PYTHONBREAKPOINT", "ray.").startswith("ray."):
+            sys.breakpointhook = partial(_stop_at_breakpoint, interactive)
+        check = ForkSafetyCheck()
+        self._spec: RewardSpec = pickle.loads(pickled_spec)
+        target = self._spec.target
+        self._loaded = load_object(target, by_value=False) if isinstance(target, str) else target
+        self.can_fork = check.is_safe_to_fork()
+
+    def bind_function(self) -> FunctionTraits:
+        """The first call in each process. Raises JobError if the function cannot be called as a reward."""
+        if self.can_fork:
+            # Python gives `random` a new seed in each fork, but numpy does not.
+            np.random.seed()
+        spec = self._spec
+        self._function = UserFunction(self._loaded, spec.columns, spec.kwargs, spec.timeout, spec.max_steps)
+        return FunctionTraits(self._function.per_sample, self._function.is_async)
+
+    def score_samples(self, calls: list[RewardInput], step: int) -> ScoreReply | ScoreFailure | RunError:
+        """A RunError is returned for the caller to raise."""
         try:
-            reply = function(*pickle.loads(request))
+            return self._function(calls, step)
         except RunError as error:
-            reply = error
-        except BaseException as error:  # timeouts in user code often derive from BaseException
-            reply = ScoreFailure.of_error(error)
-        connection.send(reply)
+            return error
+        # Timeouts in user code often derive from BaseException.
+        except BaseException as error:
+            return ScoreFailure.of_error(error)
 
 
-def _at_breakpoint(connection: Connection | None) -> None:
+def _stop_at_breakpoint(interactive: bool) -> None:
     import pdb
 
-    if connection is None:
+    if not interactive:
         raise RunError("has reached breakpoint(), which has a terminal only under `rlhf-ray check`.")
-    connection.send(AT_BREAKPOINT)
+    announce_breakpoint()
     pdb.Pdb().set_trace(sys._getframe(1))  # noqa: SLF001

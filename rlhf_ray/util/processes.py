@@ -21,7 +21,8 @@ _MARKS = "RLHF_RAY_OWNERS"
 _WATCH_SECONDS = 0.25
 _START_SECONDS = 300.0
 _KILL_SECONDS = 5.0
-_KILL_ROUNDS = 10  # a process may start another before it is killed
+# A process may start another before it is killed.
+_KILL_ROUNDS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 
 # Not multiprocessing: its fork copies the parent's threads, and its spawn imports the caller's __main__.
@@ -38,7 +39,7 @@ class ProcessWatchdog:
         self._mark = uuid.uuid4().hex
         self.environment = _marked_environment(self._mark)
         starter = subprocess.Popen(
-            _command(__name__, -1),
+            _program_command(__name__, -1),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -53,14 +54,14 @@ class ProcessWatchdog:
 def main(_: int, parent: int) -> None:
     """The program that starts the process of a `ProcessWatchdog`."""
     if _fork_detached():
-        _watch([parent])
+        _watch_processes([parent])
 
 
 def start_program(
     module: str,
     descriptor: int,
-    reads_input: bool = False,
     *,
+    reads_input: bool = False,
     output: int | None = None,
     defaults: Mapping[str, str] = {},
 ) -> subprocess.Popen[bytes]:
@@ -70,9 +71,10 @@ def start_program(
     """
     marks = _marked_environment(uuid.uuid4().hex)
     return subprocess.Popen(
-        _command(module, descriptor),
+        _program_command(module, descriptor),
         stdin=None if reads_input else subprocess.DEVNULL,
-        stdout=2 if output is None else output,  # standard output is kept for results
+        # Standard output is kept for results.
+        stdout=2 if output is None else output,
         stderr=output,
         pass_fds=[descriptor],
         start_new_session=True,
@@ -88,7 +90,7 @@ def fork_watchdog(descriptor: int, parent: int) -> None:
     program = os.getpid()
     if _fork_detached():
         os.close(descriptor)
-        _watch([program, parent])
+        _watch_processes([program, parent])
 
 
 def adopt_orphans() -> None:
@@ -97,20 +99,39 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_tree(leader: int) -> None:
-    """Kills a session's leader, its process group, and descendants that have left the group."""
+def kill_tree(leader: int) -> set[int]:
+    """Kills a session's leader, its process group, and descendants that have left the group. Gives its descendants."""
     killed: set[int] = set()
     for _ in range(_KILL_ROUNDS):
-        found = _descendants([leader]) - killed
+        found = _find_descendants([leader]) - killed
         if not found:
             break
-        _kill(found)
+        _kill_each(found)
         killed |= found
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
+    return killed
 
 
-def _command(module: str, descriptor: int) -> list[str]:
+def is_alive(process: psutil.Process) -> bool:
+    """False also for one that has ended and is not reaped yet."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def wait_until_gone(killed: Iterable[int]) -> None:
+    """A kill takes a moment. This waits for a few seconds at most."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    for pid in killed:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            while is_alive(process) and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+
+def _program_command(module: str, descriptor: int) -> list[str]:
     return [sys.executable, "-u", "-c", _PROGRAM, module, str(descriptor), str(os.getpid()), *sys.path]
 
 
@@ -130,16 +151,17 @@ def _fork_detached() -> bool:
     if os.fork():
         os._exit(0)
     nowhere = os.open(os.devnull, os.O_RDWR)
-    for stream in range(3):  # or a reader of the program's output would wait for this process
+    # Or a reader of the program's output would wait for this process.
+    for stream in range(3):
         os.dup2(nowhere, stream)
     return True
 
 
-def _watch(pids: Sequence[int]) -> None:
+def _watch_processes(pids: Sequence[int]) -> None:
     """Once one of them is gone, kills all that bears this process's own mark. Never returns."""
     try:
         watched = [psutil.Process(pid) for pid in pids]
-        while all(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in watched):
+        while all(map(is_alive, watched)):
             time.sleep(_WATCH_SECONDS)
     finally:
         _kill_marked(os.environ[_MARKS].split()[-1])
@@ -153,7 +175,7 @@ def _kill_marked(mark: str) -> None:
         marked = {pid for pid in psutil.pids() if pid != os.getpid() and _bears_mark(pid, mark)}
         if not marked:
             return
-        _kill(marked | _descendants(marked))
+        _kill_each(marked | _find_descendants(marked))
         time.sleep(0.02)
 
 
@@ -164,25 +186,25 @@ def _bears_mark(pid: int, mark: str) -> bool:
         return False
 
 
-def _kill(pids: Iterable[int]) -> None:
+def _kill_each(pids: Iterable[int]) -> None:
     for pid in pids:
         if pid != os.getpid():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
 
 
-def _descendants(pids: Iterable[int]) -> set[int]:
+def _find_descendants(pids: Iterable[int]) -> set[int]:
     found: set[int] = set()
     waiting = list(pids)
     while waiting:
-        children = _children(waiting.pop()) - found
+        children = child_pids(waiting.pop()) - found
         found |= children
         waiting += children
     return found
 
 
-def _children(pid: int) -> set[int]:
-    """psutil reads every process of the machine for this, so Linux's own list comes first."""
+def child_pids(pid: int) -> set[int]:
+    """A process's own children. psutil reads every process of the machine for this, so Linux's own list comes first."""
     children: set[int] = set()
     with contextlib.suppress(psutil.Error, OSError):
         if not Path("/proc/thread-self/children").exists():

@@ -8,6 +8,7 @@ from contextlib import closing
 import numpy as np
 import psutil
 import pytest
+import ray
 
 from rlhf_ray.errors import JobError, RunError
 from rlhf_ray.rewards import FunctionReward
@@ -160,3 +161,102 @@ def test_what_a_reward_prints_is_capped(tmp_path, capfd):
         assert function.score(samples("a"), 1).values.tolist() == [1]
     printed = capfd.readouterr().err
     assert len(printed) < 2**20 + 200 and "output is dropped" in printed
+
+
+COUNTS_IMPORTS = """
+import os, pathlib, random, tempfile, threading, time
+import numpy as np
+
+with open(pathlib.Path(__file__).with_name("imports"), "a") as file:
+    print(os.getpid(), file=file)
+{at_import}
+
+def score(solution_str):
+    if solution_str == "crash":
+        os._exit(3)
+    return {result}
+"""
+
+
+@pytest.mark.parametrize(
+    ("at_import", "result", "imports"),
+    [
+        ("", "1", 1),
+        (
+            "thread = threading.Thread(target=time.sleep, args=[600], daemon=True); thread.start()",
+            "int(thread.is_alive())",
+            4,
+        ),
+        ("own = open(__file__)", "1", 4),
+        ("scratch = tempfile.mkdtemp(dir=os.path.dirname(__file__))", "1", 4),
+        ("random.seed(0)", "int(random.getstate() == random.Random(0).getstate())", 4),
+    ],
+)
+def test_a_file_is_imported_once_unless_its_processes_must_not_be_forks(tmp_path, at_import, result, imports):
+    source = COUNTS_IMPORTS.format(at_import=at_import, result=result)
+    with reward(tmp_path, source, processes=3, max_failure_rate=1) as function:
+        (failure,) = function.score(samples(["crash"]), 1).failures
+        assert "died with exit status 3" in failure.reason
+        assert function.score(samples("a"), 2).values.tolist() == [1]
+    assert len((tmp_path / "imports").read_text().split()) == imports
+
+
+def test_forks_draw_their_own_random_numbers(tmp_path):
+    source = COUNTS_IMPORTS.format(at_import="", result="np.random.random()")
+    with reward(tmp_path, source, processes=1, max_failure_rate=1) as function:
+        first, _, second = function.score(samples(["a", "crash", "b"]), 1).values
+    assert first != second
+
+
+def test_what_a_crashed_process_has_started_is_killed(tmp_path):
+    source = LOOPS.replace('re.match("(a*)*b", "a" * 100)', "file.close(); os.abort()")
+    with reward(tmp_path, source) as function:
+        (failure,) = function.score(samples([3]), 1).failures
+        assert "signal 6" in failure.reason
+        wait_until_ended(recorded_pids(tmp_path))
+
+
+def test_a_lost_fork_server_is_started_again(tmp_path):
+    source = """
+        import os, time
+
+        def score(completions):
+            if completions == ["kill"]:
+                os.kill(os.getppid(), 9)
+                time.sleep(600)
+            return [1]
+    """
+    with reward(tmp_path, source) as function:
+        assert function.score(samples(["kill"]), 1).failed.all()
+        assert function.score(samples("a"), 2).values.tolist() == [1]
+
+
+def test_threads_that_score_at_once_get_their_own_scores(tmp_path):
+    source = "def score(solution_str):\n    return int(solution_str)"
+    wanted = [list(range(start, start + 50)) for start in range(0, 200, 50)]
+    with reward(tmp_path, source, processes=2) as function, ThreadPoolExecutor(4) as threads:
+        scoring = [threads.submit(function.score, samples(numbers), 1) for numbers in wanted]
+        assert [each.result(timeout=120).values.tolist() for each in scoring] == wanted
+
+
+@pytest.mark.slow
+def test_a_threaded_ray_actor_can_make_and_call_one(ray_cluster, tmp_path):
+    (tmp_path / "reward.py").write_text(COUNTS_IMPORTS.format(at_import="", result="len(solution_str)"))
+
+    class Scorer:
+        def __init__(self, target):
+            self.function = FunctionReward(target, [], processes=2, max_failure_rate=1)
+
+        def score(self, given):
+            return self.function.score(given, 1)
+
+    actor = ray.remote(Scorer).options(num_cpus=0, max_concurrency=4).remote(f"{tmp_path}/reward.py:score")
+    try:
+        asked = [actor.score.remote(samples(["a" * size, "crash"])) for size in range(1, 5)]
+        found = ray.get(asked, timeout=300)
+    finally:
+        ray.kill(actor)
+    assert [scores.values[0] for scores in found] == [1, 2, 3, 4]
+    assert all("exit status 3" in scores.failures[1].reason for scores in found)
+    (server,) = (tmp_path / "imports").read_text().split()
+    wait_until_ended([int(server)])

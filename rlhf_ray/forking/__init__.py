@@ -1,0 +1,1 @@
+"""The fork server: killable processes for the user's tools, environments, agents and reward functions."""
