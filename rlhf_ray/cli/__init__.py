@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that none pays for another's libraries."""
 
+import io
 import logging
 import sys
 import traceback
@@ -10,8 +11,12 @@ from ..util.shadowing import refuse_shadowed_planner
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The terminal's encoding may lack characters of the data.
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("rlhf_ray")
-    log.handlers, log.propagate = [logging.StreamHandler(_Stderr())], False
+    log.handlers = [logging.StreamHandler(_Stderr())]
+    log.propagate = False
     log.setLevel(logging.INFO)
     wrong_input: tuple[type[Exception], ...] = (JobError,)
     try:

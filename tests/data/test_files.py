@@ -3,6 +3,8 @@
 import bz2
 import gzip
 import json
+import os
+import subprocess
 import sys
 
 import pyarrow as pa
@@ -172,3 +174,14 @@ def test_a_huge_row_is_refused_without_being_read(tmp_path, tokenizer, name, sta
     (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(b"a" * 2**22) * 1000)  # 4 GiB
     with pytest.raises(JobError, match=":2: the row is larger than the limit of 32 MiB"):
         read(tmp_path / name, tokenizer)
+
+
+@pytest.mark.slow
+def test_check_shows_a_row_on_a_terminal_that_lacks_its_characters(models, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(jsonl([{"prompt": "café", "completion": "noir"}]), encoding="utf-8")
+    (tmp_path / "job.yaml").write_text(
+        f"algorithm: sft\nmodels:\n  actor: {models.actor}\ndata: rows.jsonl\n"
+    )
+    command = [sys.executable, "-m", "rlhf_ray", "check", tmp_path / "job.yaml"]
+    shown = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, timeout=300)
+    assert "café".encode("ascii", "backslashreplace") in shown
