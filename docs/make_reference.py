@@ -1,4 +1,4 @@
-"""Writes job-keys.md from the settings' defaults and docstrings. `make reference` runs this."""
+"""Writes the section "Keys" of job-file.md from the settings' defaults and docstrings. `make reference` runs this."""
 
 import ast
 import inspect
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from rlhf_ray import jobfile, settings
 
-PAGE = Path(__file__).with_name("job-keys.md")
+PAGE = Path(__file__).with_name("job-file.md")
 SECTIONS: dict[str, type[BaseModel]] = {
     "Top level": jobfile.Job,
     "`models.<role>`": settings.Model,
@@ -23,22 +23,17 @@ SECTIONS: dict[str, type[BaseModel]] = {
     "`cluster`": jobfile.ClusterSettings,
     "`workload`": settings.WorkloadSettings,
 }
-INTRODUCTION = """# Job keys
-
-This page lists every key of a [job file](job-file.md). `make reference` generates it from the settings in the code.
-A key in a table is also an override on the command line, with its section in front:
-
-```sh
-rlhf-ray train job.yaml steps=5 models.actor.lr=1e-6 rewards.0.weight=2
-```
-"""
+HEADING = "\n## Keys\n"
+INTRODUCTION = "`make reference` writes the rest of this page from the settings in the code.\n"
 
 
 def reference_page() -> str:
-    lines = [INTRODUCTION]
+    """The page as it stands up to `HEADING`, and from there on the keys."""
+    written, _ = PAGE.read_text(encoding="utf-8").split(HEADING)
+    lines = [written + HEADING, INTRODUCTION]
     for title, section in SECTIONS.items():
         lines += [
-            f"## {title}\n",
+            f"### {title}\n",
             f"{inspect.getdoc(section)}\n",
             "| Key | Default | Meaning |",
             "|---|---|---|",

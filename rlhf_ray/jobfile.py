@@ -149,9 +149,9 @@ class Job(StrictSettings):
     plan: Literal["search", "symmetric", "colocated"] | str | dict[str, Any] = "search"
     """`search`, `symmetric`, `colocated`, the path of a saved plan, or [pinned calls](planner.md#pinning-calls)."""
     replan: bool = True
-    """Whether the run may [change its plan](overlap.md#replanning) as it measures itself."""
+    """Whether the run may [change its plan](rollouts.md#replanning) as it measures itself."""
     streaming: bool | None = None
-    """Whether responses [stream](overlap.md#streaming) to later calls. By default they do where that gains."""
+    """Whether responses [stream](rollouts.md#streaming) to later calls. By default they do where that gains."""
 
     _written: list[WrittenText] = pydantic.PrivateAttr(default_factory=list)
 

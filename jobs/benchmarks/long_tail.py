@@ -3,7 +3,7 @@
     python -m jobs.benchmarks.long_tail [gains | accuracy] [--only A E]
 
 `gains` searches a plan for each column. `accuracy` runs those plans through a simulation of single samples.
-Generation is on vLLM, and rewards take no time. docs/long-tail.md has the sources of the lengths.
+Generation is on vLLM, and rewards take no time. docs/benchmarks.md has the sources of the lengths.
 """
 
 import argparse

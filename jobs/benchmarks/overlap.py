@@ -3,7 +3,7 @@
     python -m jobs.benchmarks.overlap [lag] [streaming] [replanning] [--rounds 5]
 
 A shared host changes speed from minute to minute. So a case runs in short rounds, each of which profiles the
-machine, plans with that and times both sides. The table has the medians. docs/overlap.md has the method.
+machine, plans with that and times both sides. The table has the medians. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -2,9 +2,20 @@
 
     python -m jobs.benchmarks.published FILE.csv --predictions OUT.csv
 
-The file has one run per row: of training, of generation, or of a whole PPO or GRPO step
-(docs/planner-accuracy.md lists the columns). Rows are written again with `predicted_s` and `predicted_mem_gib`,
-and errors are printed where there are measurements.
+The file has one run per row. Rows are written again with `predicted_s` and `predicted_mem_gib`, and errors are
+printed where there are measurements. An unknown source is priced as one that was left out of the fit. A GRPO step is
+priced as NeMo-RL runs it, with a pass for the old log-probs and a fixed 24 s.
+
+Every row has gpu, gpu_mem_gb, gpus_per_node, n_gpus, tp, pp, and a shape: layers, hidden, heads, kv_heads, head_dim,
+ffn, vocab, gated_mlp, tied_embeddings. It also has one of these sets, whose measured columns may be empty:
+
+    Training    dp, virtual_stages, micro_batch_seqs, micro_batches, seq_len, zero_stage, recompute,
+                sequence_parallel, kernels. Measured: step_time_s, peak_mem_gib
+    Generation  batch_seqs, prompt_len, gen_len. Measured: latency_s
+    PPO         Those of generation, system, dp, ppo_minibatches, and the shape as actor_* and critic_*.
+                Measured: step_time_s
+    GRPO        batch_seqs, minibatch_seqs, mean_gen_len, implied_mean_total_len, max_seq_len, and the degrees
+                as gen_* and train_*. Measured: step_time_s
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m jobs.benchmarks.speed QUESTIONS.jsonl PAIRS.jsonl [--trl-python PYTHON] [--out FILE.jsonl]
 
 QUESTIONS has GSM8K's `question` and `answer`, and PAIRS has `prompt`, `chosen` and `rejected` as messages.
-docs/speed.md has the method.
+docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m jobs.benchmarks.stragglers [--steps 5] [--staleness 4]
 
 GRPO on SmolLM2-135M-Instruct, with a reward that takes no time. The lengths are the model's own: most prompts ask
-for a fact, and one in eight for an explanation. docs/long-tail.md has the method.
+for a fact, and one in eight for an explanation. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m jobs.benchmarks.tool_waits runs/tool-grpo/export/actor [--trl-python PYTHON]
 
-The model is the one that jobs/tool_grpo.yaml trains, so an episode has two calls. docs/agents.md has the method.
+The model is the one that jobs/tool_grpo.yaml trains, so an episode has two calls. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m jobs.benchmarks.turns [--rounds 3] [--engine builtin]
 
-SmolLM2-135M-Instruct on one CPU device. docs/agents.md has the method.
+SmolLM2-135M-Instruct on one CPU device. docs/benchmarks.md has the method.
 """
 
 import argparse

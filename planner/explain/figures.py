@@ -13,7 +13,7 @@ from ..plan import Plan
 from ..shapes.model import ModelShape
 
 # By the origin of the hardware's constants: how many times as fast, or as slow, a real step may be. The first two cover
-# nine in ten of the runs in docs/planner-accuracy.md. Nothing has checked the others.
+# nine in ten of the runs in docs/benchmarks.md. Nothing has checked the others.
 ERROR_FACTORS = {"fitted": 1.4, "measured": 1.4, "datasheet": 1.6, "assumed": 2.0}
 
 

@@ -152,7 +152,7 @@ def cpu_hardware(cores: int, memory_bytes: int) -> Hardware:
 
 
 # Efficiencies, the device's fixed costs and links come from kernels that were measured alone, through
-# `python -m jobs.benchmarks.fit`; docs/planner-accuracy.md credits them. The host's times are round units, which
+# `python -m jobs.benchmarks.fit`; docs/benchmarks.md credits them. The host's times are round units, which
 # software's overheads multiply. The network is one InfiniBand port per GPU, at 80% of its line rate.
 H100 = Hardware(
     name="h100",

@@ -15,7 +15,7 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 
 HOST_TIMEOUT = 20.0  # seconds, by default; a link that is down for less costs only that time
 
-# Limits, well above what jobs have. docs/limits.md lists them all.
+# Limits, well above what jobs have. docs/job-file.md lists them all.
 MAX_STEP_SAMPLES, MAX_UPDATES, MAX_STALENESS = 2**22, 2**16, 64
 BatchSize = Annotated[int, Field(gt=0, le=2**20)]
 Steps = Annotated[int, Field(gt=0, le=10**9)]

@@ -59,10 +59,10 @@ class Generation(StrictSettings):
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
     partial_rollouts: bool = False
-    """Whether a step trains the groups that are complete, and [unfinished samples go on](long-tail.md#partial-rollouts)
+    """Whether a step trains the groups that are complete, and [unfinished samples go on](rollouts.md#partial-rollouts)
     under the new weights. It needs `algorithm.max_staleness`."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """`auto` is the weights' type. [`fp8`](long-tail.md#an-fp8-cache) takes half the memory of 16 bits, and needs
+    """`auto` is the weights' type. [`fp8`](rollouts.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""
     routing_replay: bool = False
     """Whether training sends each sampled token through [the experts that drew it](models.md#routing-replay)."""
