@@ -27,7 +27,8 @@ def test_the_documented_python_example_runs(models, ray_cluster, tmp_path, monke
 
 
 def test_the_documented_algorithm_trains(models, pool, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/custom-algorithms.md").read_text(), re.S)[1]
+    _, section = (ROOT / "docs/python-api.md").read_text().split("## Your own algorithm")
+    code = re.search(r"```python\n(.*?)```", section, re.S)[1]
     (tmp_path / "mine.py").write_text(code)
     build = rr.blocks.algorithm(runpy.run_path(str(tmp_path / "mine.py"))["build"])
     graph = build(models.actor, [scores.vowels], harness.GENERATION | {"samples_per_prompt": 4})
@@ -72,12 +73,14 @@ def test_every_option_and_building_block_is_documented():
         option for name in rr.algorithms.__all__ for option in option_names(getattr(rr.algorithms, name))
     }
     assert [option for option in options if f"`{option}`" not in page] == []
-    page = (ROOT / "docs/custom-algorithms.md").read_text()
+    page = (ROOT / "docs/python-api.md").read_text()
     assert [name for name in rr.blocks.__all__ if f"`{name}" not in page] == []
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page",
+    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
+    ids=lambda page: page.name,
 )
 def test_links_and_named_files_exist(page):
     text = page.read_text()
@@ -93,6 +96,12 @@ def test_links_and_named_files_exist(page):
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
+def test_the_pages_that_the_source_names_exist():
+    sources = [file for folder in ("rlhf_ray", "planner", "jobs") for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in sources for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert [page for page in named if not (ROOT / page).exists()] == []
+
+
 def test_every_public_name_loads():
     assert [getattr(rr, name).__name__.rpartition(".")[2] for name in rr.__all__] == rr.__all__
 
@@ -106,4 +115,4 @@ def test_what_users_install_is_what_was_checked():
     assert list(ranges["torch"].filter(["2.11.0", "2.14.1", "2.15.0"])) == ["2.11.0", "2.14.1"]
     assert list(ranges["vllm"].filter(["0.35.0", "0.36.0", "0.37.0"])) == ["0.36.0"]
     assert CHECKED_RELEASES["gpu"] == (0, 36)
-    assert "vllm download-kernels" in (ROOT / "docs/vllm.md").read_text()
+    assert "vllm download-kernels" in (ROOT / "docs/gpu.md").read_text()

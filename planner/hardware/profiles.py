@@ -209,8 +209,14 @@ A100_40GB = replace(
     memory_gb_per_s=1555.0,
     bandwidth_efficiency=H100.bandwidth_efficiency,
 )
-# These take the makers' peak figures, and the efficiencies of the nearest fitted device. docs/planner.md has the
-# sources, and says which figures are assumed.
+# These take the makers' peak figures, and the efficiencies of the nearest fitted device. The sources:
+# - NVIDIA's aiconfigurator: the peaks and memory of the B300, GB300, H20-3e and RTX PRO 6000, and the RTX 5090's
+#   bandwidth and memory.
+# - The table in issue 60 of karpathy/nanochat: the TFLOP/s of the RTX 5090 and A6000.
+# - NVIDIA's datasheets, as public comparison tables quote them: the A40's peaks, and the B200's and A6000's bandwidth.
+# - One run of torch 2.8, in a public table of GPU rates: the H20's products, at 96% of its peak.
+# - Alibaba's InferSim: the H20's attention, at 86%. That FlashAttention-2 has 0.6 of that, as on an H100, is assumed.
+# The links, network and host memory of these cards are assumed, as is what the driver keeps of their memory.
 H200 = replace(H100, name="h200", origin="datasheet", memory_gib=139.8, memory_gb_per_s=4800.0)
 B200 = replace(
     H200, name="b200", memory_gib=178.3, tflops=2250.0, memory_gb_per_s=7700.0, link_gb_per_s=630.0

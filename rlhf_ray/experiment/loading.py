@@ -114,7 +114,7 @@ def _for_episodes(resolved: ResolvedGraph, options: DataOptions) -> DataOptions:
         )
     except BrokenRow as error:
         raise JobError(
-            f"{given.episode_keys}: {error}. docs/replies.md has a template for any ChatML model."
+            f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."
         ) from None
     optional = chat and bool(given.reward_source)
     return replace(

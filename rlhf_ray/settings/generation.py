@@ -54,7 +54,7 @@ class Generation(StrictSettings):
     """Texts that end a response, or an episode's turn, once it has `min_new_tokens`. The token that completes one is
     kept, and trained."""
     skip_special_tokens: bool = True
-    """Whether rewards and samples get a response without its special tokens. [Tags](replies.md#what-each-reader-gets)
+    """Whether rewards and samples get a response without its special tokens. [Tags](agents.md#what-each-reader-gets)
     such as `<think>` stay, and the token that ends a response is left out, either way."""
     engine: Literal["auto", "builtin", "vllm"] = "auto"
     """`builtin`, `vllm`, or `auto`, which takes vLLM where it is installed and can run the job."""
@@ -91,7 +91,7 @@ class Generation(StrictSettings):
     max_failure_rate: Fraction = 0.25
     """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
     tool_format: ToolFormat = "auto"
-    """[How the model writes a call](replies.md#which-models-can-call-tools), such as `hermes` or `gpt_oss`. `auto` asks
+    """[How the model writes a call](agents.md#which-models-can-call-tools), such as `hermes` or `gpt_oss`. `auto` asks
     the chat template."""
 
     @property

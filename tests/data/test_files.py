@@ -25,6 +25,8 @@ TEXT_FILES = {
     "bom.jsonl": jsonl(ROWS).encode("utf-8-sig"),
     "joined.jsonl": b"".join(jsonl([row]).encode("utf-8-sig") for row in ROWS),
     "crlf.jsonl": jsonl(ROWS).replace("\n", "\r\n\r\n  \r\n").encode(),
+    "utf32.jsonl": jsonl(ROWS).encode("utf-32"),
+    "unmarked.jsonl": jsonl(ROWS).encode("utf-16-le"),
     "utf16.jsonl": jsonl(ROWS).encode("utf-16"),
     "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS).encode(),
     "lines.json": jsonl(ROWS).encode(),
