@@ -30,7 +30,8 @@ from planner.geometry.rank_sizes import rank_sizes
 from planner.hardware.profiles import H100
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
-from rlhf_ray.engines.generation.batches import FIELDS, DecodeBatch, RecurrentStates
+from rlhf_ray.engines.generation.batches import FIELDS, DecodeBatch
+from rlhf_ray.engines.generation.recurrent_states import RecurrentStates
 from rlhf_ray.models.kernels.compiling import MetaLaunches
 from rlhf_ray.models.layers.block import ForwardOptions, ForwardState
 from rlhf_ray.models.layers.decoder import PipelineStage

@@ -10,7 +10,8 @@ from jobs.benchmarks.gpu.bench import Bench, random_weights
 from planner.engines.builtin import STEPS_BETWEEN_JOINS
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.builtin import BuiltinEngine
-from rlhf_ray.engines.generation.protocol import EngineSession, GenerationRequest
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.generation.session import EngineSession
 from rlhf_ray.engines.mesh import MeshFactory
 from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.replica import Replica

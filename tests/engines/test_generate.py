@@ -7,7 +7,8 @@ import torch
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation import cuda_graphs
 from rlhf_ray.engines.generation.builtin import BuiltinEngine, generate
-from rlhf_ray.engines.generation.protocol import EngineSession, GenerationRequest
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.generation.session import EngineSession
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.sampling import sample_tokens

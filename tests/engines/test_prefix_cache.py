@@ -9,7 +9,8 @@ import torch
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation import cuda_graphs
 from rlhf_ray.engines.generation.builtin import BuiltinEngine
-from rlhf_ray.engines.generation.protocol import EngineSession, GenerationRequest
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.generation.session import EngineSession
 from rlhf_ray.engines.mesh import MeshFactory
 from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.engines.replica import Replica
@@ -38,7 +39,7 @@ def converse(replica, **options):
                     prompts[id] = np.concatenate([prompts[id], response.tokens, observation])
                     sampled = sum(len(tokens) for tokens, _ in turns[id])
                     new.append(GenerationRequest(prompts[id], [id], [id], SAMPLING, sampled=sampled))
-        return turns, getattr(engine.scheduler.allocator, "reused_tokens", 0) - own, engine.scheduler
+        return turns, engine.scheduler.allocator.reused_tokens - own, engine.scheduler
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mixtral"])

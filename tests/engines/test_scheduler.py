@@ -20,13 +20,13 @@ def play(groups, blocks, lanes=1, seats=1000, sampling=SamplingParams(400, stop_
     scheduler, lengths = BatchScheduler(BlockAllocator(blocks, seats, MAX_TOKENS), lanes, 256), []
     for prompt, responses in groups:
         ids = range(len(lengths), len(lengths) + len(responses))
-        scheduler.add(
+        scheduler.add_samples(
             samples_of(GenerationRequest(np.ones(prompt, np.int32), ids, ids, sampling), MAX_TOKENS)
         )
         lengths += responses
     cache, under_way, passes, ended, lane = {}, {}, [], {}, 0
     while scheduler.busy:
-        if work := scheduler.schedule(lane):
+        if work := scheduler.schedule_pass(lane):
             for sample in work.samples:
                 attend(cache, scheduler.allocator.table[sample.seat], sample, work.prefill)
             under_way[lane] = work
@@ -34,7 +34,7 @@ def play(groups, blocks, lanes=1, seats=1000, sampling=SamplingParams(400, stop_
         lane = (lane + 1) % lanes
         if work := under_way.pop(lane, None):
             draws = [(len(one.tokens) + 1 < lengths[one.id], 0.0, 0) for one in work.samples]
-            tokens = scheduler.finish(lane, work, draws)
+            tokens = scheduler.finish_pass(lane, work, draws)
             ended |= {t.id: len(s.tokens) for t, s in zip(tokens, work.samples, strict=True) if t.finish}
     assert ended == dict(enumerate(lengths))
     assert scheduler.allocator.free_blocks == blocks

@@ -18,7 +18,7 @@ from planner.estimator.pass_time import token_seconds
 from planner.geometry.layout import Layout, Placement
 from planner.geometry.rank_sizes import rank_sizes
 from planner.hardware.profiles import GIB, H100
-from rlhf_ray.engines.generation.prefix_cache import PrefixCache
+from rlhf_ray.engines.generation.blocks import BlockAllocator
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.generation.samples import samples_of
 from rlhf_ray.engines.generation.scheduler import BatchScheduler
@@ -32,19 +32,21 @@ PROMPT, DRAWN = 20, 400  # tokens of an episode
 def play(episodes, turns, steps_between_joins):
     """Each turn is followed by one observed token. Gives each pass's samples, and whether any of them joined."""
     random = np.random.default_rng(0)
-    scheduler = BatchScheduler(PrefixCache(64 * episodes, episodes, 512), 1, 4096, steps_between_joins)
+    scheduler = BatchScheduler(
+        BlockAllocator(64 * episodes, episodes, 512, reuses=True), 1, 4096, steps_between_joins
+    )
     ends = [{*random.choice(np.arange(1, DRAWN), turns - 1, replace=False), DRAWN} for _ in range(episodes)]
 
     def add_turn(id, tokens, drawn):
         sampling = SamplingParams(min(end for end in ends[id] if end > drawn) - drawn)
-        scheduler.add(samples_of(GenerationRequest(tokens, [id], [id], sampling, sampled=drawn), 512))
+        scheduler.add_samples(samples_of(GenerationRequest(tokens, [id], [id], sampling, sampled=drawn), 512))
 
     for id in range(episodes):
         add_turn(id, np.full(PROMPT, id), 0)
     passes = []
-    while work := scheduler.schedule(0):
+    while work := scheduler.schedule_pass(0):
         passes.append((len(work.samples), bool(work.joining)))
-        tokens = scheduler.finish(0, work, [(1, 0.0, 0)] * len(work.samples))
+        tokens = scheduler.finish_pass(0, work, [(1, 0.0, 0)] * len(work.samples))
         for sample, token in zip(work.samples, tokens, strict=True):
             if token.finish and sample.step < DRAWN:
                 add_turn(sample.id, np.append(sample.sequence, 2), sample.step)

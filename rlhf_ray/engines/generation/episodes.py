@@ -1,12 +1,15 @@
 """Samples of many turns. Loads no torch.
 
-Episodes are played elsewhere, by a source that asks for one turn at a time. An engine sees only those turns, each
-as a request whose prompt it has mostly cached. So an episode that waits for a tool holds up no other.
+Episodes are played elsewhere, by a source that asks for one turn at a time. Invariants:
+
+- An engine sees only those turns, each as a request whose prompt it has mostly cached.
+- An episode that waits for a tool holds up no other.
+- Only a replica's first rank talks to the source, and it tells the other ranks, so all give their engines the same.
 """
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, Protocol
@@ -16,10 +19,23 @@ import numpy as np
 from ..messages import EpisodeState, Response
 from .protocol import MAX_STOP_TOKENS, GenerationRequest
 
-IDLE_SECONDS = 1.0  # between two messages to a replica's other ranks, while all its episodes wait
+# The most episodes of a generate call, on all nodes together, that partial rollouts may leave paused.
+MAX_PAUSED_EPISODES = 4096
+# Between two messages to a replica's other ranks, while all its episodes wait.
+_IDLE_SECONDS = 1.0
+# The same, where other replicas wait for each of its passes.
+_LOCKSTEP_IDLE_SECONDS = 0.001
+_NO_BUDGET = 2**31
+
+# Adds requests to an engine, runs it for a while, and gives the responses that have ended.
+EngineTurn = Callable[[list[GenerationRequest]], list[Response]]
+# Has a replica's first rank call a function, and gives its result to every rank.
+AskFirstRank = Callable[[Callable[[], Any]], Any]
 
 
 class EpisodeSource(Protocol):
+    """Where episodes are played."""
+
     def advance(
         self, row: int, key: int, drawn: np.ndarray, seen: np.ndarray | None, pause: bool
     ) -> Future[EpisodeState]:
@@ -30,122 +46,180 @@ class EpisodeSource(Protocol):
         """
 
     def release(self, key: int) -> None:
-        """Nobody will ask for this ended episode again."""
+        """Forgets an ended episode, for which nobody will ask again."""
 
 
 class EpisodeAccess(NamedTuple):
+    """What a round needs to play its samples as episodes."""
+
     source: EpisodeSource
     max_tokens: int  # after a row's prompt
     rows: Sequence[int] = ()  # by a sample's index
     seen: Mapping[int, np.ndarray] = {}  # likewise, of samples that resume
+    max_paused: int = MAX_PAUSED_EPISODES  # of the round's episodes
+
+
+def limit_pauses(budgets: Mapping[int, int], max_paused: int) -> dict[int, int]:
+    """The budgets of the episodes that may pause. The others have none, and so run to their end.
+
+    A paused episode keeps its processes, whose state nothing else has. So their number is bounded by not pausing,
+    which loses no work and runs no tool twice. The first episodes by row may pause: that depends on neither the plan
+    nor the clock, and they include all that an earlier step has left paused.
+    """
+    return {index: budgets[index] for index in sorted(budgets)[:max_paused]}
 
 
 @dataclass
-class _Playing:
+class _PlayingEpisode:
     request: GenerationRequest  # as the call made it
     key: int
     budget: int  # what it may still draw in this round
-    turns: list[Response] = field(default_factory=list)
+    drawn: array  # all its tokens, with those of earlier rounds
+    turns: list[Response] = field(default_factory=list)  # of this round
+    last_state: EpisodeState | None = None  # on the first rank, once it leaves
+
+
+class _LoopNews(NamedTuple):
+    """What has come back from the source."""
+
+    turns: list[GenerationRequest]  # to draw
+    leaving: list[int]  # the samples that have ended or used up their budget
 
 
 class EpisodeLoop:
     """Stands between a replica's share of the samples and its engine's session, with the methods of the latter.
 
-    Only a rank that `leads` talks to the source and gives real responses. `agree` has it tell the others.
+    Only a rank that `leads` gives real responses. It calls `idle` when it has nothing to draw, if other replicas wait
+    for that.
     """
 
     def __init__(
         self,
         access: EpisodeAccess,
-        turn: Callable[[list[GenerationRequest]], list[Response]],
+        *,
+        turn: EngineTurn,
         withdraw: Callable[[], list[Response]],
-        agree: Callable[[Callable[[], Any]], Any],
+        ask_first_rank: AskFirstRank,
         leads: bool,
-        idle: Callable[[], None] | None = None,
+        idle: Callable[[], None] | None,
     ) -> None:
-        self._access, self._turn, self._withdraw, self._agree, self._leads = (
-            access,
-            turn,
-            withdraw,
-            agree,
-            leads,
-        )
-        self._idle = idle  # called when it has nothing to draw, if other replicas wait for that
-        self._playing: dict[int, _Playing] = {}
-        self._states: dict[int, EpisodeState] = {}  # of those that leave
+        self._access = access
+        self._turn_engine = turn
+        self._withdraw_from_engine = withdraw
+        self._ask_first_rank = ask_first_rank
+        self._leads = leads
+        self._idle = idle
+        self._playing: dict[int, _PlayingEpisode] = {}
         self._answers: SimpleQueue[tuple[int, Future[EpisodeState]]] = SimpleQueue()
-        self._drawing = 0  # turns that the engine has
+        self._turns_in_engine = 0
 
     def turn(self, requests: list[GenerationRequest]) -> list[Response]:
         for request in requests:
-            for id, key in zip(request.ids, request.keys, strict=True):
-                self._playing[id] = _Playing(request, key, request.budgets.get(id, 2**31))
-                self._advance(id, self._access.seen.get(id))
-        turns, leaving = self._agree(self._collect)
-        self._drawing += len(turns)
-        if self._idle and not self._drawing:
+            self._begin_episodes(request)
+        news: _LoopNews = self._ask_first_rank(self._collect_news)
+        self._turns_in_engine += len(news.turns)
+        if self._turns_in_engine:
+            for turn in self._turn_engine(news.turns):
+                self._finish_turn(turn)
+        elif self._idle:
             self._idle()
-        for drawn in self._turn(turns) if self._drawing else ():
-            self._drawing -= 1
-            self._playing[drawn.index].turns.append(drawn)
-            self._playing[drawn.index].budget -= len(drawn.tokens)
-            self._advance(drawn.index)
-        return [self._response(id) for id in leaving]
+        return [self._take_response(id) for id in news.leaving]
 
     def withdraw(self) -> list[Response]:
-        """A tool that is running goes on, and the next replica to ask gets its result."""
-        for drawn in self._withdraw() if self._drawing else ():
-            self._playing[drawn.index].turns.append(drawn)
-        return [self._response(id) for id in list(self._playing)]
+        """Pauses every episode. A tool that is running goes on, and the next replica to ask gets its result."""
+        if self._turns_in_engine:
+            for turn in self._withdraw_from_engine():
+                self._playing[turn.index].turns.append(turn)
+        return [self._take_response(id) for id in list(self._playing)]
 
-    def _advance(self, id: int, seen: np.ndarray | None = None) -> None:
-        if self._leads:
-            one, (source, _, rows, _) = self._playing[id], self._access
-            drawn = np.concatenate([one.request.earlier(id), *(turn.tokens for turn in one.turns)])
-            answer = source.advance(rows[id], one.key, drawn.astype(np.int32), seen, one.budget <= 0)
-            answer.add_done_callback(lambda done: self._answers.put((id, done)))
+    def _begin_episodes(self, request: GenerationRequest) -> None:
+        for id, key in zip(request.ids, request.keys, strict=True):
+            budget = request.budgets.get(id, _NO_BUDGET)
+            self._playing[id] = _PlayingEpisode(request, key, budget, drawn=array("i", request.earlier(id)))
+            self._advance_episode(id, seen=self._access.seen.get(id))
 
-    def _collect(self) -> tuple[list[GenerationRequest], list[int]]:
-        """The turns to draw, and the samples that have ended or used up their budget."""
-        turns, leaving = list[GenerationRequest](), list[int]()
-        with suppress(Empty):
-            while True:
-                id, answer = self._answers.get(
-                    not (self._drawing or turns or leaving), 0.001 if self._idle else IDLE_SECONDS
-                )
-                one, state = self._playing[id], answer.result()
-                if room := min(state.room, one.budget):
-                    begun = state.tokens[len(state.tokens) - min(state.begun, MAX_STOP_TOKENS) :]
-                    turn = replace(
-                        one.request,
-                        prompt=state.context,
-                        ids=[id],
-                        keys=[one.key],
-                        drawn={},
-                        budgets={id: room},
-                        sampled=int(state.trained.sum()),
-                        stop_strings=state.stop_strings,
-                        begun=begun.tolist(),
-                    )
-                    turns.append(turn)
-                else:
-                    self._states[id] = state
-                    leaving.append(id)
-        return turns, leaving
+    def _finish_turn(self, turn: Response) -> None:
+        self._turns_in_engine -= 1
+        episode = self._playing[turn.index]
+        episode.turns.append(turn)
+        episode.drawn.extend(turn.tokens.tolist())
+        episode.budget -= len(turn.tokens)
+        self._advance_episode(turn.index, seen=None)
 
-    def _response(self, id: int) -> Response:
-        one, state = self._playing.pop(id), self._states.pop(id, None)
-        if finished := state is not None and not state.room:
-            self._access.source.release(one.key)
+    def _advance_episode(self, id: int, seen: np.ndarray | None) -> None:
+        if not self._leads:
+            return
+        episode = self._playing[id]
+        drawn = np.array(episode.drawn, np.int32)
+        pause = episode.budget <= 0
+        answer = self._access.source.advance(self._access.rows[id], episode.key, drawn, seen, pause)
+        answer.add_done_callback(lambda done: self._answers.put((id, done)))
 
-        def joined(name: str, dtype: type) -> np.ndarray:
-            return np.concatenate([np.zeros(0, dtype), *(getattr(turn, name) for turn in one.turns)])
+    def _collect_news(self) -> _LoopNews:
+        """Takes the source's answers. It waits for one only while there is nothing else to do."""
+        news = _LoopNews(turns=[], leaving=[])
+        wait_seconds = _LOCKSTEP_IDLE_SECONDS if self._idle else _IDLE_SECONDS
+        while True:
+            has_work = bool(self._turns_in_engine or news.turns or news.leaving)
+            try:
+                id, answer = self._answers.get(block=not has_work, timeout=wait_seconds)
+            except Empty:
+                return news
+            episode = self._playing[id]
+            state = answer.result()
+            if state.room and episode.budget:
+                news.turns.append(_request_turn(id, episode, state))
+            else:
+                episode.last_state = state
+                news.leaving.append(id)
 
-        kept = joined("kept", np.int32) if one.request.sampling.truncates else None
-        tokens, logprobs = joined("tokens", np.int32), joined("logprobs", np.float32)
+    def _take_response(self, id: int) -> Response:
+        episode = self._playing.pop(id)
+        state = episode.last_state
+        finished = state is not None and not state.room
+        if finished:
+            self._access.source.release(episode.key)
+        turns = episode.turns
+        kept = None
+        if episode.request.sampling.truncates:
+            kept = _join_arrays([turn.kept for turn in turns], np.int32)
         routes = None
-        if one.request.sampling.records_routes:
-            routes = np.array(
-                [row for turn in one.turns if turn.routes is not None for row in turn.routes], np.int16
-            )
-        return Response(id, tokens, logprobs, kept, bool(state and state.truncated), finished, state, routes)
+        if episode.request.sampling.records_routes:
+            routes = _join_routes(turns)
+        return Response(
+            index=id,
+            tokens=_join_arrays([turn.tokens for turn in turns], np.int32),
+            logprobs=_join_arrays([turn.logprobs for turn in turns], np.float32),
+            kept=kept,
+            truncated=state is not None and state.truncated,
+            finished=finished,
+            episode=state,
+            routes=routes,
+        )
+
+
+def _request_turn(id: int, episode: _PlayingEpisode, state: EpisodeState) -> GenerationRequest:
+    begun_tokens = min(state.begun, MAX_STOP_TOKENS)
+    return replace(
+        episode.request,
+        prompt=state.context,
+        ids=[id],
+        keys=[episode.key],
+        drawn={},
+        budgets={id: min(state.room, episode.budget)},
+        sampled=int(np.count_nonzero(state.trained)),
+        stop_strings=state.stop_strings,
+        begun=state.tokens[len(state.tokens) - begun_tokens :].tolist(),
+    )
+
+
+def _join_arrays(parts: list[Any], dtype: type) -> np.ndarray:
+    return np.concatenate([np.zeros(0, dtype), *parts])
+
+
+def _join_routes(turns: list[Response]) -> np.ndarray:
+    rows: list[np.ndarray] = []
+    for turn in turns:
+        if turn.routes is not None:
+            rows.extend(turn.routes)
+    return np.array(rows, np.int16)

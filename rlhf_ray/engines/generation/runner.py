@@ -1,4 +1,10 @@
-"""Runs the scheduler's passes through this rank's stage of the model, and draws their tokens."""
+"""Runs the scheduler's passes through this rank's stage of the model, and draws their tokens.
+
+Invariants:
+
+- `launch` waits for nothing on a GPU, so a pass has one wait, in `collect`.
+- Every TP rank draws from whole rows of logits, and every stage is sent the draws. So all ranks get the same tokens.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,11 +25,15 @@ from ..messages import SamplingParams
 from ..pipeline import PipelineChannel
 from ..replica import Replica
 from ..sampling import sample_tokens, softcapped
-from .batches import DecodeBatch, MixedBatch, PrefillBatch, RecurrentStates, decode_inputs
+from .batches import DecodeBatch, MixedBatch, PrefillBatch, decode_inputs
 from .cuda_graphs import StepResults, graphs_for
 from .lockstep import ExpertLockstep
+from .recurrent_states import RecurrentStates
 from .samples import SampleState
 from .scheduler import ScheduledBatch
+
+# Of a sample's draw, before its routes: the token, its log-prob, and how many tokens were kept.
+_DRAW_FIELDS = 3
 
 
 class ModelRunner:
@@ -35,27 +45,38 @@ class ModelRunner:
     def __init__(
         self, replica: Replica, blocks: int, seats: int, max_tokens: int, sampling: SamplingParams | None
     ) -> None:
-        self.replica, self.mesh, self.sampling = replica, replica.mesh, sampling
+        self.replica = replica
+        self.mesh = replica.mesh
+        self.sampling = sampling
         self._graphs = graphs_for(replica, max_tokens)
         self._cache = self._graphs.cache
         self._cache.allocate(blocks + 1)
-        set_packing(replica.parameters.values(), sampling is None or sampling.max_new_tokens >= WORTH_PACKING)
+        is_worth_packing = sampling is None or sampling.max_new_tokens >= WORTH_PACKING
+        set_packing(replica.parameters.values(), is_worth_packing)
         self._pipe = PipelineChannel(self.mesh, depth=3 * self.mesh.pp.size)
-        self._states, self._lockstep = RecurrentStates(seats), ExpertLockstep(replica)
-        shape, records = replica.spec.shape, sampling is not None and sampling.records_routes
-        first = stage_layers(shape, self.mesh.pp.size, self.mesh.pp.rank).start
-        self._route_width = records * shape.active_experts * len(shape.expert_layers)
-        self._routes_before = records * shape.active_experts * sum(n < first for n in shape.expert_layers)
+        self._states = RecurrentStates(seats)
+        self._lockstep = ExpertLockstep(replica)
+        # The columns of a sample's routes: in all, and those that earlier stages record.
+        self._route_width = 0
+        self._routes_before = 0
+        if sampling is not None and sampling.records_routes:
+            shape = replica.spec.shape
+            first_layer = stage_layers(shape, self.mesh.pp.size, self.mesh.pp.rank).start
+            layers_before = sum(layer < first_layer for layer in shape.expert_layers)
+            self._route_width = shape.active_experts * len(shape.expert_layers)
+            self._routes_before = shape.active_experts * layers_before
 
     @property
     def has_graphs(self) -> bool:
         return self._graphs.available
 
     def launch(self, work: ScheduledBatch, table: np.ndarray) -> Tensor | None:
-        """Starts a pass, and waits for nothing on a GPU. The last stage gets the draws, for `collect`."""
-        mesh, samples = self.mesh, work.samples
+        """Starts a pass. The last stage gets the draws, for `collect`."""
+        mesh = self.mesh
+        samples = work.samples
+        has_prompts = work.prefill or work.joining > 0
         self._lockstep.begin_pass()
-        if work.prefill or work.joining:
+        if has_prompts:
             output, *routes = self._run_prompts(work, table)
         else:
             output, *routes = self._run_decode_step(samples, table)
@@ -67,8 +88,8 @@ class ModelRunner:
             if routes:
                 self._pipe.send(torch.cat(routes, 1), mesh.pp.rank + 1)
             return None
-        if work.prefill or work.joining or self.sampling is None:
-            output = self._in_chunks(output, lambda logits, rows: draw_tokens(logits, samples[rows]))
+        if has_prompts or self.sampling is None:
+            output = self._draw_in_chunks(output, lambda logits, rows: draw_tokens(logits, samples[rows]))
         if routes:
             output = torch.cat([output, *routes], 1)
         if not mesh.first:
@@ -76,29 +97,29 @@ class ModelRunner:
         return output
 
     def collect(self, work: ScheduledBatch, draws: Tensor | None) -> list[list[Any]]:
-        """The one wait of a pass. Draws go from the last stage to the first, and on from there.
+        """Waits for a pass, and gives the arguments of each sample's `accept_draw`.
 
-        Gives the arguments of each sample's `accept`.
+        Draws go from the last stage to the first, and on from there.
         """
         stages = self.mesh.pp
         if draws is None:
-            draws = self._pipe.receive(
-                (len(work.samples), 3 + self._route_width), torch.float64, (stages.rank - 1) % stages.size
-            )
+            shape = (len(work.samples), _DRAW_FIELDS + self._route_width)
+            draws = self._pipe.receive(shape, torch.float64, (stages.rank - 1) % stages.size)
             if stages.rank < stages.size - 2:
                 self._pipe.send(draws, stages.rank + 1)
         if not self._route_width:
             return draws.tolist()
         values = draws.cpu().numpy()
-        routes = values[:, 3:].astype(np.int16)
-        return [[*draw, route] for draw, route in zip(values[:, :3].tolist(), routes, strict=True)]
+        fields = values[:, :_DRAW_FIELDS].tolist()
+        routes = values[:, _DRAW_FIELDS:].astype(np.int16)
+        return [[*draw, route] for draw, route in zip(fields, routes, strict=True)]
 
-    def drain(self) -> None:
+    def wait_for_sends(self) -> None:
         self._pipe.drain()
 
     def close(self) -> None:
-        self._graphs.release()
-        self._states.release()
+        self._graphs.release_cache()
+        self._states.release_tables()
         set_packing(self.replica.parameters.values(), False)
 
     def _run_prompts(self, work: ScheduledBatch, table: np.ndarray) -> StepResults:
@@ -110,73 +131,85 @@ class ModelRunner:
             decoding = work.samples[: -work.joining]
             joining = work.samples[-work.joining :]
             batch = MixedBatch(self._cache, decoding, joining, table, self.replica.flash)
-        return self._forward(batch, self._receive(len(batch.tokens)))
+        return self._run_stage(batch, self._receive_hidden(len(batch.tokens)))
 
     def _run_decode_step(self, samples: list[SampleState], table: np.ndarray) -> StepResults:
         inputs = upload(decode_inputs(samples, table), self.mesh.device)
-        hidden = self._receive(len(samples))
-        results = self._graphs.run(partial(self._decode, static=True), self.sampling, inputs, hidden)
-        return results or self._decode(inputs, hidden, static=False)
+        hidden = self._receive_hidden(len(samples))
+        results = self._graphs.run_step(
+            partial(self._decode_rows, static=True), self.sampling, inputs, hidden
+        )
+        return results or self._decode_rows(inputs, hidden, static=False)
 
-    def _decode(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> StepResults:
-        """As `_forward`, with the draws in place of the output if it can make them."""
-        batch, sampling = DecodeBatch(self._cache, inputs, static, self._states), self.sampling
-        output, *routes = self._forward(batch, hidden)
+    def _decode_rows(self, inputs: Tensor, hidden: Tensor | None, static: bool) -> StepResults:
+        """As `_run_stage`, with the draws in place of the output if it can make them."""
+        sampling = self.sampling
+        batch = DecodeBatch(self._cache, inputs, static, self._states)
+        output, *routes = self._run_stage(batch, hidden)
         if sampling is None or not self.mesh.last:
             return output, *routes
-        draws = self._in_chunks(
-            output, lambda logits, rows: sample_tokens(logits, sampling, batch.keys[rows], batch.steps[rows])
-        )
-        return draws, *routes
 
-    def _forward(self, batch: ForwardBatch, hidden: Tensor | None) -> StepResults:
+        def draw_rows(logits: Tensor, rows: slice) -> Tensor:
+            return sample_tokens(logits, sampling, batch.keys[rows], batch.steps[rows])
+
+        return self._draw_in_chunks(output, draw_rows), *routes
+
+    def _run_stage(self, batch: ForwardBatch, hidden: Tensor | None) -> StepResults:
         """The stage's output, and then any routes that it records: [samples, its expert layers * active experts]."""
         options = ForwardOptions(recorded=[] if self._route_width else None)
-        output, _ = self.replica.model(batch, hidden, _features, options)
+        output, _ = self.replica.model(batch, hidden, _keep_features, options)
         if not options.recorded:
             return (output,)
         return output, torch.cat(options.recorded, 1)
 
-    def _in_chunks(self, features: Tensor, choose: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        """Has `choose` draw from the logits of some rows at a time, which bounds their memory."""
-        size = max(1, CHUNK_LOGITS["cpu" if features.is_cpu else "gpu"] // self.replica.spec.shape.vocab)
-        chunks = [slice(start, start + size) for start in range(0, len(features), size)]
-        draws = [choose(self._logits(features[rows]), rows) for rows in chunks]
+    def _draw_in_chunks(self, features: Tensor, draw_rows: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """Draws from the logits of some rows at a time, which bounds their memory."""
+        chunk_logits = CHUNK_LOGITS["cpu" if features.is_cpu else "gpu"]
+        chunk_rows = max(1, chunk_logits // self.replica.spec.shape.vocab)
+        draws = []
+        for start in range(0, len(features), chunk_rows):
+            rows = slice(start, start + chunk_rows)
+            draws.append(draw_rows(self._compute_logits(features[rows]), rows))
         return draws[0] if len(draws) == 1 else torch.cat(draws)
 
-    def _logits(self, features: Tensor) -> Tensor:
-        """Whole rows on every TP rank, so that all draw the same tokens."""
-        spec, tp, model = self.replica.spec, self.mesh.tp, self.replica.model
-        logits = float32_linear(features, model.head_weight).contiguous()  # type: ignore[arg-type]
+    def _compute_logits(self, features: Tensor) -> Tensor:
+        """float32 [rows, vocab], on every TP rank."""
+        spec = self.replica.spec
+        tp = self.mesh.tp
+        logits = float32_linear(features, self.replica.model.head_weight).contiguous()  # type: ignore[arg-type]
         if tp.size > 1:
             widths = [len(even_split(spec.shape.vocab, tp.size, rank)) for rank in range(tp.size)]
-            if padding := widths[0] - logits.shape[1]:
+            padding = widths[0] - logits.shape[1]
+            if padding:
                 logits = functional.pad(logits, (0, padding))
-            parts = tp.gather(logits[None])
-            logits = torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
+            padded_parts = tp.gather(logits[None])
+            parts = [part[:, :width] for part, width in zip(padded_parts, widths, strict=True)]
+            logits = torch.cat(parts, 1)
         return softcapped(logits, spec.numerics.logit_softcap)
 
-    def _receive(self, rows: int) -> Tensor | None:
+    def _receive_hidden(self, rows: int) -> Tensor | None:
+        """The output of the stage before, if there is one."""
         if self.mesh.first:
             return None
-        return self._pipe.receive(
-            (rows, self.replica.spec.shape.hidden), self.replica.dtype, self.mesh.pp.rank - 1
-        )
+        shape = (rows, self.replica.spec.shape.hidden)
+        return self._pipe.receive(shape, self.replica.dtype, self.mesh.pp.rank - 1)
 
 
 def draw_tokens(logits: Tensor, samples: Sequence[SampleState]) -> Tensor:
-    """As `sample`, where each row has its own settings."""
+    """As `sample_tokens`, where each row has the settings of its own sample."""
     device = logits.device
-    keys, steps = upload(np.array([(one.key, one.step) for one in samples], np.int64).T, device)
-    if all(one.sampling is samples[0].sampling for one in samples):
-        return sample_tokens(logits, samples[0].sampling, keys, steps)
-    draws = logits.new_empty(len(samples), 3, dtype=torch.float64)
-    for sampling in {one.sampling for one in samples}:
-        index = upload(np.flatnonzero([one.sampling == sampling for one in samples]), device)
-        draws[index] = sample_tokens(logits[index], sampling, keys[index], steps[index])
+    keys_and_steps = np.array([(sample.key, sample.step) for sample in samples], np.int64)
+    keys, steps = upload(keys_and_steps.T, device)
+    first_sampling = samples[0].sampling
+    if all(sample.sampling is first_sampling for sample in samples):
+        return sample_tokens(logits, first_sampling, keys, steps)
+    draws = logits.new_empty(len(samples), _DRAW_FIELDS, dtype=torch.float64)
+    for sampling in {sample.sampling for sample in samples}:
+        rows = upload(np.flatnonzero([sample.sampling == sampling for sample in samples]), device)
+        draws[rows] = sample_tokens(logits[rows], sampling, keys[rows], steps[rows])
     return draws
 
 
-def _features(rows: Tensor, weight: Tensor | None) -> Tensor:
-    """As a head, leaves the logits to the caller."""
+def _keep_features(rows: Tensor, weight: Tensor | None) -> Tensor:
+    """A head that leaves the logits to the caller."""
     return rows

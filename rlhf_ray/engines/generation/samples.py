@@ -1,5 +1,9 @@
-"""A request's samples while they are being generated."""
+"""A request's samples while they are being generated.
 
+A sample's draws depend on its key and its `step` alone, so it may be preempted or moved without changing its tokens.
+"""
+
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,25 +13,26 @@ from .protocol import FinishReason, GenerationRequest, SampledToken
 
 
 @dataclass(eq=False, slots=True)
-class SharedPrompt:
-    """Its full blocks are cached once, for as long as any of its samples runs."""
+class RequestPrompt:
+    """The prompt of one request. Its samples all have this one object, by which a prefill knows them as a group."""
 
     tokens: np.ndarray
-    blocks: list[int] = field(default_factory=list)
-    holders: int = 0
+    block_names: list[bytes] | None = None  # of its full blocks, once the allocator has hashed them
 
 
 @dataclass(eq=False, slots=True)
 class SampleState:
+    """One sample in an engine, whether it waits or runs."""
+
     id: int
     key: int  # signed, as torch has no unsigned arithmetic
     request: GenerationRequest
-    prompt: SharedPrompt
+    prompt: RequestPrompt
     limit: int  # on its new tokens; 0 once it is cancelled
     length: int  # of its prompt and its new tokens
     tokens: list[int] = field(default_factory=list)  # the new ones
-    cached: int = 0  # with a prefix cache: its first tokens whose keys and values were there when it started
-    blocks: list[int] = field(default_factory=list)  # while it runs: its prompt's, then its own
+    cached: int = 0  # its first tokens that skipped the model when it started, as the cache had them
+    blocks: list[int] = field(default_factory=list)  # while it runs
     seat: int = 0  # while it runs: its row of the block table
 
     @property
@@ -36,20 +41,24 @@ class SampleState:
 
     @property
     def sequence(self) -> np.ndarray:
-        return np.append(self.prompt.tokens, self.tokens) if self.tokens else self.prompt.tokens
+        """Its prompt and its new tokens."""
+        if not self.tokens:
+            return self.prompt.tokens
+        return np.append(self.prompt.tokens, self.tokens)
 
     @property
     def step(self) -> int:
         """The place of its next token among all that it draws."""
         return self.request.sampled + len(self.tokens)
 
-    def accept(
+    def accept_draw(
         self, token: float, logprob: float, kept: float, route: np.ndarray | None = None
     ) -> SampledToken:
-        """Takes a row of what the sampler gives."""
-        if logprob != logprob:
+        """Takes a row of what the sampler gives. Raises FloatingPointError if the logits were not finite."""
+        if math.isnan(logprob):
             raise FloatingPointError("The model's logits are not finite, so no token can be drawn.")
-        self.tokens.append(drawn := int(token))
+        drawn = int(token)
+        self.tokens.append(drawn)
         self.length += 1
         finish: FinishReason = None
         if self.request.stops(self.tokens):
@@ -60,13 +69,20 @@ class SampleState:
 
 
 def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
-    prompt = SharedPrompt(request.prompt)
+    """Its samples, for an engine whose sequences have up to `max_tokens`."""
+    prompt = RequestPrompt(request.prompt)
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
     samples = []
     for id, key in zip(request.ids, keys, strict=True):
         tokens = request.earlier(id)
-        limit = request.limit(id, max_tokens)
-        samples.append(
-            SampleState(int(id), key, request, prompt, limit, len(request.prompt) + len(tokens), tokens)
+        sample = SampleState(
+            id=int(id),
+            key=key,
+            request=request,
+            prompt=prompt,
+            limit=request.limit(id, max_tokens),
+            length=len(request.prompt) + len(tokens),
+            tokens=tokens,
         )
+        samples.append(sample)
     return samples

@@ -1,4 +1,7 @@
-"""Generation on the stock path: transformers' own loop and cache, with our draws."""
+"""Generation on the stock path: transformers' own loop and cache, with our draws.
+
+Its greedy loop is made to pick the token that our sampler has drawn, so a key gives the same tokens as in any engine.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +20,7 @@ from .samples import SampleState, samples_of
 
 
 class StockEngine:
-    """A step runs a batch of up to `max_samples` to its end.
+    """An engine whose step runs a batch of up to `max_samples` to its end.
 
     Only prompts of one length share a batch: padding on the left is wrong for some recurrent layers.
     """
@@ -25,7 +28,8 @@ class StockEngine:
     def __init__(self, replica: Replica, max_samples: int, max_tokens: int) -> None:
         replica.onload()
         self.max_tokens = max_tokens
-        self._replica, self._max_samples = replica, max_samples
+        self._replica = replica
+        self._max_samples = max_samples
         self._waiting: dict[int, SampleState] = {}
 
     @property
@@ -37,12 +41,13 @@ class StockEngine:
         self._waiting |= {sample.id: sample for sample in samples_of(request, self.max_tokens)}
 
     def step(self) -> list[SampledToken]:
-        """The oldest sample, and those that can share its batch."""
+        """Runs the oldest sample, and those that can share its batch."""
         if not self._waiting:
             return []
         oldest = next(iter(self._waiting.values()))
         alike = [id for id, sample in self._waiting.items() if sample.length == oldest.length]
-        return _batch(self._replica, [self._waiting.pop(id) for id in alike[: self._max_samples]])
+        samples = [self._waiting.pop(id) for id in alike[: self._max_samples]]
+        return _generate_batch(self._replica, samples)
 
     def cancel(self, id: int) -> None:
         self._waiting.pop(id, None)
@@ -52,36 +57,43 @@ class StockEngine:
 
 
 @torch.no_grad()
-def _batch(replica: Replica, rows: Sequence[SampleState]) -> list[SampledToken]:
+def _generate_batch(replica: Replica, samples: Sequence[SampleState]) -> list[SampledToken]:
     from transformers import GenerationConfig
 
     tokens: list[SampledToken] = []
-    running = list(range(len(rows)))
+    running_rows = list(range(len(samples)))
 
-    def choose(ids: Tensor, logits: Tensor) -> Tensor:
-        draws = draw_tokens(logits[running].float(), [rows[number] for number in running]).tolist()
-        new = [rows[number].accept(*values) for number, values in zip(running, draws, strict=True)]
-        tokens.extend(new)
-        note_progress()  # a step is a whole batch, which may take an hour
-        running[:] = [number for number, token in zip(running, new, strict=True) if not token.finish]
-        chosen = torch.tensor([[row.tokens[-1]] for row in rows], device=logits.device)
-        return torch.zeros_like(logits).scatter_(1, chosen, 1.0)  # for the greedy loop to pick
+    def force_draws(ids: Tensor, logits: Tensor) -> Tensor:
+        """Gives scores of which the greedy loop picks our draws."""
+        rows = list(running_rows)
+        draws = draw_tokens(logits[rows].float(), [samples[row] for row in rows]).tolist()
+        running_rows.clear()
+        for row, draw in zip(rows, draws, strict=True):
+            token = samples[row].accept_draw(*draw)
+            tokens.append(token)
+            if not token.finish:
+                running_rows.append(row)
+        # The engine's step is a whole batch, which may take an hour.
+        note_progress()
+        chosen = torch.tensor([[sample.tokens[-1]] for sample in samples], device=logits.device)
+        return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
-    def done(ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.full(ids.shape[:1], not running, device=ids.device)
+    def all_have_ended(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.full(ids.shape[:1], not running_rows, device=ids.device)
 
     stock: Any = replica.model
     stock.options = ForwardOptions()
-    stock.model.generation_config = GenerationConfig()  # the checkpoint's may hold penalties
-    prompts = np.stack([row.sequence for row in rows])
+    # The checkpoint's own may hold penalties.
+    stock.model.generation_config = GenerationConfig()
+    prompts = np.stack([sample.sequence for sample in samples])
     ids = torch.as_tensor(prompts, dtype=torch.long, device=replica.mesh.device)
     with quiet_transformers():
         stock.model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            max_new_tokens=max(row.limit - len(row.tokens) for row in rows),
-            logits_processor=[choose],
-            stopping_criteria=[done],
+            max_new_tokens=max(sample.limit - len(sample.tokens) for sample in samples),
+            logits_processor=[force_draws],
+            stopping_criteria=[all_have_ended],
             use_cache=True,
             synced_gpus=False,
         )

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 import torch
 
-from ..generation.protocol import EngineSession, GenerationRequest, SampledToken, check_request
+from ..generation.protocol import GenerationRequest, SampledToken, check_request
+from ..generation.session import EngineSession
 from ..messages import Response
 from .samples import VllmSample
 from .settings import VllmSettings, llm_arguments, model_folder
