@@ -1,4 +1,7 @@
-"""The copy of TRL's environment that rewards get, in another process."""
+"""The copy of TRL's environment that rewards get, in another process.
+
+Copying never fails: an attribute that is too large or cannot be pickled is left out, and raises when it is used.
+"""
 
 import inspect
 from contextlib import suppress
@@ -7,7 +10,8 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-MAX_COPIED_BYTES = 2**20  # of one attribute
+# Of one attribute.
+MAX_COPIED_BYTES = 2**20
 
 
 class LeftOutAttribute:
@@ -19,13 +23,20 @@ class LeftOutAttribute:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return LeftOutAttribute, (self._left_out,)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse_use(self, *_: Any) -> NoReturn:
         raise RuntimeError(
             f"Rewards get no copy of the environment's `{self._left_out}`, which is over 1 MiB or cannot be "
             "pickled. Read it in the environment's get_reward."
         )
 
-    __getattr__ = __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __str__ = __call__ = _refuse
+    __getattr__ = _refuse_use
+    __getitem__ = _refuse_use
+    __iter__ = _refuse_use
+    __len__ = _refuse_use
+    __bool__ = _refuse_use
+    __eq__ = _refuse_use
+    __str__ = _refuse_use
+    __call__ = _refuse_use
 
 
 def copy_environment(instance: Any) -> bytes:

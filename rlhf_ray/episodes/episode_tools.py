@@ -1,4 +1,10 @@
-"""The tools of one episode. It has its own process for Python tools, and its own session with each MCP server."""
+"""Runs the tool calls of one episode.
+
+Invariants:
+
+- It has its own process for Python tools, and its own session with each MCP server. So it sees no other's state.
+- Calls to one process run in TRL's order. Those of different owners run side by side.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Mapping
@@ -12,11 +18,12 @@ from .process_pool import UserProcess
 from .results import EpisodeInterface, ToolResult
 from .toolbox import Toolbox
 
-NumberedCalls = Mapping[int, ToolCall]  # by their places in a turn
+# By their places in a turn.
+NumberedCalls = Mapping[int, ToolCall]
 
 
 class EpisodeTools:
-    """It starts nothing until it is needed, and must be closed."""
+    """The tools of one episode. It starts nothing until it is needed, and must be closed."""
 
     def __init__(
         self, toolbox: Toolbox, interface: EpisodeInterface, episode: Episode, timeout: float
@@ -30,7 +37,7 @@ class EpisodeTools:
         self._stack = AsyncExitStack()
 
     async def run_calls(self, calls: NumberedCalls, environment: UserProcess | None) -> dict[int, ToolResult]:
-        """Those of different owners run side by side. Raises EpisodeFailure for a timeout or a crash."""
+        """Gives their results by the same numbers. Raises EpisodeFailure for a timeout or a crash."""
         by_owner: dict[str | int, dict[int, ToolCall]] = {}
         for number, call in calls.items():
             by_owner.setdefault(self._owners[call.name], {})[number] = call
@@ -76,24 +83,31 @@ class EpisodeTools:
             if self._owners[call.name] == "environment":
                 result = await process.call(what, self._timeout, "call_method", call.name, call.arguments)
             else:
-                tool = list(self._owners).index(call.name)
-                seed = hash((self._episode.key, len(self._episode.summary.texts), number))
-                row = self._episode.example.source
-                result = await process.call(what, self._timeout, "call_tool", tool, call.arguments, row, seed)
+                result = await process.call(
+                    what,
+                    self._timeout,
+                    "call_tool",
+                    number=list(self._owners).index(call.name),
+                    arguments=call.arguments,
+                    row=self._episode.example.source,
+                    seed=hash((self._episode.key, len(self._episode.summary.texts), number)),
+                )
             if result is None:
                 awaited[number] = call.name
             else:
                 results[number] = result
         if awaited:
-            what = f"{title} {' or '.join(dict.fromkeys(awaited.values()))}"
-            seconds = self._timeout * len(awaited)  # an async function that blocks makes the others wait
+            names = dict.fromkeys(awaited.values())
+            what = f"{title} {' or '.join(names)}"
+            # An async function that blocks makes the others wait.
+            seconds = self._timeout * len(awaited)
             finished = await process.call(what, seconds, "finish_calls")
             results.update(zip(awaited, finished, strict=True))
         return results
 
 
 async def _gather_all(running: Iterable[Awaitable[Any]]) -> list[Any]:
-    """Raises the first one's error only when all have ended."""
+    """Their results. It raises the first one's error only when all have ended."""
     results = await asyncio.gather(*running, return_exceptions=True)
     for result in results:
         if isinstance(result, BaseException):

@@ -1,7 +1,15 @@
-"""The episodes of one generate call on one node. They outlive its rounds, its replicas and its plan."""
+"""The episodes of one generate call on one node. They outlive its rounds, its replicas and its plan.
+
+Invariants:
+
+- An episode runs user code for a new turn only while it has a seat, so the seats bound the episodes that are under way.
+- A paused episode gives up its seat, or those that a step needs might wait for ever. It keeps its processes, and
+  `limit_pauses` bounds how many do.
+- An ended episode has no process, and keeps its result until it is released.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +22,7 @@ from ..errors import RunError
 from ..settings import Generation
 from ..util.redaction import known_secrets, remember_secret
 from .agent_endpoint import AgentEndpoint
-from .episode import Episode, EpisodeLimits
+from .episode import Episode, EpisodeLimits, EpisodePlayer
 from .results import EpisodeInterface
 from .toolbox import Toolbox
 from .turn_loop import CLOSE_SECONDS, TurnLoop
@@ -26,6 +34,8 @@ TOOL_EPISODES_PER_NODE = 1024
 
 @dataclass(frozen=True)
 class EpisodeSpec:
+    """All that a host needs to play the episodes of one generate call. It is sent to each node."""
+
     generation: Generation  # without its code
     code: bytes
     interface: EpisodeInterface
@@ -43,31 +53,30 @@ class EpisodeSpec:
 
 
 @dataclass
-class _Hosted:
+class _HostedEpisode:
     episode: Episode
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     seated: bool = False  # whether it counts towards the limit on concurrency
 
 
 class EpisodeHost:
-    """Make it inside a running event loop. It is one of `hosts` that share the job's limit on concurrency."""
+    """Plays episodes, as one of `hosts` that share the job's limit on concurrency. Make it in a running event loop."""
 
     def __init__(self, spec: EpisodeSpec, hosts: int = 1) -> None:
         for secret, stand_in in spec.secrets.items():
             remember_secret(secret, stand_in)
         given = spec.generation
-        self._concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
-        self._spec = spec
+        concurrency = max(1, given.concurrency // hosts) if given.concurrency else CONCURRENCY_PER_NODE
         self._dialogue = spec.dialogue()
-        self._toolbox = Toolbox(given, spec.code, self._concurrency)
+        self._toolbox = Toolbox(given, spec.code, concurrency)
         starts_commands = any(server.is_command for server in self._toolbox.servers)
-        self._seat_count = self._concurrency
+        self._seat_count = concurrency
         if not (given.concurrency or given.reward_source or starts_commands):
             self._seat_count = TOOL_EPISODES_PER_NODE
         self._seats = asyncio.Semaphore(self._seat_count)
-        self._episodes: dict[Hashable, _Hosted] = {}
+        self._episodes: dict[Hashable, _HostedEpisode] = {}
         self._closed = False
-        self._play: Callable[[Episode], Awaitable[None]]
+        self._play: EpisodePlayer
         if given.agent:
             self._play = AgentEndpoint(self._toolbox.processes, spec.model, given.timeout)
         else:
@@ -80,6 +89,7 @@ class EpisodeHost:
             )
 
     async def start(self) -> None:
+        """Raises JobError if the job's code or servers are out of reach."""
         await self._toolbox.start()
 
     async def advance(
@@ -93,13 +103,14 @@ class EpisodeHost:
         seen: np.ndarray | None,
         pause: bool,
     ) -> EpisodeState:
-        """As `EpisodeSource.advance`. A paused episode gives up its seat, or those that a step needs might wait."""
+        """As `EpisodeSource.advance`. `name` tells apart two uses of one key."""
+        # `clear` may replace them meanwhile.
         seats = self._seats
         if self._closed:
             raise RunError("The run has been closed.")
         if (name, key) not in self._episodes:
             episode = Episode(example, key, seed, self._dialogue, limits, seen)
-            self._episodes[name, key] = _Hosted(episode)
+            self._episodes[name, key] = _HostedEpisode(episode)
         hosted = self._episodes[name, key]
         async with hosted.lock:
             if not hosted.seated:
@@ -111,6 +122,7 @@ class EpisodeHost:
         return state
 
     def release(self, name: str, key: int) -> None:
+        """Forgets an ended episode."""
         self._episodes.pop((name, key), None)
 
     async def clear(self) -> None:

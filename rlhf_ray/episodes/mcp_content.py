@@ -7,6 +7,7 @@ from .results import as_text
 
 
 def result_text(result: Mapping[str, Any]) -> str:
+    """Its parts as lines, with a note for each that is no text. Without any, its structured content."""
     text = "\n".join(_part_text(part) for part in result["content"])
     structured = result.get("structuredContent")
     if not text and structured is not None:

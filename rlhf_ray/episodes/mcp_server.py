@@ -1,4 +1,10 @@
-"""An MCP server of a job, over its standard streams or over HTTP, and the ways to reach it."""
+"""An MCP server of a job, over its standard streams or over HTTP, and the ways to reach it.
+
+Invariants:
+
+- Each connection to a command starts that command anew, and nothing that it starts outlives `close`.
+- No message shows the password, the query or the arguments of a server.
+"""
 
 import asyncio
 import os
@@ -13,11 +19,13 @@ from ..errors import JobError
 from ..util.processes import ProcessWatchdog
 
 CONNECT_SECONDS = 120.0
-_MIN_SECRET_CHARACTERS = 8  # a shorter argument may be any word of a message
+# A shorter argument may be any word of a message.
+_MIN_SECRET_CHARACTERS = 8
+_HTTP_STARTS_AT_ONCE = 256
 
 
 class McpServer:
-    """Its `name` has no password, query or arguments, so messages may show it."""
+    """One entry `mcp` of a job's tools. Messages may show its `name`."""
 
     def __init__(self, config: Mapping[str, Any], output: TextIO) -> None:
         """A command's standard error goes to `output`."""
@@ -28,12 +36,13 @@ class McpServer:
         self._output = output
         self._watchdog: ProcessWatchdog | None = None
         self._has_handshake = True
-        # Each connection starts a command anew, and many starts at once would all be late.
-        self._starts = asyncio.Semaphore((os.cpu_count() or 1) if self.is_command else 256)
         if self.is_command:
+            # Many commands that start at once would all be late.
+            self._starts = asyncio.Semaphore(os.cpu_count() or 1)
             self.name = config["command"][0]
             self._secrets = config["command"][1:]
         else:
+            self._starts = asyncio.Semaphore(_HTTP_STARTS_AT_ONCE)
             url = urlsplit(config["url"])
             self.name = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
             self._secrets = [url.query, url.password or "", unquote(url.password or "")]
@@ -47,21 +56,22 @@ class McpServer:
         import mcp
 
         async with self._starts, asyncio.timeout(CONNECT_SECONDS):
-            if not hasattr(mcp, "Client"):  # mcp 1
-                read, write, *_ = await stack.enter_async_context(await self._transport(stack, see_response))
+            # Version 1 of the SDK has only sessions.
+            if not hasattr(mcp, "Client"):
+                transport = await self._make_transport(stack, see_response)
+                read, write, *_ = await stack.enter_async_context(transport)
                 session = await stack.enter_async_context(mcp.ClientSession(read, write))
                 await session.initialize()
                 return session
             if self._has_handshake:
                 try:
-                    client = mcp.Client(await self._transport(stack, see_response), mode="legacy", cache=None)
-                    return await stack.enter_async_context(client)
+                    transport = await self._make_transport(stack, see_response)
+                    return await stack.enter_async_context(mcp.Client(transport, mode="legacy", cache=None))
                 except* mcp.MCPError as refusal:
-                    if refusal.subgroup(
-                        lambda error: getattr(error, "code", 0) == mcp.types.CONNECTION_CLOSED
-                    ):
+                    if refusal.subgroup(_is_closed_connection):
                         raise
-            client = mcp.Client(await self._transport(stack, see_response), mode="auto", cache=None)
+            transport = await self._make_transport(stack, see_response)
+            client = mcp.Client(transport, mode="auto", cache=None)
             await stack.enter_async_context(client)
             self._has_handshake = client.session.initialize_result is not None
             return client
@@ -79,15 +89,19 @@ class McpServer:
             self._watchdog.close()
             self._watchdog = None
 
-    async def _transport(self, stack: AsyncExitStack, see_response: Callable[[Any], Awaitable[None]]) -> Any:
+    async def _make_transport(
+        self, stack: AsyncExitStack, see_response: Callable[[Any], Awaitable[None]]
+    ) -> Any:
         from mcp.client import stdio, streamable_http
 
         if self.is_command:
             program, *args = self._config["command"]
             if program in ("python", "python3"):
-                program = sys.executable  # the one that has mcp
+                # This is the one that has mcp.
+                program = sys.executable
             self._watchdog = self._watchdog or ProcessWatchdog()
-            variables = self._named_variables() | self._watchdog.environment  # the SDK adds its own few
+            # The SDK adds a few of its own.
+            variables = self._named_variables() | self._watchdog.environment
             server = stdio.StdioServerParameters(command=program, args=args, env=variables)
             return stdio.stdio_client(server, errlog=self._output)
         headers = {}
@@ -95,7 +109,8 @@ class McpServer:
             key = _read_variable(self._config["api_key_env"], "api_key_env")
             headers["Authorization"] = f"Bearer {key.strip()}"
         client = await stack.enter_async_context(streamable_http.create_mcp_http_client(headers))
-        client.timeout = None  # the job's own limit holds
+        # The job's own limit holds.
+        client.timeout = None
         client.event_hooks = {"response": [see_response]}
         return streamable_http.streamable_http_client(self._config["url"], http_client=client)
 
@@ -104,6 +119,12 @@ class McpServer:
         if isinstance(named, Mapping):
             return dict(named)
         return {name: _read_variable(name, "env") for name in named}
+
+
+def _is_closed_connection(error: BaseException) -> bool:
+    import mcp
+
+    return getattr(error, "code", 0) == mcp.types.CONNECTION_CLOSED
 
 
 def _read_variable(name: str, key: str) -> str:

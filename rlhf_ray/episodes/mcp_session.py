@@ -1,4 +1,10 @@
-"""One session with an MCP server. Each episode has its own, so that none sees what another has left there."""
+"""One session with an MCP server.
+
+Invariants:
+
+- Each episode has its own, so that none sees what another has left there.
+- Only what a working server answers to a call is the model's error. Any failure of the connection is an outage.
+"""
 
 import asyncio
 import json
@@ -20,11 +26,13 @@ _CONNECTION_CODES = {-32700, *range(-32099, -32000)} - {-32002}
 _SERVER_ERROR = -32000
 _LOST = ("Connection closed", "HTTP request failed", "SSE stream")
 _BAD_RESULT = re.compile("Invalid structured content|Tool .* did not return structured content")
-_ARGUMENT_STATUSES = (400, 413, 422)  # with which a server may refuse what the model wrote
+# With these, a server may refuse what the model wrote.
+_ARGUMENT_STATUSES = (400, 413, 422)
+_INVALID_PARAMS = -32602
 
 
 class McpSession:
-    """It connects when it is first needed, and never again: a new session would have lost the episode's state."""
+    """A session that connects on first use, and never again: a new one would have lost the episode's state."""
 
     def __init__(self, server: McpServer) -> None:
         self._server = server
@@ -36,9 +44,9 @@ class McpSession:
     async def list_schemas(self) -> list[dict[str, Any]]:
         """Raises JobError if the server does not give them."""
         try:
-            tools = await self._ask(_list_tools, CONNECT_SECONDS)
+            tools = await self._send_request(_list_tools, CONNECT_SECONDS)
         except Exception as error:
-            reason = self._describe(error)
+            reason = self._describe_error(error)
             raise JobError(f"the MCP server {self._server.name} did not list its tools: {reason}") from None
         schemas = []
         for tool in tools:
@@ -54,16 +62,16 @@ class McpSession:
         """Raises UserCodeFailure if a command's tool times out, as a Python tool would."""
         try:
             json.dumps(arguments, ensure_ascii=False).encode()
-        except UnicodeEncodeError:  # the SDK would drop the connection
-            return ToolResult(
-                "Error: an argument has half of a surrogate pair, which is no character.", error=True
-            )
+        except UnicodeEncodeError:
+            # The SDK would drop the connection.
+            problem = "an argument has half of a surrogate pair, which is no character."
+            return ToolResult(f"Error: {problem}", error=True)
         try:
-            returned = await self._ask(lambda client: client.call_tool(name, arguments), seconds)
+            returned = await self._send_request(lambda client: client.call_tool(name, arguments), seconds)
         except Exception as error:
             if _is_tools_own(error) and not self._http_outage:
                 return ToolResult(as_text(f"Error: {error}"), error=True)
-            reason = self._describe(error)
+            reason = self._describe_error(error)
             if isinstance(error, TimeoutError):
                 reason = f"it timed out after {seconds:g} s. If it needs longer, raise generation.timeout."
                 if self._server.is_command:
@@ -81,8 +89,8 @@ class McpSession:
         self._connection.cancel()
         await asyncio.wait([self._connection], timeout=CLOSE_SECONDS)
 
-    async def _ask(self, request: Callable[[Any], Awaitable[Any]], seconds: float) -> Any:
-        """`seconds` count from when it is connected."""
+    async def _send_request(self, request: Callable[[Any], Awaitable[Any]], seconds: float) -> Any:
+        """Gives the result of `request(client)`. `seconds` count from when it is connected."""
         if self._connection is None:
             self._connection = asyncio.create_task(self._hold_connection())
 
@@ -107,13 +115,14 @@ class McpSession:
         try:
             async with AsyncExitStack() as stack:
                 client = await self._server.connect(stack, self._see_response)
-                self._http_outage = ""  # a server of a later revision may have refused the handshake
+                # A server of a later revision may have refused the handshake.
+                self._http_outage = ""
                 self._client.set_result(client)
                 await self._closing.wait()
         except TimeoutError:
             return f"it did not answer within {CONNECT_SECONDS:g} s"
         except Exception as error:
-            return self._describe(error)
+            return self._describe_error(error)
         return "the connection was closed"
 
     async def _see_response(self, response: Any) -> None:
@@ -122,12 +131,13 @@ class McpSession:
         if response.request.method != "POST" or status < 400 or status in _ARGUMENT_STATUSES:
             return
         if status == 500 and b'"jsonrpc"' in await response.aread():
-            return  # the server has run the call
+            # The server has run the call.
+            return
         self._http_outage = f"it answered {status} {response.reason_phrase}"
         if status == 404 and "mcp-session-id" in response.request.headers:
             self._http_outage = "it has lost the session, as it does when it restarts"
 
-    def _describe(self, error: BaseException) -> str:
+    def _describe_error(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return self._http_outage or self._server.hide_secrets(str(error)) or type(error).__name__
@@ -143,7 +153,7 @@ async def _list_tools(client: Any) -> list[dict[str, Any]]:
         try:
             page = (await client.list_tools(cursor=cursor)).model_dump(by_alias=True)
         except Exception as error:
-            if cursor == "" and _error_code(error) == -32602:
+            if cursor == "" and _error_code(error) == _INVALID_PARAMS:
                 break
             raise
         tools |= {tool["name"]: tool for tool in page["tools"]}
@@ -162,5 +172,6 @@ def _is_tools_own(error: Exception) -> bool:
 
 
 def _error_code(error: Exception) -> int | None:
-    """That of JSON-RPC, if it is such an error."""
-    return getattr(getattr(error, "error", None), "code", None)
+    """Its code in JSON-RPC, if it is such an error."""
+    details = getattr(error, "error", None)
+    return getattr(details, "code", None)

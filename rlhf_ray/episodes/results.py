@@ -10,7 +10,8 @@ from ..util.user_code import user_traceback
 from .tool_values import value_literal
 
 EnvironmentKind = Literal["trl", "gymnasium", "skyrl", "openrlhf"]
-MAX_CHARACTERS = 1_000_000  # of an observation, before it is tokenized
+# Of an observation, before it is tokenized.
+MAX_CHARACTERS = 1_000_000
 
 
 class UserCodeSpec(NamedTuple):
@@ -33,6 +34,8 @@ class EpisodeInterface(NamedTuple):
 
 
 class ToolResult(NamedTuple):
+    """What one call of a tool has given. The model reads its `text`."""
+
     text: str
     error: bool = False
     outage: str = ""  # the traceback, where it was no fault of the model's
@@ -41,7 +44,7 @@ class ToolResult(NamedTuple):
 
     @classmethod
     def of_value(cls, returned: Any) -> "ToolResult":
-        """Of a plain function, or of a method of TRL's environment."""
+        """The result of a plain function, or of a method of TRL's environment."""
         if isinstance(returned, str):
             return cls(as_text(returned))
         shown = returned
@@ -51,6 +54,7 @@ class ToolResult(NamedTuple):
 
     @classmethod
     def of_error(cls, error: Exception, arguments: dict[str, Any]) -> "ToolResult":
+        """The result of a call that has raised."""
         return cls(
             as_text(f"Error: {type(error).__name__}: {error}"),
             error=True,
@@ -60,11 +64,13 @@ class ToolResult(NamedTuple):
 
     @classmethod
     def of_problem(cls, problem: str) -> "ToolResult":
-        """Of a call that is malformed, or names no tool."""
+        """The result of a call that is malformed, or names no tool."""
         return cls(f"Error: {problem}", value=value_literal({"error": problem}, MAX_CHARACTERS))
 
 
 class EnvironmentStep(NamedTuple):
+    """What a reset or a turn brings."""
+
     messages: list[dict[str, Any]]  # the observation; after a reset, the whole conversation
     reward: float | None = None
     done: bool = False
@@ -73,6 +79,7 @@ class EnvironmentStep(NamedTuple):
 
 
 def as_text(value: Any) -> str:
+    """Valid Unicode of bounded length. A dict or a list becomes JSON."""
     if isinstance(value, dict | list):
         try:
             value = json.dumps(value, ensure_ascii=False, default=str)
@@ -85,6 +92,7 @@ def as_text(value: Any) -> str:
 
 
 def as_reward(value: Any) -> float | None:
+    """Raises ValueError unless it is a finite number or None."""
     if value is None:
         return None
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not math.isfinite(float(value)):

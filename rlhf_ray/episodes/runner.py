@@ -1,9 +1,13 @@
-"""The Ray actor that hosts episodes on one node, and how a worker reaches those of all nodes."""
+"""The Ray actor that hosts episodes on one node, and how a worker reaches those of all nodes.
+
+An episode's key says which runner has it, so any replica of any plan finds it there.
+"""
 
 import asyncio
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,13 +23,18 @@ _KEPT_BATCHES = 8
 
 
 class EpisodeRunner:
+    """An async actor with an `EpisodeHost` for each generate call."""
+
     def __init__(self) -> None:
-        self._hosts: dict[str, EpisodeHost] = {}  # by generate call
+        # By generate call.
+        self._hosts: dict[str, EpisodeHost] = {}
+        # The newest batches of rows by their object's id, so that each is fetched once.
         self._batches: dict[str, asyncio.Future] = {}
 
     async def start(self, specs: Mapping[str, "EpisodeSpec"], runners: int) -> str:
-        """Returns why it cannot, if it cannot."""
-        from .host import EpisodeHost  # workers import this module, and need none of that
+        """Loads the code of each call, as one of so many `runners`. Returns why it cannot, or an empty text."""
+        # Workers import this module, and need none of that.
+        from .host import EpisodeHost
 
         try:
             for call, spec in specs.items():
@@ -36,13 +45,21 @@ class EpisodeRunner:
         return ""
 
     async def advance(
-        self, call: str, name: str, batch: list[ray.ObjectRef], row: int, key: int, *rest: Any
+        self,
+        *,
+        call: str,
+        name: str,
+        batch: list[ray.ObjectRef],
+        row: int,
+        key: int,
+        drawn: np.ndarray,
+        seen: np.ndarray | None,
+        pause: bool,
     ) -> EpisodeState:
-        if (id := batch[0].hex()) not in self._batches:
-            self._batches = dict(list(self._batches.items())[-_KEPT_BATCHES:])
-            self._batches[id] = asyncio.wrap_future(batch[0].future())
-        example, seed, limits = (await self._batches[id])[row]
-        return await self._hosts[call].advance(name, key, example, seed, limits, *rest)
+        """As `EpisodeSource.advance`. The one `batch` is in a list, or Ray would unpickle it for each call."""
+        rows = await self._fetch_batch(batch[0])
+        example, seed, limits = rows[row]
+        return await self._hosts[call].advance(name, key, example, seed, limits, drawn, seen, pause)
 
     async def release(self, call: str, name: str, key: int) -> None:
         self._hosts[call].release(name, key)
@@ -53,10 +70,19 @@ class EpisodeRunner:
     async def close(self) -> None:
         await asyncio.gather(*(host.close() for host in self._hosts.values()))
 
+    def _fetch_batch(self, batch: ray.ObjectRef) -> asyncio.Future:
+        id = batch.hex()
+        if id not in self._batches:
+            if len(self._batches) > _KEPT_BATCHES:
+                oldest = next(iter(self._batches))
+                del self._batches[oldest]
+            self._batches[id] = asyncio.wrap_future(batch.future())
+        return self._batches[id]
+
 
 @dataclass(frozen=True)
 class RemoteEpisodes:
-    """An `EpisodeSource`. An episode's key says which runner has it."""
+    """The `EpisodeSource` that is the runners of all nodes."""
 
     runners: Sequence[Any]
     call: str
@@ -66,24 +92,33 @@ class RemoteEpisodes:
     def advance(
         self, row: int, key: int, drawn: np.ndarray, seen: np.ndarray | None, pause: bool
     ) -> Future[EpisodeState]:
-        answer: Future[EpisodeState] = Future()
-
-        def settle(done: Future) -> None:
-            if isinstance(error := done.exception(), ray.exceptions.RayTaskError):
-                answer.set_exception(RunError(f"An episode could not be played:\n{error}"))
-            elif error:
-                answer.set_exception(WorkerLostError(f"A process that plays episodes was lost.\n{error}"))
-            else:
-                answer.set_result(done.result())
-
-        asked = self._runner(key).advance.remote(
-            self.call, self.name, [self.batch], row, key, drawn, seen, pause
+        asked = self._runner_of(key).advance.remote(
+            call=self.call,
+            name=self.name,
+            batch=[self.batch],
+            row=row,
+            key=key,
+            drawn=drawn,
+            seen=seen,
+            pause=pause,
         )
-        asked.future().add_done_callback(settle)
+        answer: Future[EpisodeState] = Future()
+        asked.future().add_done_callback(partial(_settle_answer, answer))
         return answer
 
     def release(self, key: int) -> None:
-        self._runner(key).release.remote(self.call, self.name, key)
+        self._runner_of(key).release.remote(self.call, self.name, key)
 
-    def _runner(self, key: int) -> Any:
+    def _runner_of(self, key: int) -> Any:
         return self.runners[key % len(self.runners)]
+
+
+def _settle_answer(answer: Future[EpisodeState], done: Future) -> None:
+    """Passes on a runner's result, with our errors in the place of Ray's."""
+    error = done.exception()
+    if error is None:
+        answer.set_result(done.result())
+    elif isinstance(error, ray.exceptions.RayTaskError):
+        answer.set_exception(RunError(f"An episode could not be played:\n{error}"))
+    else:
+        answer.set_exception(WorkerLostError(f"A process that plays episodes was lost.\n{error}"))

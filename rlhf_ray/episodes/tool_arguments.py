@@ -10,10 +10,11 @@ import pydantic
 
 _JSON_TYPES = (str, int, float, bool, type(None), list, tuple, set, dict, object, Any)
 _REFERENCE = "#/$defs/"
+_ANY = pydantic.TypeAdapter[Any](Any)
 
 
 class TypedParameters:
-    """Those of one function. Its other arguments reach it as the model wrote them, as in TRL and verl."""
+    """Such parameters of one function. Its other arguments reach it as the model wrote them, as in TRL and verl."""
 
     def __init__(self, function: Callable) -> None:
         self._adapters: dict[str, pydantic.TypeAdapter] = {}
@@ -22,7 +23,8 @@ class TypedParameters:
                 try:
                     self._adapters[name] = pydantic.TypeAdapter(hint)
                 except pydantic.PydanticUserError:
-                    continue  # nothing can make it from JSON, so the tool has to
+                    # Nothing can make it from JSON, so the tool has to.
+                    continue
 
     def convert_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Raises ValueError, with a text for the model, if one does not fit its type."""
@@ -47,24 +49,24 @@ class TypedParameters:
         definitions = shared.get("$defs", {})
         properties = dict(parameters["properties"])
         for (name, _), schema in schemas.items():
-            kept = {
-                key: value for key, value in properties[name].items() if key in ("description", "default")
-            }
-            properties[name] = _inlined(schema, definitions) | kept
+            described = _inline_definitions(schema, definitions)
+            for key, value in properties[name].items():
+                if key in ("description", "default"):
+                    described[key] = value
+            properties[name] = described
         completed = {key: value for key, value in parameters.items() if key != "$defs"}
         completed["properties"] = properties
-        if _REFERENCE in str(properties):  # a type that holds itself
+        # A reference is left only where a type holds itself.
+        if _REFERENCE in str(properties):
             completed["$defs"] = definitions
         return completed
-
-
-_ANY = pydantic.TypeAdapter[Any](Any)
 
 
 def _type_hints(function: Callable) -> dict[str, Any]:
     try:
         return typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError):  # a name that only a type checker sees, or a callable object
+    except (NameError, TypeError):
+        # It has a name that only a type checker sees, or is a callable object.
         parameters = inspect.signature(function).parameters.values()
         return {each.name: each.annotation for each in parameters if each.annotation is not each.empty}
 
@@ -85,10 +87,10 @@ def _describe_problem(name: str, problem: Mapping[str, Any]) -> str:
     return f"{place}: {problem['msg']}"
 
 
-def _inlined(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...] = ()) -> Any:
-    """Without titles, and with definitions in the place of references, which many chat templates do not follow."""
+def _inline_definitions(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...] = ()) -> Any:
+    """A copy without titles, and with definitions in the place of references, which many templates do not follow."""
     if isinstance(schema, list):
-        return [_inlined(each, definitions, within) for each in schema]
+        return [_inline_definitions(each, definitions, within) for each in schema]
     if not isinstance(schema, dict):
         return schema
     plain = {}
@@ -96,11 +98,13 @@ def _inlined(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...
         if key in ("default", "const", "enum", "examples"):
             plain[key] = value
         elif key == "properties":
-            plain[key] = {name: _inlined(each, definitions, within) for name, each in value.items()}
+            plain[key] = {
+                name: _inline_definitions(each, definitions, within) for name, each in value.items()
+            }
         elif key not in ("title", "discriminator"):
-            plain[key] = _inlined(value, definitions, within)
+            plain[key] = _inline_definitions(value, definitions, within)
     name = plain.get("$ref", "").removeprefix(_REFERENCE)
     if name not in definitions or name in within:
         return plain
     del plain["$ref"]
-    return _inlined(definitions[name], definitions, (*within, name)) | plain
+    return _inline_definitions(definitions[name], definitions, (*within, name)) | plain

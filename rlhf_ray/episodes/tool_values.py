@@ -12,7 +12,7 @@ _MAX_DEPTH = 32
 
 
 def value_literal(value: Any, max_characters: int) -> str:
-    """A list that is too long loses its last items, and a text its end."""
+    """The literal of a tool's value. A list that is too long loses its last items, and a text its end."""
     if not isinstance(value, list):
         return ascii(str(value)[:max_characters])
     items = []
@@ -23,7 +23,8 @@ def value_literal(value: Any, max_characters: int) -> str:
             break
         items.append(literal)
     if value and not items:
-        return ascii([str(value[0])[:1000]])  # it must not pass for an empty result
+        # It must not pass for an empty result.
+        return ascii([str(value[0])[:1000]])
     return f"[{','.join(items)}]"
 
 
@@ -32,7 +33,8 @@ def _literal(value: Any, depth: int) -> str:
     if value is None or isinstance(value, bool):
         return repr(value)
     if isinstance(value, Integral):
-        return hex(int(value))  # Python refuses very long decimal numbers
+        # Python refuses very long decimal numbers.
+        return hex(int(value))
     if isinstance(value, Real) and math.isfinite(value):
         return repr(float(value))
     if isinstance(value, bytes):

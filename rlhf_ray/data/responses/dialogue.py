@@ -1,7 +1,8 @@
 """A conversation that grows turn by turn, as tokens.
 
 Sampled tokens are never rendered again, so a template that rewrites history cannot change them. To encode an
-observation, we render it after a stand-in for the model's turn, and keep what follows that turn.
+observation, we render it after a stand-in for the model's turn, and keep what follows that turn. So an
+observation costs the same however many turns came before it.
 """
 
 from collections.abc import Collection, Mapping
@@ -21,13 +22,14 @@ from ..templates.shielding import TokenShield, encode_shielded
 from ..templates.spellings import spellings
 from .replies import ReplyReader
 
-MAX_TOKEN_CHARACTERS = 64  # that the tokens of a long text have on average, at the very most
+# The characters that the tokens of a long text have on average, at the very most.
+MAX_TOKEN_CHARACTERS = 64
 _MARK = "q90417turn71409q"
 _CUT = "\n[... cut ...]\n"
 
 
 class Dialogue:
-    """Its methods raise BrokenRow where the chat template cannot do what is asked."""
+    """Encodes turns and observations. Its methods raise BrokenRow where the chat template cannot do what is asked."""
 
     def __init__(
         self,
@@ -44,7 +46,7 @@ class Dialogue:
 
     @property
     def end_token(self) -> int:
-        """With which a turn usually ends."""
+        """The token with which a turn usually ends."""
         own = self.reader.turn_end
         return self.tokenizer.eos_token_id if own is None else own
 
@@ -53,7 +55,8 @@ class Dialogue:
         messages = self._shield.conversation(messages)
         try:
             return self._prompt_ids(messages, kwargs)
-        except BrokenRow:  # some templates take a system message only at the start
+        except BrokenRow:
+            # Some templates take a system message only at the start.
             merged = with_one_system_message(messages)
             if merged == messages:
                 raise
@@ -87,20 +90,25 @@ class Dialogue:
         if last not in self._ends:
             return ids
         closing = list(takewhile(self._closers.__contains__, ids))
-        if last in closing:  # Cohere's template closes a turn with two tokens
+        # Cohere's template closes a turn with two tokens.
+        if last in closing:
             return ids[closing.index(last) + 1 :]
-        return ids[1:] if closing or ids[:1] == [last] else ids
+        if closing or ids[:1] == [last]:
+            return ids[1:]
+        return ids
 
     def shortened(self, text: str, max_tokens: int) -> str:
         """The text itself if it has no more tokens than that. Both ends of a long output matter."""
         window = max_tokens * MAX_TOKEN_CHARACTERS
-        if len(text) > window:  # tokenizing takes far more time and memory than the text does
+        if len(text) > window:
+            # Tokenizing takes far more time and memory than the text does.
             head = self.encode(text[: window // 2])
             tail = self.encode(text[-window // 2 :])
         elif len(text.encode()) <= max_tokens:
             return text
         else:
-            head = tail = self.encode(text)
+            head = self.encode(text)
+            tail = head
             if len(head) <= max_tokens:
                 return text
         half = max(1, (max_tokens - len(self.encode(_CUT))) // 2)
@@ -126,7 +134,8 @@ class Dialogue:
     def _closers(self) -> set[int]:
         """The tokens with which the template closes a turn, and for which the model's own last token stands."""
         reader = self.reader
-        if reader.turn_end is None:  # a turn ends with the header of the next, which must stay
+        if reader.turn_end is None:
+            # A turn ends with the header of the next, which must stay.
             return set()
         closers = set(self._ends)
         if reader.call_end is not None and reader.call_format.turn_end_opens_result:
@@ -142,21 +151,14 @@ class Dialogue:
 
     def _after_turn(self, chat: ChatTemplate, prompt: Messages, new: Messages) -> str:
         """From the token that closes the model's turn, to the end of the next generation prompt."""
-        calls = [
-            ToolCall(one.get("name") or "tool", {"x": _MARK}, one.get("tool_call_id", "")).to_entry()
-            for one in new
-            if one["role"] == "tool"
-        ]
+        calls = []
+        for message in new:
+            if message["role"] == "tool":
+                call = ToolCall(message.get("name") or "tool", {"x": _MARK}, message.get("tool_call_id", ""))
+                calls.append(call.to_entry())
         history = prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt
-        # Some templates take one call a turn, and some write no calls. Gemma 4's puts a content after the results.
-        turns = [
-            {"role": "assistant", "content": "", "tool_calls": shown}
-            for shown in (calls, calls[-1:])
-            if shown
-        ]
-        turns += [turn | {"content": _MARK} for turn in turns] or [{"role": "assistant", "content": _MARK}]
         refusal = None
-        for turn in turns:
+        for turn in _stand_in_turns(calls):
             for spelt in spellings([*history, turn, *new]):
                 try:
                     _, mark, after = chat.render(spelt, add_generation_prompt=True).rpartition(_MARK)
@@ -176,3 +178,16 @@ class Dialogue:
         if ends and min(ends) <= shared:
             return min(ends)
         return shared if has_calls else 0
+
+
+def _stand_in_turns(calls: list[dict[str, Any]]) -> Messages:
+    """The forms of a marked turn with these calls, in the order in which to try them."""
+    if not calls:
+        return [{"role": "assistant", "content": _MARK}]
+    turns = []
+    # Some templates write no calls. But Gemma 4's puts a content after the results, so that comes second.
+    for content in ("", _MARK):
+        # Some templates take one call a turn.
+        for shown in (calls, calls[-1:]):
+            turns.append({"role": "assistant", "content": content, "tool_calls": shown})
+    return turns
