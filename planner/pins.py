@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .dataflow.graph import Call, Dataflow
+from .dataflow.graph import Dataflow
 from .dataflow.lengths import longest_lengths
 from .engines.rules import ENGINE_RULES
 from .errors import PlanError, unknown_name_error
@@ -68,8 +68,10 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 raise PlanError(
                     f"plan.{name} has tail_replicas, but with its ep no replica can run alone. Leave one out."
                 )
-            if problem := tail_problem(flow, call):
-                raise PlanError(f"plan.{name} has tail_replicas, but {problem}. Leave it out.")
+            if call.kind != "generate":
+                raise PlanError(
+                    f"plan.{name} has tail_replicas, but only a generate call has stragglers. Leave it out."
+                )
             if tail >= pin.layout.dp:
                 raise PlanError(
                     f"plan.{name}.tail_replicas is {tail}, which frees none of its {pin.layout.dp} DP replicas. "
@@ -81,21 +83,6 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 f"plan.{name}.kv_cache_tokens is {pin.options['kv_cache_tokens']}, and one sequence may need "
                 f"{tokens}. Raise it, or leave it out."
             )
-
-
-def tail_problem(flow: Dataflow, call: Call) -> str | None:
-    """Why a call cannot gather its stragglers onto fewer replicas; None if it can."""
-    if call.kind != "generate":
-        return "only a generate call has stragglers"
-    if call.work.slices > 1:
-        return "partial rollouts leave the stragglers to the next step"
-    if flow.redrawn:
-        return "dynamic sampling picks the groups to train only once all have ended"
-    if any(other.staleness for other in flow.calls):
-        return (
-            "with max_staleness, generation runs a step ahead of the calls that the freed devices would take"
-        )
-    return None
 
 
 def _parse_pin(name: str, entry: Any) -> PinnedCall:

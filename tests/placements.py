@@ -9,7 +9,6 @@ from planner.engines.rules import ENGINE_RULES
 from planner.estimator.call_time import rank_sequences
 from planner.geometry.layout import Layout, Placement
 from planner.hardware.cluster import Cluster
-from planner.pins import tail_problem
 from planner.search.space import (
     BUDGETS,
     _divisors,
@@ -53,7 +52,7 @@ def random_placements(flow: Dataflow, cluster: Cluster, seed: int) -> dict[str, 
     for call in flow.placed:
         if call.kind == "generate":
             at = placements[call.name]
-            tail = 0 if tail_problem(flow, call) or at.lockstep else rng.randrange(at.layout.dp)
+            tail = 0 if at.lockstep else rng.randrange(at.layout.dp)
             placements[call.name] = replace(at, queue=rng.random() < 0.75, tail_replicas=tail, tail_share=0.4)
     return placements
 

@@ -53,3 +53,11 @@ def last_rows_only(completions, answer, **_):
 
 def finished_steps(completions, trainer_state, **_):
     return [trainer_state.global_step] * len(completions)
+
+
+def by_step_on_most_rows(completion_ids, answer, trainer_state, **_):
+    """Every third row is tied, and hardly any other. A score tells in which step it was given."""
+    weight = 1 + trainer_state.global_step
+    return [
+        (row % 3 > 0) * weight * (sum(ids) % 97) / 97 for ids, row in zip(completion_ids, answer, strict=True)
+    ]

@@ -10,7 +10,8 @@ from planner.geometry.layout import Layout, Placement
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.graph.nodes import BATCH, InferNode, Sequences, Value
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.worker.calls import CallRequest, deal_call
+from rlhf_ray.worker.minibatches import deal_call
+from rlhf_ray.worker.requests import BatchRequest
 
 from . import harness, scores, tiny
 from .engines import plain, ranks
@@ -118,13 +119,11 @@ def test_a_replica_is_sent_only_its_own_samples(models):
         value.key: dict(zip(ids, entries, strict=True))
         for value, entries in zip(values, (batch.tokens, batch.mask), strict=True)
     }
-    request = CallRequest(InferNode("ref_inf", "ref", Sequences(*values), "logprobs"), None)
+    request = BatchRequest(InferNode("ref_inf", "ref", Sequences(*values), "logprobs"), None)
     shares = deal_call(
         request, columns, describe_model(models.actor, head="lm").shape, Placement(range(4), Layout(dp=4))
     )
-    assert sorted(list(sent[values[0].key]) for _, sent in shares.values()) == [
-        ids[n : n + 2] for n in range(0, 8, 2)
-    ]
+    assert sorted(list(sent[values[0].key]) for sent, _ in shares) == [ids[n : n + 2] for n in range(0, 8, 2)]
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ def test_partial_rollouts_are_the_same_under_two_plans_and_across_a_resume(stale
         run.restore(tmp_path / "checkpoint")
         found = harness.result(run, steps + list(run.steps()))
     harness.assert_same(found, wanted)
-    assert json.loads((tmp_path / "checkpoint/manifest.json").read_text())["carried"]["rows"]
+    assert json.loads((tmp_path / "checkpoint/manifest.json").read_text())["buffer"]["held"]["groups"]
     assert [len(batch) for batch in plain.by_step(found.samples)] == [9, 9, 9, 9, 9, 3]
     assert Counter(sample["row"] for sample in found.samples) == dict.fromkeys(range(8), 6)
     ages = [sample["step"] - 1 - sample["weight_version"] for sample in found.samples]

@@ -7,7 +7,7 @@ import torch
 
 import rlhf_ray as rr
 from planner.dataflow.streaming import TAIL_CHUNKS, streamed_calls
-from rlhf_ray.driver.events import TaskEvent, task_seconds
+from rlhf_ray.driver.events import TaskEvent, working_seconds
 from rlhf_ray.driver.replanning import Replanner, move_pays_off
 
 from . import harness, plain, scores
@@ -169,4 +169,4 @@ def test_a_task_is_not_charged_for_waiting_on_a_busy_peer():
         TaskEvent("b", 1, None, 1, 2),
         TaskEvent("b", 1, None, 4, 6),
     ]
-    assert task_seconds(events, without_waits=True) == {"a": 2, "b": 3}
+    assert working_seconds(events) == {"a": 2, "b": 3}

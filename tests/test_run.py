@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from rlhf_ray.driver.checkpoint import DamagedCheckpointError
+from rlhf_ray.driver.manifest import DamagedCheckpointError
 from tests.placements import random_placements
 
 from . import harness, plain, scores, tiny

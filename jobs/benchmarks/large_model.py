@@ -78,7 +78,7 @@ def measure(folder: Path, devices: int) -> list[float]:
         deployed = DeployedModels(pool, experiment.setup.resolved, experiment.setup.dataflow, plan, "float32")
         phases = [peaks()]
         task = deployed.tasks.nodes["actor_train>actor_gen"]["task"]
-        ActorGroup(pool, task.target).fill(task, 1)()
+        ActorGroup(pool, task.target).submit_transfer(task, 1)()
         phases.append(peaks())
         deployed.export("actor", folder / "export")
         phases.append(peaks())

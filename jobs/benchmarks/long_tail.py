@@ -1,8 +1,9 @@
 """Simulated GRPO steps on H100s with long-tailed responses, against the colocated plan.
 
-    python -m jobs.benchmarks.long_tail [gains | accuracy] [--only A E]
+    python -m jobs.benchmarks.long_tail [gains | accuracy] [--only A E] [--tied 0.5]
 
 `gains` searches a plan for each column. `accuracy` runs those plans through a simulation of single samples.
+With `--tied` the jobs are DAPO, with that share of their groups tied.
 Generation is on vLLM, and rewards take no time. docs/benchmarks.md has the sources of the lengths.
 """
 
@@ -11,8 +12,9 @@ from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel
+from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel, Selection
 from planner.dataflow.lengths import with_quantiles
+from planner.dataflow.selection import with_selection
 from planner.hardware.cluster import Cluster
 from planner.search.planning import make_plan
 
@@ -22,6 +24,7 @@ from .step_events import simulated_step_seconds
 DAPO = {0.001: 20, 0.1: 180, 0.5: 465, 0.9: 1041, 0.99: 2711, 0.99988: 10112, 0.999999: 20480}
 DEEPCODER = {0.001: 200, 0.1: 2000, 0.25: 4800, 0.5: 9900, 0.85: 16384}
 INTERN_S1 = {0.001: 300, 0.1: 2500, 0.5: 8174, 0.9: 18416, 0.99: 26505, 0.999: 32768}
+MAX_BATCHES = 10  # of dynamic sampling, as by default
 SHORTER_S1 = {share: tokens * 0.625 for share, tokens in INTERN_S1.items()}
 
 
@@ -41,24 +44,55 @@ class Workload(NamedTuple):
     def cluster(self) -> Cluster:
         return Cluster(self.gpus // 8, 8, "h100")
 
-    def flow(self, lag: int = 0, carry: int = 0, fp8: bool = False) -> Dataflow:
-        """Several updates a step need old log-probs: from the trainer or, if off-policy, from a call of their own."""
-        sizes = self.prompt_tokens, self.cap, self.prompt_tokens, self.cap
-        work = CallWorkload(self.prompts, self.samples, *sizes)
-        work = with_quantiles(work, tuple(self.quantiles.items()), self.correlation)
-        scorers = ["ref"] * self.reference + ["actor"] * bool(self.updates > 1 and (lag or carry or fp8))
-        generate = Call(
-            "actor_gen", "generate", "actor", (), ("rollout",), replace(work, slices=carry + 1), lag
+    def flow(self, lag: int = 0, carry: int = 0, fp8: bool = False, tied: float | None = None) -> Dataflow:
+        """With a share of `tied` groups it is DAPO.
+
+        Several updates a step need old log-probs: from the trainer or, if off-policy, from a call of their own.
+        """
+        work = CallWorkload(
+            groups=self.prompts,
+            group_size=self.samples,
+            prompt_tokens=self.prompt_tokens,
+            response_tokens=self.cap,
+            max_prompt_tokens=self.prompt_tokens,
+            max_response_tokens=self.cap,
         )
-        train = Call("actor_train", "train", "actor", ("rollout", "advantage", *scorers), per_group=True)
-        old_passes = 0 if "actor" in scorers else self.updates - 1
+        work = with_quantiles(work, tuple(self.quantiles.items()), self.correlation)
+        scorers = ["ref"] if self.reference else []
+        if self.updates > 1 and (lag or carry or fp8):
+            scorers.append("actor")
+        generate = Call(
+            name="actor_gen",
+            kind="generate",
+            model="actor",
+            outputs=("rollout",),
+            work=replace(work, slices=carry + 1),
+            staleness=lag,
+            engine="vllm",
+            fp8_cache=fp8,
+        )
+        train = Call(
+            name="actor_train",
+            kind="train",
+            model="actor",
+            inputs=("rollout", "advantage", *scorers),
+            work=replace(
+                work, minibatches=self.updates, old_passes=0 if "actor" in scorers else self.updates - 1
+            ),
+            per_group=True,
+        )
         calls = (
-            replace(generate, engine="vllm", fp8_cache=fp8),
+            generate,
             Call("advantages", "map", None, ("rollout",), ("advantage",), per_group=True),
             *(Call(f"{role}_inf", "infer", role, ("rollout",), (role,), work) for role in scorers),
-            replace(train, work=replace(work, minibatches=self.updates, old_passes=old_passes)),
+            train,
         )
-        return Dataflow({role: DataflowModel(shape(self.model)) for role in ("actor", *scorers)}, calls)
+        flow = Dataflow({role: DataflowModel(shape(self.model)) for role in ("actor", *scorers)}, calls)
+        if tied is not None:
+            return with_selection(
+                flow, Selection(self.prompts, MAX_BATCHES, kept_share=1 - tied), ("rollout",)
+            )
+        return with_selection(flow, Selection(self.prompts), ("rollout",)) if carry else flow
 
 
 WORKLOADS = {
@@ -74,32 +108,33 @@ OPTIONS: dict[str, dict] = {
     "Lag of 1": {"lag": 1},
     "Partial rollouts, staleness 1": {"carry": 1},
     "Partial rollouts, staleness 4": {"carry": 4},
-    "That, and an FP8 cache": {"carry": 4, "fp8": True},
+    "Staleness 4, of which a lag of 1": {"lag": 1, "carry": 3},
+    "Staleness 4, and an FP8 cache": {"carry": 4, "fp8": True},
 }
+CHECKED = ("Colocated", "Same result", "Partial rollouts, staleness 1", "Partial rollouts, staleness 4")
 
 
-def gains(workload: Workload) -> dict[str, float]:
+def gains(workload: Workload, tied: float | None) -> dict[str, float]:
     """The colocated plan's seconds, and then each option's gain over it."""
-    baseline = make_plan(workload.flow(), workload.cluster, "colocated").step_seconds
-    plans = {name: make_plan(workload.flow(**option), workload.cluster) for name, option in OPTIONS.items()}
-    return {"Colocated, seconds": baseline} | {
-        name: baseline / plan.step_seconds for name, plan in plans.items()
-    }
+    baseline = make_plan(workload.flow(tied=tied), workload.cluster, "colocated").step_seconds
+    found = {"Colocated, seconds": baseline}
+    for name, option in OPTIONS.items():
+        found[name] = baseline / make_plan(workload.flow(**option, tied=tied), workload.cluster).step_seconds
+    return found
 
 
-def errors(workload: Workload) -> dict[str, float]:
-    """The planner's step over that of the simulation of single samples."""
+def errors(workload: Workload, tied: float | None) -> dict[str, float]:
+    """The planner's step over that of the simulation of single samples, and the last option's gain in that."""
     found = {}
-    for name in (
-        "Colocated",
-        "Same result",
-        "Partial rollouts, staleness 1",
-        "Partial rollouts, staleness 4",
-    ):
-        flow = workload.flow(**OPTIONS.get(name, {}))
-        plan = make_plan(flow, workload.cluster, "search" if name in OPTIONS else "colocated")
-        seeds = range(1 if "Partial" in name else 16)  # with partial rollouts, one seed runs many steps
-        found[name] = plan.step_seconds / simulated_step_seconds(flow, plan, seeds)
+    simulated = {}
+    for name in CHECKED:
+        flow = workload.flow(**OPTIONS.get(name, {}), tied=tied)
+        how = "search" if name in OPTIONS else "colocated"
+        plan = make_plan(flow, workload.cluster, how, streaming=False if flow.selection else None)
+        seeds = range(1 if flow.selection else 16)  # where a step picks its rows, one seed runs many steps
+        simulated[name] = simulated_step_seconds(flow, plan, seeds)
+        found[name] = plan.step_seconds / simulated[name]
+    found["Gain from staleness 4, by single samples"] = simulated[CHECKED[0]] / simulated[CHECKED[-1]]
     return found
 
 
@@ -108,8 +143,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", nargs="?", choices=list(reports), default="gains")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--tied", type=float)
     arguments = parser.parse_args()
-    columns = [reports[arguments.part](WORKLOADS[name]) for name in arguments.only]
+    columns = [reports[arguments.part](WORKLOADS[name], arguments.tied) for name in arguments.only]
     print(f"| | {' | '.join(arguments.only)} | Geometric mean |\n|---{'|--:' * (len(columns) + 1)}|")
     for row in columns[0]:
         values = [column[row] for column in columns]

@@ -9,11 +9,11 @@ from math import ceil
 
 import numpy as np
 
-from planner.dataflow.graph import Call, Dataflow
+from planner.dataflow.graph import Call, Dataflow, Selection
 from planner.dataflow.streaming import finished_share, released_share, stragglers_share
 from planner.dataflow.tasks import Task, lower_to_tasks
 from planner.dataflow.workload import MicroBatchSizes
-from planner.engines.rollouts import QueueSizes, queue_sizes
+from planner.engines.rollouts import SINGLY, UNLIMITED, queue_sizes
 from planner.estimator.call_time import micro_batches
 from planner.estimator.engine_costs import ENGINE_COSTS
 from planner.estimator.estimate import machine_of_plan
@@ -24,12 +24,13 @@ from planner.estimator.simulate import UnrolledTasks
 from planner.estimator.task_time import TaskPrices
 from planner.geometry.layout import Placement
 from planner.plan import Plan
-from rlhf_ray.driver.backlog import UNLIMITED, Backlog
+from rlhf_ray.buffer.policy import BatchPolicy
 from rlhf_ray.engines.batching import PrefixGroup, deal_to_ranks, packed_batches
 
+from .made_up_stream import MadeUpGroup, MadeUpStream
 from .rollout_events import Prices, Sample, draw_lengths, run_round
 
-SINGLY = QueueSizes(1, UNLIMITED, 0)
+MEASURED_STEPS = 12  # of a step that picks its rows
 
 
 def simulated_step_seconds(flow: Dataflow, plan: Plan, seeds: Sequence[int]) -> float:
@@ -44,7 +45,7 @@ def simulated_step_seconds(flow: Dataflow, plan: Plan, seeds: Sequence[int]) -> 
 
 
 class SampledPrices(TaskPrices):
-    """For a graph with one generate call."""
+    """For a graph with one generate call. If it picks its rows, it must not stream."""
 
     def __init__(
         self, machine: Machine, flow: Dataflow, placements: Mapping[str, Placement], seed: int
@@ -66,9 +67,14 @@ class SampledPrices(TaskPrices):
             prompt, cache, lambda *load: token_seconds(driven, part, at.layout, *load), prefill
         )
         self._queue = queue_sizes(call.work, at.layout.dp, cache) if at.queue else None
-        lengths = draw_lengths(call.work, call.work.groups, self._rng)
+        self._rows = flow.selection.batch_rows if flow.selection else call.work.groups
+        lengths = draw_lengths(call.work, self._rows, self._rng)
         self._samples = [Sample(row, 0, int(tokens)) for (row, _), tokens in np.ndenumerate(lengths)]
-        self._ends, self._parts = self._partial() if call.work.slices > 1 else self._whole(flow.chunks)
+        if flow.selection:
+            assert flow.chunks == 1
+            self._ends = [self._run_loop(flow.selection)]
+        else:
+            self._ends, self._parts = self._whole(flow.chunks)
 
     def call_seconds(self, task: Task, call: Call, tasks: list[Task]) -> float:
         chunk = task.chunk
@@ -81,7 +87,7 @@ class SampledPrices(TaskPrices):
         replicas = len(task.replicas or range(at.layout.dp))
         if call.kind == "infer":
             return self._passes(call, samples, replicas)
-        runs = [set(rows) for rows in np.array_split(np.arange(self._work.groups), call.work.minibatches)]
+        runs = [set(rows) for rows in np.array_split(np.arange(self._rows), call.work.minibatches)]
         if chunk and not chunk.last:
             return self._passes(call, [one for one in samples if one.row in runs[0]], replicas) * bool(
                 task.devices
@@ -121,40 +127,27 @@ class SampledPrices(TaskPrices):
             parts.append([one for one in samples if one.row in rows])
         return ends, parts
 
-    def _partial(self) -> tuple[list[float], list[list[Sample]]]:
-        """The mean ends of both rounds, over some steps after the first few."""
-        work, replicas = self._work, self._at.layout.dp
-        backlog, warmup, ends = Backlog(work.groups, work.slices - 1), 3 * work.slices, []
-        lengths: dict[int, np.ndarray] = {}
-        drawn: dict[int, int] = {}
+    def _run_loop(self, selection: Selection) -> float:
+        """The mean seconds of a step's rounds under the real policy, over some steps after the first few."""
+        work = self._work
+        policy = BatchPolicy(selection.batch_rows, carry=work.slices - 1, max_batches=selection.max_batches)
 
-        def run(budgets: Mapping[int, int], queue: QueueSizes | None, start: float) -> float:
-            samples = [
-                Sample(row, drawn[row], int(min(tokens, drawn[row] + budget)))
-                for row, budget in budgets.items()
-                for tokens in lengths[row]
-                if tokens > drawn[row]
-            ]
-            drawn.update({row: drawn[row] + budget for row, budget in budgets.items()})
-            return run_round(samples, self._prices, replicas, queue, start)
+        def make_group(_: int) -> MadeUpGroup:
+            (lengths,) = draw_lengths(work, 1, self._rng)
+            return MadeUpGroup(lengths.tolist(), tied=self._rng.random() >= selection.kept_share)
 
-        for step in range(1, warmup + 2 * work.slices + 1):
-            backlog = backlog.admit(step, None)
-            new = [row for row in backlog.rows if row not in drawn]
-            lengths.update(zip(new, draw_lengths(work, len(new), self._rng), strict=True))
-            drawn.update(dict.fromkeys(new, 0))
-            before = dict(drawn)
-            first = run({row: backlog.budget(row, step) for row in backlog.rows}, self._queue, 0.0)
-            complete = {row for row in backlog.rows if lengths[row].max() <= drawn[row]}
-            chosen = backlog.choose(step, complete, work.groups)
-            ends.append((first, run(dict.fromkeys(chosen, UNLIMITED), SINGLY, first)))
-            ended = {
-                row: [n for n in lengths[row].tolist() if before[row] < n <= drawn[row]]
-                for row in backlog.rows
-            }
-            longest = {row: max(tokens) for row, tokens in ended.items() if tokens}
-            backlog = backlog.after(step, set(chosen), len(backlog.rows) - len(complete), longest)
-        return np.mean(ends[warmup:], 0).tolist(), []
+        stream = MadeUpStream(policy, make_group)
+        seconds = []
+        for step in range(1, 4 * work.slices + MEASURED_STEPS + 1):
+            end = 0.0
+            for draws in stream.take_step(step).rounds:
+                samples = [Sample(*draw) for draw in draws]
+                all_resume = end > 0 and all(sample.drawn for sample in samples)
+                end = run_round(
+                    samples, self._prices, self._at.layout.dp, SINGLY if all_resume else self._queue, end
+                )
+            seconds.append(end)
+        return float(np.mean(seconds[-MEASURED_STEPS:]))
 
     def _passes(self, call: Call, samples: Sequence[Sample], replicas: int) -> float:
         """On the slowest replica. A pipeline fills and drains at the pace of its longest micro-batch."""

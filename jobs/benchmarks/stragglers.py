@@ -62,7 +62,7 @@ def pilot_workload(pool: WorkerPool, cluster: rr.Cluster) -> dict[str, Any]:
         rr.algorithms.generate(MODEL, GENERATION), data(), batch_size=BATCH * PILOT_STEPS, seed=1
     )
     with rr.Run(pilot, pilot.plan(cluster, {"actor_gen": {"devices": "0-1", "dp": 2}}), 30, 600, pool) as run:
-        quantiles, correlation = lengths_of([step.samples for step in run.steps(1)])
+        quantiles, correlation = lengths_of([step.lengths for step in run.steps(1) if step.lengths])
     return {"new_tokens": dict(quantiles), "group_correlation": correlation}
 
 

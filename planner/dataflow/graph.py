@@ -15,6 +15,8 @@ CallKind = Literal["generate", "infer", "train", "map"]
 EngineName = Literal["builtin", "vllm"]
 Quantiles = tuple[tuple[float, float], ...]  # rising pairs: a share of the responses, and their most tokens
 
+SELECT = "select_rows"  # the call that picks a step's rows, where they are not simply the next ones
+
 
 @dataclass(frozen=True)
 class EpisodeShape:
@@ -47,6 +49,13 @@ class CallWorkload:
     episodes: EpisodeShape | None = None
     route_bytes: int = 0  # with routing replay: of the experts that a drawn token took in all layers
     old_passes: int = 0  # of a train call outside float32: mini-batches whose old log-probs it computes first
+    helper_seconds: float = (
+        0.0  # of one CPU thread: a map's work on tokens, or dealing a placed call's samples
+    )
+    extra_rounds: float = (
+        0.0  # in a step's loop: how often it is expected to run again, as a batch is not full
+    )
+    extra_groups: int = 0  # in each of those rounds
 
     @property
     def sequences(self) -> int:
@@ -56,6 +65,15 @@ class CallWorkload:
     def all_route_bytes(self) -> float:
         drawn = self.response_tokens * (self.episodes.sampled_share if self.episodes else 1)
         return self.sequences * drawn * self.route_bytes
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a step picks its rows. Partial rollouts need no more than the size of a batch."""
+
+    batch_rows: int
+    max_batches: int = 0  # with dynamic sampling: the most rows that a step begins, in batches
+    kept_share: float = 1.0  # of the groups, those that are not tied
 
 
 @dataclass(frozen=True)
@@ -75,7 +93,7 @@ class Call:
     per_group: bool = False  # a map or a train call that may get them in parts, if those are whole groups
     off_policy: bool = False  # an infer call that only importance weights need
     spared_passes: int = 0  # of such a call: the `old_passes` that its trainer would take without it
-    filters: bool = False  # a map that has all it needs run again on more rows, until enough groups pass
+    selection: Selection | None = None  # of the call SELECT
     fp8_cache: bool = False  # of a generate call on vLLM
 
 
@@ -128,50 +146,26 @@ class Dataflow:
         return tuple(call for call in self.calls if call.kind != "map")
 
     @cached_property
-    def filter_name(self) -> str | None:
-        return next((call.name for call in self.calls if call.filters), None)
+    def selection(self) -> Selection | None:
+        return next((call.selection for call in self.calls if call.selection), None)
 
     @cached_property
-    def redrawn(self) -> frozenset[str]:
-        """With dynamic sampling, the calls that may run several times in a step, with their filter."""
-        name = self.filter_name
-        return frozenset({name, *nx.ancestors(self.graph, name)} if name else ())
+    def loop(self) -> frozenset[str]:
+        """The calls that may run several times in a step: SELECT, and all that it needs."""
+        if not self.selection:
+            return frozenset()
+        return frozenset({SELECT, *nx.ancestors(self.graph, SELECT)})
 
-    def drawing(self, rows: int) -> "Dataflow":
-        """With those calls on that many rows. A map's seconds are for the rows that are trained."""
-        groups = next(call.work.groups for call in self.placed if call.name in self.redrawn)
-        calls = (
-            replace(call, work=replace(call.work, groups=rows, seconds=call.work.seconds * rows / groups))
-            if call.name in self.redrawn
-            else call
-            for call in self.calls
-        )
-        return replace(self, calls=tuple(calls))
+    @cached_property
+    def has_slices(self) -> bool:
+        """Whether a generate call has partial rollouts."""
+        return any(call.work.slices > 1 for call in self.calls)
 
     def on_engines(self, engines: Mapping[str, EngineName]) -> "Dataflow":
         return replace(
             self,
             calls=tuple(replace(call, engine=engines.get(call.name, call.engine)) for call in self.calls),
         )
-
-    def uncut(self) -> "Dataflow":
-        """The same calls without partial rollouts."""
-        return replace(
-            self, calls=tuple(replace(call, work=replace(call.work, slices=1)) for call in self.calls)
-        )
-
-    def on_policy(self) -> "Dataflow":
-        """The same step with no lag and no partial rollouts, and so without the calls that correct for them."""
-        unused = {output for call in self.calls if call.off_policy for output in call.outputs}
-        spared = {call.model: call.spared_passes for call in self.calls if call.off_policy}
-        calls = []
-        for call in self.uncut().calls:
-            if call.kind == "train" and call.model in spared:
-                call = replace(call, work=replace(call.work, old_passes=spared[call.model]))
-            if not call.off_policy:
-                inputs = tuple(value for value in call.inputs if value not in unused)
-                calls.append(replace(call, inputs=inputs, staleness=0))
-        return replace(self, calls=tuple(calls))
 
     def call(self, name: str) -> Call:
         return self.graph.nodes[name]["call"]

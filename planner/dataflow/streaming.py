@@ -6,6 +6,8 @@ left once generation ends, so it is the smallest.
 With a tail, chunks are whole groups, so training can take them too. The first half of the chunks come at once when
 the stragglers move, and divide the groups that are complete by then. So little is under way on the freed devices
 when the others are free again. The later chunks halve the stragglers as above.
+
+Where a step picks its rows, the calls after the pick get a group only once it is sure of its place in the batch.
 """
 
 from dataclasses import replace
@@ -37,20 +39,19 @@ def released_share(chunk: int, chunks: int) -> float:
 def streamed_calls(flow: Dataflow, tails: frozenset[str] = frozenset()) -> dict[str, str]:
     """For each call that runs in chunks, the generate call that feeds it; that call is among them.
 
-    A call streams if it treats samples one by one, and all that it needs of generation comes in the same chunks.
-    The generate calls in `tails` give whole groups.
+    A call streams if it can take a part of the samples, and all that it needs of generation comes in the same chunks.
+    `tails` are the generate calls that have one.
     """
     roots: dict[str, str] = {}
     after_generation: set[str] = set()
     for name in nx.topological_sort(flow.graph):
-        call, sources = flow.call(name), after_generation.intersection(flow.graph.predecessors(name))
+        call = flow.call(name)
+        sources = after_generation.intersection(flow.graph.predecessors(name))
         feeds = {roots.get(source) for source in sources}
+        root = feeds.pop() if len(feeds) == 1 else None
         if call.kind == "generate":
-            if (
-                call.work.slices == 1 and not flow.redrawn
-            ):  # those pick a step's groups only once they have run
-                roots[name] = name
-        elif len(feeds) == 1 and (root := feeds.pop()) and _takes_parts(call, root in tails):
+            roots[name] = name
+        elif root and _takes_parts(flow, call, has_tail=root in tails):
             roots[name] = root
         if sources or call.kind == "generate":
             after_generation.add(name)
@@ -70,12 +71,10 @@ def can_gain(flow: Dataflow, tails: frozenset[str] = frozenset()) -> bool:
 def rough_share(call: Call, chunk: int, chunks: int) -> float:
     """The share of a call's time that a chunk takes, whatever the layout: for the inside of the search."""
     work = call.work
-    if call.kind == "map":
+    if call.kind == "map" or work.slices > 1:
         return finished_share(chunk, chunks) - finished_share(chunk - 1, chunks)
     if call.kind == "infer":
         return _tokens(chunk_of(work, chunk, chunks)) / _tokens(work)
-    if work.slices > 1:
-        return float(chunk == 0)
     lengths = response_lengths(work)
 
     def elapsed(number: int) -> float:  # between the shares of decode steps and of tokens
@@ -90,8 +89,10 @@ def rough_share(call: Call, chunk: int, chunks: int) -> float:
 
 def chunk_of(work: CallWorkload, chunk: int, chunks: int) -> CallWorkload:
     """What a call that follows generation gets in one chunk. The first chunks have the shortest responses."""
-    low, high = finished_share(chunk - 1, chunks), finished_share(chunk, chunks)
-    sequences, lengths = max(1.0, work.sequences * (high - low)), response_lengths(work)
+    low = finished_share(chunk - 1, chunks)
+    high = finished_share(chunk, chunks)
+    sequences = max(1.0, work.sequences * (high - low))
+    lengths = response_lengths(work)
     points = [lengths.quantile(low + (high - low) * (index + 0.5) / 8) for index in range(8)]
     # A group's samples end at different times, so several chunks compute its prompt.
     groups = max(1, round(work.groups * (1 - (1 - (high - low)) ** work.group_size)))
@@ -102,11 +103,17 @@ def chunk_of(work: CallWorkload, chunk: int, chunks: int) -> CallWorkload:
         response_tokens=sum(points) / len(points),
         quantiles=((1 / 16, points[0]), (0.5, points[4]), (15 / 16, points[-1])),
         seconds=work.seconds * (high - low),
+        helper_seconds=work.helper_seconds * (high - low),
+        extra_rounds=work.extra_rounds if chunk == chunks - 1 else 0.0,
     )
 
 
-def _takes_parts(call: Call, whole_groups: bool) -> bool:
-    return call.kind == "infer" or call.per_sample or (call.per_group and whole_groups)
+def _takes_parts(flow: Dataflow, call: Call, has_tail: bool) -> bool:
+    if call.kind == "train":  # early gradients need freed devices
+        return call.per_group and has_tail
+    if call.per_group:
+        return has_tail or flow.selection is not None
+    return call.kind == "infer" or call.per_sample
 
 
 def _tokens(work: CallWorkload) -> float:

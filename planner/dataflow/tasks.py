@@ -16,7 +16,7 @@ import networkx as nx
 
 from ..geometry.layout import Placement
 from ..geometry.shards import Sharding
-from .graph import Call, Dataflow, EngineName
+from .graph import SELECT, Call, Dataflow, EngineName
 from .streaming import TAIL_CHUNKS, streamed_calls
 
 END = "end"  # the task that ends a step
@@ -38,10 +38,7 @@ class ReplicaSpec(Sharding):
 
 
 class StreamChunk(NamedTuple):
-    """A generate call holds its devices from its first chunk on; its later chunks only wait for responses.
-
-    But with a tail, or with partial rollouts, its second chunk starts a second round.
-    """
+    """Which of a call's parts a task is. The last takes all that the others have left."""
 
     number: int
     total: int
@@ -64,7 +61,19 @@ class Task:
     chunk: StreamChunk | None = None  # where the call runs in parts
     replicas: tuple[int, ...] | None = None  # the DP replicas that run this part, if not all do
     root: str | None = None  # the generate call with a tail that feeds this part, or is it
-    waits: bool = False  # for more responses of the round that an earlier chunk started
+    # The round of generation that it starts: on all replicas, or for the stragglers on those of the tail.
+    round: Literal["all", "tail"] | None = None
+    repeats: bool = False  # it is in the step's loop, which runs until the batch is full
+
+    @property
+    def is_last_chunk(self) -> bool:
+        """A call that does not stream is one chunk."""
+        return self.chunk is None or self.chunk.last
+
+    @property
+    def waits(self) -> bool:
+        """Whether it only waits for more responses of the round that an earlier chunk has started."""
+        return self.call is not None and self.call.kind == "generate" and self.round is None
 
     def after_tail(self, placements: Mapping[str, Placement]) -> "Task":
         """A part for freed devices, once all are free: inference takes them all, and training leaves it to its last."""
@@ -106,7 +115,15 @@ def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.Mu
     tasks = nx.MultiDiGraph()
     for call in flow.calls:
         devices = () if call.kind == "map" else (placements[call.name].devices,)
-        tasks.add_node(call.name, task=Task(call.name, "call", devices, call))
+        task = Task(
+            name=call.name,
+            kind="call",
+            devices=devices,
+            call=call,
+            round="all" if call.kind == "generate" else None,
+            repeats=call.name in flow.loop,
+        )
+        tasks.add_node(call.name, task=task)
     tasks.add_edges_from(flow.graph.edges, lag=0)
 
     copies = list(dict.fromkeys(replicas_by_call(flow, placements).values()))
@@ -132,20 +149,17 @@ def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.Mu
         if name != END:
             tasks.add_edge(name, END, lag=0)
             tasks.add_edge(END, name, lag=1 if name in writers.values() else 1 + ahead)
-    # What comes after a call that dynamic sampling may run again, comes after its last run.
+    # What comes after a call of the loop, comes after the loop's last round.
     for source, target, lag in list(tasks.edges(data="lag")):
-        if source in flow.redrawn and source != flow.filter_name and (lag or target not in flow.redrawn):
-            tasks.add_edge(flow.filter_name, target, lag=lag)
+        if source in flow.loop and source != SELECT and (lag or target not in flow.loop):
+            tasks.add_edge(SELECT, target, lag=lag)
     return _in_chunks(tasks, flow, placements)
 
 
 def chunk_count(flow: Dataflow, placements: Mapping[str, Placement]) -> int:
     """A tail needs chunks."""
-    return (
-        TAIL_CHUNKS
-        if flow.chunks == 1 and any(at.tail_replicas for at in placements.values())
-        else flow.chunks
-    )
+    has_tail = any(placement.tail_replicas for placement in placements.values())
+    return TAIL_CHUNKS if has_tail and flow.chunks == 1 else flow.chunks
 
 
 def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
@@ -165,20 +179,18 @@ def _in_chunks(
     whole: nx.MultiDiGraph, flow: Dataflow, placements: Mapping[str, Placement]
 ) -> nx.MultiDiGraph:
     """Each streamed call becomes a chain of tasks. The last keeps its name, so that still means "all done"."""
-    count, tails = (
-        chunk_count(flow, placements),
-        frozenset(name for name, at in placements.items() if at.tail_replicas),
-    )
+    count = chunk_count(flow, placements)
+    tails = frozenset(name for name, placement in placements.items() if placement.tail_replicas)
     roots = streamed_calls(flow, tails) if count > 1 else {}
-    tasks, chains = nx.MultiDiGraph(), {}
+    tasks = nx.MultiDiGraph()
+    chains = {}
     for name, task in whole.nodes(data="task"):
         if name in roots and roots[name] in tails:
             chain = _around_tail(task, roots[name], count, placements)
         elif name in roots:
-            generates = task.call.kind == "generate"
-            chain = [replace(link, waits=generates and n > 0) for n, link in enumerate(_chain(task, count))]
+            chain = _chain(task, count)
         else:
-            chain = _chain(task, 2) if task.call and task.call.work.slices > 1 else [task]
+            chain = [task]
         if len(chain) == 1:
             roots.pop(name, None)
         chains[name] = [link.name for link in chain]
@@ -194,7 +206,11 @@ def _in_chunks(
 
 def _chain(task: Task, count: int) -> list[Task]:
     names = [*(f"{task.name}#{number}" for number in range(count - 1)), task.name]
-    return [replace(task, name=name, chunk=StreamChunk(number, count)) for number, name in enumerate(names)]
+    chain = []
+    for number, name in enumerate(names):
+        round = None if number else task.round
+        chain.append(replace(task, name=name, chunk=StreamChunk(number, count), round=round))
+    return chain
 
 
 def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Placement]) -> list[Task]:
@@ -203,8 +219,8 @@ def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Pla
     tail = tuple(range(placements[root].tail_replicas))
     busy = placements[root].replica_devices(tail)
     if task.name == root:
-        later = (replace(link, devices=busy, replicas=tail, waits=n > 0) for n, link in enumerate(chain[1:]))
-        return [chain[0], *later]
+        second, *later = (replace(link, devices=busy, replicas=tail) for link in chain[1:])
+        return [chain[0], replace(second, round="tail"), *later]
     at = placements.get(task.name)
     free = at.replicas_outside(busy) if at else ()
     if at and free and (len(free) == at.layout.dp or not at.lockstep):

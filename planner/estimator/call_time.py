@@ -21,12 +21,32 @@ ROUTE_BYTES_PER_SECOND = 1e9
 def call_seconds(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
 ) -> float:
-    """Without dispatch and offload, which depend on the rest of the plan."""
+    """In one step. Dispatch and offload are left out, since they depend on the rest of the plan."""
+    return _round_seconds(machine, kind, shape, work, at) + extra_round_seconds(
+        machine, kind, shape, work, at
+    )
+
+
+def extra_round_seconds(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
+) -> float:
+    """What a call of the step's loop is expected to spend on the rounds after the first."""
+    if not work.extra_rounds:
+        return 0.0
+    few = replace(work, groups=work.extra_groups, helper_seconds=0.0, extra_rounds=0.0)
+    return work.extra_rounds * _round_seconds(machine, kind, shape, few, at)
+
+
+def _round_seconds(
+    machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement
+) -> float:
     machine = machine.on(at.devices, at.layout.tp)
     part = rank_sizes(shape, at.layout, machine.engine.balanced_stages)
-    routes = machine.serial(work.all_route_bytes / at.layout.dp / ROUTE_BYTES_PER_SECOND)
+    host = machine.serial(work.all_route_bytes / at.layout.dp / ROUTE_BYTES_PER_SECOND)
+    if at.layout.dp > 1:
+        host += machine.serial(work.helper_seconds)
     if kind == "generate":
-        return work.slowdown * (generation_seconds(machine, part, work, at) + routes)
+        return work.slowdown * (generation_seconds(machine, part, work, at) + host)
     updates = update_count(work) if kind == "train" else 1
     batches = _uneven(micro_batches(kind, shape, work, at), shape, work, updates, at.layout)
     if kind == "train":
@@ -34,8 +54,8 @@ def call_seconds(
         if work.old_passes and machine.dtype_bytes != 4:
             forward = pipeline_seconds(machine, part, batches, at, backward=False)
             seconds += min(work.old_passes, updates) * forward
-        return work.slowdown * (seconds + routes)
-    return work.slowdown * (pipeline_seconds(machine, part, batches, at, backward=False) + routes)
+        return work.slowdown * (seconds + host)
+    return work.slowdown * (pipeline_seconds(machine, part, batches, at, backward=False) + host)
 
 
 def part_seconds(

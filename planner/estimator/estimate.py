@@ -157,9 +157,13 @@ def _pending_gradients(prices: TaskPrices, tasks: list[Task]) -> dict[int, dict[
             continue
         if prices.placements[call.name].offload:
             size = max(held.gradients for held in prices.held(call))
-            own = prices.flow.call(task.root).model == call.model  # then generation waits for the update
+            root = prices.flow.call(task.root)
+            spared = {call.name}
+            # Generation waits for the update, unless it lags or may have another round.
+            if root.model == call.model and not root.staleness and root.name not in prices.flow.loop:
+                spared.add(root.name)
             for device in _devices(task):
-                found.setdefault(device, {})[f"{call.name} gradients"] = size, {call.name, task.root * own}
+                found.setdefault(device, {})[f"{call.name} gradients"] = size, spared
     return found
 
 

@@ -26,7 +26,7 @@ from .pass_time import pipeline_seconds, token_seconds
 
 class GenerationChunks(NamedTuple):
     seconds: list[float]
-    token_shares: list[float]  # with a tail: of the step's tokens, in the whole groups of each chunk
+    token_shares: list[float]  # of the round's tokens, in the whole groups of each chunk
 
 
 def generation_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:
@@ -90,10 +90,8 @@ def generation_chunks(
     whole = _one_turn_seconds(machine, part, work, at)
     scale = work.slowdown * (generation_seconds(machine, part, work, at) / whole if work.episodes else 1)
     course = _course(machine, part, work, at.layout, at.kv_cache_tokens, at.queue)
-    prefill, shares = max(0.0, whole - float(course.seconds[-1])), []
-    if work.slices > 1:  # the second round is seldom needed
-        ends = [whole] * chunks
-    elif not at.tail_replicas:
+    prefill = max(0.0, whole - float(course.seconds[-1]))
+    if not at.tail_replicas:
         steps = [course.step_at(finished_share(chunk, chunks)) for chunk in range(chunks - 1)]
         ends = [*(min(whole, prefill + course.seconds_at(step)) for step in steps), whole]
     else:
@@ -105,7 +103,7 @@ def generation_chunks(
             tail = decode_course(machine, part, work, at, stragglers, at.tail_replicas)
             start = ends[0] + _resume_seconds(machine, part, work, at, stragglers, at.tail_replicas)
             ends = [start + tail.seconds_at(tail.step_at(share)) if share else ends[0] for share in ended]
-        shares = _token_shares(work, course, steps)
+    shares = _token_shares(work, course, steps, has_tail=at.tail_replicas > 0)
     return GenerationChunks([scale * (end - start) for start, end in pairwise([0.0, *ends])], shares)
 
 
@@ -151,14 +149,26 @@ def _course(
     return decode_course(machine, part, work, at, step_cohorts(work), layout.dp)
 
 
-def _token_shares(work: CallWorkload, course: DecodeCourse, steps: list[float]) -> list[float]:
-    lengths, samples = response_lengths(work), course.cohorts.samples
-    complete, shares = np.append(0, lengths.complete_shares(work.prompt_tokens)), list[float]()
+def _token_shares(
+    work: CallWorkload, course: DecodeCourse, steps: list[float], has_tail: bool
+) -> list[float]:
+    """`steps` are the decode steps at which all chunks but the last end."""
+    shares: list[float] = []
     for chunk, step in enumerate(steps):
-        reached = np.searchsorted(lengths.tokens, step - course.delays + 1e-6)
-        ready = float(complete[reached] @ samples / samples.sum()) - sum(shares)
-        shares.append(ready * released_share(chunk, len(steps) + 1))
+        ready = _complete_share(work, course, step) - sum(shares)
+        shares.append(ready * released_share(chunk, len(steps) + 1) if has_tail else ready)
     return [*shares, max(0.0, 1 - sum(shares))]
+
+
+def _complete_share(work: CallWorkload, course: DecodeCourse, step: float) -> float:
+    """Of the tokens of the groups that a round completes, those that are complete by that decode step."""
+    if work.slices > 1:  # a group's last sample may end anywhere in its slice
+        return min(1.0, step / float(course.steps[-1]))
+    lengths = response_lengths(work)
+    samples = course.cohorts.samples
+    complete = np.append(0, lengths.complete_shares(work.prompt_tokens))
+    reached = np.searchsorted(lengths.tokens, step - course.delays + 1e-6)
+    return float(complete[reached] @ samples / samples.sum())
 
 
 def _prefill_seconds(machine: Machine, part: RankSizes, work: CallWorkload, at: Placement) -> float:

@@ -1,22 +1,40 @@
-"""The host memory that a step's samples take, on each node that runs a call."""
+"""What a step's samples cost beside the devices: host memory on each node that runs a call, and CPU time."""
 
-from ..dataflow.graph import Dataflow
+from ..dataflow.graph import CallWorkload, Dataflow
+from .machine import Machine
+
+# Seconds of one thread for a token, as `jobs.benchmarks.driver_load` measures them.
+DECODE_SECONDS = 1e-6
+DEAL_SECONDS = 2e-8
+MAP_SECONDS = 2e-8
+
+HELPERS_PER_NODE = 8  # the most processes that do such work
+CORES_PER_HELPER = 4
 
 # Counted from the columns of PPO, which has the most. Each is held once in Ray's object store and once as arrays.
 _SAMPLE_BYTES = 2048  # Python's objects for a sample's ten or so arrays, its text and its numbers
 _TOKEN_BYTES = 10  # an id and a mask
-_RESPONSE_TOKEN_BYTES = (
-    56  # beside those: its id again, two log-probs, a count, a value, an advantage and a return
-)
+# Beside those: its id again, two log-probs, a count, a value, an advantage and a return.
+_RESPONSE_TOKEN_BYTES = 56
+
+
+def map_seconds(machine: Machine, work: CallWorkload) -> float:
+    """Of a map in one step, with its further rounds. Helpers share its work on tokens, and a GPU node has them all."""
+    helpers = HELPERS_PER_NODE
+    if not machine.gpu:
+        helpers = min(helpers, max(1, machine.hardware.cores // CORES_PER_HELPER))
+    extra_share = work.extra_rounds * work.extra_groups / max(1, work.groups)
+    return (work.seconds + machine.serial(work.helper_seconds) / helpers) * (1 + extra_share)
 
 
 def sample_bytes(flow: Dataflow) -> float:
-    """With a lag, the samples of later steps wait beside those of this one."""
+    """With a lag or partial rollouts, the samples of later steps wait beside those of this one."""
     generated = [call for call in flow.placed if call.kind == "generate"]
     total = 0.0
     for call in generated or sorted(flow.placed, key=lambda call: call.work.sequences)[:1]:
         work = call.work
         tokens = _TOKEN_BYTES * (work.prompt_tokens + work.response_tokens)
         each = _SAMPLE_BYTES + tokens + _RESPONSE_TOKEN_BYTES * work.response_tokens
-        total += (work.sequences * each + 2 * work.all_route_bytes) * (1 + call.staleness)
+        held_steps = call.staleness + (1 + work.slices) / 2
+        total += (work.sequences * each + 2 * work.all_route_bytes) * held_steps
     return total

@@ -1,17 +1,20 @@
 """Seconds for the tasks of one plan, and their run through the simulator."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
 
 from ..dataflow.graph import Call, Dataflow
-from ..dataflow.streaming import chunk_of
+from ..dataflow.selection import sure_share
+from ..dataflow.streaming import chunk_of, streamed_calls
 from ..dataflow.tasks import ReplicaSpec, Task, replicas_by_call
 from ..geometry.layout import Placement
-from .call_time import call_seconds, part_seconds
+from .call_time import call_seconds, extra_round_seconds, part_seconds
 from .engine_costs import ENGINE_COSTS
 from .generation_time import GenerationChunks, generation_chunks
 from .machine import Machine
 from .memory import ResidentBytes, rank_sizes_for, resident_bytes
+from .samples import map_seconds
 from .simulate import SimulatedRun, UnrolledTasks, device_mask, simulate
 from .transfer_time import TransferCost, TransferEnd
 
@@ -72,33 +75,47 @@ class TaskPrices:
 
     def call_seconds(self, task: Task, call: Call, tasks: list[Task]) -> float:
         """Of a call, or of one chunk of it, among those tasks."""
-        work, chunk, shares = call.work, task.chunk, []
-        if chunk and call.kind == "generate":
-            return self._chunks(call.name, chunk.total).seconds[chunk.number]
-        if chunk and task.root:
-            shares = self._chunks(task.root, chunk.total).token_shares
-        elif chunk:
+        chunk = task.chunk
+        shares = self._token_shares(task, call)
+        work = call.work
+        if chunk and not shares and call.kind != "generate":
             work = chunk_of(work, *chunk)
         if call.kind == "map":
-            return work.seconds * (shares[chunk.number] if chunk and shares else 1)
-        at = self.placements[call.name]
-        priced = (
-            ENGINE_COSTS[call.engine].machine_for(self.machine, call),
-            call.kind,
-            self.flow.shape(call),
-            work,
-            at,
-        )
-        if not (chunk and shares):
+            return map_seconds(self.machine, work) * (shares[chunk.number] if chunk and shares else 1)
+
+        placement = self.placements[call.name]
+        machine = ENGINE_COSTS[call.engine].machine_for(self.machine, call)
+        priced = (machine, call.kind, self.flow.shape(call), work, placement)
+        if chunk is None or not (shares or call.kind == "generate"):
             return call_seconds(*priced)
+        extra = extra_round_seconds(*priced) if chunk.last else 0.0
+        if call.kind == "generate":
+            return self._chunks(call.name, chunk.total).seconds[chunk.number] + extra
         if call.kind == "infer" or not chunk.last:
-            replicas = len(task.replicas or range(at.layout.dp))
-            return part_seconds(*priced, shares[chunk.number], replicas) if task.devices else 0.0
-        early = sum(
-            shares[one.chunk.number] for one in tasks if one.call == call and one.chunk and one.replicas
-        )
-        saved = part_seconds(*priced, 1, at.layout.dp) - part_seconds(*priced, 1 - early, at.layout.dp)
+            replicas = len(task.replicas or range(placement.layout.dp))
+            return part_seconds(*priced, shares[chunk.number], replicas) + extra if task.devices else 0.0
+        early_chunks = [each.chunk for each in tasks if each.call == call and each.chunk and each.replicas]
+        early = sum(shares[each.number] for each in early_chunks)
+        dp = placement.layout.dp
+        saved = part_seconds(*priced, 1, dp) - part_seconds(*priced, 1 - early, dp)
         return call_seconds(*priced) - saved
+
+    def _token_shares(self, task: Task, call: Call) -> list[float]:
+        """Of the call's tokens, in each chunk. It is empty unless its chunks are whole groups."""
+        flow = self.flow
+        after_pick = flow.selection is not None and call.name not in flow.loop
+        if task.chunk is None or call.kind == "generate" or not (task.root or after_pick or flow.has_slices):
+            return []
+        root = task.root or self._roots[call.name]
+        shares = self._chunks(root, task.chunk.total).token_shares
+        if not after_pick or root not in flow.loop:
+            return shares
+        sure = [sure_share(flow, complete) for complete in accumulate(shares[:-1])]
+        return [later - earlier for earlier, later in pairwise([0.0, *sure, 1.0])]
+
+    @cached_property
+    def _roots(self) -> dict[str, str]:
+        return streamed_calls(self.flow)
 
     def _generation_chunks(self, name: str, count: int) -> GenerationChunks:
         call = self.flow.call(name)
@@ -106,9 +123,11 @@ class TaskPrices:
         return generation_chunks(driven, self.flow.shape(call), call.work, self.placements[name], count)
 
     def _offload_seconds(self, task: Task, call: Call) -> float:
-        at, replica, chunk = self.placements[call.name], self._copies[call.name], task.chunk
-        if call.kind == "generate" and chunk and chunk.number and (call.engine == "vllm" or not task.root):
-            return 0.0  # vLLM stays awake for a second round, and that of partial rollouts is mostly empty
+        at = self.placements[call.name]
+        replica = self._copies[call.name]
+        chunk = task.chunk
+        if task.round == "tail" and call.engine == "vllm":  # it has stayed awake
+            return 0.0
         shared = any(
             other != replica and device_mask(other.devices) & device_mask(at.devices)
             for other in self._copies.values()

@@ -6,6 +6,7 @@ from math import inf
 
 from ..dataflow.streaming import streamed_calls
 from ..dataflow.tasks import lower_to_tasks
+from ..estimator.samples import map_seconds
 from ..estimator.simulate import UnrolledTasks, simulate
 from ..geometry.layout import Placement
 from .scorer import PlanScorer
@@ -38,7 +39,7 @@ def lower_bound(scorer: PlanScorer, meshes: Sequence[range]) -> float:
     # With a replica for every call, only the orderings that all plans have are left.
     apart = {call.name: Placement(range(index, index + 1)) for index, call in enumerate(scorer.calls)}
     schedule = UnrolledTasks(lower_to_tasks(replace(flow, chunks=1), apart), warmup=2, measured=2)
-    least = {call.name: call.work.seconds + machine.dispatch_seconds(0) for call in flow.calls}
+    least = {call.name: map_seconds(machine, call.work) + machine.dispatch_seconds(0) for call in flow.calls}
     least |= {name: min(options)[0] for name, options in ways.items()}
     # Streaming can hide a call behind generation.
     hidden = [name for name, root in streamed_calls(flow).items() if name != root and flow.chunks > 1]

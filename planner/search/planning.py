@@ -7,6 +7,7 @@ from typing import Any
 
 from ..dataflow.graph import Dataflow
 from ..dataflow.lengths import longest_lengths
+from ..dataflow.selection import on_policy
 from ..dataflow.streaming import CHUNKS, can_gain, streamed_calls
 from ..errors import NoFitError, PlanError, unknown_name_error
 from ..estimator.estimate import estimate
@@ -63,8 +64,9 @@ def make_plan(
     if not plan.fits:
         what = f"{how} plan" if how in ("symmetric", "colocated") else "plan"
         raise NoFitError(refusal(search, plan, what, bool(pins)))
-    if (on_policy := flow.on_policy()) != flow:
-        colocated = ClusterSearch(on_policy, cluster, seed, dtype_bytes, engine).colocated()
+    baseline = on_policy(flow)
+    if baseline != flow:
+        colocated = ClusterSearch(baseline, cluster, seed, dtype_bytes, engine).colocated()
     return replace(
         plan,
         symmetric_step_seconds=_to_compare(symmetric, plan),

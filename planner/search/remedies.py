@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..dataflow.graph import CallWorkload, Dataflow
 from ..dataflow.lengths import longest_lengths
+from ..dataflow.selection import on_policy
 
 LORA_RANK = 32
 DIVISORS = (2, 4, 8)
@@ -16,7 +17,7 @@ def remedies(flow: Dataflow, fits: Callable[[Dataflow], bool]) -> Iterator[str]:
     on_vllm = [call.name for call in samplers if call.engine == "vllm" and not call.fp8_cache]
     if on_vllm and fits(flow.on_engines(dict.fromkeys(on_vllm, "builtin"))):
         yield "generation.engine=builtin"
-    if any(call.staleness or call.work.slices > 1 for call in flow.calls) and fits(flow.on_policy()):
+    if (flow.has_slices or any(call.staleness for call in flow.calls)) and fits(on_policy(flow)):
         yield "algorithm.max_staleness=0, without partial rollouts"
     if samplers and "ref" in flow.models and fits(_without(flow, "ref")):
         yield "algorithm.kl_coef=0, which needs no reference model"

@@ -17,7 +17,7 @@ from ..estimator.communicators import COMMUNICATOR_BYTES, CommunicatorKey
 from ..estimator.engine_costs import ENGINE_COSTS
 from ..estimator.machine import Machine
 from ..estimator.memory import split_by_offload
-from ..estimator.samples import sample_bytes
+from ..estimator.samples import map_seconds, sample_bytes
 from ..estimator.simulate import UnrolledTasks, device_mask, simulate
 from ..estimator.transfer_time import (
     TransferEnd,
@@ -208,7 +208,9 @@ class PlanScorer:
                 seconds.append(own[index] * self._shares.get(task.name, 1.0))
                 masks.append(state[index].mask)
             else:
-                whole = task.call.work.seconds + machine.dispatch_seconds(0) if task.call else 0.0
+                whole = (
+                    map_seconds(machine, task.call.work) + machine.dispatch_seconds(0) if task.call else 0.0
+                )
                 seconds.append(whole * self._shares.get(task.name, 1.0))
                 masks.append(0)
         period = max(load, simulate(schedule, seconds, masks).step_seconds)

@@ -14,7 +14,7 @@ from ..estimator.machine import Machine
 from ..estimator.simulate import UnrolledTasks
 from ..estimator.task_time import TaskPrices
 from ..geometry.layout import Placement
-from ..pins import PinnedCall, tail_problem
+from ..pins import PinnedCall
 
 TAIL_SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.45)  # of the samples
 REPLICA_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
@@ -25,7 +25,7 @@ def tail_candidates(flow: Dataflow, pins: Mapping[str, PinnedCall]) -> list[str]
     return [
         call.name
         for call in flow.placed
-        if not tail_problem(flow, call) and flow.shape(call).splittable
+        if call.kind == "generate" and flow.shape(call).splittable
         if call.name not in pins or "tail_replicas" not in pins[call.name].options
         if can_gain(flow, frozenset([call.name]))
     ]

@@ -34,7 +34,7 @@ def distill(
         graph.reward(rollout, rewards or [])
     taught = graph.model("teacher", teacher).infer(rollout)
     log_kl(rollout, taught)
-    advantages = graph.map(teachers_margin, taught, rollout.logprobs)
+    advantages = graph.map(teachers_margin, taught, rollout.logprobs, remote=True)
     loss = PolicyLoss(clip, importance_cap=importance_cap_for(importance_cap, max_staleness, generation))
     train_policy(rollout, loss, advantages, minibatches=minibatches)
     return graph

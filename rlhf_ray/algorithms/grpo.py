@@ -67,7 +67,8 @@ def grpo(
         generation = generation.but(samples_per_prompt=8)
     if generation.samples_per_prompt < 2:
         raise JobError("generation.samples_per_prompt is 1, but grpo compares a group: set it to 2 or more.")
-    graph, most = Graph(), generation.max_new_tokens
+    most = generation.max_new_tokens
+    graph = Graph()
     policy = graph.model("actor", actor)
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
@@ -85,7 +86,7 @@ def grpo(
     if overlong_scale:
         shape = partial(penalised, most, overlong_tokens or max(1, most // 5), overlong_scale)
         reward, penalty = graph.map(
-            shape, reward, graph.failed(reward), rollout.mask, outputs=2, scope="group"
+            shape, reward, graph.failed(reward), rollout.length, outputs=2, scope="group"
         )
         graph.log("overlong_penalty", penalty)
     compare = partial(group_advantages, baseline=baseline, normalize_std=normalize_std)
@@ -118,7 +119,7 @@ def grpo(
 
 
 def penalised(
-    max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, failed: Tensor, mask: Tensor
+    max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, failed: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
-    penalty = overlong_penalty(mask.sum(1), max_tokens, buffer_tokens, scale)
+    penalty = overlong_penalty(lengths, max_tokens, buffer_tokens, scale)
     return rank_failures_last(reward + penalty, failed), penalty

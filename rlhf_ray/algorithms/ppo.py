@@ -27,7 +27,8 @@ from .ppo_critic import GaeAdvantages, KlShapedRewards, value_loss
 UnitInterval = Annotated[float, Field(ge=0, le=1)]
 
 # Checkpoints store the KL controller and the value normaliser under these keys, so they may never change.
-KL_STATE, NORMALISER_STATE = "TokenRewards", "Advantages"
+KL_STATE = "TokenRewards"
+NORMALISER_STATE = "Advantages"
 
 
 @algorithm
@@ -82,9 +83,17 @@ def ppo(
         log_kl(rollout, ref_logprobs)
 
     shape = KlShapedRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon, kl_estimator)
-    inputs = (reward, rollout.logprobs, ref_logprobs, rollout.mask)
     token_rewards, valid = graph.map(
-        shape, *inputs, outputs=2, scope="batch", state={"kl_coef": kl_coef}, name=KL_STATE
+        shape,
+        reward,
+        rollout.logprobs,
+        ref_logprobs,
+        outputs=2,
+        scope="batch",
+        state={"kl_coef": kl_coef},
+        name=KL_STATE,
+        padded=False,
+        remote=True,
     )
     estimate = GaeAdvantages(gamma, gae_lambda, normalize_advantages, normalize_values)
     advantages, returns = graph.map(
@@ -96,6 +105,8 @@ def ppo(
         scope="batch",
         state=estimate.initial_state,
         name=NORMALISER_STATE,
+        padded=False,
+        remote=True,
     )
 
     loss = PolicyLoss(

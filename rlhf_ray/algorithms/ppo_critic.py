@@ -21,22 +21,25 @@ class KlShapedRewards:
     kl_estimator: KlEstimator = "k1"
 
     def __call__(
-        self, reward: Tensor, logprobs: Tensor, ref_logprobs: Tensor, mask: Tensor, state: dict
-    ) -> tuple[Tensor, Tensor]:
-        """From `reward` [samples] and the rest [samples, tokens], gives rewards [samples, tokens].
+        self, reward: Tensor, logprobs: list[Tensor], ref_logprobs: list[Tensor], state: dict
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """From `reward` [samples], and a tensor [tokens] of each sample's log-probs, gives its rewards [tokens].
 
-        Also returns the mask without the samples whose reward is missing.
+        Also returns a mask of its tokens, which is false where its reward is missing.
         """
-        kl = kl_estimate(logprobs, ref_logprobs, self.kl_estimator) * mask
-        score = (reward.nan_to_num() - self.bias) * self.scale
+        lengths = [len(each) for each in logprobs]
+        kl = kl_estimate(torch.cat(logprobs), torch.cat(ref_logprobs), self.kl_estimator)
+        scores = (reward.nan_to_num() - self.bias) * self.scale
         if self.clip is not None:
-            score = score.clamp(-self.clip, self.clip)
-        rewards = -state["kl_coef"] * kl
-        rewards[torch.arange(len(mask)), mask.sum(1) - 1] += score
+            scores = scores.clamp(-self.clip, self.clip)
+        rewards = list((-state["kl_coef"] * kl).split(lengths))
+        for token_rewards, score in zip(rewards, scores, strict=True):
+            token_rewards[-1:] += score
         if self.kl_target is not None:  # the controller of arXiv 1909.08593, on the mean KL per token
-            error = (kl[mask].mean() / self.kl_target - 1).clamp(-0.2, 0.2).item()
-            state["kl_coef"] *= 1 + error * min(1.0, len(mask) / self.kl_horizon)
-        return rewards, mask & reward.isfinite()[:, None]
+            error = (kl.mean() / self.kl_target - 1).clamp(-0.2, 0.2).item()
+            state["kl_coef"] *= 1 + error * min(1.0, len(lengths) / self.kl_horizon)
+        valid = reward.isfinite().repeat_interleave(torch.tensor(lengths))
+        return rewards, list(valid.split(lengths))
 
 
 @dataclass(frozen=True)
@@ -52,16 +55,27 @@ class GaeAdvantages:
     def initial_state(self) -> dict[str, float]:
         return {"return_mean": 0.0, "return_std": 1.0, "_return_weight": 0.0} if self.normalize_values else {}
 
-    def __call__(self, rewards: Tensor, values: Tensor, mask: Tensor, state: dict) -> tuple[Tensor, Tensor]:
-        """Gives the advantages, and the critic's targets. All tensors are [samples, tokens]."""
+    def __call__(
+        self, rewards: list[Tensor], values: list[Tensor], masks: list[Tensor], state: dict
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Gives the advantages, and the critic's targets. Each list has a tensor [tokens] for each sample."""
+        lengths = [len(each) for each in rewards]
+        mask = torch.cat(masks)
+        baseline = torch.cat(values)
         if self.normalize_values:
-            values = values * state["return_std"] + state["return_mean"]
-        advantages = gae(rewards, values, mask, self.gamma, self.gae_lambda)
-        returns = advantages + values
+            baseline = baseline * state["return_std"] + state["return_mean"]
+        by_sample = []
+        for own_rewards, own_values, own_mask in zip(rewards, baseline.split(lengths), masks, strict=True):
+            (row,) = gae(own_rewards[None], own_values[None], own_mask[None], self.gamma, self.gae_lambda)
+            by_sample.append(row)
+        advantages = torch.cat(by_sample)
+        returns = advantages + baseline
         if self.normalize_values and mask.any():
             _update_moments(state, returns[mask].double())
             returns = (returns - state["return_mean"]) / state["return_std"]
-        return whiten(advantages, mask) if self.normalize_advantages else advantages, returns * mask
+        if self.normalize_advantages:
+            advantages = whiten(advantages, mask)
+        return list(advantages.split(lengths)), list((returns * mask).split(lengths))
 
 
 def value_loss(outputs: Outputs, returns: Tensor, old: Tensor, valid: Tensor, clip: float) -> Tensor:

@@ -30,10 +30,9 @@ def remax(
     policy = graph.model("actor", actor)
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
-    lag = (
-        0 if generation.partial_rollouts else max_staleness
-    )  # it answers the rows that the rollout completes
-    one_best = generation.but(samples_per_prompt=1, temperature=0, partial_rollouts=False)
+    # With partial rollouts, it answers the rows that the rollout completes.
+    lag = generation.weight_lag if generation.partial_rollouts else max_staleness
+    one_best = generation.but(samples_per_prompt=1, temperature=0, partial_rollouts=False, weight_lag=0)
     greedy = policy.generate(graph.prompts, one_best, max_staleness=lag, label="greedy")
     reward = graph.reward(rollout, rewards)
     baseline = graph.reward(greedy, rewards, log=False)

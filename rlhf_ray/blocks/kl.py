@@ -42,7 +42,7 @@ def log_kl(rollout: Rollout, ref_logprobs: Value) -> None:
         ref_logprobs: The reference model's `infer` of it.
     """
     graph = rollout.model.graph
-    graph.log("kl", graph.map(_log_ratio, rollout.logprobs, ref_logprobs, scope="batch"))
+    graph.log("kl", graph.map(_log_ratio, rollout.logprobs, ref_logprobs, remote=True))
 
 
 def _log_ratio(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from planner.search.planning import quick_step_seconds
 
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
+from ..graph.reward_nodes import takes_parts
 from ..jobfile import Job, load_job
 
 PARTIAL = "generation.partial_rollouts=true"
@@ -40,9 +41,7 @@ def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]
     sampler = resolved.samplers[0]
     if sampler.role in resolved.trained:
         if not sampler.staleness and not sampler.carry:
-            whole = [
-                number for number, each in enumerate(job.rewards) if each.function and not each.chunk_size
-            ]
+            whole = [number for number, each in enumerate(job.rewards) if not takes_parts(each)]
             if whole and not response_lengths(setup.dataflow.call(sampler.name).work).fixed:
                 yield [f"rewards.{number}.chunk_size=64" for number in whole]
             yield ["algorithm.max_staleness=1"]

@@ -1,22 +1,23 @@
-"""An experiment's models on a pool of workers, under the plan in force."""
+"""An experiment's models on a pool of workers, under the plan in force.
+
+A change of plan keeps the training state exactly, and never has two plans' shards on a device at once.
+"""
 
 import logging
-import math
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import networkx as nx
 
 from planner.dataflow import tasks
-from planner.dataflow.graph import CallWorkload, Dataflow
-from planner.engines.rollouts import concurrent_samples, replica_samples
+from planner.dataflow.graph import Dataflow
+from planner.dataflow.selection import without_selection
 from planner.estimator.estimate import estimate
-from planner.geometry.layout import Placement
 from planner.hardware.profiles import FAST_PATHS, GIB
 from planner.plan import Plan
 
-from ..engines.vllm.settings import VllmSettings
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.resolved_graph import ResolvedGraph
@@ -24,19 +25,20 @@ from ..models.exporting.export import export_files, finish_export
 from ..models.exporting.export_listing import refuse_to_replace, write_listing
 from ..util.files import atomic_folder
 from ..worker.deployment import Deployment
+from .actor_group import ActorGroup
 from .node_files import refuse_unreadable_models
 from .pool import WorkerPool
+from .vllm_sizing import vllm_settings
 
 log = logging.getLogger(__name__)
-
-VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
 class DeployedModels:
     def __init__(
         self, pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan, dtype: str
     ) -> None:
-        self.pool, self._resolved = pool, resolved
+        self.pool = pool
+        self._resolved = resolved
         engine_choice.require_installed(resolved, plan.cluster.hardware.kind)
         refuse_unreadable_models(pool, resolved, flow, plan)
         pool.grow(plan.calls, plan.cluster)
@@ -47,53 +49,70 @@ class DeployedModels:
             )
         self._refuse_smaller_gpus(plan)
         flow = flow.on_engines(plan.engines)
-        self._deploy(flow, self._as_found(flow, plan))
+        self._deploy(flow, self._price_as_found(flow, plan))
 
     def apply(self, flow: Dataflow, plan: Plan) -> None:
         """Moves the training state from worker to worker, through their host memory."""
         flow = flow.on_engines(plan.engines)
         if (plan.calls, plan.engines) == (self.plan.calls, self.plan.engines):
-            self._follow(flow, plan)
+            self._adopt_plan(flow, plan)
             return
-        pool, before, after = self.pool, self.deployment, self._describe(flow, plan)
-        updates = self.updates()
+        pool = self.pool
+        before = self.deployment
+        after = self._describe_deployment(flow, plan)
+        updates = self.count_updates()
         holders = list(pool.workers)
         refuse_unreadable_models(pool, self._resolved, flow, plan)
         pool.grow(plan.calls, plan.cluster)
-        plan = self._as_found(flow, plan)
-        pool.run("offloading state", lambda _, worker: worker.move_state_to_host.remote(), holders)
+        plan = self._price_as_found(flow, plan)
+        pool.call_workers("offloading state", "move_state_to_host", devices=holders)
         for role in before.homes:
             sharding = before.state_sharding(role)
             devices = sorted({*sharding.devices, *after.state_sharding(role).devices})
-            pool.run(f"moving {role}", lambda _, w: w.move_host_state.remote(role, sharding, after), devices)  # noqa: B023
+            pool.call_workers(f"moving {role}", "move_host_state", role, sharding, after, devices=devices)
         pool.shrink(plan.calls)
         self._deploy(flow, plan)
-        self.updates(updates)
+        self.set_updates(updates)
 
-    def uncut_tasks(self) -> nx.MultiDiGraph:
-        """The task graph without partial rollouts."""
-        return tasks.lower_to_tasks(self.flow.uncut(), self.plan.calls)
+    def actor_group(self, call: str) -> ActorGroup:
+        return ActorGroup(self.pool, self.deployment.replicas[call])
 
-    def updates(self, counts: dict[str, int] | None = None) -> dict[str, int]:
-        """Adam's count of updates by role, after setting them if they are given."""
-        found = {}
+    def end_generation(self, call: str, replicas: range | None = None) -> None:
+        """Lets an engine with weights of its own drop them, on those DP replicas or on all."""
+        replica = self.deployment.replicas[call]
+        if replica in self.deployment.engines:
+            self.actor_group(call).end_generation(
+                call, range(replica.layout.dp) if replicas is None else replicas
+            )
+
+    def tasks_without_selection(self) -> nx.MultiDiGraph:
+        """The task graph of a step that draws all of its rows to their end, as an evaluation does."""
+        return tasks.lower_to_tasks(without_selection(self.flow), self.plan.calls)
+
+    def count_updates(self) -> dict[str, int]:
+        """Adam's count of updates, by role."""
+        counts = {}
         for role in self.deployment.optimizers:
-            count, devices = counts[role] if counts else None, self.deployment.homes[role].devices
-            replies = self.pool.run(role, lambda _, w: w.updates.remote(role, count), devices)  # noqa: B023
-            found[role] = replies[devices[0]]
-        return found
+            first = self.deployment.homes[role].devices[0]
+            counts[role] = self.pool.call_workers(role, "count_updates", role, devices=[first])[first]
+        return counts
+
+    def set_updates(self, counts: Mapping[str, int]) -> None:
+        for role in self.deployment.optimizers:
+            self.pool.call_workers(
+                role, "set_updates", role, counts[role], devices=self.deployment.homes[role].devices
+            )
 
     def export(self, role: str, path: Path) -> None:
         if role not in self.deployment.homes:
             raise JobError(f"{role!r} is not a trained model. These are: {', '.join(self.deployment.homes)}.")
         refuse_to_replace(path, [spec.path for spec in self.deployment.specs.values()])
-        spec, home = self.deployment.specs[role], self.deployment.homes[role]
+        spec = self.deployment.specs[role]
+        home = self.deployment.homes[role]
         files = export_files(spec, len(home.devices))
         with atomic_folder(path) as folder:
-            written = self.pool.run(
-                f"exporting {role}",
-                lambda _, w: w.export.remote(role, home, files, str(folder)),
-                home.devices,
+            written = self.pool.call_workers(
+                f"exporting {role}", "export", role, home, files, str(folder), devices=home.devices
             )
             weight_map = {name: file for part in written.values() for name, file in part.items()}
             finish_export(spec, folder, weight_map, stop_ids=self._resolved.stop_ids(role))
@@ -101,12 +120,13 @@ class DeployedModels:
                 self._resolved.tokenizers[role].save_pretrained(folder)
             write_listing(folder)
 
-    def _as_found(self, flow: Dataflow, plan: Plan) -> Plan:
+    def _price_as_found(self, flow: Dataflow, plan: Plan) -> Plan:
         """The plan, priced with the kernels that the workers' GPUs really take."""
         hardware = plan.cluster.hardware
-        lacks = self.pool.lacking(hardware.lacks)
+        lacks = self.pool.find_missing_fast_paths(hardware.lacks)
         found = hardware
-        if new := [name for name in lacks if name not in hardware.lacks]:
+        new = [name for name in lacks if name not in hardware.lacks]
+        if new:
             for name in new:
                 log.warning("%s does not work on these GPUs, so %s.", name, FAST_PATHS[name])
             found = replace(found, lacks=lacks)
@@ -123,7 +143,8 @@ class DeployedModels:
     def _refuse_smaller_gpus(self, plan: Plan) -> None:
         hardware = plan.cluster.hardware
         for device in self.pool.gpu_bytes.keys() & set(plan.devices):
-            needs, has = plan.peak_memory_gib[device], self.pool.gpu_bytes[device] / GIB
+            needs = plan.peak_memory_gib[device]
+            has = self.pool.gpu_bytes[device] / GIB
             if needs > has:
                 raise JobError(
                     f"cluster: the plan needs {needs:.1f} GiB on device {device}, which has {has:.1f} and not "
@@ -131,72 +152,39 @@ class DeployedModels:
                 )
 
     def _deploy(self, flow: Dataflow, plan: Plan) -> None:
-        self._follow(flow, plan)
-        self.deployment, start = self._describe(flow, plan), time.monotonic()
+        self._adopt_plan(flow, plan)
+        self.deployment = self._describe_deployment(flow, plan)
+        start = time.monotonic()
         threads = self.pool.threads(plan.calls)
         self.pool.run(
             "loading", lambda device, worker: worker.deploy.remote(self.deployment, threads[device])
         )
         self.load_seconds = time.monotonic() - start
 
-    def _follow(self, flow: Dataflow, plan: Plan) -> None:
-        self.plan, self.flow = plan, replace(flow, chunks=plan.chunks)
+    def _adopt_plan(self, flow: Dataflow, plan: Plan) -> None:
+        self.plan = plan
+        self.flow = replace(flow, chunks=plan.chunks)
         self.pool.progress.predicted_seconds = plan.call_seconds
         self.tasks = tasks.lower_to_tasks(self.flow, plan.calls)
 
-    def _describe(self, flow: Dataflow, plan: Plan) -> Deployment:
+    def _describe_deployment(self, flow: Dataflow, plan: Plan) -> Deployment:
         resolved = self._resolved
         emas = {
             role: model.config.ema for role, model in resolved.models.items() if model.config.ema is not None
         }
         replicas = tasks.replicas_by_call(flow, plan.calls)
+        engines = {}
+        for replica in replicas.values():
+            if replica.engine == "vllm":
+                engines[replica] = vllm_settings(resolved, replica, flow, plan, self._dtype)
         return Deployment(
-            resolved.specs,
-            resolved.optimizers,
-            emas,
-            self._dtype,
-            {call.name: call.kind for call in flow.placed},
-            plan.calls,
-            replicas,
-            plan.cluster.devices_per_node,
-            {each: self._engine(each, flow, plan) for each in replicas.values() if each.engine == "vllm"},
+            specs=resolved.specs,
+            optimizers=resolved.optimizers,
+            emas=emas,
+            dtype=self._dtype,
+            kinds={call.name: call.kind for call in flow.placed},
+            placements=plan.calls,
+            replicas=replicas,
+            devices_per_node=plan.cluster.devices_per_node,
+            engines=engines,
         )
-
-    def _engine(self, replica: tasks.ReplicaSpec, flow: Dataflow, plan: Plan) -> VllmSettings:
-        """Large enough for each call that shares it."""
-        resolved, spec = self._resolved, self._resolved.specs[replica.model]
-        samplings = [resolved.samplings[name] for name in replica.calls]
-        placements = [plan.calls[name] for name in replica.calls]
-        tokens = resolved.longest_prompt + max(
-            node.generation.episode_tokens
-            for node in (*resolved.samplers, *resolved.eval_samplers)
-            if node.name in replica.calls
-        )
-        calls = [(flow.call(name).work, plan.calls[name]) for name in replica.calls]
-        sequences = max(
-            concurrent_samples(spec.shape, work, _most_samples(work, at), at.kv_cache_tokens)
-            for work, at in calls
-        )
-        if any(sampling.min_new_tokens < sampling.max_new_tokens for sampling in samplings):
-            # Responses may be far shorter than the plan assumed, and vLLM preempts if they are not.
-            sequences = max(sequences, *(min(VLLM_SEQUENCES, _most_samples(*call)) for call in calls))
-        return VllmSettings(
-            spec,
-            self._dtype,
-            replica.layout.tp,
-            vocab=samplings[0].vocab or spec.shape.vocab,
-            max_tokens=min(tokens, spec.shape.max_positions or tokens),
-            max_sequences=sequences,
-            kv_cache_tokens=max(at.kv_cache_tokens or sequences * tokens for at in placements),
-            micro_batch_tokens=max(at.micro_batch_tokens for at in placements),
-            trained=replica.model in resolved.trained,
-            fp8_cache=flow.call(replica.name).fp8_cache,
-            records_routes=any(sampling.records_routes for sampling in samplings),
-            returns_masks=any(engine_choice.needs_masks(resolved, name) for name in replica.calls),
-        )
-
-
-def _most_samples(work: CallWorkload, at: Placement) -> int:
-    """That one replica may get. With partial rollouts the count changes from step to step."""
-    stragglers = math.ceil(at.tail_share * work.sequences / at.tail_replicas) if at.tail_replicas else 0
-    return max(stragglers, replica_samples(work, at.layout.dp) * min(2, work.slices))

@@ -1,36 +1,38 @@
-"""Starts the tasks of a step.
+"""Starts the tasks of a step, on the samples that the rollout buffer has ready for each.
 
-Placed calls pass samples to each other through the object store. The driver reads only the columns that its maps take,
-and those that it deals out to a call's DP replicas.
+The scheduler's thread calls it, and all that goes to workers is submitted before it returns. It handles only metadata:
+tokens pass from task to task through the object store.
 """
 
 import copy
 import time
-import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import ray
 
+from planner.dataflow.graph import SELECT
 from planner.dataflow.tasks import Task
 
-from ..data import Example
-from ..errors import JobError, RunError, StepError
+from ..buffer.groups import SampleSet
+from ..buffer.metrics import MetricTotals
+from ..buffer.rollout_buffer import RolloutBuffer
+from ..engines.messages import SamplingParams
 from ..experiment.resolved_graph import ResolvedGraph
-from ..graph.columns import align_samples, to_table
-from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapContext, MapNode, Node, TrainNode
-from ..rewards import RewardScorer
-from ..worker.calls import CallRequest, deal_call
+from ..graph.nodes import BATCH, GenerateNode, InferNode, MapNode, Node, TrainNode
+from ..worker.helper import MapRequest
+from ..worker.requests import BatchRequest, CallInputs
 from .actor_group import ActorGroup
 from .deployed import DeployedModels
-from .dynamic_sampling import GroupFilter
 from .events import TaskEvent
 from .failures import FailureWatch
-from .record import SampleStore, StepRecord
-from .rollouts import RolloutDispatcher
-from .scheduler import DrawAgain, WaitForTask
+from .helpers import HelperPool
+from .record import EndedStep, StepRecord
+from .rounds import RoundDispatcher
+from .scheduler import TaskOutcome, WaitForTask
+from .selection import RowSelector
 
 
 @dataclass
@@ -39,163 +41,177 @@ class Dispatcher:
 
     resolved: ResolvedGraph
     nodes: Mapping[str, Node]
-    take: Callable[[int], list[Example]]  # the batch at a position
+    buffer: RolloutBuffer
+    rounds: RoundDispatcher
+    deployed: DeployedModels
+    helpers: HelperPool
+    failures: FailureWatch
     # Of a role in a step, after which the stream is at a position.
     learning_rate: Callable[[str, int, int], float]
-    deployed: DeployedModels
-    rollouts: RolloutDispatcher
-    rewards: Mapping[str, RewardScorer]
-    states: dict[str, dict[str, Any]]  # the newest of each map, and the batch's position
-    failures: FailureWatch
-    groups: GroupFilter | None = None  # with dynamic sampling
+    states: dict[str, dict[str, Any]] = field(default_factory=dict)  # the newest of each map
+    versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
     evaluated_step: int | None = None  # in an evaluation, whose own steps are its batches
     records: dict[int, StepRecord] = field(default_factory=dict)  # by step
 
-    versions: dict[str, int] = field(default_factory=dict)  # steps trained, of each role and of each replica
+    def __post_init__(self) -> None:
+        self._selector = RowSelector(self.buffer, self.resolved.graph.group_filter)
+        self._loop_has_ended = False
 
     def __call__(self, step: int, task: Task) -> WaitForTask:
-        record = self.records.setdefault(step, StepRecord())
-        if task.source and task.target:
-            self.versions[task.target.name] = self.versions.get(task.source.model, 0)
-            moved = ActorGroup(self.deployed.pool, task.target).fill(task, step)
-            return lambda: record.note(task.name, step, moved())
-        assert task.call
-        if task.name == BATCH:
-            if any(isinstance(node, GenerateNode) and node.carry for node in self.nodes.values()):
-                return _nothing  # partial rollouts pick the step's rows
-            if self.groups:
-                return partial(self.groups.draw, record, self.states)
-            return lambda: self.read_batch(record, self.states[BATCH]["position"])
-        if task.name == GROUP_FILTER:
-            return partial(self._filter_groups, step, record)
-        node, chunk = self.nodes[task.call.name], task.chunk
+        record = self.records.setdefault(step, StepRecord(step))
+        self._end_loops_generation()
+        if task.call is None:
+            return self._start_transfer(task, record)
+        if task.call.name == BATCH:
+            return partial(self.buffer.begin_round, step)
+        if task.call.name == SELECT:
+            return partial(self._select_rows, task, record)
+        node = self.nodes[task.call.name]
         if isinstance(node, GenerateNode):
-            if not (
-                chunk and chunk.number
-            ):  # workers keep the order of dispatch, so it will find this version
-                replica = self.deployed.deployment.replicas[node.name]
-                version = self.versions.get(node.role if replica.home else replica.name, 0)
-                record.metrics[node.name] = {"weight_version": version}
-            return self._generate(node, task, step, record)
-        if task.replicas and self.nodes[str(task.root)].outputs[0] in record:  # its tail has ended already
+            return self._start_generation(node, task, record)
+        if isinstance(node, MapNode):
+            return partial(self._run_map, node, task, record)
+        if task.replicas and task.root not in record.generating:  # its tail has ended already
             task = task.after_tail(self.deployed.plan.calls)
         if isinstance(node, TrainNode):
-            return self._train(node, task, step, record)
-        finish: WaitForTask = _nothing
-        # Where generation ran whole, before a checkpoint or a change of plan, the last chunk takes it all.
-        if part := record.part_for(node, chunk):
-            finish = (
-                partial(self._map, node, step, record, part)
-                if isinstance(node, MapNode)
-                else self._call(node, step, record, part, task.replicas)
-            )
+            return self._start_training(node, task, record)
+        request = BatchRequest(node, self._sampling_of(node), replicas=task.replicas)
+        return self._submit_batch(request, self.buffer.take_samples(node, step, task.chunk), record)
 
-        def finish_and_join() -> None:
-            finish()
-            if chunk and chunk.last:
-                record.join(node)
-            if chunk is None or chunk.last:
-                self.failures.check(node, record)
+    def end_step(self, step: int) -> EndedStep:
+        return EndedStep(self.records.pop(step), self.buffer.end_step(step))
 
-        return finish_and_join
+    def _start_transfer(self, task: Task, record: StepRecord) -> WaitForTask:
+        assert task.source and task.target
+        self.versions[task.target.name] = self.versions.get(task.source.model, 0)
+        wait_for_reports = ActorGroup(self.deployed.pool, task.target).submit_transfer(task, record.step)
+        return lambda: record.add_reports(task.name, record.new_part(), wait_for_reports())
 
-    def _generate(self, node: GenerateNode, task: Task, step: int, record: StepRecord) -> WaitForTask:
-        wait = self.rollouts.start(node, task, step, record, self.states)
+    def _start_generation(self, node: GenerateNode, task: Task, record: StepRecord) -> WaitForTask:
+        # Workers keep the order of dispatch, so the round will find this version.
+        replica = self.deployed.deployment.replicas[node.name]
+        version = self.versions.get(node.role if replica.home else replica.name, 0)
+        wait_for_chunk = self.rounds.start_chunk(node, task, record, version)
 
-        def finish() -> None:
-            wait()
-            if task.chunk is None or task.chunk.last:
-                self.failures.check(node, record)
+        def wait_and_check() -> None:
+            wait_for_chunk()
+            if task.is_last_chunk:
+                groups = record.unchecked.pop(node.name).values()
+                if not self._is_checked_once_picked(node):
+                    self.failures.check_node(node, [group for group in groups if not group.unfinished(node)])
 
-        return finish
+        return wait_and_check
 
-    def read_batch(self, record: StepRecord, position: int, rows: int | None = None) -> None:
-        record.fill(position, self.take(position)[:rows])
-        self.states[BATCH] = record.states[BATCH]
+    def _is_checked_once_picked(self, node: GenerateNode) -> bool:
+        """A round of partial rollouts ends the short samples, among which failures would be too common."""
+        return bool(node.carry) and not self.buffer.policy.max_batches
 
-    def _filter_groups(self, step: int, record: StepRecord) -> None:
-        """A checkpoint may have brought the step's rows already."""
-        assert self.groups
-        if not (record.positions or self.groups.keep(record, step, self.states)):
-            raise DrawAgain
+    def _select_rows(self, task: Task, record: StepRecord) -> TaskOutcome | None:
+        if self.buffer.batch(record.step):  # a checkpoint has brought it
+            return None
+        if not task.is_last_chunk:
+            self._selector.judge_groups(record.step)
+            return None
+        batch = self._selector.end_round(record)
+        if batch is None:
+            return TaskOutcome.ANOTHER_ROUND
+        self._loop_has_ended = True
+        partial_sampler = self.resolved.partial_sampler
+        if partial_sampler and self._is_checked_once_picked(partial_sampler):
+            self.failures.check_node(partial_sampler, list(batch.groups.values()))
+        return None
 
-    def _train(self, node: TrainNode, task: Task, step: int, record: StepRecord) -> WaitForTask:
-        """An early chunk accumulates the gradients of its groups, as far as they are in the first mini-batch."""
-        done = record.accumulated.get(node.name, frozenset())
-        if task.chunk is None or task.chunk.last:
-            self.versions[node.role] = step
-            return self._call(node, step, record, record, None, done)
-        part, count = record.part_for(node, task.chunk), len(record.examples)
-        if not (part and task.replicas) or count < node.minibatches:
-            return _nothing
-        ids = part.read([node.sequences.tokens])[node.sequences.tokens.key]
-        if not (rows := frozenset(row for row, _ in ids if row < -(-count // node.minibatches))):
-            return _nothing
-        record.accumulated[node.name] = done | rows
-        return self._call(node, step, record, part, task.replicas, rows)
+    def _end_loops_generation(self) -> None:
+        """Before the next task, and not where the rows are picked, since that is another thread."""
+        if not self._loop_has_ended:
+            return
+        self._loop_has_ended = False
+        for node in self.resolved.samplers:
+            if node.name in self.buffer.loop:
+                self.deployed.end_generation(node.name)
 
-    def _call(
-        self,
-        node: InferNode | TrainNode,
-        step: int,
-        record: StepRecord,
-        part: SampleStore,
-        replicas: tuple[int, ...] | None,
-        accumulated: frozenset[int] = frozenset(),
-    ) -> WaitForTask:
-        sampling = self.rollouts.samplings[node.sequences.sampler] if node.sequences.sampler else None
-        lr = 0.0
-        if isinstance(node, TrainNode):
-            lr = self.learning_rate(node.role, step, record.states[BATCH]["position"])
-        request = CallRequest(node, sampling, lr=lr, replicas=replicas, accumulated=accumulated)
-        group = ActorGroup(self.deployed.pool, self.deployed.deployment.replicas[node.name])
-        at = self.deployed.plan.calls[node.name]
-        if at.layout.dp == 1:
-            wait = group.call(request, step, part.share(node.inputs))
+    def _start_training(self, node: TrainNode, task: Task, record: StepRecord) -> WaitForTask:
+        """An early chunk accumulates the gradients of its groups. The last takes all others, and updates."""
+        accumulated = record.accumulated.get(node.name, frozenset())
+        request = BatchRequest(node, self._sampling_of(node), replicas=task.replicas)
+        if task.is_last_chunk:
+            batch = self.buffer.batch(record.step)
+            assert batch
+            self.versions[node.role] = record.step
+            lr = self.learning_rate(node.role, record.step, batch.state.consumed)
+            samples = SampleSet.whole(batch.groups.values(), max(value.per_row for value in node.inputs))
+            return self._submit_batch(replace(request, lr=lr, accumulated=accumulated), samples, record)
+        if not task.replicas:
+            return _do_nothing
+        samples = self.buffer.take_samples(node, record.step, task.chunk)
+        record.accumulated[node.name] = accumulated.union(samples.groups)
+        return self._submit_batch(request, samples, record)
+
+    def _submit_batch(self, request: BatchRequest, samples: SampleSet, record: StepRecord) -> WaitForTask:
+        if not samples:
+            return _do_nothing
+        node = request.node
+        placement = self.deployed.plan.calls[node.name]
+        columns = samples.columns(node.inputs)
+        replicas = request.replicas or range(placement.layout.dp)
+        if placement.layout.dp == 1:
+            shares = [ray.put(CallInputs(columns))]
         else:
-            shares = deal_call(request, part.read(node.inputs), self.resolved.specs[node.role].shape, at)
-            arguments = {
-                dp: (own, ray.put(to_table(columns))) if columns else (own,)
-                for dp, (own, columns) in shares.items()
-            }
-            wait = group.call_each(node.name, step, arguments)
+            shares = self.helpers.deal_samples(
+                request, columns, self.resolved.specs[node.role].shape, placement
+            )
+        inputs = dict(zip(replicas, shares, strict=True))
+        wait_for_chunk = self.deployed.actor_group(node.name).submit_call(request, record.step, inputs)
 
-        def finish() -> None:
-            reports, tables = wait()
-            part.tables.update({value.key: tables for value in node.outputs})
-            record.note(node.name, step, reports)
+        def wait_for_outputs() -> None:
+            reports, outputs = wait_for_chunk()
+            samples.write(outputs)
+            record.add_reports(node.name, record.new_part(), reports)
 
-        return finish
+        return wait_for_outputs
 
-    def _map(self, node: MapNode, step: int, record: StepRecord, part: SampleStore) -> None:
+    def _sampling_of(self, node: InferNode | TrainNode) -> SamplingParams | None:
+        sampler = node.sequences.sampler
+        return self.rounds.samplings[sampler] if sampler else None
+
+    def _run_map(self, node: MapNode, task: Task, record: StepRecord) -> None:
+        samples = self.buffer.take_samples(node, record.step, task.chunk)
+        # A group from a checkpoint may have been judged already. It is scored again as it was then, and not counted.
+        rows_by_judged_step: dict[int | None, list[int]] = {}
+        for row, group in samples.groups.items():
+            judged = group.judged if node.name in self.buffer.loop else None
+            rows_by_judged_step.setdefault(judged, []).append(row)
+        unchecked = record.unchecked.setdefault(node.name, {})
+        for judged, rows in rows_by_judged_step.items():
+            own = samples.of_rows(rows)
+            metrics = self._compute_map(node, own, judged or record.step, task, record)
+            if judged is None:
+                record.metrics[node.name].merge(metrics)
+                unchecked |= own.groups
+        if task.is_last_chunk:
+            self.failures.check_node(node, list(record.unchecked.pop(node.name).values()))
+
+    def _compute_map(
+        self, node: MapNode, samples: SampleSet, step: int, task: Task, record: StepRecord
+    ) -> MetricTotals:
         start = time.time()
-        ids, inputs = align_samples(part.read(node.inputs), node.inputs)
-        state = copy.deepcopy(self.states.get(node.name, dict(node.state)))
-        resolved = self.resolved
-        context = MapContext(
+        request = MapRequest(
+            node=node,
             step=step if self.evaluated_step is None else self.evaluated_step + 1,
-            ids=ids,
-            examples=record.examples,
-            specs=resolved.specs,
-            tokenizers=resolved.tokenizers,
-            decoders=resolved.decoders,
-            rewards=self.rewards,
-            state=state,
-            whole_step=part is record and self.evaluated_step is None,
+            ids=samples.ids,
+            examples=samples.examples,
+            columns=samples.columns(node.inputs),
+            state=copy.deepcopy(self.states.get(node.name, dict(node.state))),
+            whole_step=task.chunk is None and self.evaluated_step is None,
         )
-        try:
-            outputs = node.compute(context, *inputs)
-        except (JobError, RunError):
-            raise
-        except Exception:
-            raise StepError(f"{node.name} failed in step {step}:\n{traceback.format_exc()}") from None
-        for value, entries in zip(node.outputs, outputs, strict=True):
-            part.columns[value.key] = dict(zip(ids, entries, strict=True))
-        if node.state or state:
-            self.states[node.name] = record.states[node.name] = state
-        part.metrics[node.name], part.weights[node.name] = context.metrics, context.weights
-        record.events.append(TaskEvent(node.name, step, None, start, time.time()))
+        result = self.helpers.run_map(request)
+        samples.write(result.columns)
+        if node.state or result.state:
+            self.states[node.name] = result.state
+            record.states[node.name] = result.state
+        record.events.append(TaskEvent(node.name, record.step, None, start, time.time()))
+        return result.metrics
 
 
-def _nothing() -> None:
-    """A chunk with no samples."""
+def _do_nothing() -> None:
+    """Waits for a chunk with no samples."""

@@ -7,86 +7,65 @@ checkpoint holds is thrown away unread. An episode that has ended is played agai
 import uuid
 from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
-from ..engines.messages import EpisodeState, SamplingParams
+from ..engines.messages import EpisodeState
 from ..episodes.process_pool import LOAD_SECONDS
 from ..episodes.summary import EpisodeSummary
 from ..experiment.setup import ExperimentSetup
-from ..graph.columns import Columns
 from ..graph.nodes import GenerateNode, SampleId
-from ..worker.calls import sample_keys
+from ..graph.trajectory import Trajectory
+from ..worker.generation import sample_keys
 from .episode_runners import EpisodeRunners
-
-
-def without_copies(table: pa.Table) -> pa.Table:
-    """A table of a generate call's outputs, with an empty copy for each sample."""
-    for index, name in enumerate(table.column_names):
-        if name.endswith(".environment"):
-            table = table.set_column(index, name, pa.array([b""] * len(table), pa.binary()))
-    return table
 
 
 @dataclass(frozen=True)
 class EpisodeReplayer:
     setup: ExperimentSetup
     runners: EpisodeRunners
-    stream: str
-    samplings: Mapping[str, SamplingParams]
+    stream: str  # of training
 
-    def restore_copies(
-        self, node: GenerateNode, columns: Columns, places: Mapping[int, int]
-    ) -> list[SampleId]:
-        """Puts a copy into `columns` for each ended episode. `places` has each row's place in the stream.
-
-        Returns the samples that have none, since their episodes took another course this time.
-        """
+    def restore_copies(self, node: GenerateNode, trajectories: dict[SampleId, Trajectory]) -> list[SampleId]:
+        """Gives each ended episode its copy. Returns those that have none, as they took another course this time."""
         spec = self.setup.episode_specs.get(node.name)
-        if not (columns and spec and spec.interface.environment == "trl" and spec.has_reward_functions):
+        if not (spec and spec.interface.environment == "trl" and spec.has_reward_functions):
             return []
-        summaries: dict[SampleId, EpisodeSummary] = {}
-        for id, text in columns[node.output("episode").key].items():
-            if text:
-                summaries[id] = EpisodeSummary.from_json(text)
-        scored = [id for id, summary in summaries.items() if not summary.failure]
-        states = self._replay(node, columns, {id: places[id[0]] for id in scored})
+        scored = {}
+        for id, trajectory in trajectories.items():
+            if trajectory.episode and not EpisodeSummary.from_json(trajectory.episode).failure:
+                scored[id] = trajectory
+        states = self._replay_episodes(node, scored) if scored else {}
         changed = []
-        for id in scored:
-            state = states.get(id)
-            if state and _ended_alike(state, columns[node.output("tokens").key][id], summaries[id]):
-                columns[node.output("environment").key][id] = state.environment
+        for id, trajectory in scored.items():
+            if id in states and _ended_alike(states[id], trajectory):
+                trajectories[id] = replace(trajectory, environment=states[id].environment)
             else:
                 changed.append(id)
         return changed
 
-    def _replay(
-        self, node: GenerateNode, columns: Columns, places: Mapping[SampleId, int]
+    def _replay_episodes(
+        self, node: GenerateNode, trajectories: Mapping[SampleId, Trajectory]
     ) -> dict[SampleId, EpisodeState]:
         """The runners keep these episodes until they are cleared."""
-        rows = sorted(set(places.values()))
-        if not rows:
-            return {}
-        examples = dict(zip(rows, self.setup.examples_at(rows), strict=True))
-        access = self.runners.access(
+        rows = sorted({row for row, _ in trajectories})
+        access = self.runners.give_access(
             node,
-            self.samplings[node.name],
+            self.setup.resolved.samplings[node.name],
             name=uuid.uuid4().hex,
             stream=self.stream,
-            position=0,
-            rows=examples,
+            examples=dict(zip(rows, self.setup.examples_at(rows), strict=True)),
         )
         assert access
         given = node.generation
         keys = sample_keys(f"{self.stream}/{node.name}", rows, given.samples_per_prompt)
-        row_keys = dict(zip(rows, keys.reshape(len(rows), -1).tolist(), strict=True))
+        keys_by_row = dict(zip(rows, keys.reshape(len(rows), -1).tolist(), strict=True))
         playing: dict[Future[EpisodeState], SampleId] = {}
-        for id, place in places.items():
-            drawn = columns[node.output("response").key][id]
-            seen = columns[node.output("tokens").key][id]
-            playing[access.source.advance(place, row_keys[place][id[1]], drawn, seen, pause=True)] = id
+        for (row, number), trajectory in trajectories.items():
+            key = keys_by_row[row][number]
+            answer = access.source.advance(row, key, trajectory.response, trajectory.tokens, pause=True)
+            playing[answer] = (row, number)
         states = {}
         while playing:
             ended, _ = wait(playing, LOAD_SECONDS + given.max_turns * given.timeout, FIRST_COMPLETED)
@@ -97,8 +76,8 @@ class EpisodeReplayer:
         return states
 
 
-def _ended_alike(state: EpisodeState, tokens: np.ndarray, saved: EpisodeSummary) -> bool:
-    if state.room or not np.array_equal(state.tokens, tokens):
+def _ended_alike(state: EpisodeState, saved: Trajectory) -> bool:
+    if state.room or not np.array_equal(state.tokens, saved.tokens):
         return False
     summary = EpisodeSummary.from_json(state.summary)
-    return not summary.failure and summary.reward == saved.reward
+    return not summary.failure and summary.reward == EpisodeSummary.from_json(str(saved.episode)).reward

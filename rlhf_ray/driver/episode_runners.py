@@ -19,7 +19,7 @@ from ..episodes.turn_loop import CLOSE_SECONDS
 from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import GenerateNode
-from ..worker.calls import sample_keys
+from ..worker.generation import sample_keys
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +41,11 @@ class EpisodeRunners:
         for node in chosen:
             self._starting[host_name(node)] = self._spawn(node["NodeID"], len(chosen))
 
-    def wait(self) -> None:
+    def wait_until_started(self) -> None:
         """A node that lacks the user's files or packages is left out. The driver's has them, as it has been checked."""
         for host, (runner, started) in self._starting.items():
-            if problem := self._problem(started):
+            problem = self._wait_for_start(started)
+            if problem:
                 log.warning("Episodes will not run on %s: %s", host, problem)
                 ray.kill(runner)
             else:
@@ -53,31 +54,30 @@ class EpisodeRunners:
         if self._specs and not self._runners:
             runner, started = self._spawn(ray.get_runtime_context().get_node_id(), 1)
             self._runners.append(runner)
-            if problem := self._problem(started):
+            problem = self._wait_for_start(started)
+            if problem:
                 raise JobError(f"generation: episodes cannot start: {problem}")
 
-    def access(
+    def give_access(
         self,
         node: GenerateNode,
         sampling: SamplingParams,
         name: str,
         stream: str,
-        position: int,
-        rows: Mapping[int, Example],
+        examples: Mapping[int, Example],
     ) -> EpisodeAccess | None:
-        """For a round on these rows, which count from that position. A group's episodes have one seed."""
+        """For a round on these rows. A group's episodes have one seed."""
         if node.name not in self._specs:
             return None
         limits = EpisodeLimits.of(node.generation, sampling, self._specs[node.name].max_context)
-        seeds = (sample_keys(f"{stream}/environment", [position + row for row in rows], 1) % 2**31).tolist()
-        batch = ray.put(
-            {row: (example, seed, limits) for (row, example), seed in zip(rows.items(), seeds, strict=True)}
-        )
-        return EpisodeAccess(
-            RemoteEpisodes(self._runners, node.name, name, batch), node.generation.episode_tokens
-        )
+        seeds = sample_keys(f"{stream}/environment", list(examples), 1) % 2**31
+        batch = {}
+        for (row, example), seed in zip(examples.items(), seeds.tolist(), strict=True):
+            batch[row] = (example, seed, limits)
+        source = RemoteEpisodes(self._runners, node.name, name, ray.put(batch))
+        return EpisodeAccess(source, node.generation.episode_tokens)
 
-    def clear(self) -> None:
+    def clear_episodes(self) -> None:
         """Ends the episodes that partial rollouts have paused."""
         ray.get([runner.clear.remote() for runner in self._runners], timeout=3 * CLOSE_SECONDS)
 
@@ -89,18 +89,17 @@ class EpisodeRunners:
                 ray.wait(closing, num_returns=len(closing), timeout=3 * CLOSE_SECONDS)
             for runner in runners:
                 ray.kill(runner)
-        self._runners, self._starting = [], {}
+        self._runners = []
+        self._starting = {}
 
     def _spawn(self, node_id: str, count: int) -> tuple[Any, ray.ObjectRef]:
         there = NodeAffinitySchedulingStrategy(node_id, soft=False)
-        runner = (
-            ray.remote(EpisodeRunner)
-            .options(num_cpus=0, max_concurrency=_AT_ONCE, scheduling_strategy=there)
-            .remote()
-        )
+        actor_class = ray.remote(EpisodeRunner)
+        runner = actor_class.options(num_cpus=0, max_concurrency=_AT_ONCE, scheduling_strategy=there).remote()
         return runner, runner.start.remote(self._specs, count)
 
-    def _problem(self, started: ray.ObjectRef) -> str:
+    def _wait_for_start(self, started: ray.ObjectRef) -> str:
+        """Returns why it could not start, if it could not."""
         try:
             return ray.get(started, timeout=2 * LOAD_SECONDS)
         except ray.exceptions.RayError as error:

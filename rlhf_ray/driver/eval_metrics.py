@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..experiment.run_lengths import StepLengths
 from ..graph.columns import mean_of_known
 from ..rewards.account import (
     RewardAccount,
@@ -43,10 +44,9 @@ def set_suffix(name: str) -> str:
 
 
 def length_metrics(samples: pa.Table, name: str) -> dict[str, float]:
-    masks = samples["loss_mask"].to_pylist() if "loss_mask" in samples.column_names else None
-    lengths = map(sum, masks) if masks else map(len, samples["response_ids"].to_pylist())
+    sampled_tokens = StepLengths.of_table(samples).sampled_tokens
     return {
-        f"eval_response_tokens{set_suffix(name)}": mean_of_known(lengths),
+        f"eval_response_tokens{set_suffix(name)}": sampled_tokens / len(samples),
         f"eval_truncation_rate{set_suffix(name)}": mean_of_known(samples["truncated"].to_pylist()),
     }
 
@@ -65,17 +65,19 @@ def reward_metrics(
         for name, mean in logged_accuracies(scored.accounts, settings.pass_on).items():
             found[f"eval_reward{suffix}/{name}"] = mean
         names = list(scored.accounts[0].scores)
-        for name in names if len(names) > 1 else []:
-            values = values_of_reward(scored.accounts, name)
-            label = f"reward/{name}" if name in taken else name
-            found[f"eval_reward{suffix}/{label}"] = mean_of_known(values)
         if len(names) > 1:
+            for name in names:
+                values = values_of_reward(scored.accounts, name)
+                label = f"reward/{name}" if name in taken else name
+                found[f"eval_reward{suffix}/{label}"] = mean_of_known(values)
             taken.update(names)
     rows = defaultdict(list)
     for row, source in enumerate(scored.sources):
         if source is not None:
             rows[source].append(row)
-    for source, members in rows.items() if len(rows) <= MAX_SOURCES else []:
+    if len(rows) > MAX_SOURCES:
+        return found
+    for source, members in rows.items():
         label = f"source/{source}" if source in taken else source
         found |= _row_metrics(rewards[members], passed[members], settings.pass_at, f"{suffix}/{label}")
     return found

@@ -1,6 +1,5 @@
 """Evaluation runs a part of the step's own task graph on held-out rows, and changes nothing."""
 
-from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,15 +10,20 @@ import torch
 
 from planner.dataflow.tasks import END
 
-from ..engines.messages import Outputs
+from ..buffer.groups import SampleSet
+from ..buffer.metrics import MetricTotals
+from ..engines.messages import InferOutput, Outputs
 from ..experiment.resolved_graph import ResolvedGraph
-from ..graph.columns import align_samples, collate
+from ..graph.columns import align_samples, collate, sum_of_known
 from ..graph.nodes import GenerateNode, InferNode, MapNode, Node, TrainNode, Value
+from ..models.spec import HeadKind
 from ..rewards.account import RewardAccount, blame_unfinished, named_numbers, with_failures_last
-from ..worker.calls import loss_terms
+from ..worker.object_store import load_columns
+from ..worker.passes import loss_terms
 from .eval_metrics import ScoredSet, length_metrics, reward_metrics, set_suffix
-from .record import StepRecord
-from .sample_table import step_samples
+from .helpers import HelperPool
+from .record import EndedStep
+from .step_samples import StepSamples
 
 
 class EvaluationResult(NamedTuple):
@@ -30,48 +34,49 @@ class EvaluationResult(NamedTuple):
 class Evaluation:
     """Of one set. It takes the value that the graph evaluates, or else the lead model's loss and its metrics."""
 
-    def __init__(self, resolved: ResolvedGraph, tasks: nx.MultiDiGraph, name: str, step: int) -> None:
-        self._resolved, self._name, self._step = resolved, name, step
-        self.nodes: dict[str, Node] = _with_eval_samplers(resolved)
-        self._target, self._train = resolved.graph.evaluated, resolved.nodes.get(f"{resolved.lead}_train")
-        self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # of values, and of their count
+    def __init__(
+        self, resolved: ResolvedGraph, tasks: nx.MultiDiGraph, helpers: HelperPool, name: str, step: int
+    ) -> None:
+        self._resolved = resolved
+        self._helpers = helpers
+        self._name = name
+        self._step = step
+        self._target = resolved.graph.evaluated
+        self._train = resolved.nodes.get(f"{resolved.lead}_train")
+        self._sums = MetricTotals()
         self._samples: list[pa.Table] = []
         self._sources: list[str | None] = []
         self._accounts: list[RewardAccount] = []
-        self.tasks: nx.MultiDiGraph | None = None
+        self.nodes: dict[str, Node] = _with_eval_samplers(resolved)
+        self.tasks: nx.MultiDiGraph | None = None  # if there is anything to evaluate by
         if self._target:
-            self.tasks = _up_to(tasks, resolved.graph.logs[self._target].node)
+            self.tasks = _tasks_up_to(tasks, resolved.graph.logs[self._target].node)
         elif isinstance(self._train, TrainNode) and not resolved.samplers:
-            train, is_lm = self._train, resolved.models[resolved.lead].head == "lm"
-            output = "logprobs" if is_lm else "values" if train.unit == "token" else "scores"
-            self.nodes[train.name] = InferNode(train.name, train.role, train.sequences, output)  # type: ignore[arg-type]
-            self.tasks = _up_to(tasks, train.name)
+            self.nodes[self._train.name] = _as_forward_pass(self._train, resolved.models[resolved.lead].head)
+            self.tasks = _tasks_up_to(tasks, self._train.name)
 
-    def add(self, record: StepRecord) -> None:
+    def add_batch(self, ended: EndedStep) -> None:
         if not self._target:
-            self._add_losses(record)
+            self._add_losses(ended)
             return
-        column = record.column(self._resolved.graph.logs[self._target].key)
-        self._add(
-            self._target,
-            np.concatenate([np.asarray(entry, np.float64).reshape(-1) for entry in column.values()]),
-        )
-        for node, logged in record.metrics.items():
-            for name, value in logged.items():
+        graph = self._resolved.graph
+        self._add_numbers(self._target, ended.entries(graph.logs[self._target]))
+        for logged in ended.record.metrics.values():
+            for name, mean in logged.results().items():
                 if name.startswith("reward/") and name.count("/") > 1:  # what a reward has logged
-                    self._add(name, np.full(record.weights.get(node, {}).get(name, len(column)), value))
-        for sampler in self._resolved.eval_samplers[:1]:
-            if sampler.outputs[0] in record:
-                self._samples.append(step_samples(self._resolved, sampler, record, self._step))
-                self._sources += [example.data_source for example in record.examples]
-                ids = sorted(record.column(sampler.output("response").key))
-                self._accounts += record.accounts(self._resolved.graph.logged_reward, ids)
+                    self._sums.add(name, float(mean), logged.weights.get(name, 1))
+        sampler = next(iter(self._resolved.eval_samplers), None)
+        if sampler and ended.has(sampler.outputs[0]):
+            self._samples.append(StepSamples(graph, sampler, ended, self._step, self._helpers).fetch_table())
+            self._sources += [group.example.data_source for group in ended.batch.groups.values()]
+            samples = ended.samples_of(sampler)
+            if graph.logged_reward and samples.has(graph.logged_reward.account):
+                self._accounts += samples.entries(graph.logged_reward.account)
 
     def result(self) -> EvaluationResult:
         metrics = {}
-        for name, (total, count) in self._sums.items():
+        for name, mean in self._sums.results().items():
             kind, slash, part = name.partition("/")
-            mean = float(total / count) if count else np.nan
             metrics[f"eval_{kind}{set_suffix(self._name)}{slash}{part}"] = mean
         if not self._samples:
             return EvaluationResult(metrics, None)
@@ -94,36 +99,47 @@ class Evaluation:
             return with_failures_last(named_numbers(self._accounts, None), at_fault)
         return np.array(samples["reward"].to_pylist(), np.float64)
 
-    def _add_losses(self, record: StepRecord) -> None:
+    def _add_losses(self, ended: EndedStep) -> None:
         assert isinstance(self._train, TrainNode)
         forward = self.nodes[self._train.name]
         assert isinstance(forward, InferNode)
         values = [forward.outputs[0], forward.sequences.trained, *self._train.arguments.values()]
-        _, (results, trained, *arguments) = align_samples(record.read(values), values)
+        samples = SampleSet.whole(ended.batch.groups.values(), forward.outputs[0].per_row)
+        _, (results, trained, *arguments) = align_samples(load_columns(samples.columns(values)), values)
         mask = collate([np.ones(each.sum(), bool) for each in trained])
         tensor = collate(results)
         assert isinstance(mask, torch.Tensor) and isinstance(tensor, torch.Tensor)
-        outputs = Outputs(mask)._replace(
-            **{forward.output: tensor[:, 0] if forward.output == "scores" else tensor}
-        )
+        if forward.output == "scores":
+            tensor = tensor[:, 0]
+        outputs = Outputs(mask, **{forward.output: tensor})
         loss, metrics = loss_terms(
             self._train, outputs, dict(zip(self._train.arguments, arguments, strict=True))
         )
         for name, terms in {"loss": loss, **metrics}.items():
-            self._add(name, (terms[mask] if terms.ndim == 2 else terms).double().numpy())
+            counted = terms[mask] if terms.ndim == 2 else terms
+            self._add_numbers(name, [counted.double().numpy()])
 
-    def _add(self, name: str, values: np.ndarray) -> None:
-        self._sums[name] += (np.nansum(values), np.count_nonzero(~np.isnan(values)))
+    def _add_numbers(self, name: str, entries: list) -> None:
+        total, count = sum_of_known(entries)
+        self._sums.add(name, total / max(1, count), count)
 
 
 def joined_results(results: dict[str, EvaluationResult]) -> EvaluationResult:
     """Without `data.eval`, a metric with no set in its name is the mean over the sets, or the sum of a count."""
     metrics = {name: value for result in results.values() for name, value in result.metrics.items()}
-    for kind in dict.fromkeys(name.partition("/")[0] for name in metrics if "" not in results):
+    kinds = [] if "" in results else dict.fromkeys(name.partition("/")[0] for name in metrics)
+    for kind in kinds:
         join = np.sum if kind == "eval_reward_failures" else np.mean
         metrics[kind] = float(join([metrics.get(f"{kind}/{name}", np.nan) for name in results]))
     tables = [result.samples for result in results.values() if result.samples is not None]
     return EvaluationResult(metrics, pa.concat_tables(tables) if tables else None)
+
+
+def _as_forward_pass(train: TrainNode, head: HeadKind) -> InferNode:
+    output: InferOutput = "logprobs"
+    if head != "lm":
+        output = "values" if train.unit == "token" else "scores"
+    return InferNode(train.name, train.role, train.sequences, output)
 
 
 def _with_eval_samplers(resolved: ResolvedGraph) -> dict[str, Node]:
@@ -132,9 +148,9 @@ def _with_eval_samplers(resolved: ResolvedGraph) -> dict[str, Node]:
     drawn = {node.name for node in resolved.samplers}
 
     def resized(value: Value) -> Value:
-        return (
-            replace(value, per_row=resolved.evaluation.samples_per_prompt) if value.node in drawn else value
-        )
+        if value.node not in drawn:
+            return value
+        return replace(value, per_row=resolved.evaluation.samples_per_prompt)
 
     for name, node in nodes.items():
         if not isinstance(node, GenerateNode) and any(value.node in drawn for value in node.inputs):
@@ -151,11 +167,12 @@ def _with_eval_samplers(resolved: ResolvedGraph) -> dict[str, Node]:
     return nodes
 
 
-def _up_to(tasks: nx.MultiDiGraph, last: str) -> nx.MultiDiGraph:
+def _tasks_up_to(tasks: nx.MultiDiGraph, last: str) -> nx.MultiDiGraph:
     """A task and all that it needs, with no generation ahead of the step."""
     same_step = nx.DiGraph((source, target) for source, target, lag in tasks.edges(data="lag") if not lag)
     kept = tasks.subgraph(nx.ancestors(same_step, last) | {last, END}).copy()
     for _, attributes in kept.nodes(data=True):
-        if call := attributes["task"].call:
-            attributes["task"] = replace(attributes["task"], call=replace(call, staleness=0))
+        task = attributes["task"]
+        if task.call:
+            attributes["task"] = replace(task, call=replace(task.call, staleness=0))
     return kept

@@ -1,21 +1,23 @@
 """Stops a run whose rewards or episodes fail too often.
 
-It judges all of a step's samples together, before the step trains. So however a plan cuts them into chunks, the
+It judges all of a round's samples together, before the step trains. So however a plan cuts them into chunks, the
 same steps go on.
 """
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..buffer.groups import Group, SampleSet
 from ..errors import StepError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.nodes import GenerateNode, MapNode, Node, SampleId, TrainNode
+from ..graph.trajectory import EpisodeOutcome
 from ..rewards.replies import ScoreFailure
 from ..rewards.scoring import MAX_FAILURE_RATE
 from ..util.redaction import redact
-from .record import StepRecord
+from ..worker.object_store import load_columns
 
 log = logging.getLogger(__name__)
 
@@ -31,34 +33,40 @@ class FailureWatch:
         self.announced: set[str] = set()  # the nodes whose first failure has been shown
         self._recent: defaultdict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_HISTORY))
 
-    def check(self, node: Node, record: StepRecord) -> None:
-        """Once a node has all its outputs. Raises StepError if too many of them are failures."""
+    def check_node(self, node: Node, groups: Sequence[Group]) -> None:
+        """Once a node has all its outputs of a round, on those groups. Raises StepError if too many are failures."""
         graph = self._resolved.graph
+        if not groups:
+            return
         if isinstance(node, MapNode) and node.name in graph.reward_functions:
+            samples = SampleSet.whole(groups, node.outputs[1].per_row)
             given = graph.reward_functions[node.name].max_failure_rate
-            failures = record.column(node.outputs[1].key)
-            self._check_rate(node, record, failures, MAX_FAILURE_RATE if given is None else given)
+            max_rate = MAX_FAILURE_RATE if given is None else given
+            self._check_rate(node, samples, samples.entries(node.outputs[1]), max_rate)
         elif isinstance(node, GenerateNode) and node.generation.has_episodes:
-            self._refuse_unrewarded(node, record)
-            failures = {id: episode.score_failure for id, episode in record.episodes(node).items()}
-            self._check_rate(node, record, failures, node.generation.max_failure_rate)
+            samples = SampleSet.whole(groups, node.generation.samples_per_prompt)
+            episodes = [summary.episode for summary in samples.entries(node.output("summary"))]
+            self._refuse_unrewarded(node, episodes)
+            outcomes = [episode.failure for episode in episodes]
+            self._check_rate(node, samples, outcomes, node.generation.max_failure_rate)
 
     def _check_rate(
         self,
         node: Node,
-        record: StepRecord,
-        outcomes: Mapping[SampleId, ScoreFailure | None],
+        samples: SampleSet,
+        outcomes: Sequence[ScoreFailure | None],
         max_rate: float,
     ) -> None:
-        failures = {id: failure for id, failure in sorted(outcomes.items()) if failure}
+        failures = {id: failure for id, failure in zip(samples.ids, outcomes, strict=True) if failure}
         recent = self._recent[node.name]
         too_many = len(failures) > max_rate * len(outcomes)
-        if len(record.examples) < _ENOUGH_ROWS:
+        if len(samples.groups) < _ENOUGH_ROWS:
             too_many &= len(failures) + sum(recent) > max_rate * (len(outcomes) + len(recent))
-        recent.extend(id in failures for id in sorted(outcomes))
+        recent.extend(id in failures for id in samples.ids)
         if not failures:
             return
-        first = self._describe(node, record, *next(iter(failures.items())))
+        first_id = min(failures)
+        first = self._describe(node, samples, first_id, failures[first_id])
         if too_many:
             raise _too_many(node, len(failures), len(outcomes), max_rate, first)
         self._announce(node, len(failures), len(outcomes), first)
@@ -73,17 +81,20 @@ class FailureWatch:
                 first,
             )
 
-    def _describe(self, node: Node, record: StepRecord, id: SampleId, failure: ScoreFailure) -> str:
-        example = record.examples[id[0]]
+    def _describe(self, node: Node, samples: SampleSet, id: SampleId, failure: ScoreFailure) -> str:
+        row, number = id
+        group = samples.groups[row]
+        example = group.example
         where = f"For row {example.row} ({example.where})"
         if isinstance(node, GenerateNode):
             return redact(f"{where}: {failure.reason}")
         sampler = self._resolved.graph.sampler_of(node.inputs[0])
-        response = record.column(sampler.output("response").key)[id]
+        key = sampler.output("response").key
+        response = load_columns({key: {id: group.values[key][number]}})[key][id]
         (text,) = self._resolved.decoders[sampler.name].texts([example], [response])
         return redact(f"{where} and the response {text!r:.200}:\n{failure.reason}")
 
-    def _refuse_unrewarded(self, node: GenerateNode, record: StepRecord) -> None:
+    def _refuse_unrewarded(self, node: GenerateNode, episodes: Sequence[EpisodeOutcome]) -> None:
         """At the first step, if training has nothing to learn from but the episodes' own rewards."""
         graph = self._resolved.graph
         if self._recent[node.name] or node.name in graph.scored_samplers or "reward" not in graph.logs:
@@ -91,7 +102,7 @@ class FailureWatch:
         trains = [each.name for each in graph.nodes.values() if isinstance(each, TrainNode)]
         if not any(graph.logs["reward"].node in graph.ancestors(name) for name in trains):
             return
-        if all(episode.reward is None and not episode.failure for episode in record.episodes(node).values()):
+        if all(episode.reward is None and not episode.failure for episode in episodes):
             raise StepError(
                 f"The {node.generation.reward_source} gave no episode a reward, and the job has no `rewards`."
             )
@@ -130,21 +141,21 @@ class EvaluationFailures(FailureWatch):
     def _check_rate(
         self,
         node: Node,
-        record: StepRecord,
-        outcomes: Mapping[SampleId, ScoreFailure | None],
+        samples: SampleSet,
+        outcomes: Sequence[ScoreFailure | None],
         max_rate: float,
     ) -> None:
         tally = self._tallies.setdefault(node.name, _SetTally(node, max_rate))
         tally.samples += len(outcomes)
-        for id, failure in sorted(outcomes.items()):
+        for id, failure in zip(samples.ids, outcomes, strict=True):
             if failure is None:
                 continue
             if not tally.failures or (failure.outage and not tally.outages):
-                tally.first = self._describe(node, record, id, failure)
+                tally.first = self._describe(node, samples, id, failure)
             tally.failures += 1
             tally.outages += failure.outage
 
-    def _refuse_unrewarded(self, node: GenerateNode, record: StepRecord) -> None:
+    def _refuse_unrewarded(self, node: GenerateNode, episodes: Sequence[EpisodeOutcome]) -> None:
         """Its first batch need not have a reward."""
 
 

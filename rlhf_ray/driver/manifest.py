@@ -3,19 +3,20 @@
 import json
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from planner.geometry import shards
 from planner.shapes.model import ModelShape
 
+from ..buffer.policy import StreamState, return_rows
 from ..errors import JobError
 from ..graph.nodes import BATCH, MapNode, Node
 from ..models.spec import ModelSpec
+from .migrations import migrate_manifest
 
-VERSION = 2
-MOVED_ROWS = "moved rows"  # among the states, under a name that no map can have
+VERSION = 3
 
 
 class DamagedCheckpointError(JobError):
@@ -31,33 +32,30 @@ class ForkChanges:
     options: frozenset[str]  # of the algorithm. A map's state of such a name starts afresh.
 
     def applied_to(self, manifest: dict[str, Any]) -> dict[str, Any]:
-        states = {
-            name: {key: value for key, value in state.items() if key not in self.options}
-            for name, state in manifest["states"].items()
-        }
+        states = {}
+        for name, state in manifest["states"].items():
+            states[name] = {key: value for key, value in state.items() if key not in self.options}
+        stored = manifest["buffer"]
         if self.rows:
             states[BATCH] = {"position": 0}
-            states.pop(MOVED_ROWS, None)
-        elif self.sampling and manifest.get("carried"):
-            states[MOVED_ROWS] = {"places": sorted(_with_carried_rows_first(manifest).items())}
-        dropped: dict[str, Any] = {"ahead": [], "carried": None} if self.rows or self.sampling else {}
-        return manifest | {"states": states} | dropped
+            stored = _empty_buffer(manifest["step"], StreamState())
+        elif self.sampling:
+            ended, *ahead = stored["steps"]
+            # Partial rollouts train rows out of order. Those that they had begun come next.
+            begun = [] if ahead else [group["row"] for group in stored["held"]["groups"]]
+            stream = return_rows(read_stream(ended["stream"]), begun)
+            stored = _empty_buffer(manifest["step"], replace(stream, longest=0.0, reserve=0))
+        return manifest | {"states": states, "buffer": stored}
 
 
-def moved_rows(manifest: Mapping[str, Any]) -> dict[int, int]:
-    """By position, the place in the stream whose row is read there instead."""
-    return dict(manifest["states"].get(MOVED_ROWS, {}).get("places", []))
+def read_stream(stored: Mapping[str, Any]) -> StreamState:
+    state = StreamState(**stored)
+    return replace(state, returned=tuple(state.returned))
 
 
-def _with_carried_rows_first(manifest: Mapping[str, Any]) -> dict[int, int]:
-    """Partial rollouts train rows out of order. Those that they had begun come next, and none that they trained."""
-    earlier = moved_rows(manifest)
-    carried = manifest["carried"]
-    begun = sorted(row for row, _ in carried["rows"])
-    places = {position: place for position, place in earlier.items() if position >= carried["next_row"]}
-    for position, row in enumerate(begun, manifest["states"][BATCH]["position"]):
-        places[position] = earlier.get(row, row)
-    return places
+def _empty_buffer(step: int, stream: StreamState) -> dict[str, Any]:
+    ended = {"step": step, "stream": asdict(stream), "groups": [], "files": {}}
+    return {"sizes": None, "steps": [ended], "held": {"groups": [], "files": {}}}
 
 
 def foreign_content(path: Path) -> str | None:
@@ -72,13 +70,15 @@ def foreign_content(path: Path) -> str | None:
     except JobError:
         return "it has files, and is no checkpoint"
     ours = {"manifest.json", *(file["name"] for file in listed)}
-    return f"it holds {min(names - ours)}, which is no part of a checkpoint" if names - ours else None
+    if names - ours:
+        return f"it holds {min(names - ours)}, which is no part of a checkpoint"
+    return None
 
 
 def listed_files(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     files = [file for model in manifest["models"].values() for file in model["files"]]
-    files += [file for entry in manifest["ahead"] for file in entry["files"].values()]
-    files += (manifest.get("carried") or {}).get("files", [])
+    for entry in [*manifest["buffer"]["steps"], manifest["buffer"]["held"]]:
+        files += entry["files"].values()
     return files
 
 
@@ -86,7 +86,7 @@ def refuse_lost_states(path: Path, manifest: Mapping[str, Any], nodes: Mapping[s
     """A map that went on from its first state would train as another run does."""
     for name, node in nodes.items():
         if isinstance(node, MapNode) and node.state and manifest["step"] and name not in manifest["states"]:
-            others = sorted(manifest["states"].keys() - nodes.keys() - {BATCH, MOVED_ROWS})
+            others = sorted(manifest["states"].keys() - nodes.keys() - {BATCH})
             advice = f"If it was {others[0]}, give it name={others[0]!r}. " if others else ""
             raise JobError(
                 f"The checkpoint {path} has no state for the map {name}. {advice}To start that state afresh, go on "
@@ -109,6 +109,7 @@ def rescaled_adapters(path: Path, role: str, alpha: float) -> JobError:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
+    """In today's form, whichever version it has."""
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
         version = manifest["version"]
@@ -116,20 +117,22 @@ def read_manifest(path: Path) -> dict[str, Any]:
         raise DamagedCheckpointError(
             f"The checkpoint {path} has no readable manifest.json: {error}"
         ) from None
-    if version not in (1, VERSION):
+    if version not in range(1, VERSION + 1):
         raise JobError(
-            f"The checkpoint {path} has version {version}; this release reads 1 and {VERSION}. Upgrade it."
+            f"The checkpoint {path} has version {version}; this release reads 1 to {VERSION}. Upgrade it."
         )
-    if missing := {"step", "states", "updates", "models", "ahead", "crc32"} - manifest.keys():
+    required = {"step", "states", "updates", "models", "crc32", "buffer" if version == VERSION else "ahead"}
+    missing = required - manifest.keys()
+    if missing:
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest lacks {min(missing)}.")
     if manifest["crc32"] != manifest_checksum(manifest):
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged: its manifest has changed.")
-    return manifest
+    return manifest if version == VERSION else migrate_manifest(manifest)
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> int:
     """Of the parts that cannot be checked against the job or the files."""
-    keys = ("step", "states", "updates", "ahead", "carried")
+    keys = ("step", "states", "updates", "ahead", "carried", "buffer")
     return zlib.crc32(json.dumps([manifest[key] for key in keys if key in manifest]).encode())
 
 

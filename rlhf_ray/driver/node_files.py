@@ -14,7 +14,8 @@ from .pool import WorkerPool
 
 def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan) -> None:
     """A node fetches a Hub model meanwhile, once for all of its workers. The driver's node has done so already."""
-    here, width = ray.get_runtime_context().get_node_id(), plan.cluster.devices_per_node
+    here = ray.get_runtime_context().get_node_id()
+    width = plan.cluster.devices_per_node
     nodes = pool.find_nodes(plan.calls, plan.cluster)
     read = ray.remote(num_cpus=0, max_retries=0)(is_same_model)
     devices_by_source: dict[tuple[str, str | None], set[int]] = {}
@@ -24,15 +25,16 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
     for source, devices in devices_by_source.items():
         role = next(role for role, spec in resolved.specs.items() if (spec.path, spec.commit) == source)
         first_devices = {nodes[device // width]["NodeID"]: device for device in sorted(devices, reverse=True)}
-        ours = resolved.fingerprints[role], file_stamps(source[0])
-        asked = {
-            device: read.options(label_selector={"ray.io/node-id": node}).remote(*source, *ours)
-            for node, device in first_devices.items()
-            if node != here
-        }
-        for device, found in pool.gather(f"reading {source[0]}", asked).items():
+        path, commit = source
+        stamps = file_stamps(path)
+        asked = {}
+        for node_id, device in first_devices.items():
+            if node_id != here:
+                there = read.options(label_selector={"ray.io/node-id": node_id})
+                asked[device] = there.remote(path, commit, resolved.fingerprints[role], stamps)
+        for device, found in pool.gather(f"reading {path}", asked).items():
             node = f"The node {host_name(nodes[device // width])}"
             if isinstance(found, JobError):
                 raise JobError(f"{node} cannot read the {role} model, and runs a call of it. {found}")
             if not found:
-                raise JobError(f"{node} has another model at {source[0]} than this one has. Copy it again.")
+                raise JobError(f"{node} has another model at {path} than this one has. Copy it again.")

@@ -1,4 +1,7 @@
-"""The workers of a run: one actor for each device, inside the placement groups that its plan needs."""
+"""The workers of a run: one actor for each device, inside the placement groups that its plan needs.
+
+Every wait for them ends: at their first failure, at the loss of a host, or once no device makes progress.
+"""
 
 import re
 import time
@@ -43,10 +46,12 @@ class WorkerPool:
         self.workers: dict[int, ActorHandle] = {}  # by device
         self.device_type = "cpu"  # as the workers found it
         self.gpu_bytes: dict[int, int] = {}  # by device, where it is a GPU
-        self._wait_seconds, self._call_timeout = wait_seconds, call_timeout
+        self._wait_seconds = wait_seconds
+        self._call_timeout = call_timeout
         self._groups: dict[placement.DeviceCell, PlacementGroup] = {}
         self._nodes: dict[int, RayNode] = {}  # by the plan's number
-        self._host_timeout, self._watch = host_timeout, HostWatch(host_timeout)
+        self._host_timeout = host_timeout
+        self._watch = HostWatch(host_timeout)
         self.progress = ProgressWatch()
 
     def find_nodes(
@@ -57,8 +62,9 @@ class WorkerPool:
         wait_seconds: float | None = None,
     ) -> dict[int, RayNode]:
         """The Ray node for each node that a plan uses. Those that the pool lacks are not among the ids to `avoid`."""
-        used = [device // cluster.devices_per_node for device in sorted(_used(placements))]
-        if wanted := Counter(node for node in used if node not in self._nodes):
+        used = [device // cluster.devices_per_node for device in sorted(_used_devices(placements))]
+        wanted = Counter(node for node in used if node not in self._nodes)
+        if wanted:
             taken = [*avoid, *(node["NodeID"] for node in self._nodes.values())]
             seconds = self._wait_seconds if wait_seconds is None else wait_seconds
             others = nodes_of_other_kinds(
@@ -96,7 +102,8 @@ class WorkerPool:
             self._nodes = {cell.node: self._nodes[cell.node] for cell in self._groups}
             raise
         self._groups |= groups
-        resources, actor = placement.resource_bundle(cluster), ray.remote(Worker)
+        resources = placement.resource_bundle(cluster)
+        actor = ray.remote(Worker)
         for cell, group in groups.items():
             for index, device in enumerate(cell.devices):
                 self.workers[device] = actor.options(
@@ -105,37 +112,40 @@ class WorkerPool:
                     num_gpus=resources.get("GPU", 0),
                     scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
                 ).remote(device, self.progress.key_of(device))
-        self._join()
+        self._join_world()
 
     def shrink(self, placements: Mapping[str, Placement]) -> None:
         """Gives back each placement group of which the plan uses no device. Ray cannot resize the others."""
-        used = _used(placements)
-        if idle := [cell for cell in self._groups if used.isdisjoint(cell.devices)]:
+        used = _used_devices(placements)
+        idle = [cell for cell in self._groups if used.isdisjoint(cell.devices)]
+        if idle:
             for cell in idle:
-                self._remove(cell)
-            self._join()
+                self._remove_cell(cell)
+            self._join_world()
 
-    def lacking(self, avoid: Sequence[str]) -> tuple[str, ...]:
+    def find_missing_fast_paths(self, avoid: Sequence[str]) -> tuple[str, ...]:
         """The fast paths that some GPU lacks, or that are to be avoided. From now on no GPU takes them."""
         if self.device_type != "cuda":
             return tuple(avoid)
         for _ in range(2):  # ranks that took different paths would issue different collectives
-            found = self.run("trying kernels", lambda _, worker: worker.lacking.remote(avoid))  # noqa: B023
+            found = self.call_workers("trying kernels", "find_missing_fast_paths", avoid)
             avoid = sorted({name for names in found.values() for name in names})
         return tuple(avoid)
 
     def takes_recurrent_kernels(self, shapes: Sequence[ModelShape]) -> bool:
         """Whether flash-linear-attention's kernels work for these models on every device."""
-        found = self.run("trying kernels", lambda _, worker: worker.takes_recurrent_kernels.remote(shapes))
+        found = self.call_workers("trying kernels", "takes_recurrent_kernels", shapes)
         return all(found.values())
 
     def dtype(self, given: str) -> str:
         """What "auto" means on these devices."""
-        return given if given != "auto" else "bfloat16" if self.device_type == "cuda" else "float32"
+        if given != "auto":
+            return given
+        return "bfloat16" if self.device_type == "cuda" else "float32"
 
     def threads(self, placements: Mapping[str, Placement]) -> dict[int, int]:
         """The cores of a node are shared evenly among its devices that the plan uses."""
-        used = _used(placements)
+        used = _used_devices(placements)
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
         nodes = {device: self._nodes[cell.node]["NodeID"] for cell in self._groups for device in cell.devices}
         sharing = Counter(nodes[device] for device in used)
@@ -148,17 +158,24 @@ class WorkerPool:
         devices = sorted(self.workers) if devices is None else devices
         return self.gather(what, {device: submit(device, self.workers[device]) for device in devices})
 
+    def call_workers(
+        self, what: str, method: str, *arguments: Any, devices: Iterable[int] | None = None
+    ) -> dict[int, Any]:
+        """As `run`, for one method with the same arguments on each."""
+        return self.run(what, lambda _, worker: getattr(worker, method).remote(*arguments), devices)
+
     def gather(self, what: str, refs: Mapping[int, ray.ObjectRef]) -> dict[int, Any]:
         """Waits for one result, or the next of a stream, a device.
 
         The first failure ends the wait, since its peers may never return. So does a stall of the whole pool.
         """
-        pending, results = {ref: device for device, ref in refs.items()}, {}
+        pending = {ref: device for device, ref in refs.items()}
+        results = {}
         since = time.monotonic()
         while pending:
             ready, _ = ray.wait(list(pending), timeout=1.0)
             if not ready:
-                self._refuse_lost_hosts(what)
+                self.refuse_lost_hosts(what)
                 self._refuse_stall(what, pending.values(), since)
                 continue
             since = time.monotonic()
@@ -167,13 +184,13 @@ class WorkerPool:
                 streams = isinstance(ready[0], ray.ObjectRefGenerator)
                 results[device] = ray.get(next(ready[0]) if streams else ready[0])
             except ray.exceptions.RayError as error:
-                raise self._explain(what, device, error) from None
+                raise self._explain_failure(what, device, error) from None
         return dict(sorted(results.items()))
 
     def close(self) -> None:
         self._watch.close()
         for cell in list(self._groups):
-            self._remove(cell)
+            self._remove_cell(cell)
         self.progress.close()
 
     def _refuse_stall(self, what: str, pending: Collection[int], since: float) -> None:
@@ -184,20 +201,24 @@ class WorkerPool:
                 "If it may stand still for that long, raise cluster.call_timeout."
             )
 
-    def _refuse_lost_hosts(self, what: str) -> None:
-        if lost := self._watch.lost:
-            devices = [device for device in self.workers if self._host_of(device) in lost]
-            raise WorkerLostError(
-                f"The host {', '.join(lost)}{f', with {name_devices(devices)},' if devices else ''} did not answer for "
-                f"{self._host_timeout:g} s during {what}. It has lost its power or its link."
-            )
-
-    def _host_of(self, device: int) -> str | None:
-        return next(
-            (host_name(self._nodes[cell.node]) for cell in list(self._groups) if device in cell.devices), None
+    def refuse_lost_hosts(self, what: str) -> None:
+        lost = self._watch.lost
+        if not lost:
+            return
+        devices = [device for device in self.workers if self._host_of(device) in lost]
+        with_devices = f", with {name_devices(devices)}," if devices else ""
+        raise WorkerLostError(
+            f"The host {', '.join(lost)}{with_devices} did not answer for {self._host_timeout:g} s during {what}. "
+            "It has lost its power or its link."
         )
 
-    def _join(self) -> None:
+    def _host_of(self, device: int) -> str | None:
+        for cell in list(self._groups):
+            if device in cell.devices:
+                return host_name(self._nodes[cell.node])
+        return None
+
+    def _join_world(self) -> None:
         """Checks each device, and then each link in a chain through all of them, before it relies on any."""
         here = ray.get_runtime_context().get_node_id()
         used = {cell.node for cell in self._groups}
@@ -205,42 +226,41 @@ class WorkerPool:
             [node for number, node in self._nodes.items() if number in used and node["NodeID"] != here]
         )
         devices = sorted(self.workers)
-        described = self.run("start-up", lambda _, worker: worker.describe.remote())
+        described = self.call_workers("start-up", "describe")
         self.device_type = described[devices[0]][0]
         names = {device: f"device {device} ({place})" for device, (_, place) in described.items()}
 
-        def check(what: str, submit: Callable[[ActorHandle], Any]) -> dict[int, Any]:
-            refs = {device: submit(self.workers[device]) for device in devices}
+        def check(what: str, method: str, *arguments: Any) -> dict[int, Any]:
+            refs = {device: getattr(self.workers[device], method).remote(*arguments) for device in devices}
             _, late = ray.wait(list(refs.values()), num_returns=len(refs), timeout=health.SECONDS + 5)
             found = self.gather("start-up", {device: ref for device, ref in refs.items() if ref not in late})
             if late:
-                self._refuse_lost_hosts("start-up")
+                self.refuse_lost_hosts("start-up")
                 stuck = ", ".join(names[device] for device in devices if device not in found)
                 raise RunError(f"start-up: {what} did not end within a minute on {stuck}.")
             return found
 
-        sizes = check("a matrix product", lambda worker: worker.check_device.remote())
+        sizes = check("a matrix product", "check_device")
         self.gpu_bytes = {device: size for device, size in sizes.items() if size}
-        rendezvous = self.run("start-up", lambda _, worker: worker.host_rendezvous.remote(), devices[:1])[
-            devices[0]
-        ]
-        check("connecting to the first device", lambda worker: worker.join.remote(devices, rendezvous))
+        rendezvous = self.call_workers("start-up", "host_rendezvous", devices=devices[:1])[devices[0]]
+        check("connecting to the first device", "join", devices, rendezvous)
         for pairs in health.neighbour_pairs(devices):
-            problems = check("a message to a neighbour", lambda w: w.check_link.remote(pairs))  # noqa: B023
+            problems = check("a message to a neighbour", "check_link", pairs)
             for first, second in pairs:
-                if problem := problems[first] or problems[second]:
+                problem = problems[first] or problems[second]
+                if problem:
                     link = f"the link between {names[first]} and {names[second]}"
                     raise RunError(f"start-up: {link} is broken: {problem}")
-        self.run("start-up", lambda _, worker: worker.connect.remote())
+        self.call_workers("start-up", "connect")
 
-    def _remove(self, cell: placement.DeviceCell) -> None:
+    def _remove_cell(self, cell: placement.DeviceCell) -> None:
         with suppress(ray.exceptions.RayError):
             for device in cell.devices:
-                if worker := self.workers.pop(device, None):
-                    ray.kill(worker)
+                if device in self.workers:
+                    ray.kill(self.workers.pop(device))
             ray.util.remove_placement_group(self._groups.pop(cell))
 
-    def _explain(self, what: str, device: int, error: Exception) -> RunError:
+    def _explain_failure(self, what: str, device: int, error: Exception) -> RunError:
         """When a worker dies, its peers often report a broken connection before Ray reports the death."""
         pings = {ping(worker): number for number, worker in list(self.workers.items())}
         answered, _ = ray.wait(list(pings), num_returns=len(pings), timeout=DEATH_NOTICE_SECONDS)
@@ -259,11 +279,15 @@ class WorkerPool:
         cause = getattr(error, "cause", None)
         if isinstance(cause, RunError):  # the worker has explained it already
             return type(cause)(f"{what}: {cause}")
+        if isinstance(cause, ray.exceptions.RayError):
+            return WorkerLostError(
+                f"The samples for {what} were lost on their way to device {device}.\n{error}"
+            )
         if re.search(r"Dist(Backend|Network|Store)Error|gloo/transport", str(error)):
             silent = "".join(f" The host {name} does not answer." for name in self._watch.silent)
             return WorkerLostError(f"Device {device} lost its peers during {what}.{silent}\n{error}")
         return RunError(f"{what} failed on device {device}:\n{error}")
 
 
-def _used(placements: Mapping[str, Placement]) -> set[int]:
-    return {device for at in placements.values() for device in at.devices}
+def _used_devices(placements: Mapping[str, Placement]) -> set[int]:
+    return {device for each in placements.values() for device in each.devices}

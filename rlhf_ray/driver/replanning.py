@@ -7,8 +7,6 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
-import pyarrow as pa
-
 from planner.dataflow.graph import Dataflow, EpisodeShape
 from planner.dataflow.lengths import with_quantiles
 from planner.errors import PlanError
@@ -16,9 +14,9 @@ from planner.geometry.shards import parameter_count
 from planner.plan import Plan
 
 from ..errors import JobError
-from ..experiment.run_lengths import for_lengths, lengths_of, turns_of
+from ..experiment.run_lengths import StepLengths, lengths_of, turns_of
 from .driver import Driver
-from .events import task_seconds
+from .events import working_seconds
 from .summary import Step
 
 log = logging.getLogger(__name__)
@@ -36,9 +34,12 @@ class Replanner:
     def __init__(
         self, driver: Driver, how: str | Mapping[str, Any], streaming: bool | None, last_step: int
     ) -> None:
-        self._driver, self._how, self._streaming, self._last_step = driver, how, streaming, last_step
+        self._driver = driver
+        self._how = how
+        self._streaming = streaming
+        self._last_step = last_step
         self._recent: deque[dict[str, float]] = deque(maxlen=WINDOW)
-        self._samples: deque[pa.Table] = deque(maxlen=WINDOW)
+        self._lengths: deque[StepLengths] = deque(maxlen=WINDOW)
         self._searched_at: dict[str, float] = {}
         self._warm = False
 
@@ -47,7 +48,7 @@ class Replanner:
         if not self._warm:  # the first step of a plan pays for allocations and connections
             self._warm = True
             return False
-        seen = task_seconds(step.events, without_waits=True)
+        seen = working_seconds(step.events)
         # Not the step's own time: with a lag on shared devices, long and short steps alternate.
         totals = {
             "all tasks": sum(seen.values()),
@@ -56,8 +57,8 @@ class Replanner:
             "longest wait": max(step.waits, default=0.0),
         }
         self._recent.append(seen | totals)
-        if step.samples is not None:
-            self._samples.append(for_lengths(step.samples))
+        if step.lengths:
+            self._lengths.append(step.lengths)
         if len(self._recent) < WINDOW or self._last_step - step.number < WINDOW:
             return False
         typical = {name: median(each.get(name, 0.0) for each in self._recent) for name in self._recent[-1]}
@@ -68,26 +69,33 @@ class Replanner:
             return self._search(step.number, typical)
 
     def _search(self, step: int, measured: Mapping[str, float]) -> bool:
-        driver, setup, running = self._driver, self._driver.setup, self._driver.plan
+        setup = self._driver.setup
+        running = self._driver.plan
         try:
-            flow = with_turns(with_lengths(setup.dataflow, self._samples), self._samples, measured)
+            flow = with_lengths(setup.dataflow, self._lengths)
+            flow = with_turns(flow, self._lengths, measured)
             flow = with_times(flow, setup.plan_again(flow, running, running, None), measured)
             now = setup.plan_again(flow, running, running, None)
             best = setup.plan_again(flow, running, self._how, self._streaming)
         except PlanError as error:
             log.warning("The plan stays, since planning again failed: %s", error)
             return False
-        saving, cost = now.step_seconds - best.step_seconds, self._move_seconds(flow, best)
+        saving = now.step_seconds - best.step_seconds
+        cost = self._move_seconds(flow, best)
         if not move_pays_off(now.step_seconds, best.step_seconds, cost, self._last_step - step):
             return False
         log.info(
             "Changing the plan after step %d. With responses of %.0f tokens and the times measured, a step takes "
             "%.3g s, and %.3g s under the new plan: that saves %.0f s for a move of about %.0f s.",
-            *(step, measured["response_tokens"], now.step_seconds, best.step_seconds),
-            *(saving * (self._last_step - step), cost),
+            step,
+            measured["response_tokens"],
+            now.step_seconds,
+            best.step_seconds,
+            saving * (self._last_step - step),
+            cost,
         )
         try:
-            driver.apply(best)
+            self._driver.apply(best)
         except JobError as error:  # raised before anything has moved
             log.warning("The plan stays. %s", error)
             return False
@@ -97,16 +105,19 @@ class Replanner:
 
     def _move_seconds(self, flow: Dataflow, plan: Plan) -> float:
         """Loading again, and the training state's way through host memory and over the slowest link."""
-        deployed, hardware = self._driver.deployed, plan.cluster.hardware
+        deployed = self._driver.deployed
+        hardware = plan.cluster.hardware
         if plan.calls == deployed.plan.calls:
             return 0.0
         link = hardware.network_gb_per_s if plan.cluster.nodes > 1 else hardware.link_gb_per_s
         seconds_per_byte = (2 / hardware.host_gb_per_s + 1 / link) / 1e9
-        seconds = deployed.load_seconds + START_SECONDS * bool(set(plan.devices) - set(deployed.pool.workers))
+        seconds = deployed.load_seconds
+        if set(plan.devices) - set(deployed.pool.workers):
+            seconds += START_SECONDS
         for call in flow.placed:
             if call.kind == "train" and not flow.shape(call).lora_rank:
-                at = plan.calls[call.name]
-                holders = at.layout.size // (1 if at.zero else at.layout.copies)
+                placement = plan.calls[call.name]
+                holders = placement.layout.size // (1 if placement.zero else placement.layout.copies)
                 seconds += 12 * parameter_count(flow.shape(call)) / holders * seconds_per_byte
         return seconds
 
@@ -116,27 +127,36 @@ def move_pays_off(now_seconds: float, best_seconds: float, move_seconds: float, 
     return saving >= GAIN * now_seconds and saving * steps_left > PAYBACK * move_seconds
 
 
-def with_lengths(flow: Dataflow, samples: Sequence[pa.Table]) -> Dataflow:
+def with_lengths(flow: Dataflow, steps: Sequence[StepLengths]) -> Dataflow:
     """Those of some steps' samples. The limit stays as it is, so a plan still has the memory for it."""
-    if not samples:
+    if not steps:
         return flow
-    measured = lengths_of(samples)
-    calls = (
-        replace(call, work=with_quantiles(call.work, *measured)) if call.model else call
-        for call in flow.calls
-    )
+    quantiles, correlation = lengths_of(steps)
+    calls = []
+    for call in flow.calls:
+        if call.model:
+            call = replace(call, work=with_quantiles(call.work, quantiles, correlation))
+        calls.append(call)
     return replace(flow, calls=tuple(calls))
 
 
-def with_turns(flow: Dataflow, samples: Sequence[pa.Table], measured: Mapping[str, float]) -> Dataflow:
+def with_turns(flow: Dataflow, steps: Sequence[StepLengths], measured: Mapping[str, float]) -> Dataflow:
     """A wait is the same in any layout, so it must not pass for slow decoding."""
-    if not samples or not (turns := turns_of(samples)):
+    found = turns_of(steps) if steps else None
+    if found is None:
         return flow
+    turns, sampled_share = found
     calls = []
     for call in flow.calls:
-        if assumed := call.work.episodes:
-            found = EpisodeShape(*turns, measured["mean wait"], measured["longest wait"], assumed.concurrency)
-            call = replace(call, work=replace(call.work, episodes=found))
+        if call.work.episodes:
+            episodes = EpisodeShape(
+                turns=turns,
+                sampled_share=sampled_share,
+                mean_wait_seconds=measured["mean wait"],
+                longest_wait_seconds=measured["longest wait"],
+                concurrency=call.work.episodes.concurrency,
+            )
+            call = replace(call, work=replace(call.work, episodes=episodes))
         calls.append(call)
     return replace(flow, calls=tuple(calls))
 
@@ -147,13 +167,10 @@ def with_times(flow: Dataflow, predicted: Plan, measured: Mapping[str, float]) -
     for call in flow.calls:
         seconds = measured.get(call.name, 0.0)
         if call.kind == "map":
-            calls.append(replace(call, work=replace(call.work, seconds=seconds)))
+            work = replace(call.work, seconds=seconds, helper_seconds=0.0, extra_rounds=0.0)
         else:
-            calls.append(
-                replace(
-                    call, work=replace(call.work, slowdown=seconds / predicted.call_seconds[call.name] or 1.0)
-                )
-            )
+            work = replace(call.work, slowdown=seconds / predicted.call_seconds[call.name] or 1.0)
+        calls.append(replace(call, work=work))
     return replace(flow, calls=tuple(calls))
 
 

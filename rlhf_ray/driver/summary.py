@@ -1,85 +1,130 @@
-"""What a user sees of a step: above all its metrics."""
+"""What a user sees of a step: above all its metrics. They are made from metadata alone."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from planner.dataflow.graph import SELECT
+
 from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.run_lengths import StepLengths
 from ..graph.columns import mean_of_known
-from ..graph.nodes import BATCH, MapNode, TrainNode, Value
+from ..graph.nodes import BATCH, GenerateNode, MapNode, TrainNode, Value
+from ..graph.trajectory import TrajectorySummary
 from ..rewards.account import logged_accuracies
 from .events import TaskEvent, task_seconds
-from .record import StepRecord
+from .record import EndedStep
+from .step_samples import StepSamples
 
 
-@dataclass(frozen=True)
+class _TableField:
+    """A dataclass's field that is given a table or a `StepSamples`, and always gives a table."""
+
+    def __get__(self, step: Any, _: Any = None) -> pa.Table | None:
+        if step is None:
+            raise AttributeError  # so the field has no default
+        given = step.sample_source
+        return given.fetch_table() if isinstance(given, StepSamples) else given
+
+    def __set__(self, step: Any, given: pa.Table | StepSamples | None) -> None:
+        vars(step)["sample_source"] = given
+
+
+@dataclass(frozen=True, repr=False)
 class Step:
     """One step of a run, as `run.steps()` yields it."""
 
     number: int  # from 1
     metrics: dict[str, float]  # as in a line of metrics.jsonl
-    samples: pa.Table | None = field(repr=False)  # of the graph's first generate call, as in samples/
-    events: list[TaskEvent] = field(repr=False)  # when each task ran; not public
-    waits: list[float] = field(
-        default_factory=list, repr=False
-    )  # each episode's seconds in user code; not public
+    # Of the graph's first generate call, as in samples/. A large run fetches them when they are first read.
+    samples: _TableField = _TableField()
+    # The rest is not public.
+    events: list[TaskEvent] = field(default_factory=list)  # when each task ran
+    waits: list[float] = field(default_factory=list)  # each episode's seconds in user code
+    lengths: StepLengths | None = None
+
+    @property
+    def pending_samples(self) -> StepSamples | None:
+        """Its samples, without fetching them."""
+        return vars(self)["sample_source"]
+
+    def __repr__(self) -> str:
+        return f"Step(number={self.number}, metrics={self.metrics})"
 
 
-def step_metrics(resolved: ResolvedGraph, record: StepRecord) -> dict[str, float]:
-    found: dict[str, float] = {}
-    logs = resolved.graph.logs
-    columns = record.read(logs.values())
-    found |= {name: mean_of_known(columns[value.key].values()) for name, value in logs.items()}
-    if "reward" in logs:
-        squares = (
-            (np.float64(reward) - found["reward"]) ** 2 for reward in columns[logs["reward"].key].values()
-        )
+def step_metrics(resolved: ResolvedGraph, ended: EndedStep) -> dict[str, float]:
+    graph = resolved.graph
+    found = {name: mean_of_known(ended.entries(value)) for name, value in graph.logs.items()}
+    if "reward" in graph.logs:
+        squares = [
+            (np.float64(reward) - found["reward"]) ** 2 for reward in ended.entries(graph.logs["reward"])
+        ]
         found["reward_std"] = mean_of_known(squares) ** 0.5
-    seconds = task_seconds(record.events)
-    timed = [
-        name
-        for name, node in resolved.nodes.items()
-        if not isinstance(node, MapNode) or name in resolved.graph.reward_functions
-    ]
-    found |= {f"{name}_seconds": seconds.get(name, 0.0) for name in timed if name != "step"}
+    seconds = task_seconds(ended.record.events)
+    for name, node in resolved.nodes.items():
+        if name != "step" and (not isinstance(node, MapNode) or name in graph.reward_functions):
+            found[f"{name}_seconds"] = seconds.get(name, 0.0)
     for name, node in resolved.nodes.items():
         prefix = f"{node.role}_" if isinstance(node, TrainNode) and node.role != resolved.lead else ""
-        found |= {prefix + key: value for key, value in record.metrics.get(name, {}).items()}
-    if reward := resolved.graph.logged_reward:
-        accounts = list(record.column(reward.account.key).values())
+        found |= {prefix + key: value for key, value in ended.metrics_of(name).items()}
+    found |= ended.metrics_of(SELECT)
+    if graph.logged_reward:
+        accounts = ended.entries(graph.logged_reward.account)
         for name, mean in logged_accuracies(accounts, resolved.evaluation.pass_on).items():
             found[f"reward/{name}"] = mean
-    for name, state in record.states.items():
-        if name != BATCH:
-            found |= {
-                key: each for key, each in state.items() if key[0] != "_" and isinstance(each, int | float)
-            }
-    for sampler in resolved.samplers[:1]:
-        response, truncated = sampler.output("response"), sampler.output("truncated")
-        columns = record.read([response, truncated])
-        found["response_tokens"] = mean_of_known(map(len, columns[response.key].values()))
-        found["max_response_tokens"] = max(map(len, columns[response.key].values()))
-        found["truncation_rate"] = mean_of_known(columns[truncated.key].values())
-        if sampler.generation.has_episodes:
-            episodes = record.episodes(sampler).values()
-            found["turns"] = mean_of_known(len(episode.texts) for episode in episodes)
-            found["tool_calls"] = mean_of_known(episode.tool_calls for episode in episodes)
-            found["tool_errors"] = mean_of_known(episode.tool_errors for episode in episodes)
-            found["observations_cut"] = mean_of_known(episode.observations_cut for episode in episodes)
-        stale = sampler.staleness or sampler.carry
-        if stale and "logprob_gap" in found:  # the trainer's is from weights that have moved on
-            found["staleness_gap"] = found["logprob_gap"]
-        found |= record.metrics[sampler.name]
-        if resolved.trained:
-            found.setdefault("kl", 0.0)  # there is no reference model
-            found.setdefault("reward_failures", 0)
-    sequences = resolved.samplers[0].output("tokens") if resolved.samplers else Value(BATCH, "tokens")
-    tokens = sum(map(len, record.read([sequences])[sequences.key].values()))
-    return found | {"tokens": tokens, "reallocated_bytes": record.sent_bytes}
+    for state in ended.record.states.values():
+        for key, value in state.items():
+            if not key.startswith("_") and isinstance(value, int | float):
+                found[key] = value
+    if resolved.samplers:
+        _add_sampler_metrics(found, resolved, ended)
+    else:
+        found["tokens"] = sum(map(len, ended.entries(Value(BATCH, "tokens"))))
+    return found | {"reallocated_bytes": ended.record.sent_bytes}
 
 
-def episode_waits(resolved: ResolvedGraph, record: StepRecord) -> list[float]:
+def step_lengths(sampler: GenerateNode, ended: EndedStep) -> StepLengths:
+    summaries = _summaries(sampler, ended)
+    turns = sum(summary.episode.turns for summary in summaries if summary.episode)
+    return StepLengths(
+        tokens=np.array([summary.tokens_after_prompt for summary in summaries]),
+        group_size=sampler.generation.samples_per_prompt,
+        sampled_tokens=sum(summary.sampled_tokens for summary in summaries),
+        turns=turns if sampler.generation.has_episodes else None,
+    )
+
+
+def episode_waits(sampler: GenerateNode, ended: EndedStep) -> list[float]:
     """They follow the clock, so they are neither among the metrics nor in the samples."""
-    samplers = [node for node in resolved.samplers[:1] if node.generation.has_episodes]
-    return [episode.wait_seconds for node in samplers for episode in record.episodes(node).values()]
+    return [summary.episode.wait_seconds for summary in _summaries(sampler, ended) if summary.episode]
+
+
+def _add_sampler_metrics(found: dict[str, float], resolved: ResolvedGraph, ended: EndedStep) -> None:
+    sampler = resolved.samplers[0]
+    summaries = _summaries(sampler, ended)
+    lengths = [summary.sampled_tokens for summary in summaries]
+    found["response_tokens"] = mean_of_known(lengths)
+    found["max_response_tokens"] = max(lengths)
+    found["truncation_rate"] = mean_of_known(summary.truncated for summary in summaries)
+    if sampler.generation.has_episodes:
+        for name in ("turns", "tool_calls", "tool_errors", "observations_cut"):
+            found[name] = mean_of_known(getattr(summary.episode, name) for summary in summaries)
+
+    if (sampler.staleness or sampler.carry) and "logprob_gap" in found:
+        found["staleness_gap"] = found["logprob_gap"]  # the trainer's, whose weights have moved on
+    found |= ended.metrics_of(sampler.name)
+    versions = [group.weight_versions[sampler.name] for group in ended.batch.groups.values()]
+    found["weight_version"] = min(versions)
+    if sampler.carry:
+        found["staleness"] = ended.batch.step - 1 - mean_of_known(versions)
+        found["unfinished_samples"] = sum(len(group.unfinished(sampler)) for group in ended.batch.held)
+    if resolved.trained:
+        found.setdefault("kl", 0.0)  # there is no reference model
+        found.setdefault("reward_failures", 0)
+    found["tokens"] = sum(summary.tokens for summary in summaries)
+
+
+def _summaries(sampler: GenerateNode, ended: EndedStep) -> list[TrajectorySummary]:
+    return ended.entries(sampler.output("summary"))

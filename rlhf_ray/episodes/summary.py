@@ -57,9 +57,11 @@ def episode_sample(
     trained: np.ndarray,
     summary: str,
     copy: bytes,
+    with_specials: bool = True,
 ) -> RewardSample:
     """Its `response` has the model's words alone, so that no reward takes a tool's output for an answer."""
-    episode, (prompt, response, _) = EpisodeSummary.from_json(summary), split_episode(tokens, trained)
+    episode = EpisodeSummary.from_json(summary)
+    prompt, response, _ = split_episode(tokens, trained)
     first = episode.messages[: episode.prompt_messages]
     opening: Any = first
     if example.plain_prompt or isinstance(example.prompt, str) or not opening:
@@ -69,4 +71,5 @@ def episode_sample(
     later = episode.messages[episode.prompt_messages :]
     values = {int(place) - episode.prompt_messages: value for place, value in episode.tool_values.items()}
     scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure), values, first)
-    return RewardSample(example, response, episode.text, decoder.continuations([response])[0], None, scored)
+    whole_text = decoder.continuations([response])[0] if with_specials else ""
+    return RewardSample(example, response, episode.text, whole_text, episode=scored)

@@ -5,9 +5,15 @@ from dataclasses import dataclass, replace
 from planner.dataflow import graph as flow
 from planner.dataflow.graph import EpisodeShape
 from planner.dataflow.lengths import with_quantiles
+from planner.dataflow.selection import with_selection
+from planner.estimator.samples import DEAL_SECONDS, DECODE_SECONDS, MAP_SECONDS
 
-from ..graph.nodes import BATCH, GROUP_FILTER, GenerateNode, InferNode, MapNode, TrainNode, Value
+from ..graph.nodes import BATCH, GenerateNode, MapNode, Node, PlacedNode, TrainNode, Value
+from ..settings import WorkloadSettings
+from .loop import picking_values
 from .resolved_graph import ResolvedGraph
+
+_BATCH_KEYS = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
 
 
 @dataclass(frozen=True)
@@ -25,42 +31,57 @@ class TokenLengths:
 
 
 def step_dataflow(
-    resolved: ResolvedGraph, rows: int, lengths: TokenLengths, reward_seconds: float
+    resolved: ResolvedGraph, rows: int, lengths: TokenLengths, workload: WorkloadSettings
 ) -> flow.Dataflow:
-    """The planner's view of a step of that many rows."""
-    source = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
-    calls = [flow.Call(BATCH, "map", outputs=source)]
+    """The planner's view of a step that trains that many rows."""
+    calls = [flow.Call(BATCH, "map", outputs=_BATCH_KEYS)]
     for node in resolved.nodes.values():
-        inputs = tuple(dict.fromkeys(value.key for value in node.inputs))
         outputs = tuple(value.key for value in node.outputs)
-        picker = resolved.partial_sampler
-        if picker and node is not picker and set(inputs) & set(source):  # it picks the step's rows
-            inputs = tuple(dict.fromkeys([*inputs, picker.outputs[0].key]))
-        if isinstance(node, TrainNode):
-            inputs += _rewards_to_await(resolved, node)
-        call = flow.Call(node.name, "map", None, inputs, outputs)
+        call = flow.Call(node.name, "map", inputs=_input_keys(resolved, node), outputs=outputs)
         if isinstance(node, MapNode):
-            work = flow.CallWorkload(seconds=reward_seconds * (node.name in resolved.graph.reward_functions))
+            work = _map_work(resolved, node, rows, lengths, workload.reward_seconds)
             call = replace(
                 call, work=work, per_sample=node.scope == "sample", per_group=node.scope == "group"
             )
-            if node.name == GROUP_FILTER:  # it runs as far ahead as what it judges
-                lags = [
-                    each.staleness
-                    for each in resolved.samplers
-                    if each.name in resolved.graph.ancestors(node.name)
-                ]
-                call = replace(call, filters=True, staleness=max(lags, default=0))
         else:
-            call = _placed(
-                resolved, replace(call, model=node.role, work=_work(resolved, node, rows, lengths)), node
-            )
+            call = replace(call, model=node.role, work=_placed_work(resolved, node, rows, lengths))
+            call = _as_placed(resolved, call, node)
         calls.append(call)
-    models = {
-        role: flow.DataflowModel(resolved.outline(role).shape, model.follows)
-        for role, model in resolved.models.items()
-    }
-    return flow.Dataflow(models, tuple(calls))
+    models = {}
+    for role, model in resolved.models.items():
+        models[role] = flow.DataflowModel(resolved.outline(role).shape, model.follows)
+    step = flow.Dataflow(models, tuple(calls))
+    if not resolved.loop:
+        return step
+    selection = flow.Selection(batch_rows=rows)
+    group_filter = resolved.graph.group_filter
+    if group_filter:
+        selection = replace(
+            selection, max_batches=group_filter.max_batches, kept_share=1 - workload.tied_groups
+        )
+    return with_selection(step, selection, tuple(value.key for value in picking_values(resolved.graph)))
+
+
+def _input_keys(resolved: ResolvedGraph, node: Node) -> tuple[str, ...]:
+    keys = [value.key for value in node.inputs]
+    partial = resolved.partial_sampler
+    if partial and node is not partial and set(keys) & set(_BATCH_KEYS):  # it gets only complete groups
+        keys.append(partial.outputs[0].key)
+    if isinstance(node, TrainNode):
+        keys += _rewards_to_await(resolved, node)
+    return tuple(dict.fromkeys(keys))
+
+
+def _map_work(
+    resolved: ResolvedGraph, node: MapNode, rows: int, lengths: TokenLengths, reward_seconds: float
+) -> flow.CallWorkload:
+    work = flow.CallWorkload(seconds=reward_seconds if node.name in resolved.graph.reward_functions else 0.0)
+    if not node.remote or not resolved.samplers:
+        return work
+    sampled = _placed_work(resolved, resolved.samplers[0], rows, lengths).response_tokens
+    tokens = rows * node.outputs[0].per_row * sampled
+    decodes = node.outputs[0] in resolved.graph.texts.values()
+    return replace(work, helper_seconds=tokens * (DECODE_SECONDS if decodes else MAP_SECONDS))
 
 
 def _rewards_to_await(resolved: ResolvedGraph, node: TrainNode) -> tuple[str, ...]:
@@ -71,11 +92,10 @@ def _rewards_to_await(resolved: ResolvedGraph, node: TrainNode) -> tuple[str, ..
     )
 
 
-def _placed(
-    resolved: ResolvedGraph, call: flow.Call, node: GenerateNode | InferNode | TrainNode
-) -> flow.Call:
+def _as_placed(resolved: ResolvedGraph, call: flow.Call, node: PlacedNode) -> flow.Call:
     if isinstance(node, GenerateNode):
-        work, fp8 = replace(call.work, slices=node.carry + 1), node.generation.kv_cache_dtype == "fp8"
+        work = replace(call.work, slices=node.carry + 1)
+        fp8 = node.generation.kv_cache_dtype == "fp8"
         return replace(call, kind="generate", work=work, staleness=node.staleness, fp8_cache=fp8)
     if isinstance(node, TrainNode):  # the load-balancing loss cannot be scaled afterwards with the rest
         balances = resolved.models[node.role].config.balance_coef or resolved.outline(node.role).balance_coef
@@ -88,31 +108,53 @@ def _placed(
     return call
 
 
-def _work(
-    resolved: ResolvedGraph, node: GenerateNode | InferNode | TrainNode, rows: int, lengths: TokenLengths
+def _placed_work(
+    resolved: ResolvedGraph, node: PlacedNode, rows: int, lengths: TokenLengths
 ) -> flow.CallWorkload:
     tokens = node.outputs[0] if isinstance(node, GenerateNode) else node.sequences.tokens
-    while isinstance(source := resolved.nodes.get(tokens.node), MapNode):
+    source = resolved.nodes.get(tokens.node)
+    while isinstance(source, MapNode):
         tokens = source.inputs[0]
-    most = lengths.max_response or 1
-    if isinstance(source, GenerateNode):
-        most = max(source.generation.max_new_tokens, lengths.max_response or 0)
-    episodes = (
-        lengths.episodes if isinstance(source, GenerateNode) and source.generation.has_episodes else None
+        source = resolved.nodes.get(tokens.node)
+    sampler = source if isinstance(source, GenerateNode) else None
+    longest = _longest_response(resolved, sampler, lengths)
+    response = min(longest, lengths.response or longest)
+    work = flow.CallWorkload(
+        groups=rows,
+        group_size=tokens.per_row,
+        prompt_tokens=lengths.prompt,
+        response_tokens=response,
+        max_prompt_tokens=lengths.max_prompt,
+        max_response_tokens=longest,
+        common_tokens=lengths.common,
+        correlation=lengths.correlation,
+        episodes=lengths.episodes if sampler and sampler.generation.has_episodes else None,
     )
-    if episodes:
-        assert isinstance(source, GenerateNode)
-        given, positions = source.generation, resolved.outline(source.role).shape.max_positions
-        fitting = positions - int(lengths.prompt) if positions and not given.agent else given.episode_tokens
-        most = max(1, min(given.episode_tokens, fitting))
-    passes, updates = (node.epochs, node.epochs * node.minibatches) if isinstance(node, TrainNode) else (1, 1)
-    response = min(most, lengths.response or most)
-    sizes = lengths.prompt, response, lengths.max_prompt, most
-    work = flow.CallWorkload(rows * passes, tokens.per_row, *sizes, updates, common_tokens=lengths.common)
-    work = replace(work, correlation=lengths.correlation, episodes=episodes)
-    if isinstance(node, TrainNode) and node.rounded and node.rounded.old_argument:
-        work = replace(work, old_passes=node.old_passes)
-    if node.generation.routing_replay if isinstance(node, GenerateNode) else node.sequences.routes:
+    if lengths.quantiles:
+        work = with_quantiles(work, lengths.quantiles, lengths.correlation)
+    if isinstance(node, GenerateNode):
+        has_routes = node.generation.routing_replay
+    else:
+        has_routes = node.sequences.routes is not None
+        dealt_tokens = work.sequences * (work.prompt_tokens + work.response_tokens)
+        work = replace(work, helper_seconds=dealt_tokens * DEAL_SECONDS)
+    if isinstance(node, TrainNode):
+        work = replace(work, groups=rows * node.epochs, minibatches=node.epochs * node.minibatches)
+        if node.rounded and node.rounded.old_argument:
+            work = replace(work, old_passes=node.old_passes)
+    if has_routes:
         shape = resolved.outline(node.role).shape
         work = replace(work, route_bytes=2 * shape.active_experts * len(shape.expert_layers))  # as int16
-    return with_quantiles(work, lengths.quantiles, lengths.correlation) if lengths.quantiles else work
+    return work
+
+
+def _longest_response(resolved: ResolvedGraph, sampler: GenerateNode | None, lengths: TokenLengths) -> int:
+    if sampler is None:
+        return lengths.max_response or 1
+    given = sampler.generation
+    if not (given.has_episodes and lengths.episodes):
+        return max(given.max_new_tokens, lengths.max_response or 0)
+    positions = resolved.outline(sampler.role).shape.max_positions
+    if positions and not given.agent:  # an agent may begin a fresh context
+        return max(1, min(given.episode_tokens, positions - int(lengths.prompt)))
+    return given.episode_tokens

@@ -27,6 +27,7 @@ from ..models.checkpoint.identity import ModelIdentity, identify_model
 from ..models.describe import describe_model
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
 from ..settings import EvaluationSettings, Model
+from .loop import check_loop, loop_nodes
 
 log = logging.getLogger(__name__)
 
@@ -76,12 +77,8 @@ class ResolvedGraph:
         except JobError as error:
             raise JobError(f"evaluation: {error}") from None
         self.partial_sampler = next((node for node in self.samplers if node.carry), None)
-        for node in self.samplers:
-            if self.partial_sampler not in (None, node) and (node.carry or node.staleness):
-                raise JobError(
-                    f"{node.name} answers the rows that the partial rollouts of another call complete, so it can "
-                    "have neither partial_rollouts nor max_staleness."
-                )
+        self.loop = loop_nodes(graph)
+        check_loop(graph, self.loop)
         # The model whose tokenizer reads the data, and whose metrics need no prefix.
         self.lead = "actor" if "actor" in used else [*self.trained, *self.models][0]
 

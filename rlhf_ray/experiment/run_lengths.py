@@ -1,7 +1,9 @@
 """The lengths of the responses that a run has drawn, as the planner takes them."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,27 +19,42 @@ LATEST_STEPS = 8  # responses change as a model learns
 _COLUMNS = ["row", "response_ids", "turns", "loss_mask"]
 
 
-def lengths_of(steps: Sequence[pa.Table]) -> tuple[Quantiles, float]:
-    """Their quantiles and their correlation within a group, from some steps' samples."""
-    lengths = np.concatenate([pc.list_value_length(step["response_ids"]).to_numpy() for step in steps])
-    firsts = [np.flatnonzero(np.diff(step["row"].to_numpy(), prepend=-1, append=-1)) for step in steps]
-    return measure_lengths(lengths, int(np.gcd.reduce(np.concatenate(firsts))))
+class StepLengths(NamedTuple):
+    """Of one step's samples. Those of a group are adjacent."""
+
+    tokens: np.ndarray  # [samples], after the prompt
+    group_size: int
+    sampled_tokens: int  # in all, and so without episodes' observations
+    turns: int | None = None  # in all, if they are episodes
+
+    @classmethod
+    def of_table(cls, samples: pa.Table) -> "StepLengths":
+        tokens = pc.list_value_length(samples["response_ids"]).to_numpy()
+        group_starts = np.flatnonzero(np.diff(samples["row"].to_numpy(), prepend=-1, append=-1))
+        group_size = int(np.gcd.reduce(group_starts))
+        if "turns" not in samples.column_names:
+            return cls(tokens, group_size, int(tokens.sum()))
+        sampled = pc.sum(pc.list_flatten(samples["loss_mask"])).as_py() or 0
+        return cls(tokens, group_size, sampled, pc.sum(samples["turns"]).as_py())
 
 
-def turns_of(steps: Sequence[pa.Table]) -> tuple[float, float] | None:
+def lengths_of(steps: Sequence[StepLengths]) -> tuple[Quantiles, float]:
+    """Their quantiles, and their correlation within a group."""
+    group_size = math.gcd(*(step.group_size for step in steps))
+    return measure_lengths(np.concatenate([step.tokens for step in steps]), group_size)
+
+
+def turns_of(steps: Sequence[StepLengths]) -> tuple[float, float] | None:
     """An episode's mean turns, and the share of its response that is sampled. None if samples have no turns."""
-    if "turns" not in steps[0].column_names:
+    if steps[0].turns is None:
         return None
-    samples = pa.concat_tables(step.select(["turns", "loss_mask"]) for step in steps)
-    share = pc.mean(pc.list_flatten(samples["loss_mask"]).cast(pa.int8())).as_py()
-    return max(1.0, pc.mean(samples["turns"]).as_py()), share or 1.0
+    tokens = np.concatenate([step.tokens for step in steps])
+    turns = sum(step.turns or 0 for step in steps) / len(tokens)
+    share = sum(step.sampled_tokens for step in steps) / max(1, int(tokens.sum()))
+    return max(1.0, turns), share or 1.0
 
 
-def for_lengths(samples: pa.Table) -> pa.Table:
-    return samples.select([name for name in _COLUMNS if name in samples.column_names])
-
-
-def samples_in_folder(folder: str) -> list[pa.Table]:
+def lengths_in_folder(folder: str) -> list[StepLengths]:
     files = sorted(Path(folder).glob("samples/*.parquet"), key=lambda file: (len(file.name), file.name))
     if not files:
         raise JobError(
@@ -45,10 +62,10 @@ def samples_in_folder(folder: str) -> list[pa.Table]:
             "a mean, or quantiles such as {0.5: 465, 0.9: 1041}."
         )
     try:
-        return [_read(file) for file in files[-LATEST_STEPS:]]
+        return [StepLengths.of_table(_read_samples(file)) for file in files[-LATEST_STEPS:]]
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"workload.new_tokens: the samples in {folder} cannot be read: {error}") from None
 
 
-def _read(file: Path) -> pa.Table:
+def _read_samples(file: Path) -> pa.Table:
     return pq.read_table(file, columns=_COLUMNS if "turns" in pq.read_schema(file).names else _COLUMNS[:2])

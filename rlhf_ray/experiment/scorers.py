@@ -1,34 +1,44 @@
 """Starts the reward functions and reward servers' clients that a graph names."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from ..rewards import FunctionReward, HttpReward, JudgeReward, RewardScorer
 from .setup import ExperimentSetup
 
 
+def scorer_factories(
+    setup: ExperimentSetup, interactive: bool = False
+) -> dict[str, Callable[[], RewardScorer]]:
+    """By node. Each can be sent to another process. An `interactive` function may stop at a breakpoint."""
+    columns = setup.train.column_names
+    factories: dict[str, Callable[[], RewardScorer]] = {}
+    for name, config in setup.resolved.graph.reward_functions.items():
+        if config.judge:
+            factories[name] = partial(JudgeReward, config.judge, columns, name=name, **config.options)
+        elif config.function is None:
+            factories[name] = partial(HttpReward, str(config.url), name=name, **config.options)
+        else:
+            factories[name] = partial(
+                FunctionReward,
+                config.function,
+                columns,
+                name=name,
+                max_steps=setup.last_step() or 0,
+                interactive=interactive,
+                **config.options,
+            )
+    return factories
+
+
 @contextmanager
 def started_scorers(setup: ExperimentSetup, interactive: bool = False) -> Iterator[dict[str, RewardScorer]]:
-    """By node, loaded and checked against the data's columns. An `interactive` function may stop at a breakpoint."""
-    columns = setup.train.column_names
+    """By node, in this process, loaded and checked against the data's columns."""
     started: dict[str, RewardScorer] = {}
     with ExitStack() as stack:
-        for name, config in setup.resolved.graph.reward_functions.items():
-            scorer: RewardScorer
-            if config.judge:
-                scorer = JudgeReward(config.judge, columns, name=name, **config.options)
-            elif config.function is None:
-                scorer = HttpReward(str(config.url), name=name, **config.options)
-            else:
-                steps = setup.last_step() or 0
-                scorer = FunctionReward(
-                    config.function,
-                    columns,
-                    name=name,
-                    max_steps=steps,
-                    interactive=interactive,
-                    **config.options,
-                )
+        for name, factory in scorer_factories(setup, interactive).items():
+            scorer = factory()
             stack.callback(scorer.close)
             scorer.start()
             started[name] = scorer

@@ -12,25 +12,26 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from planner.dataflow.graph import Dataflow, Quantiles
-from planner.dataflow.oversampling import rows_to_draw
 from planner.hardware.cluster import Cluster
 from planner.pins import parse_pins
 from planner.plan import Plan
 from planner.search.planning import PLAN_KINDS, make_plan
 
 from .. import settings
+from ..buffer.policy import BatchPolicy
 from ..cluster.discovery import local_cluster
 from ..cluster.profile_cache import with_cached_profile
 from ..data import Dataset, Example
 from ..data.rows.order import mixed_rows_at, rows_at
 from ..errors import JobError
+from ..graph.reward_nodes import takes_parts
 from ..util.imports import without_collections
 from . import engine_choice
 from .dataflow import TokenLengths, step_dataflow
 from .episode_lengths import with_episodes
 from .loading import load_rows, max_sequence_tokens
 from .resolved_graph import CheckedModels, ResolvedGraph
-from .run_lengths import lengths_of, samples_in_folder, turns_of
+from .run_lengths import lengths_in_folder, lengths_of, turns_of
 
 if TYPE_CHECKING:
     from ..episodes.host import EpisodeSpec
@@ -72,7 +73,6 @@ class ExperimentSetup:
         self._data, self._steps, self._epochs, self._workload = data, steps, epochs, workload
         self._engines: dict[str, str] = {}
         self.lenient = False  # as in DataOptions
-        self.moved_rows: dict[int, int] = {}  # as in a checkpoint's manifest
         samples = batch_size * sum(node.outputs[0].per_row for node in resolved.samplers)
         if samples > settings.MAX_STEP_SAMPLES:
             raise JobError(
@@ -111,7 +111,19 @@ class ExperimentSetup:
             if self._engines.get(name) != engine:
                 self._engines[name] = engine
                 log.info("%s runs on the %s engine: %s.", name, engine, reason)
+        if streaming:
+            self._warn_of_unstreamed(plan)
         return plan
+
+    def _warn_of_unstreamed(self, plan: Plan) -> None:
+        if plan.chunks == 1:
+            log.warning("streaming is true, but in this plan no call can take responses as they end.")
+            return
+        for name, config in self.resolved.graph.reward_functions.items():
+            if not takes_parts(config):
+                log.warning(
+                    "streaming is true, but the reward %s gets a whole step. Give it a chunk_size.", name
+                )
 
     def plan_again(
         self, flow: Dataflow, running: Plan, how: str | Mapping[str, Any] | Plan, streaming: bool | None
@@ -137,11 +149,7 @@ class ExperimentSetup:
 
     @cached_property
     def dataflow(self) -> Dataflow:
-        flow = step_dataflow(self.resolved, self.batch_size, self.lengths, self._workload.reward_seconds)
-        if most := self.resolved.graph.max_sampling_batches:
-            rows = rows_to_draw(self.batch_size, 1 - self._workload.tied_groups, self.batch_size)
-            flow = flow.drawing(min(rows, most * self.batch_size))
-        return flow
+        return step_dataflow(self.resolved, self.batch_size, self.lengths, self._workload)
 
     @cached_property
     def lengths(self) -> TokenLengths:
@@ -155,8 +163,9 @@ class ExperimentSetup:
             found = self.train.lengths
             prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
         if isinstance(given.new_tokens, str):
-            earlier = samples_in_folder(given.new_tokens)
-            (quantiles, correlation), turns = lengths_of(earlier), turns_of(earlier)
+            earlier = lengths_in_folder(given.new_tokens)
+            quantiles, correlation = lengths_of(earlier)
+            turns = turns_of(earlier)
         elif isinstance(given.new_tokens, dict):
             quantiles = tuple(given.new_tokens.items())
         elif given.new_tokens:
@@ -237,7 +246,7 @@ class ExperimentSetup:
     def learning_rate(self, role: str, step: int, position: int) -> float:
         """Of a step that leaves the stream of rows at `position`."""
         end: float | None = self.last_step(step, position)
-        if self._last_row and self.resolved.graph.max_sampling_batches:
+        if self._last_row and self.resolved.graph.group_filter:
             # Tied rows use up the epochs too, so the end is where they run out at the pace so far.
             end = max(step, step * self._last_row / position)
         return self.resolved.models[role].config.lr_at(step, end)
@@ -245,26 +254,27 @@ class ExperimentSetup:
     @property
     def known_steps(self) -> int | None:
         """The run's length, as far as that is known without reading more."""
-        return (
-            self.last_step()
-            if "train" in vars(self) and not self.resolved.graph.max_sampling_batches
-            else self._steps
+        if "train" in vars(self) and not self.resolved.graph.group_filter:
+            return self.last_step()
+        return self._steps
+
+    @property
+    def batch_policy(self) -> BatchPolicy:
+        """Batches run on across epochs."""
+        partial = self.resolved.partial_sampler
+        group_filter = self.resolved.graph.group_filter
+        return BatchPolicy(
+            batch_size=self.batch_size,
+            carry=partial.carry if partial else 0,
+            max_batches=group_filter.max_batches if group_filter else 0,
+            end=self._last_row,
         )
-
-    def rows_left(self, position: int) -> int | None:
-        """In the stream, if it has an end that lies ahead."""
-        return left if (left := (self._last_row or 0) - position) > 0 else None
-
-    def take(self, position: int) -> list[Example]:
-        """Batches run on across epochs. Only the last batch of the last epoch may be short."""
-        count = min(self.batch_size, self.rows_left(position) or self.batch_size)
-        return self.examples_at(range(position, position + count))
 
     def examples_at(self, positions: Sequence[int]) -> list[Example]:
         """The rows at those places of the stream, which rise."""
         shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
-        positions = [self.moved_rows.get(position, position) for position in positions]
-        first, count = positions[0], positions[-1] - positions[0] + 1
+        first = positions[0]
+        count = positions[-1] - first + 1
         if self._data.weights:
             rows = mixed_rows_at(
                 first, count, self.train.source_sizes, self._data.weights, self.resolved.seed, shuffle

@@ -13,7 +13,6 @@ import numpy as np
 from .. import settings
 from ..data.example import DataKind
 from ..engines.messages import InferOutput, LossUnit
-from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
 from ..models.spec import HeadKind
 from . import reward_nodes
@@ -29,6 +28,8 @@ from .nodes import (
     TrainNode,
     Value,
 )
+from .reward_samples import text_of
+from .trajectory import TrajectorySummary
 
 REQUIRED = object()
 
@@ -111,7 +112,8 @@ class Graph:
             raise JobError(f"models.{role}.ema is for a reference model, which follows the actor.")
         follows = None
         if like and config.ema is not None:
-            follows, config = like.role, config.but(lora=like.config.lora)
+            follows = like.role
+            config = config.but(lora=like.config.lora)
         self.definition.models[role] = ModelDefinition(role, config, head, follows)
         return ModelHandle(self, role, config, head, follows)
 
@@ -143,6 +145,8 @@ class Graph:
         scope: MapScope = ...,
         state: Mapping | None = ...,
         name: str | None = ...,
+        padded: bool = ...,
+        remote: bool = ...,
     ) -> Value: ...
     @overload
     def map(
@@ -153,6 +157,8 @@ class Graph:
         scope: MapScope = ...,
         state: Mapping | None = ...,
         name: str | None = ...,
+        padded: bool = ...,
+        remote: bool = ...,
     ) -> tuple[Value, ...]: ...
     def map(
         self,
@@ -162,8 +168,10 @@ class Graph:
         scope: MapScope = "sample",
         state: Mapping | None = None,
         name: str | None = None,
+        padded: bool = True,
+        remote: bool = False,
     ) -> Value | tuple[Value, ...]:
-        """Adds a step that needs no model, such as computing advantages. It runs in the driver.
+        """Adds a step that needs no model, such as computing advantages.
 
         Args:
             function: Takes one argument for each of `values`.
@@ -176,6 +184,10 @@ class Graph:
                 kept for the next step, logged and checkpointed.
             name: The key of its state in checkpoints, and its name in traces. By default it is the function's
                 name, so give one to a map with a state if you may rename the function.
+            padded: If false, per-token values come as a list with a tensor [tokens] for each sample, and go back
+                so. Then one long response does not make all the others take its memory.
+            remote: Whether a large run may call it in other processes, so that the driver need not read its
+                per-token inputs. Such a function must pickle, and have no effect but its results and its `state`.
 
         Returns:
             Its result, or a tuple of its results if `outputs` is given.
@@ -185,8 +197,10 @@ class Graph:
             raise JobError(f"map({name}): {settings.unknown_name('scope', scope, get_args(MapScope))}")
         if state is not None and scope != "batch":
             raise JobError(f"map({name}) has a state, so its scope must be 'batch', not {scope!r}.")
-        compute = ScopedFunction(function, scope, outputs or 1, state is not None)
-        results = self.definition.add_map(name, compute, values, outputs or 1, scope, state)
+        compute = ScopedFunction(function, scope, outputs or 1, stateful=state is not None, padded=padded)
+        results = self.definition.add_map(
+            name, compute, values, outputs=outputs or 1, scope=scope, state=state, remote=remote
+        )
         return results[0] if outputs is None else results
 
     def reward(self, rollout: Rollout, rewards: Sequence[Any], *, log: bool = True) -> Value:
@@ -238,9 +252,9 @@ class Graph:
         self.definition.kept[name] = value
 
     def replace_tied_groups(self, reward: Value, *, max_batches: int = 10, on: str | None = None) -> None:
-        """Turns on dynamic sampling: a step trains the first `batch_size` rows whose rewards are not all equal.
+        """Turns on dynamic sampling: a step trains the oldest `batch_size` groups whose rewards are not all equal.
 
-        All that `reward` needs runs again on further rows until there are enough, and all else runs after that.
+        All that `reward` needs runs again on further rows until there are enough. All else gets those groups alone.
 
         Args:
             reward: A number for each sample of a group.
@@ -248,11 +262,9 @@ class Graph:
             on: The name of one of the rewards, or of a number that one logs, which decides a tie in place of their sum.
 
         Raises:
-            JobError: The graph has it already, has partial rollouts, or draws no groups.
+            JobError: The graph has it already, or draws no groups.
         """
-        if on is not None:
-            reward = reward_nodes.add_named_number(self.definition, reward, on, "algorithm.filter_on")
-        self.definition.add_group_filter(reward, max_batches)
+        self.definition.add_group_filter(reward, max_batches, on)
 
     def _data(self, kind: DataKind, per_row: int) -> Sequences:
         if self.definition.data_kind not in (None, kind):
@@ -261,6 +273,18 @@ class Graph:
             )
         self.definition.data_kind = kind
         return Sequences(Value(BATCH, "tokens", per_row), Value(BATCH, "trained", per_row))
+
+
+def _read_column(name: str, default: Any, kind: type | None, context: MapContext, _: list) -> list[list]:
+    entries = []
+    for row, _number in context.ids:
+        entry = context.examples[row].columns.get(name)
+        if entry is None:
+            entry = default
+        elif kind:
+            entry = settings.parse_settings(kind, entry, name)
+        entries.append(entry)
+    return [entries]
 
 
 @dataclass(frozen=True)
@@ -288,14 +312,22 @@ class Rollout(Sequences):
     def text(self) -> Value:
         """The responses, as rewards get them. Of an episode, the model's own turns."""
         graph = self.model.graph.definition
-        if (sampler := graph.sampler_of(self.response)).generation.has_episodes:
-            return graph.add_map("text", _own_turns, [sampler.output("episode")])[0]
-        return graph.add_map("text", partial(_decode, sampler.name), [self.response])[0]
+        return text_of(graph, graph.sampler_of(self.response))
 
     @cached_property
     def mask(self) -> Value:
         """True for each response token, so False in the padding."""
-        return self.model.graph.definition.add_map("mask", _ones, [self.response])[0]
+        return self.model.graph.definition.add_map("mask", _all_true, [self._summary], remote=True)[0]
+
+    @cached_property
+    def length(self) -> Value:
+        """The number of sampled tokens in each response."""
+        name = f"{self.sampler}_length"
+        return self.model.graph.definition.add_map(name, _sampled_tokens, [self._summary])[0]
+
+    @property
+    def _summary(self) -> Value:
+        return replace(self.response, field="summary")
 
 
 @dataclass(frozen=True)
@@ -326,7 +358,8 @@ class ModelHandle:
             generation: Settings as under `generation` in a job file.
             samples: Short for the setting `samples_per_prompt`.
             max_staleness: By how many steps the weights that generate may lag behind training. With
-                `partial_rollouts` they do not lag, and it is the most steps that a trained token may be old.
+                `partial_rollouts` it is the most steps that a trained token may be old, of which the setting
+                `weight_lag` are a lag.
             label: Tells two such calls apart, as `<role>_<label>_gen`.
             **changes: Settings that replace those of `generation`, such as `temperature=0`.
 
@@ -345,32 +378,27 @@ class ModelHandle:
         if samples is not None:
             changes["samples_per_prompt"] = samples
         config = settings.parse_settings(settings.Generation, generation or {}, "generation").but(**changes)
-        if config.partial_rollouts and max_staleness < 1:
-            raise JobError(
-                "generation.partial_rollouts needs algorithm.max_staleness of 1 or more: the most steps that a "
-                "trained token may be old."
-            )
+        lag = _weight_lag(config, max_staleness)
         node = GenerateNode(
-            self.graph.definition.call_name(self.role, "gen", label),
-            self.role,
-            prompts.tokens,
-            config,
-            staleness=0 if config.partial_rollouts else max_staleness,
-            carry=max_staleness if config.partial_rollouts else 0,
+            name=self.graph.definition.call_name(self.role, "gen", label),
+            role=self.role,
+            prompts=prompts.tokens,
+            generation=config,
+            staleness=lag,
+            carry=max_staleness - lag,
         )
         self.graph.definition.nodes[node.name] = node
-        tokens, trained, response, logprobs, kept, truncated, *_ = node.outputs
         return Rollout(
-            tokens,
-            trained,
-            node.name,
-            kept if config.top_k or config.top_p < 1 else None,
-            node.output("starts") if config.agent else None,
-            node.output("routes") if config.routing_replay else None,
+            tokens=node.output("tokens"),
+            trained=node.output("trained"),
+            sampler=node.name,
+            kept=node.output("kept") if config.top_k or config.top_p < 1 else None,
+            starts=node.output("starts") if config.agent else None,
+            routes=node.output("routes") if config.routing_replay else None,
             model=self,
-            response=response,
-            logprobs=logprobs,
-            truncated=truncated,
+            response=node.output("response"),
+            logprobs=node.output("logprobs"),
+            truncated=node.output("truncated"),
         )
 
     def infer(
@@ -445,19 +473,18 @@ class ModelHandle:
             )
         own = isinstance(sequences, Rollout) and sequences.model.role == self.role
         sampled = sequences.logprobs if isinstance(sequences, Rollout) and own else None
-        plain = self._plain(sequences, name)
         node = TrainNode(
-            name,
-            self.role,
-            plain,
-            loss,
-            values,
-            unit,
-            minibatches,
-            epochs,
-            needed,
-            skip,
-            sampled,
+            name=name,
+            role=self.role,
+            sequences=self._plain(sequences, name),
+            loss=loss,
+            arguments=values,
+            unit=unit,
+            minibatches=minibatches,
+            epochs=epochs,
+            needed=needed,
+            skip=skip,
+            sampled_logprobs=sampled,
             masked=sequences.masked if isinstance(sequences, Rollout) else None,
         )
         self.graph.definition.check_values(node.inputs, name)
@@ -474,24 +501,26 @@ class ModelHandle:
         )
 
 
-def _read_column(name: str, default: Any, kind: type | None, context: MapContext, _: list) -> list[list]:
-    entries = (context.examples[row].columns.get(name) for row, _ in context.ids)
-    return [
-        [
-            default if entry is None else settings.parse_settings(kind, entry, name) if kind else entry
-            for entry in entries
-        ]
-    ]
+def _weight_lag(generation: settings.Generation, max_staleness: int) -> int:
+    """The steps by which the weights that generate lag. Partial rollouts spread a sample over the others."""
+    if not generation.partial_rollouts:
+        if generation.weight_lag:
+            raise JobError(
+                "generation.weight_lag says how much of algorithm.max_staleness is a lag beside partial_rollouts, "
+                "which is off. Without them all of it is a lag, so leave weight_lag out."
+            )
+        return max_staleness
+    if max_staleness <= generation.weight_lag:
+        raise JobError(
+            f"generation.partial_rollouts needs algorithm.max_staleness of {generation.weight_lag + 1} or more: the "
+            "most steps that a trained token may be old."
+        )
+    return generation.weight_lag
 
 
-def _decode(sampler: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
-    examples = [context.examples[row] for row, _ in context.ids]
-    return [context.decoders[sampler].texts(examples, responses)]
+def _all_true(_: MapContext, summaries: list[TrajectorySummary]) -> list[list]:
+    return [[np.ones(summary.sampled_tokens, bool) for summary in summaries]]
 
 
-def _own_turns(_: MapContext, episodes: list[str]) -> list[list]:
-    return [[EpisodeSummary.from_json(episode).text for episode in episodes]]
-
-
-def _ones(_: MapContext, responses: list[np.ndarray]) -> list[list]:
-    return [[np.ones(len(response), bool) for response in responses]]
+def _sampled_tokens(_: MapContext, summaries: list[TrajectorySummary]) -> list[list]:
+    return [[summary.sampled_tokens for summary in summaries]]

@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from planner.dataflow.graph import SELECT
+from planner.dataflow.tasks import END
+
 from .. import settings
 from ..data.example import DataKind
 from ..errors import JobError
 from ..models.spec import HeadKind
 from .nodes import (
     BATCH,
-    GROUP_FILTER,
     GenerateNode,
+    GroupFilter,
     MapNode,
     MapScope,
     Node,
@@ -22,7 +25,7 @@ from .nodes import (
     Value,
 )
 
-_RESERVED_NAMES = (BATCH, "end")
+_RESERVED_NAMES = (BATCH, SELECT, END)
 
 
 @dataclass(frozen=True)
@@ -50,13 +53,16 @@ class GraphDefinition:
     logged_reward: RewardValues | None = None  # whose accounts are stored with the samples
     reward_names: list[str] = field(default_factory=list)  # of its entries of `rewards`
     column_kinds: dict[str, Any] = field(default_factory=dict)
-    max_sampling_batches: int = 0  # with dynamic sampling
+    texts: dict[str, Value] = field(default_factory=dict)  # the decoded responses, by generate call
+    group_filter: GroupFilter | None = None
 
     @property
     def evaluated(self) -> str | None:
         """The logged value that evaluation reports: the reward or, where samples have none, their KL divergence."""
-        samples = any(isinstance(node, GenerateNode) for node in self.nodes.values())
-        return "reward" if "reward" in self.logs else "kl" if samples and "kl" in self.logs else None
+        if "reward" in self.logs:
+            return "reward"
+        draws_samples = any(isinstance(node, GenerateNode) for node in self.nodes.values())
+        return "kl" if draws_samples and "kl" in self.logs else None
 
     def for_evaluation(self) -> "GraphDefinition":
         """Without what the evaluated value does not need, and so without any optimizer."""
@@ -76,7 +82,7 @@ class GraphDefinition:
             logs={self.evaluated: self.logs[self.evaluated]},
             reward_functions={name: each for name, each in self.reward_functions.items() if name in needed},
             reward_models={role: each for role, each in self.reward_models.items() if role in roles},
-            max_sampling_batches=0,
+            group_filter=None,
         )
 
     def ancestors(self, name: str) -> set[str]:
@@ -84,19 +90,14 @@ class GraphDefinition:
         inputs = self.nodes[name].inputs if name in self.nodes else ()
         return {name}.union(*(self.ancestors(source) for source in {value.node for value in inputs}))
 
-    def add_group_filter(self, reward: Value, max_batches: int) -> None:
+    def add_group_filter(self, reward: Value, max_batches: int, on: str | None) -> None:
         self.check_values([reward], "replace_tied_groups")
-        if GROUP_FILTER in self.nodes or reward.per_row < 2 or max_batches < 1:
+        if self.group_filter or reward.per_row < 2 or max_batches < 1:
             raise JobError(
                 "Dynamic sampling is turned on once, for groups of 2 or more, with at least 1 batch."
             )
-        if any(isinstance(node, GenerateNode) and node.carry for node in self.nodes.values()):
-            raise JobError(
-                "generation.partial_rollouts and dynamic sampling would both pick a step's rows. Turn one off, as "
-                "with algorithm.dynamic_sampling=false. max_staleness alone works with either."
-            )
-        self.nodes[GROUP_FILTER] = MapNode(GROUP_FILTER, _no_outputs, (reward,), (), "batch")
-        self.max_sampling_batches = max_batches
+        value = reward if on is None else self.reward_values(reward).account
+        self.group_filter = GroupFilter(value, max_batches, on)
 
     def set_rounded_training(self, role: str, rounded: RoundedTraining) -> None:
         node = self.nodes[f"{role}_train"]
@@ -115,13 +116,22 @@ class GraphDefinition:
         outputs: int = 1,
         scope: MapScope = "sample",
         state: Mapping | None = None,
+        remote: bool = False,
     ) -> tuple[Value, ...]:
         """`compute(context, *inputs)` takes and returns one list for each value."""
         name = self.free_name(re.sub(r"\W+", "_", name).strip("_") + "{}")
         self.check_values(values, f"map({name})")
         per_row = max(value.per_row for value in values)
         results = tuple(Value(name, str(index), per_row) for index in range(outputs))
-        self.nodes[name] = MapNode(name, compute, tuple(values), results, scope, dict(state or {}))
+        self.nodes[name] = MapNode(
+            name=name,
+            compute=compute,
+            inputs=tuple(values),
+            outputs=results,
+            scope=scope,
+            state=dict(state or {}),
+            remote=remote,
+        )
         return results
 
     def reward_values(self, reward: Value) -> RewardValues:
@@ -142,7 +152,8 @@ class GraphDefinition:
 
     def free_name(self, pattern: str) -> str:
         """The pattern with nothing in its braces or, if that name is taken, with _2, _3 and so on."""
-        name, count = pattern.format(""), 1
+        name = pattern.format("")
+        count = 1
         while name in self.nodes or name in _RESERVED_NAMES:
             count += 1
             name = pattern.format(f"_{count}")
@@ -159,8 +170,3 @@ class GraphDefinition:
             raise JobError(
                 f"{where} needs at least one value, and all with the same samples per row, or one."
             )
-
-
-def _no_outputs(*_: Any) -> list[list]:
-    """The driver itself acts on the group filter's input."""
-    return []

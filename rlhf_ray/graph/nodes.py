@@ -15,10 +15,9 @@ if TYPE_CHECKING:
     from ..settings import Generation
 
 MapScope = Literal["sample", "group", "batch"]
-SampleId = tuple[int, int]  # the row's place in its batch, and the sample's place in the row's group
+SampleId = tuple[int, int]  # the row's place in the stream of rows, and the sample's place in the row's group
 
 BATCH = "batch"  # the node that reads a step's rows
-GROUP_FILTER = "dynamic_sampling"  # the node that has the step draw more rows
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,14 @@ class RewardValues(NamedTuple):
     total: Value
     at_fault: Value  # whether the sample made a reward fail
     account: Value  # a RewardAccount
+
+
+class GroupFilter(NamedTuple):
+    """Dynamic sampling: a step trains only groups whose rewards are not all equal."""
+
+    value: Value  # a number for each sample or, with `on`, its RewardAccount
+    max_batches: int
+    on: str | None = None  # the reward or logged number that is compared
 
 
 @dataclass(frozen=True)
@@ -76,17 +83,13 @@ class GenerateNode:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
-        """`response` has the sampled tokens alone. `episode` is an EpisodeSummary as JSON."""
-        fields = ("tokens", "trained", "response", "logprobs", "kept", "truncated")
-        episodes = ("starts", "episode", "environment") if self.generation.has_episodes else ()
-        return tuple(
-            self.output(name) for name in (*fields, *episodes, *["routes"] * self.generation.routing_replay)
-        )
-
-    @property
-    def resumed(self) -> tuple[str, ...]:
-        """The outputs that it needs of a sample to go on with it."""
-        return ("response", "logprobs", "kept", "routes", *["tokens"] * self.generation.has_episodes)
+        """The fields of a `Trajectory` that other nodes may read, and its summary."""
+        names = ["tokens", "trained", "response", "logprobs", "kept", "truncated", "summary"]
+        if self.generation.has_episodes:
+            names += ["starts", "episode", "environment"]
+        if self.generation.routing_replay:
+            names.append("routes")
+        return tuple(self.output(name) for name in names)
 
     def output(self, name: str) -> Value:
         return Value(self.name, name, self.generation.samples_per_prompt)
@@ -152,7 +155,7 @@ class MapContext:
 
     step: int
     ids: list[SampleId]  # of the inputs' samples
-    examples: list[Example]  # the batch's rows
+    examples: Mapping[int, Example]  # of those samples, by row
     specs: Mapping[str, ModelSpec]  # by role
     tokenizers: Mapping[str, Any]  # by role; models that tokenize alike share one object
     decoders: Mapping[str, ResponseDecoder]  # by generate call
@@ -174,6 +177,7 @@ class MapNode:
     outputs: tuple[Value, ...]
     scope: MapScope = "sample"
     state: Mapping[str, Any] = field(default_factory=dict)
+    remote: bool = False  # it may run in a helper process, so that the driver need not read its inputs
 
 
 PlacedNode = GenerateNode | InferNode | TrainNode

@@ -25,27 +25,25 @@ def add_reward_model(
         model = settings.parse_settings(settings.Model, config.model, f"models.{role}").but(**options)
         graph.models[role] = ModelDefinition(role, model, "classifier")
         graph.reward_models[role] = config
-    encode = partial(_classifier_input, sampler, role)
-    tokens, trained = graph.add_map(
-        f"{role}_input", encode, [sampler.output("tokens"), *scored_values(sampler)], outputs=2
-    )
+    encode = partial(_classifier_input, sampler.name, sampler.role, role)
+    inputs = [sampler.output("tokens"), *scored_values(graph, sampler)]
+    tokens, trained = graph.add_map(f"{role}_input", encode, inputs, outputs=2, remote=True)
     node = InferNode(graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores")
     graph.nodes[node.name] = node
-    return role, graph.add_map(
-        f"{role}_score", partial(_pick_label, role, config.label), node.outputs, outputs=2
-    )
+    pick_label = partial(_pick_label, role, config.label)
+    return role, graph.add_map(f"{role}_score", pick_label, node.outputs)
 
 
 def _classifier_input(
-    sampler: GenerateNode, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
+    sampler: str, actor: str, role: str, context: MapContext, tokens: list[np.ndarray], *inputs: list
 ) -> list[list]:
     spec = context.specs[role]
     tokenizer = context.tokenizers[role]
-    if tokenizer is not context.tokenizers[sampler.role]:
-        samples = reward_samples(context, sampler.name, inputs)
+    if tokenizer is not context.tokenizers[actor]:
+        samples = reward_samples(context, sampler, inputs, convention="text")
         whole = scorers.classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end)
     elif spec.scores_at_turn_end:
-        ending = TrainedEnding(tokenizer, context.decoders[sampler.name].reader.ends)
+        ending = TrainedEnding(tokenizer, context.decoders[sampler].reader.ends)
         whole = []
         for (row, _), sequence in zip(context.ids, tokens, strict=True):
             is_chat = not isinstance(context.examples[row].prompt, str)
@@ -62,4 +60,4 @@ def _pick_label(
     role: str, label: int | str | None, context: MapContext, outputs: list[np.ndarray]
 ) -> list[list]:
     scores = scorers.classifier_scores(outputs, context.specs[role].label_index(label))
-    return [scores.tolist(), (~np.isfinite(scores)).tolist()]
+    return [scores.tolist()]

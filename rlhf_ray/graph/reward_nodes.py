@@ -10,25 +10,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import settings
-from ..episodes.summary import EpisodeSummary
 from ..errors import JobError
 from ..rewards.account import (
     RewardAccount,
     blame_unfinished,
     named_numbers,
-    refuse_unknown_number,
     values_of_reward,
     weighted_total,
     with_failures_last,
 )
 from ..rewards.replies import ScoreFailure
+from ..rewards.signatures import declared_convention
 from .columns import mean_of_known
 from .definition import GraphDefinition
 from .nodes import GenerateNode, MapContext, MapScope, RewardValues, Value
 from .reward_model_nodes import add_reward_model
 from .reward_samples import reward_samples, scored_values
+from .trajectory import TrajectorySummary
 
 MAX_REWARDS = 128
+
+_SERVER_CONVENTIONS = {"url": "openrlhf", "judge": "text"}  # what they read of a sample
 
 
 class _Verdict(NamedTuple):
@@ -62,8 +64,7 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
         name, outputs = add(graph, sampler, config)
         parts.append(_Part(name, config.weight, outputs[0]))
     if sampler.generation.has_episodes:
-        inputs = [sampler.output("episode"), sampler.output("truncated")]
-        (verdicts,) = graph.add_map("episode_reward", _episode_verdicts, inputs)
+        (verdicts,) = graph.add_map("episode_reward", _episode_verdicts, [sampler.output("summary")])
         parts.append(_Part(own or "tools", 1.0, verdicts, scores=bool(own)))
     if configs:
         graph.scored_samplers.add(sampler.name)
@@ -79,10 +80,11 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
     return values.total
 
 
-def add_named_number(graph: GraphDefinition, reward: Value, name: str, key: str) -> Value:
-    """One of the rewards that make up `reward`, or a number that one of them logs. `key` is the job's that names it."""
-    accounts = graph.reward_values(reward).account
-    return graph.add_map(key.rpartition(".")[2], _NamedNumber(name, key), [accounts], scope="batch")[0]
+def takes_parts(config: settings.Reward) -> bool:
+    """Whether a reward may score a step's samples as they end. TRL's and OpenRLHF's functions expect them all."""
+    if config.function is None or config.chunk_size:
+        return True
+    return declared_convention(config.function) == "verl"
 
 
 def _add_function(
@@ -92,14 +94,23 @@ def _add_function(
     name = config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or config.kind
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
-    compute = partial(_call_scorer, sampler.name, name)
-    scope: MapScope = "sample" if config.function is None or config.chunk_size else "batch"
-    return name, graph.add_map(name, compute, scored_values(sampler), outputs=2, scope=scope)
+    convention = declared_convention(config.function) if config.function else _SERVER_CONVENTIONS[config.kind]
+    outputs = graph.add_map(
+        name,
+        partial(_call_scorer, sampler.name, name, convention),
+        scored_values(graph, sampler),
+        outputs=2,
+        scope="sample" if takes_parts(config) else "batch",
+        remote=True,
+    )
+    return name, outputs
 
 
-def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) -> list[list]:
+def _call_scorer(
+    sampler: str, name: str, convention: str | None, context: MapContext, *inputs: list
+) -> list[list]:
     """Gives each sample's verdict, and its failure. The function is spared an episode that has failed."""
-    samples = reward_samples(context, sampler, inputs)
+    samples = reward_samples(context, sampler, inputs, convention)
     places = [place for place, sample in enumerate(samples) if not (sample.episode and sample.episode.failed)]
     scores = context.rewards[name].score(
         [samples[place] for place in places], context.step, context.whole_step
@@ -115,13 +126,14 @@ def _call_scorer(sampler: str, name: str, context: MapContext, *inputs: list) ->
     return [verdicts, [verdict.failure for verdict in verdicts]]
 
 
-def _episode_verdicts(_: MapContext, episodes: list[str], truncated: list[bool]) -> list[list]:
+def _episode_verdicts(_: MapContext, summaries: list[TrajectorySummary]) -> list[list]:
     verdicts = []
-    for episode, cut in zip(map(EpisodeSummary.from_json, episodes), truncated, strict=True):
+    for summary in summaries:
+        episode = summary.episode
+        assert episode
         score = math.nan if episode.reward is None else episode.reward
-        verdicts.append(
-            _Verdict(score, episode.score_failure, unfinished=bool(cut) and episode.reward is None)
-        )
+        unfinished = summary.truncated and episode.reward is None
+        verdicts.append(_Verdict(score, episode.failure, unfinished=unfinished))
     return [verdicts]
 
 
@@ -180,18 +192,3 @@ def _model_verdict(score: float) -> _Verdict:
     if math.isfinite(score):
         return _Verdict(score)
     return _Verdict(math.nan, ScoreFailure(f"The reward model gave {score}.", outage=True))
-
-
-@dataclass
-class _NamedNumber:
-    name: str
-    key: str  # of the job
-    known: bool = False  # whether the name has been checked. Later samples may all lack it.
-
-    def __call__(self, context: MapContext, accounts: list[RewardAccount]) -> list[list]:
-        if not self.known:
-            refuse_unknown_number(accounts, self.name, self.key)
-            self.known = any(self.name in account.numbers for account in accounts)
-        at_fault = [account.at_fault for account in accounts]
-        rows = [row for row, _ in context.ids]
-        return [with_failures_last(named_numbers(accounts, self.name), at_fault, rows).tolist()]

@@ -1,29 +1,60 @@
-"""From the outputs of a generate call to the samples that rewards read."""
+"""From the outputs of a generate call to the texts and samples that rewards read.
+
+A response is decoded once, by its call's text map. All rewards, and the stored samples, read that map's output.
+"""
 
 from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
 
 from .. import rewards as scorers
-from ..episodes.summary import episode_sample
+from ..episodes.summary import EpisodeSummary, episode_sample
+from .definition import GraphDefinition
 from .nodes import GenerateNode, MapContext, Value
 
 
-def scored_values(sampler: GenerateNode) -> list[Value]:
+def text_of(graph: GraphDefinition, sampler: GenerateNode) -> Value:
+    """The responses as rewards get them; of an episode, the model's own turns. The first use adds the map."""
+    if sampler.name not in graph.texts:
+        name = f"{sampler.name}_text"
+        if sampler.generation.has_episodes:
+            outputs = graph.add_map(name, _own_turns, [sampler.output("episode")], remote=True)
+        else:
+            decode = partial(_decode_responses, sampler.name)
+            outputs = graph.add_map(name, decode, [sampler.output("response")], remote=True)
+        graph.texts[sampler.name] = outputs[0]
+    return graph.texts[sampler.name]
+
+
+def scored_values(graph: GraphDefinition, sampler: GenerateNode) -> list[Value]:
     """What `reward_samples` takes."""
-    names = (
-        ("tokens", "trained", "episode", "environment") if sampler.generation.has_episodes else ("response",)
-    )
-    return [sampler.output(name) for name in names]
+    if sampler.generation.has_episodes:
+        return [sampler.output(name) for name in ("tokens", "trained", "episode", "environment")]
+    return [sampler.output("response"), text_of(graph, sampler)]
 
 
-def reward_samples(context: MapContext, sampler: str, inputs: Sequence[list]) -> list[scorers.RewardSample]:
+def reward_samples(
+    context: MapContext, sampler: str, inputs: Sequence[list], convention: str | None
+) -> list[scorers.RewardSample]:
+    """Only OpenRLHF's `convention` reads special tokens, and only TRL's a parsed reply. None may read both."""
     decoder = context.decoders[sampler]
     examples = [context.examples[row] for row, _ in context.ids]
-    if len(inputs) > 1:
-        return [episode_sample(decoder, *each) for each in zip(examples, *inputs, strict=True)]
-    (responses,) = inputs
-    texts = decoder.texts(examples, responses)
-    whole = decoder.continuations(responses)
-    messages = decoder.parsed(examples, responses)
-    return [
-        scorers.RewardSample(*each) for each in zip(examples, responses, texts, whole, messages, strict=True)
-    ]
+    with_specials = convention in ("openrlhf", None)
+    if len(inputs) > 2:
+        read_episode = partial(episode_sample, decoder, with_specials=with_specials)
+        return list(map(read_episode, examples, *inputs))
+    responses, texts = inputs
+    whole_texts = decoder.continuations(responses) if with_specials else [""] * len(texts)
+    messages = decoder.parsed(examples, responses) if convention in ("trl", None) else [None] * len(texts)
+    samples = zip(examples, responses, texts, whole_texts, messages, strict=True)
+    return [scorers.RewardSample(*fields) for fields in samples]
+
+
+def _decode_responses(sampler: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:
+    examples = [context.examples[row] for row, _ in context.ids]
+    return [context.decoders[sampler].texts(examples, responses)]
+
+
+def _own_turns(_: MapContext, episodes: list[str]) -> list[list]:
+    return [[EpisodeSummary.from_json(episode).text for episode in episodes]]

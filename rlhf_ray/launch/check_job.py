@@ -5,7 +5,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -24,6 +23,7 @@ from ..errors import JobError, RunError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup, eval_key
+from ..graph.trajectory import Trajectory
 from ..jobfile import Job
 from ..rewards import RewardSample, RewardScorer
 from ..rewards.account import RewardAccount
@@ -63,11 +63,14 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
         )
 
     examples = setup.train.take(range(min(TRIAL_ROWS, len(setup.train))))
-    text, first, specs = TRIAL_RESPONSE if response is None else response, examples[0], setup.episode_specs
+    text = TRIAL_RESPONSE if response is None else response
+    first = examples[0]
+    specs = setup.episode_specs
     if response is not None and not (resolved.samplers and "reward" in resolved.graph.logs):
         raise JobError("--response: this job has no rewards.")
     ids = np.array(tokenizer.encode(text, add_special_tokens=False), np.int32)
-    samples, outputs = [RewardSample(example, ids, text, text) for example in examples], []
+    samples = [RewardSample(example, ids, text, text) for example in examples]
+    outputs = []
     hint = ""
     if specs:
         name, episodes = next(iter(specs.items()))
@@ -77,12 +80,12 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
             hint = "\nIts tools gave stand-in results. --call-tools calls them."
         for line in _describe_trial(episodes, state):
             say(line)
-        fields = state.tokens, state.trained, state.summary, state.environment
-        samples, examples = [episode_sample(resolved.decoders[name], first, *fields)], [first]
-        outputs = [
-            dict(zip(("tokens", "trained", "episode", "environment"), fields, strict=True))
-            | {"response": state.tokens[state.trained], "truncated": False}
+        decoder = resolved.decoders[name]
+        samples = [
+            episode_sample(decoder, first, state.tokens, state.trained, state.summary, state.environment)
         ]
+        examples = [first]
+        outputs = [_trajectory_of(state.tokens, state.trained, state.summary, state.environment)]
         first = replace(first, sequences=(MaskedTokens(state.tokens, state.trained),))
     elif response is not None:
         outputs = [_as_sampled(setup, example, ids) for example in examples]
@@ -118,7 +121,7 @@ def _whole_scores(
     resolved: ResolvedGraph,
     scorers: Mapping[str, RewardScorer],
     examples: list[Example],
-    outputs: list[dict[str, Any]],
+    outputs: list[Trajectory],
 ) -> Iterator[tuple[str, str]]:
     """Each reward with what else it has said, and then their weighted sum."""
     from .local_rewards import score_locally  # it loads the engines
@@ -148,17 +151,22 @@ def _describe_score(account: RewardAccount, name: str) -> str:
     return f"{account.scores[name]:g}".replace("nan", "none") + said
 
 
-def _as_sampled(setup: ExperimentSetup, example: Example, ids: np.ndarray) -> dict[str, Any]:
+def _as_sampled(setup: ExperimentSetup, example: Example, ids: np.ndarray) -> Trajectory:
     """As if the model had written that, and then ended its turn."""
     ends = (*setup.train.end_tokens, *data.stop_token_ids(setup.resolved.tokenizers[setup.resolved.lead]))
-    prompt, response = example.sequences[0].ids, np.array([*ids, *ends[:1]], np.int32)
-    tokens = np.concatenate([prompt, response])
-    return {
-        "tokens": tokens,
-        "trained": np.arange(len(tokens)) >= len(prompt),
-        "response": response,
-        "truncated": False,
-    }
+    prompt = example.sequences[0].ids
+    tokens = np.concatenate([prompt, np.array([*ids, *ends[:1]], np.int32)])
+    return _trajectory_of(tokens, np.arange(len(tokens)) >= len(prompt))
+
+
+def _trajectory_of(
+    tokens: np.ndarray, trained: np.ndarray, episode: str | None = None, environment: bytes | None = None
+) -> Trajectory:
+    response = tokens[trained]
+    logprobs = np.zeros(len(response), np.float32)
+    return Trajectory(
+        tokens, trained, response, logprobs, truncated=False, episode=episode, environment=environment
+    )
 
 
 async def _play_trial(spec: EpisodeSpec, example: Example, response: str | None) -> EpisodeState:

@@ -1,7 +1,6 @@
 """Runs a graph's own reward nodes in this process, with reward models on the CPU."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -12,36 +11,44 @@ from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import Columns, align_samples
-from ..graph.nodes import BATCH, InferNode, MapContext, MapNode
+from ..graph.nodes import BATCH, InferNode, MapNode
+from ..graph.trajectory import Trajectory, trajectory_columns
 from ..rewards import RewardScorer
-from ..worker.calls import CallRequest, run_infer
+from ..worker.helper import HelperSetup, MapRequest, SampleHelper
+from ..worker.passes import run_infer
+from ..worker.requests import BatchRequest, CallInputs
 
 
 def score_locally(
     resolved: ResolvedGraph,
     scorers: Mapping[str, RewardScorer],
     examples: list[Example],
-    samples: Sequence[Mapping[str, Any]],
+    samples: Sequence[Trajectory],
 ) -> Columns:
-    """All values up to the reward. `samples` has, for each row, the first generate call's outputs by their names."""
-    columns: Columns = {f"{BATCH}.row": {(row, 0): example.row for row, example in enumerate(examples)}}
-    for name in samples[0]:
-        columns[resolved.samplers[0].output(name).key] = {
-            (row, 0): each[name] for row, each in enumerate(samples)
-        }
+    """All values up to the reward. `samples` has one of the first generate call for each row."""
+    by_row = dict(enumerate(examples))
+    columns: Columns = {f"{BATCH}.row": {(row, 0): example.row for row, example in by_row.items()}}
+    columns |= trajectory_columns(
+        resolved.samplers[0].name, {(row, 0): each for row, each in enumerate(samples)}
+    )
+    helper = SampleHelper(HelperSetup(resolved.specs, resolved.tokenizers, resolved.decoders), scorers)
     needed = resolved.graph.ancestors(resolved.graph.logs["reward"].node)
-    for node in (node for name, node in resolved.nodes.items() if name in needed):
-        if isinstance(node, MapNode):
-            ids, inputs = align_samples(columns, node.inputs)
-            known = resolved.specs, resolved.tokenizers, resolved.decoders
-            outputs = node.compute(MapContext(0, ids, examples, *known, scorers, dict(node.state)), *inputs)
-            columns |= {
-                value.key: dict(zip(ids, entries, strict=True))
-                for value, entries in zip(node.outputs, outputs, strict=True)
-            }
-        elif isinstance(node, InferNode):
+    for name, node in resolved.nodes.items():
+        if name in needed and isinstance(node, MapNode):
+            ids, _ = align_samples(columns, node.inputs)
+            request = MapRequest(
+                node=node,
+                step=0,
+                ids=ids,
+                examples=by_row,
+                columns=columns,
+                state=dict(node.state),
+                whole_step=True,
+            )
+            columns |= helper.run_map(request).columns
+        elif name in needed and isinstance(node, InferNode):
             mesh = MeshFactory("cpu").get([0], Layout())
             assert mesh
             replica = Replica(resolved.specs[node.role], mesh, dtype=torch.float32)
-            columns |= run_infer(replica, Placement(range(1)), CallRequest(node, None), columns)
+            columns |= run_infer(replica, Placement(range(1)), BatchRequest(node, None), CallInputs(columns))
     return columns

@@ -38,6 +38,9 @@ class StepLoop:
     def __post_init__(self) -> None:
         self._recorded_step = self.driver.step
         self._saved_step = self.driver.step
+        self._writing: tuple[int, Callable[[], None]] | None = (
+            None  # a step, and the wait for its samples' file
+        )
         self._trace = ChromeTrace(self.folder.path / "trace.json", self.driver.step)
 
     def run(self) -> bool:
@@ -45,6 +48,7 @@ class StepLoop:
         try:
             self._evaluate_at_start()
             self._take_steps()
+            self._wait_for_samples()
         except StepInterrupted:
             self._save_last_whole_step()
             return False
@@ -80,7 +84,8 @@ class StepLoop:
             self._export_if_due()
 
     def _take_steps(self) -> None:
-        job, driver = self.job, self.driver
+        job = self.job
+        driver = self.driver
         replanner = None
         if job.replan and (job.plan == "search" or isinstance(job.plan, dict)):
             replanner = Replanner(driver, job.plan, job.streaming, driver.last_step)
@@ -129,11 +134,22 @@ class StepLoop:
         self.gauges.publish(line, step.events, self.driver.plan)
 
     def _write_step(self, step: Step, line: dict[str, float]) -> None:
+        """A large run writes the samples while its next step runs, and waits for them before it saves."""
+        self._wait_for_samples()
         with recovery.explaining_a_full_disk(f"The record of step {step.number}", self.folder.path):
-            if step.samples is not None:
-                self.folder.write_samples(step.number, step.samples)
+            if step.pending_samples:
+                file = self.folder.samples_file(step.number)
+                self._writing = (step.number, step.pending_samples.start_writing(file))
             self._record(line)
         self._recorded_step = step.number
+
+    def _wait_for_samples(self) -> None:
+        if self._writing is None:
+            return
+        number, wait_for_file = self._writing
+        with recovery.explaining_a_full_disk(f"The record of step {number}", self.folder.path):
+            wait_for_file()
+        self._writing = None
 
     def _record(self, line: dict[str, float]) -> None:
         self.folder.append_metrics(line)
@@ -166,6 +182,7 @@ class StepLoop:
 
     def _save(self) -> None:
         step = self.driver.step
+        self._wait_for_samples()
         with recovery.explaining_a_full_disk(f"The checkpoint of step {step}", self.folder.path):
             self._trace.write()
             self.folder.save(step, self.driver.save, self.job.keep_checkpoints, self.job.keep_best)

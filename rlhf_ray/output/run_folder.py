@@ -125,9 +125,13 @@ class RunFolder:
     def write_samples(
         self, step: int, samples: pa.Table, kind: Literal["samples", "eval"] = "samples"
     ) -> None:
-        (self.path / kind).mkdir(exist_ok=True)
-        with atomic_file(self.path / kind / f"{_name(step)}.parquet") as partial:
+        with atomic_file(self.samples_file(step, kind)) as partial:
             pq.write_table(samples, partial)
+
+    def samples_file(self, step: int, kind: Literal["samples", "eval"] = "samples") -> Path:
+        """Where a step's samples go. It makes their folder."""
+        (self.path / kind).mkdir(exist_ok=True)
+        return self.path.absolute() / kind / f"{_name(step)}.parquet"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / _name(step)

@@ -14,15 +14,14 @@ from planner.geometry.layout import Placement
 from planner.shapes.model import ModelShape
 
 from ..engines.messages import Outputs, SamplingParams
-from ..graph.columns import Columns
 from ..graph.nodes import BATCH, InferNode, Sequences, TrainNode, Value
-from ..worker.calls import CallRequest
+from ..worker.requests import BatchRequest, CallInputs
 from .script import RehearsalScript
 
 
 class MadeUpBatch(NamedTuple):
-    request: CallRequest
-    columns: Columns
+    request: BatchRequest
+    inputs: CallInputs
 
 
 def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
@@ -44,7 +43,7 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
     if call.kind == "infer":
         output: Any = "values" if shape.labels else "logprobs"
         infer = InferNode(call.name, role, sequences, output, call.base_only)
-        return MadeUpBatch(CallRequest(infer, sampling, replicas=task.replicas), columns)
+        return MadeUpBatch(BatchRequest(infer, sampling, replicas=task.replicas), CallInputs(columns))
     train = TrainNode(
         call.name,
         role,
@@ -58,8 +57,7 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
         skip=None,
         sampled_logprobs=None,
     )
-    early_rows = frozenset(range(work.groups) if task.replicas else ())
-    return MadeUpBatch(CallRequest(train, sampling, replicas=task.replicas, accumulated=early_rows), columns)
+    return MadeUpBatch(BatchRequest(train, sampling, replicas=task.replicas), CallInputs(columns))
 
 
 def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload:

@@ -107,7 +107,7 @@ def _time_round(
     sampled = SampledPasses(made_up.samples, lambda: np.array([clock()]), fine=True)
     start = clock()
     with sampled.installed():
-        list(worker.run(made_up.request, made_up.columns))
+        list(worker.run(made_up.request, made_up.inputs))
     return clock() - start + sampled.skipped_cost()
 
 

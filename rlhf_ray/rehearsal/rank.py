@@ -89,7 +89,7 @@ def _play_round(script: RehearsalScript, worker: ModelWorker, task: Task, meter:
     made_up = made_up_round(script, task, DRAWN_TOKENS)
     sampled = SampledPasses(made_up.samples, meter, fine=False)
     with sampled.installed():
-        list(worker.run(made_up.request, made_up.columns))
+        list(worker.run(made_up.request, made_up.inputs))
     costs = [played.cost for played in sampled.passes if played.decodes and played.typical]
     return min(costs, key=lambda cost: 0 if cost is None else cost[0], default=None)
 

@@ -1,7 +1,7 @@
 """Made-up samples for one round of a generate call: all of them, with the lengths that the plan expects.
 
-A round is the whole call, either round of a call with a tail, or either round of partial rollouts. Each is made from
-the workload alone, so every rank makes the same without having seen the round before.
+A round is the whole call, or either round of a call with a tail. With partial rollouts it draws one slice. Each is made
+from the workload alone, so every rank makes the same without having seen the round before.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ import numpy as np
 from planner.dataflow.graph import Call, CallWorkload
 from planner.dataflow.lengths import longest_lengths, response_lengths
 from planner.dataflow.tasks import Task
-from planner.engines.rollouts import SINGLY, UNLIMITED, first_round_sizes, step_cohorts
+from planner.engines.rollouts import SINGLY, UNLIMITED, first_round_sizes, replica_samples, step_cohorts
 from planner.geometry.layout import Placement
 from planner.shapes.model import ModelShape
 
@@ -23,7 +23,8 @@ from ..engines.generation.episodes import EpisodeAccess
 from ..engines.generation.queue import GenerationRound
 from ..graph.columns import Columns
 from ..graph.nodes import BATCH, GenerateNode, Value
-from ..worker.calls import CallRequest, sample_keys
+from ..worker.generation import sample_keys
+from ..worker.requests import CallInputs, RoundRequest
 from .batches import made_up_routes, made_up_tokens
 from .episodes import MadeUpEpisodes
 from .script import STOP, RehearsalScript
@@ -55,8 +56,8 @@ class MadeUpSamples:
 
 @dataclass(frozen=True)
 class MadeUpRound:
-    request: CallRequest
-    columns: Columns
+    request: RoundRequest
+    inputs: CallInputs
     samples: MadeUpSamples
 
 
@@ -68,7 +69,7 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
     shape = script.flow.shape(call)
     placement = script.plan.calls[call.name]
     sampling = script.sampling(call)
-    is_second = bool(task.chunk and task.chunk.number)
+    is_second = task.round == "tail"
     samples = _made_up_samples(work, placement, is_second, most_tokens, shape, sampling.records_routes)
 
     generation: Any = SimpleNamespace(
@@ -79,7 +80,10 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
     node = GenerateNode(call.name, str(call.model), Value(BATCH, "tokens"), generation, staleness=0)
     prompts = _prompts(work, placement, shape, len(samples.drawn) // work.group_size)
     columns: Columns = {node.prompts.key: {(row, 0): prompt for row, prompt in enumerate(prompts)}}
+    budgets = None
     if is_second or work.slices > 1:
+        indices = np.flatnonzero(samples.budgets).tolist()
+        budgets = {divmod(index, work.group_size): int(samples.budgets[index]) for index in indices}
         columns |= _resumed_columns(node, samples, sampling.truncates)
 
     round = _generation_round(call, placement, shape, is_second)
@@ -91,7 +95,9 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
             prompts, turn_tokens, work.episodes, max_tokens, shape.max_positions or UNLIMITED
         )
         round = replace(round, episodes=EpisodeAccess(source, max_tokens))
-    return MadeUpRound(CallRequest(node, sampling, round=round, replicas=task.replicas), columns, samples)
+    return MadeUpRound(
+        RoundRequest(node, sampling, round=round, budgets=budgets), CallInputs(columns), samples
+    )
 
 
 def _generation_round(
@@ -99,7 +105,7 @@ def _generation_round(
 ) -> GenerationRound:
     if is_second:
         return GenerationRound(sizes=SINGLY, replicas=placement.tail_replicas or None)
-    leave = int(placement.tail_share * call.work.sequences) if placement.tail_replicas else 0
+    leave = int(placement.tail_share * replica_samples(call.work, 1)) if placement.tail_replicas else 0
     return GenerationRound(call.name, first_round_sizes(call.work, shape, placement), leave=leave)
 
 
@@ -112,14 +118,11 @@ def _made_up_samples(
     records_routes: bool,
 ) -> MadeUpSamples:
     drawn, left, total = _slice_lengths(work) if work.slices > 1 else _whole_lengths(work)
-    if is_second and work.slices > 1:
-        # It finishes what a step needs and lacks, which is mostly nothing. Here the longest has a token to go.
-        drawn = total - 1
-        left = (np.arange(len(total)) == 0).astype(int)
-    elif is_second:
-        drawn = np.minimum(total, int(np.quantile(total, 1 - placement.tail_share)))
-        drawn[0] = min(drawn[0], total[0] - 1)
-        left = total - drawn
+    if is_second:
+        done = np.minimum(left, int(np.quantile(left, 1 - placement.tail_share)))
+        done[0] = min(done[0], left[0] - 1)
+        drawn = drawn + done
+        left = left - done
     if most_tokens and left.max() > most_tokens:
         shortened = np.ceil(left * most_tokens / left.max())
         total = total - left + shortened
@@ -176,7 +179,6 @@ def _resumed_columns(node: GenerateNode, samples: MadeUpSamples, truncates: bool
     for index in np.flatnonzero(samples.budgets).tolist():
         count = samples.drawn[index]
         fields = {
-            "budget": int(samples.budgets[index]),
             "response": samples.earlier_tokens(index),
             "logprobs": np.zeros(count, np.float32),
         }

@@ -11,6 +11,8 @@ from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ..data.reading.text_files import plain_name
 from ..errors import JobError
 from .replies import (
@@ -23,6 +25,7 @@ from .replies import (
     sample_extras,
 )
 from .scores import RewardSample, ScoredEpisode
+from .signatures import convention_of_names
 
 _LABEL_COLUMNS = ("ground_truth", "reward_model", "label", "labels", "answer", "solution")
 _TRL = (
@@ -46,7 +49,7 @@ class RewardInput:
     prompt_text: str
     response: str
     query: str  # prompt and response, special tokens kept
-    response_ids: list[int]
+    response_ids: NDArray[Any]
     columns: dict[str, Any]
     messages: list[dict[str, Any]]  # the response as turns of a conversation
     episode: ScoredEpisode | None = None
@@ -54,19 +57,17 @@ class RewardInput:
     @classmethod
     def of(cls, sample: RewardSample) -> "RewardInput":
         example = sample.example
-        query = example.prompt_text + sample.response_with_specials
-        ids = [int(token) for token in sample.response_ids]
         message = sample.message or {"role": "assistant", "content": sample.response}
         messages = sample.episode.messages if sample.episode else [message]
         return cls(
-            example.prompt,
-            example.prompt_text,
-            sample.response,
-            query,
-            ids,
-            example.columns,
-            messages,
-            sample.episode,
+            prompt=example.prompt,
+            prompt_text=example.prompt_text,
+            response=sample.response,
+            query=example.prompt_text + sample.response_with_specials,
+            response_ids=sample.response_ids,
+            columns=example.columns,
+            messages=messages,
+            episode=sample.episode,
         )
 
 
@@ -115,7 +116,7 @@ class UserFunction:
         parameters = inspect.signature(function).parameters.values()
         self._open = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
-        self._convention = _recognise(list(self._named))
+        self._convention = convention_of_names(list(self._named))
         self._labels = label_columns(columns)
         # A parameter takes the column of its own name, or of its name in another case.
         spelled = {plain_name(column): column for column in columns}
@@ -222,10 +223,11 @@ class UserFunction:
             "environments" in self._named or (self._open and any(copies))
         ):
             offered["environments"] = [pickle.loads(copy) if copy else None for copy in copies]
+        if self._open or "completion_ids" in self._named:
+            offered["completion_ids"] = [call.response_ids.tolist() for call in calls]
         return offered | {
             "prompts": [call.prompt for call in calls],
             "completions": [_trl_completion(call) for call in calls],
-            "completion_ids": [call.response_ids for call in calls],
             # TRL counts the steps that are finished.
             "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
             "log_metric": log,
@@ -286,15 +288,3 @@ def _trl_completion(call: RewardInput) -> str | list[dict[str, Any]]:
         for place, literal in call.episode.tool_values.items():
             messages[place] = messages[place] | {"content": ast.literal_eval(literal)}
     return messages
-
-
-def _recognise(names: list[str]) -> str:
-    if "solution_str" in names:
-        return "verl"
-    if "solution_strs" in names:
-        return "verl_batch"
-    if "completions" in names or "completion_ids" in names:
-        return "trl"
-    if names[:1] in (["queries"], ["query"]) or names[1:3] == ["prompts", "labels"]:
-        return "openrlhf"
-    return "trl"

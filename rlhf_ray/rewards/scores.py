@@ -30,7 +30,7 @@ class RewardSample:
     example: Example
     response_ids: NDArray[Any]  # [tokens]
     response: str  # by default without special tokens
-    response_with_specials: str
+    response_with_specials: str  # empty for a reward that does not read it
     message: dict[str, Any] | None = None  # the response as its tokenizer parses it, if that can
     episode: ScoredEpisode | None = None
 

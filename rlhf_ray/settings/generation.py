@@ -61,6 +61,9 @@ class Generation(StrictSettings):
     partial_rollouts: bool = False
     """Whether a step trains the groups that are complete, and [unfinished samples go on](rollouts.md#partial-rollouts)
     under the new weights. It needs `algorithm.max_staleness`."""
+    weight_lag: NonNegativeInt = 0
+    """With `partial_rollouts`: how many steps of `algorithm.max_staleness` the weights that generate
+    [lag behind training](rollouts.md#a-lag), so that the two can overlap."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`auto` is the weights' type. [`fp8`](rollouts.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""

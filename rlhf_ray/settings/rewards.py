@@ -72,7 +72,7 @@ class Reward(StrictSettings):
     the run never stops."""
     processes: Annotated[int, Field(gt=0, le=1024)] | None = None
     """For a function: how many processes run it. The default is 1, or one for each core (at most 8) if it has a
-    `chunk_size` or takes one sample."""
+    `chunk_size` or takes one sample. If it is given, they all run on the first node."""
     kwargs: dict[str, Any] | None = None
     """For a function: further keyword arguments, the same in every call."""
     retries: NonNegativeInt | None = None

@@ -15,13 +15,15 @@ from planner.shapes.model import ModelShape
 
 from ..engines.allocator import keep_freed_memory
 from ..errors import RunError
-from ..graph.columns import from_tables, to_table
+from ..graph.columns import split_off_bulk
 from ..models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths, takes_recurrent_kernels
 from ..util.imports import without_collections
-from . import calls, health
+from . import health
 from .deployment import Deployment
 from .heartbeat import start_heartbeat
-from .model_worker import ModelWorker, TaskReport
+from .model_worker import ModelWorker
+from .object_store import load_columns
+from .requests import CallInputs, CallRequest, TaskReport
 from .vllm_replica import VllmReplica
 from .world import ProcessWorld, Rendezvous
 
@@ -66,7 +68,7 @@ class Worker(ModelWorker):
     def connect(self) -> None:
         self._world.connect()
 
-    def lacking(self, avoid: Sequence[str]) -> tuple[str, ...]:
+    def find_missing_fast_paths(self, avoid: Sequence[str]) -> tuple[str, ...]:
         """The fast paths that its GPU does not take, after it has switched off those to `avoid`."""
         for name in avoid:
             FAST_PATH_BY_NAME[name].verdicts[self._device] = False
@@ -78,13 +80,21 @@ class Worker(ModelWorker):
     def host_rendezvous(self) -> Rendezvous:
         return self._world.host_rendezvous(Path(ray.get_runtime_context().get_temp_dir()))
 
-    def call(self, request: calls.CallRequest, *tables: pa.Table) -> Iterator[TaskReport | pa.Table]:
-        """For each chunk a report and then, if it has one, a table."""
+    def call(self, request: CallRequest, inputs: CallInputs) -> Iterator[TaskReport | pa.Table]:
+        """For each chunk a report and then, if it has one, the table of its arrays and texts."""
         start = time.time()
-        columns = from_tables(tables, request.keys)
-        for metrics, results in self.run(request, columns):
-            table, end = to_table(results) if results else None, self._now()
-            yield TaskReport(self.number, start, end, table is not None, metrics)
+        inputs = inputs._replace(columns=load_columns(inputs.columns))
+        for chunk in self.run(request, inputs):
+            columns, table = split_off_bulk(chunk.columns)
+            end = self._now()
+            yield TaskReport(
+                device=self.number,
+                start=start,
+                end=end,
+                columns=columns,
+                has_table=table is not None,
+                metrics=chunk.metrics,
+            )
             if table is not None:
                 yield table
             start = end

@@ -53,7 +53,9 @@ class VllmReplica:
         device: torch.device,
         gpu: str | None,
     ) -> None:
-        self.settings, self.devices, self.peers = settings, devices, peers
+        self.settings = settings
+        self.devices = devices
+        self.peers = peers
         self._device = device
         self._awake = True
         self._adapter_folder: tempfile.TemporaryDirectory | None = None
@@ -93,8 +95,12 @@ class VllmReplica:
                     lambda requests: self._get(self._actor.turn.remote(requests, steps)),
                     lambda: self._get(self._actor.withdraw.remote()),
                 )
-                if number >= round.resuming:
-                    self._get(self._actor.end_call.remote())
+
+    def end_generation(self) -> None:
+        """Lets the engine drop its weights at its next sleep, which another worker may be the first to ask for."""
+        with self._together("end a call"):
+            if self._leads:
+                self._get(self._actor.end_call.remote())
 
     def fill(self, gather: GatherWeights, dtype: torch.dtype) -> None:
         self._take_device()
@@ -184,11 +190,13 @@ class VllmReplica:
             yield
         except (ray.exceptions.RayError, EOFError, OSError) as error:
             problem = _describe(error)
-        if problem := next(filter(None, self.peers.gather_objects(problem)), None):
-            raise self._failure(what, problem)
+        problems = [each for each in self.peers.gather_objects(problem) if each]
+        if problems:
+            raise self._failure(what, problems[0])
 
     def _failure(self, what: str, problem: str) -> RunError:
-        self.failed, self._awake = True, False
+        self.failed = True
+        self._awake = False
         if hasattr(self, "_actor"):
             ray.kill(self._actor)
         kind = RunError if what == "start" else WorkerLostError  # only the latter is worth another try

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import rlhf_ray as rr
-from planner.dataflow import oversampling
-from rlhf_ray.driver import dynamic_sampling
+from planner.dataflow import selection
+from rlhf_ray.buffer import policy
 
 from .. import harness, scores
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
@@ -32,7 +32,7 @@ def test_the_rows_and_the_update_are_the_same_under_any_plan_and_size_of_round(m
     assert alone.metrics[0]["tied_groups"] == 0.5
     replay(alone, models, loss)
     harness.assert_same(harness.train(experiment(models), pool, PLAN, steps=3), alone)
-    monkeypatch.setattr(dynamic_sampling, "rows_to_draw", lambda *_: 1)
+    monkeypatch.setattr(policy, "rows_to_draw", lambda *_: 1)
     harness.assert_same(harness.train(experiment(models), pool, PLAN, steps=3), alone)
 
 
@@ -70,10 +70,5 @@ def test_the_planner_prices_the_rows_that_are_thrown_away(models):
         return groups, job.plan(harness.CLUSTER, harness.one_device(job)).step_seconds
 
     (groups, seconds), (_, without) = generated(dynamic_sampling=True), generated()
-    assert groups == {"actor_gen": oversampling.rows_to_draw(64, 0.5, 64), "actor_train": 64}
+    assert groups == {"actor_gen": selection.rows_to_draw(64, 0.5, 64), "actor_train": 64}
     assert 128 < groups["actor_gen"] < 150 and seconds > 1.1 * without
-
-
-def test_partial_rollouts_are_refused_beside_it(models):
-    with pytest.raises(rr.JobError, match="would both pick"):
-        rr.algorithms.dapo(models.actor, [scores.vowels], {"partial_rollouts": True}, max_staleness=2)

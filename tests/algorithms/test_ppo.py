@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 import rlhf_ray as rr
 from rlhf_ray.algorithms.ppo_critic import GaeAdvantages, KlShapedRewards
 from rlhf_ray.blocks import gae
+from rlhf_ray.graph.nodes import MapContext
 
 from .. import harness, plain, scores
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
@@ -185,23 +188,39 @@ def test_without_kl_there_is_no_reference_model(models):
 
 
 def test_every_token_gets_the_return_of_its_response_however_long():
-    mask = torch.arange(8) < torch.tensor([[1], [3], [8]])
-    zeros = torch.zeros(3, 8)
-    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(torch.ones(3), zeros, zeros, mask, {"kl_coef": 0.0})
-    _, returns = GaeAdvantages(1, 1, False, False)(rewards, torch.randn(3, 8) * mask, valid, {})
-    torch.testing.assert_close(returns, mask.float())
+    zeros = [torch.zeros(length) for length in (1, 3, 8)]
+    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(torch.ones(3), zeros, zeros, {"kl_coef": 0.0})
+    _, returns = GaeAdvantages(1, 1, False, False)(rewards, [*map(torch.randn_like, zeros)], valid, {})
+    torch.testing.assert_close(returns, [each + 1 for each in zeros])
+
+
+def test_the_maps_take_memory_in_proportion_to_the_tokens():
+    """Padded to the one long response, each tensor would take 128 MiB."""
+    nodes = rr.algorithms.ppo("model", [{"model": "reward"}]).definition.nodes
+    logprobs = [np.zeros(length, np.float32) for length in [16384] + [16] * 2047]
+    ids = [(row, 0) for row in range(2048)]
+
+    def run(name, *inputs):
+        return nodes[name].compute(MapContext(1, ids, {}, {}, {}, {}, {}, dict(nodes[name].state)), *inputs)
+
+    tracemalloc.start()  # it sees numpy's arrays, into which a batch is padded
+    rewards, valid = run("TokenRewards", [1.0] * 2048, logprobs, logprobs)
+    advantages, _ = run("Advantages", rewards, logprobs, valid)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 16 * 2**20 and list(map(len, advantages)) == list(map(len, logprobs))
 
 
 def test_a_missing_reward_gives_no_advantage_and_no_nan():
-    mask, zeros = torch.ones(3, 2, dtype=torch.bool), torch.zeros(3, 2)
+    zeros = list(torch.zeros(3, 2))
     scores = torch.tensor([1.0, torch.nan, 0.0])
-    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(scores, zeros, zeros, mask, {"kl_coef": 0.0})
+    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(scores, zeros, zeros, {"kl_coef": 0.0})
     estimate = GaeAdvantages(1, 1, True, True)
-    advantages, returns = estimate(rewards, zeros, valid, estimate.initial_state)
+    advantages, returns = map(torch.stack, estimate(rewards, zeros, valid, estimate.initial_state))
     torch.testing.assert_close(
         advantages, torch.tensor([[1.0] * 2, [0.0] * 2, [-1.0] * 2]), atol=1e-4, rtol=0
     )
-    assert returns.isfinite().all() and valid[:, 0].tolist() == [True, False, True]
+    assert returns.isfinite().all() and torch.stack(valid)[:, 0].tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 37])

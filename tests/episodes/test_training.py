@@ -136,8 +136,8 @@ class Marker:
 def put_pickles(checkpoint, copy):
     """As version 0.1 stored them. Returns the copies that were there."""
     manifest = json.loads((checkpoint / "manifest.json").read_text())
-    entries = [entry["files"]["actor_gen"] for entry in manifest["ahead"]]
-    entries += (manifest["carried"] or {}).get("files", [])
+    parts = [*manifest["buffer"]["steps"], manifest["buffer"]["held"]]
+    entries = [file for part in parts for file in part["files"].values()]
     stored = []
     for entry in entries:
         file = checkpoint / entry["name"]

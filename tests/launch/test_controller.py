@@ -12,7 +12,7 @@ from rlhf_ray.cluster import hosts
 from rlhf_ray.driver.replanning import Replanner
 from rlhf_ray.errors import WorkerLostError
 from rlhf_ray.launch import elasticity
-from rlhf_ray.worker import calls
+from rlhf_ray.worker import passes
 
 from .. import harness
 from . import jobs
@@ -155,10 +155,10 @@ def test_running_out_of_memory_gives_predicted_beside_actual_use_and_is_final(jo
         import torch
 
         def train(*_):
-            calls.run_train = original
+            passes.run_train = original
             torch.empty(2**55)
 
-        original, calls.run_train = calls.run_train, train
+        original, passes.run_train = passes.run_train, train
 
     given = jobs.orders(job_file)
     on_worker(pool, 0, be_greedy)

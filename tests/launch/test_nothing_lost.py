@@ -237,8 +237,8 @@ def test_going_on_from_partial_rollouts_trains_every_row_once(changes, job_file,
     keys |= {"algorithm.max_staleness": 3, "generation.partial_rollouts": True}
     jobs.run(plain_job(job_file, **keys), pool, stop_after=3)
     saved = find_checkpoint(tmp_path / "run")
-    carried = json.loads((saved / "manifest.json").read_text())["carried"]
-    assert min(row for row, _ in carried["rows"]) < 9, "a row must have been overtaken"
+    held = json.loads((saved / "manifest.json").read_text())["buffer"]["held"]
+    assert min(group["row"] for group in held["groups"]) < 9, "a row must have been overtaken"
 
     forked = plain_job(job_file, **keys | changes, resume_from=str(saved), output=str(tmp_path / "next"))
     jobs.run(forked, pool, stop_after=4)

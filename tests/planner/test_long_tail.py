@@ -55,10 +55,19 @@ def test_a_group_stays_whole_where_its_prompt_outweighs_its_responses():
     assert piece_size(work_of(DEEPCODER, 0.6, prompt=256), replicas=4) == 1
 
 
-@pytest.mark.parametrize("how, options", [("colocated", {}), ("search", {}), ("search", {"carry": 2})])
+@pytest.mark.parametrize(
+    "how, options",
+    [
+        ("colocated", {}),
+        ("search", {}),
+        ("search", {"carry": 2}),
+        ("colocated", {"tied": 0.5}),
+        ("search", {"carry": 2, "tied": 0.5}),
+    ],
+)
 def test_the_planner_is_within_a_tenth_of_single_samples(how, options):
     flow = SMALL.flow(**options)
-    plan = make_plan(flow, SMALL.cluster, how)
+    plan = make_plan(flow, SMALL.cluster, how, streaming=False if flow.selection else None)
     assert plan.step_seconds == pytest.approx(
         simulated_step_seconds(flow, plan, range(2 if options else 8)), rel=0.1
     )

@@ -12,6 +12,7 @@ from rlhf_ray.algorithms.remax import over_greedy
 from rlhf_ray.driver.eval_metrics import ScoredSet, reward_metrics
 from rlhf_ray.episodes.summary import EpisodeSummary
 from rlhf_ray.graph.nodes import MapContext
+from rlhf_ray.graph.trajectory import EpisodeOutcome, TrajectorySummary
 from rlhf_ray.rewards.account import (
     RewardAccount,
     blame_unfinished,
@@ -100,8 +101,8 @@ def test_pass_at_over_several_rewards_must_say_what_passes(models):
 
 
 def test_no_shaping_lifts_a_failure_above_a_scored_sample():
-    mask = torch.arange(10) < torch.tensor([[10], [1], [1]])
-    shaped, _ = penalised(10, 5, 1.0, torch.tensor([0.0, 0.0, 1.0]), torch.tensor([0.0, 1.0, 0.0]), mask)
+    lengths = torch.tensor([10, 1, 1])
+    shaped, _ = penalised(10, 5, 1.0, torch.tensor([0.0, 0.0, 1.0]), torch.tensor([0.0, 1.0, 0.0]), lengths)
     assert shaped.tolist() == [-1, -1, 1]
     own, greedy = torch.tensor([0.0, -1.0, 0.0]), torch.tensor([-1.0, 0.0, 1.0])
     assert over_greedy(own, greedy, torch.tensor([1, 0, 1]), torch.tensor([0, 1, 0])).tolist() == [0, 0, -1]
@@ -116,8 +117,11 @@ def test_a_score_stands_in_where_its_reward_logs_no_such_number():
 def test_an_episode_that_never_gets_to_its_reward_ranks_last():
     definition = rr.algorithms.grpo("model", generation={"agent": "agent.py:solve"}).definition
     context = MapContext(1, [(0, sample) for sample in range(4)], [], {}, {}, {}, {}, {})
-    episodes = [EpisodeSummary(reward=reward).to_json() for reward in (1.0, -1.0, None, None)]
-    verdicts = definition.nodes["episode_reward"].compute(context, episodes, [False, False, True, False])
+    summaries = [
+        TrajectorySummary(True, cut, 1, 1, 2, EpisodeOutcome.of(EpisodeSummary(reward=reward)))
+        for reward, cut in [(1.0, False), (-1.0, False), (None, True), (None, False)]
+    ]
+    verdicts = definition.nodes["episode_reward"].compute(context, summaries)
     totals, at_fault, _ = definition.nodes["reward"].compute(context, *verdicts)
     np.testing.assert_array_equal(totals, [1, -1, -1, NAN])
     assert at_fault == [False, False, True, False]

@@ -13,8 +13,8 @@ from rlhf_ray.engines.messages import Outputs, SamplingParams
 from rlhf_ray.graph.columns import Columns, merge_columns
 from rlhf_ray.graph.nodes import BATCH, GenerateNode, InferNode, Sequences, TrainNode, Value
 from rlhf_ray.rehearsal.script import RehearsalScript
-from rlhf_ray.worker.calls import CallRequest
 from rlhf_ray.worker.model_worker import ModelWorker
+from rlhf_ray.worker.requests import BatchRequest, CallInputs, CallRequest, RoundRequest
 from rlhf_ray.worker.world import ProcessWorld
 
 from ..speed_workloads import checksum
@@ -49,8 +49,11 @@ class Grpo:
             if task.call is None:
                 self.worker.transfer(task)
             else:
-                ((metrics, results),) = self.worker.run(requests[task.name], columns)
-                columns |= merge_columns(everyone.gather_objects(results))
+                (own,) = self.worker.run(requests[task.name], CallInputs(columns))
+                chunks = everyone.gather_objects(own)
+                columns |= merge_columns(chunk.columns for chunk in chunks)
+                for chunk in chunks:
+                    metrics |= chunk.metrics.results()
             seconds[task.name] = self.bench.now() - start
             if task.name == "actor_gen":
                 columns["advantages.advantage"] = _advantages(columns["actor_gen.response"])
@@ -77,7 +80,9 @@ class Grpo:
         )
         sampling = SamplingParams(work.max_response_tokens)
         return {
-            node.name: CallRequest(node, sampling, str(step), lr=1e-6) for node in (generate, infer, train)
+            generate.name: RoundRequest(generate, sampling, stream=str(step)),
+            infer.name: BatchRequest(infer, sampling),
+            train.name: BatchRequest(train, sampling, lr=1e-6),
         }
 
 

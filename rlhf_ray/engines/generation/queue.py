@@ -46,7 +46,6 @@ class GenerationRound:
     sizes: QueueSizes | None = None
     replicas: int | None = None  # only the first so many take part
     leave: int = 0  # it stops once no more samples than this are unfinished
-    resuming: int = 0  # the first so many replicas will run another round with the same weights
     budgets: Mapping[int, int] | None = None  # by index: only these samples run, for at most that many tokens
     drawn: Mapping[int, np.ndarray] = field(default_factory=dict)  # by index, what they have already
     store: CounterStore | None = None

@@ -1,0 +1,59 @@
+"""The settings of a replica's vLLM engine, large enough for each call that shares it."""
+
+import math
+
+from planner.dataflow.graph import CallWorkload, Dataflow
+from planner.dataflow.tasks import ReplicaSpec
+from planner.engines.rollouts import concurrent_samples, replica_samples
+from planner.geometry.layout import Placement
+from planner.plan import Plan
+
+from ..engines.vllm.settings import VllmSettings
+from ..experiment import engine_choice
+from ..experiment.resolved_graph import ResolvedGraph
+
+VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
+
+
+def vllm_settings(
+    resolved: ResolvedGraph, replica: ReplicaSpec, flow: Dataflow, plan: Plan, dtype: str
+) -> VllmSettings:
+    spec = resolved.specs[replica.model]
+    samplings = [resolved.samplings[name] for name in replica.calls]
+    placements = [plan.calls[name] for name in replica.calls]
+    nodes = [node for node in (*resolved.samplers, *resolved.eval_samplers) if node.name in replica.calls]
+    tokens = resolved.longest_prompt + max(node.generation.episode_tokens for node in nodes)
+    may_stop_early = any(sampling.min_new_tokens < sampling.max_new_tokens for sampling in samplings)
+    sequences = 0
+    for name, placement in zip(replica.calls, placements, strict=True):
+        work = flow.call(name).work
+        most = _most_samples(work, placement)
+        sequences = max(sequences, concurrent_samples(spec.shape, work, most, placement.kv_cache_tokens))
+        if (
+            may_stop_early
+        ):  # responses may be far shorter than the plan assumed, and vLLM preempts if they are not
+            sequences = max(sequences, min(VLLM_SEQUENCES, most))
+    return VllmSettings(
+        spec=spec,
+        dtype=dtype,
+        tp=replica.layout.tp,
+        vocab=samplings[0].vocab or spec.shape.vocab,
+        max_tokens=min(tokens, spec.shape.max_positions or tokens),
+        max_sequences=sequences,
+        kv_cache_tokens=max(placement.kv_cache_tokens or sequences * tokens for placement in placements),
+        micro_batch_tokens=max(placement.micro_batch_tokens for placement in placements),
+        trained=replica.model in resolved.trained,
+        fp8_cache=flow.call(replica.name).fp8_cache,
+        records_routes=any(sampling.records_routes for sampling in samplings),
+        returns_masks=any(engine_choice.needs_masks(resolved, name) for name in replica.calls),
+    )
+
+
+def _most_samples(work: CallWorkload, placement: Placement) -> int:
+    """That one replica may get. With partial rollouts the count changes from step to step."""
+    headroom = 2 if work.slices > 1 else 1
+    most = replica_samples(work, placement.layout.dp) * headroom
+    if not placement.tail_replicas:
+        return most
+    stragglers = placement.tail_share * replica_samples(work, 1) * headroom
+    return max(most, math.ceil(stragglers / placement.tail_replicas))

@@ -1,0 +1,109 @@
+"""The built-in engine on one worker's device. It generates on the worker's own shards."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from planner.dataflow.tasks import ReplicaSpec, Task
+from planner.geometry import transfer
+from planner.geometry.layout import Placement
+
+from ..buffer.metrics import MetricTotals
+from ..engines.generation import builtin
+from ..engines.generation.relay import ReplicaRelay
+from ..engines.infer import infer
+from ..engines.mesh import MeshFactory
+from ..engines.messages import SamplingParams, TokenBatch
+from ..engines.replica import Replica
+from ..graph.columns import Columns
+from ..graph.trajectory import Trajectory, trajectory_columns
+from .deployment import Deployment
+from .engine_host import SendWeights
+from .generation import run_round
+from .requests import ChunkResult, RoundRequest
+
+
+class BuiltinHost:
+    """An `EngineHost`."""
+
+    uses_own_shards = True
+
+    def __init__(self, number: int, shards: Mapping[str, Replica]) -> None:
+        """`shards` is the worker's, by a replica's name."""
+        self._number = number
+        self._shards = shards
+
+    def deploy(
+        self, deployment: Deployment, meshes: MeshFactory, ranks: Mapping[int, int], threads: int
+    ) -> None:
+        self._deployment = deployment
+
+    def generate(
+        self, replica: ReplicaSpec, request: RoundRequest, columns: Columns
+    ) -> Iterator[ChunkResult]:
+        shards = self._shards[replica.name]
+        placement = self._deployment.placements[request.node.name]
+        draw = partial(builtin.generate, shards, placement=placement)
+        own_share = shards.mesh.leads / (request.round.replicas or replica.layout.dp)
+        probes: list[Trajectory] = []
+        chunks = run_round(draw, request, columns, own_share)
+        for number, chunk in enumerate(chunks):
+            probes += [each for id, each in chunk.items() if id in request.probes and each.finished]
+            metrics = MetricTotals()
+            if number == len(request.chunk_shares) and request.probes:
+                metrics = _measure_gap(shards, placement, request.sampling, probes)
+            yield ChunkResult(trajectory_columns(request.node.name, chunk), metrics)
+
+    def end_generation(self, replica: ReplicaSpec) -> None:
+        """Its weights stay."""
+
+    def fill(self, task: Task, send: SendWeights) -> int:
+        source = task.source
+        target = task.target
+        assert source and target
+        shape = self._deployment.specs[target.model].shape
+        routes = transfer.find_routes(shape, source, target, self._deployment.devices_per_node)
+        weights = self._shards[target.name].weights() if self._number in target.devices else {}
+        return send(routes, target=weights)
+
+    def make_room(self, keep: str | None = None) -> None:
+        """Its cache is gone after each round, and the worker offloads its shards where the plan says."""
+
+
+def _measure_gap(
+    shards: Replica, placement: Placement, sampling: SamplingParams, own_probes: list[Trajectory]
+) -> MetricTotals:
+    """Collective: `logprob_gap` for lagging generation, whose weights the trainer no longer has.
+
+    The trainer's forward pass runs here instead. A DP replica that can run alone takes the probes that it has ended.
+    """
+    mesh = shards.mesh
+    if placement.lockstep:
+        replicas = None
+        probes = [probe for own in mesh.all.gather_objects(own_probes) for probe in own]
+    else:
+        replicas = (mesh.replica,)
+        relay = ReplicaRelay(mesh)
+        probes = relay.ask_first_rank(lambda: own_probes)
+        relay.wait_for_sends()
+    metrics = MetricTotals()
+    if not probes:
+        return metrics
+
+    def optional_field(name: str) -> list[np.ndarray] | None:
+        return None if getattr(probes[0], name) is None else [getattr(probe, name) for probe in probes]
+
+    sequences = TokenBatch(
+        tokens=[probe.tokens for probe in probes],
+        mask=[probe.trained for probe in probes],
+        groups=np.arange(len(probes)),
+        sampling=sampling,
+        kept=optional_field("kept"),
+        starts=optional_field("starts"),
+        routes=optional_field("routes"),
+    )
+    for index, logprobs in infer(shards, sequences, "logprobs", placement, replicas=replicas).items():
+        gaps = abs(logprobs - probes[index].logprobs)
+        metrics.add("logprob_gap", float(gaps.mean()) if len(gaps) else 0.0, len(gaps))
+    return metrics

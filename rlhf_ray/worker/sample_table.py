@@ -1,0 +1,167 @@
+"""Some of a step's samples as the table that `samples/` holds. Every part of a step has the same columns."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
+
+from ..data import Example
+from ..data.responses.decoding import ResponseDecoder
+from ..episodes.summary import EpisodeSummary, split_episode
+from ..graph.columns import Columns, Stored, entries_for, mean_of_known
+from ..graph.nodes import SampleId, Value
+from ..rewards.account import RewardAccount
+from ..rewards.conventions import label, label_columns
+from ..rewards.replies import MAX_EXTRA_CHARACTERS
+from ..util.files import atomic_file
+from ..util.redaction import redact
+from .object_store import FETCH_SECONDS, load_columns
+
+
+@dataclass(frozen=True)
+class TableRequest:
+    """What to make a table of. A value is None if the step has not computed it."""
+
+    step: int
+    sampler: str
+    ids: list[SampleId]
+    examples: Mapping[int, Example]  # by row
+    weight_versions: Mapping[int, int]  # by row
+    outputs: Mapping[str, Value]  # of the generate call, by field
+    text: Value | None
+    reward: Value | None
+    account: Value | None
+    kept: Mapping[str, Value]  # by the column's name
+    columns: Columns  # of all those values
+
+
+def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Table:
+    ids = request.ids
+    examples = [request.examples[row] for row, _ in ids]
+    bulky = [*request.outputs.values(), *filter(None, [request.text])]
+    loaded = load_columns({value.key: request.columns[value.key] for value in bulky})
+    fields = {name: entries_for(loaded, value, ids) for name, value in request.outputs.items()}
+
+    if "episode" in fields:
+        texts, episode_columns = _episode_columns(fields, decoder)
+    else:
+        episode_columns = {}
+        responses = fields["response"]
+        texts = {
+            "prompt": [example.prompt_text for example in examples],
+            "prompt_ids": [example.sequences[0].ids for example in examples],
+            "response": entries_for(loaded, request.text, ids)
+            if request.text
+            else decoder.texts(examples, responses),
+            "response_ids": responses,
+        }
+    columns = {
+        "step": pa.array([request.step] * len(ids), pa.int64()),
+        "row": pa.array([example.row for example in examples], pa.int64()),
+        "prompt": pa.array(texts["prompt"], pa.string()),
+        "prompt_ids": pa.array(texts["prompt_ids"], pa.list_(pa.int32())),
+        "response": pa.array(texts["response"], pa.string()),
+        "response_ids": pa.array(texts["response_ids"], pa.list_(pa.int32())),
+        "reward": _number_column(request, request.reward),
+        "truncated": pa.array(fields["truncated"], pa.bool_()),
+        "weight_version": pa.array([request.weight_versions[row] for row, _ in ids], pa.int64()),
+        **episode_columns,
+        "ground_truth": _text_column(map(_ground_truth, examples)),
+        "data_source": _text_column(map(_data_source, examples)),
+    }
+    for name, value in request.kept.items():
+        columns[name] = _number_column(request, value)
+    if request.account:
+        columns |= _account_columns(entries_for(request.columns, request.account, ids))
+    return pa.table(columns)
+
+
+def write_parquet(file: Path, parts: Sequence[pa.Table | ray.ObjectRef]) -> None:
+    """It holds one part at a time. The file is whole or absent."""
+    tables = (part if isinstance(part, pa.Table) else ray.get(part, timeout=FETCH_SECONDS) for part in parts)
+    first = next(tables)
+    with atomic_file(file) as partial, pq.ParquetWriter(partial, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+
+
+def _episode_columns(
+    fields: Mapping[str, list], decoder: ResponseDecoder
+) -> tuple[dict[str, list], dict[str, pa.Array]]:
+    """The prompts and responses, and the columns that only episodes have."""
+    episodes = [EpisodeSummary.from_json(text) for text in fields["episode"]]
+    parts = [split_episode(*each) for each in zip(fields["tokens"], fields["trained"], strict=True)]
+    texts = {
+        "prompt": decoder.tokenizer.batch_decode([prompt.tolist() for prompt, _, _ in parts]),
+        "prompt_ids": [prompt for prompt, _, _ in parts],
+        "response": [episode.text for episode in episodes],
+        "response_ids": [response for _, response, _ in parts],
+    }
+    columns = {
+        "loss_mask": pa.array([mask for _, _, mask in parts], pa.list_(pa.bool_())),
+        "turns": pa.array([len(episode.texts) for episode in episodes], pa.int64()),
+        "messages": _text_column(episode.messages for episode in episodes),
+    }
+    if "starts" in fields:
+        columns["context_starts"] = pa.array(fields["starts"], pa.list_(pa.int32()))
+    return texts, columns
+
+
+def _ground_truth(example: Example) -> Any:
+    return label(example.columns, label_columns(list(example.columns)))
+
+
+def _data_source(example: Example) -> str | None:
+    return example.data_source or Path(example.where.rpartition(":")[0]).name or None
+
+
+def _account_columns(accounts: list[RewardAccount]) -> dict[str, pa.Array]:
+    found = {}
+    for name in accounts[0].scores:
+        scores = [account.scores[name] for account in accounts]
+        found[f"reward/{name}"] = pa.array(scores, pa.float64(), from_pandas=True)
+    found["reward_extras"] = _text_column(account.extras or None for account in accounts)
+    found["failure"] = _text_column(map(_failure_kind, accounts))
+    found["failure_reason"] = _text_column(map(_failure_reasons, accounts))
+    return found
+
+
+def _failure_kind(account: RewardAccount) -> str | None:
+    if account.at_fault:
+        return "sample"
+    return "outage" if account.failures else None
+
+
+def _failure_reasons(account: RewardAccount) -> str | None:
+    """A traceback ends with its cause, so a long one loses its start."""
+    reasons = []
+    for name, failure in account.failures.items():
+        reasons.append(f"{name}: {redact(failure.reason)[-MAX_EXTRA_CHARACTERS:]}")
+    return "\n".join(reasons) or None
+
+
+def _number_column(request: TableRequest, value: Value | None) -> pa.Array:
+    """Of per-token numbers, each sample's mean."""
+    if value is None:
+        return pa.nulls(len(request.ids), pa.float64())
+    numbers = []
+    for entry in entries_for(request.columns, value, request.ids):
+        numbers.append(mean_of_known([entry]) if isinstance(entry, Stored | np.ndarray | bool) else entry)
+    return pa.array(numbers, pa.float64(), from_pandas=True)
+
+
+def _text_column(values: Iterable[Any]) -> pa.Array:
+    """What is not text becomes JSON."""
+    texts = []
+    for value in values:
+        if value is not None and not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        texts.append(value and value.encode(errors="replace").decode())
+    return pa.array(texts, pa.string())
