@@ -27,6 +27,7 @@ class EpisodeShape:
     mean_wait_seconds: float = 0.0  # for user code, over all of an episode's turns
     longest_wait_seconds: float = 0.0  # the same, of the episode in a step that waits longest
     concurrency: int | None = None  # the most episodes that can wait at once
+    max_paused: int = 0  # the most that partial rollouts leave paused
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a step's samples cost beside the devices: host memory on each node that runs a call, and CPU time."""
 
 from ..dataflow.graph import CallWorkload, Dataflow
+from ..engines.rollouts import step_cohorts
 from .machine import Machine
 
 # Seconds of one thread for a token, as `jobs.benchmarks.driver_load` measures them.
@@ -16,6 +17,7 @@ _SAMPLE_BYTES = 2048  # Python's objects for a sample's ten or so arrays, its te
 _TOKEN_BYTES = 10  # an id and a mask
 # Beside those: its id again, two log-probs, a count, a value, an advantage and a return.
 _RESPONSE_TOKEN_BYTES = 56
+_PAUSED_EPISODE_BYTES = 5 * 2**20  # of its processes, as `jobs.benchmarks.long_episodes` measures them
 
 
 def map_seconds(machine: Machine, work: CallWorkload) -> float:
@@ -36,5 +38,15 @@ def sample_bytes(flow: Dataflow) -> float:
         tokens = _TOKEN_BYTES * (work.prompt_tokens + work.response_tokens)
         each = _SAMPLE_BYTES + tokens + _RESPONSE_TOKEN_BYTES * work.response_tokens
         held_steps = call.staleness + (1 + work.slices) / 2
-        total += (work.sequences * each + 2 * work.all_route_bytes) * held_steps
+        total += (work.sequences * each + 2 * work.all_route_bytes) * held_steps + _paused_episodes(
+            work
+        ) * _PAUSED_EPISODE_BYTES
     return total
+
+
+def _paused_episodes(work: CallWorkload) -> float:
+    """Between two steps. All are counted on each node, since one may be the only that can play them."""
+    if work.episodes is None or work.slices == 1:
+        return 0.0
+    cohorts = step_cohorts(work)
+    return min(float(cohorts.samples[cohorts.drawn > 0].sum()), work.episodes.max_paused)

@@ -112,8 +112,10 @@ class BatchPolicy:
         wanted = rows_to_draw(missing, share, self.batch_size)
         unfinished = [row for row in _oldest_first(held) if not held[row].complete][:wanted]
         count = min(wanted - len(unfinished), self._room_in_step(held, step))
-        if unfinished:  # a row of the next epoch must not take the place of one of the last
-            count = self._within_stream(state, count)
+        within_stream = self._within_stream(state, count)
+        # Rows past the stream's end begin only once all others are judged, or the run might end before those.
+        if self.carry and (unfinished or within_stream):
+            count = within_stream
         state, new_rows = _admit_rows(state, count)
         return RoundPlan(state, new_rows, dict.fromkeys([*unfinished, *new_rows], UNLIMITED))
 
@@ -181,8 +183,14 @@ class BatchPolicy:
             return min(rows_to_draw(size, state.kept_share, size), most)
         share = max(state.kept_share, LEAST_KEPT_SHARE)
         expected = sum(1 if status.kept else share for status in held.values())
-        lacking_groups = size + min(state.reserve, self.carry * size) - expected
+        # With more, a step would often find more kept groups at their last chance than it can train.
+        largest_reserve = max(0.0, self.carry * size - 2 * self._luck(state))
+        lacking_groups = size + min(state.reserve, largest_reserve) - expected
         return max(0, min(ceil(min(lacking_groups, 2 * size) / share), most))
+
+    def _luck(self, state: StreamState) -> float:
+        """The standard deviation of a step's count of kept groups."""
+        return sqrt(self.batch_size * (1 - state.kept_share))
 
     def _rows_to_train(self, state: StreamState) -> int:
         """Without dynamic sampling. Only the last batch of the last epoch is short."""
@@ -225,10 +233,7 @@ class BatchPolicy:
         elif ended and step > self.carry + 1:  # until then, the long ones have not had the time to end
             longest += SMOOTHING * (max(1, *ended) - longest)
         unfinished *= state.kept_share
-        luck = sqrt(
-            self.batch_size * (1 - state.kept_share)
-        )  # the deviation of a step's count of kept groups
-        wanted = ceil(1.25 * unfinished + 2 * sqrt(unfinished) + self.batch_size / 8 + 2 * luck)
+        wanted = ceil(1.25 * unfinished + 2 * sqrt(unfinished) + self.batch_size / 8 + 2 * self._luck(state))
         # It rises at once and falls by degrees. Rows wait in it, so one that is too large makes them stale.
         reserve = max(wanted, state.reserve - ceil(SMOOTHING * (state.reserve - wanted)))
         return replace(state, longest=longest, reserve=reserve)

@@ -241,15 +241,21 @@ class RolloutBuffer:
         return self._batches[step]
 
     def _set_limits(self, budgets: Mapping[int, int]) -> None:
+        """A paused episode keeps its processes, whose state nothing else has. So only the oldest may pause."""
         self._limits = {}
         if self._lead is None:
             return
-        for row, budget in budgets.items():
-            group = self._held[row]
+        given = self._lead.generation
+        may_pause = given.max_paused_episodes if given.has_episodes else UNLIMITED
+        for group in sorted((self._held[row] for row in budgets), key=lambda group: (group.began, group.row)):
+            budget = budgets[group.row]
             for number in group.unfinished(self._lead):
                 summary = group.summary(self._lead, number)
                 drawn = summary.sampled_tokens if summary else 0
-                self._limits[row, number] = min(drawn + budget, UNLIMITED)
+                pauses = budget != UNLIMITED and may_pause > 0
+                self._limits[group.row, number] = drawn + budget if pauses else UNLIMITED
+                if pauses:
+                    may_pause -= 1
 
     def _statuses(self) -> dict[int, GroupStatus]:
         statuses = {}

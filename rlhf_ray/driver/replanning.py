@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
-from planner.dataflow.graph import Dataflow, EpisodeShape
+from planner.dataflow.graph import Dataflow
 from planner.dataflow.lengths import with_quantiles
 from planner.errors import PlanError
 from planner.geometry.shards import parameter_count
@@ -149,12 +149,12 @@ def with_turns(flow: Dataflow, steps: Sequence[StepLengths], measured: Mapping[s
     calls = []
     for call in flow.calls:
         if call.work.episodes:
-            episodes = EpisodeShape(
+            episodes = replace(
+                call.work.episodes,
                 turns=turns,
                 sampled_share=sampled_share,
                 mean_wait_seconds=measured["mean wait"],
                 longest_wait_seconds=measured["longest wait"],
-                concurrency=call.work.episodes.concurrency,
             )
             call = replace(call, work=replace(call.work, episodes=episodes))
         calls.append(call)

@@ -4,7 +4,7 @@ Invariants:
 
 - An episode runs user code for a new turn only while it has a seat, so the seats bound the episodes that are under way.
 - A paused episode gives up its seat, or those that a step needs might wait for ever. It keeps its processes, and
-  `limit_pauses` bounds how many do.
+  the rollout buffer bounds how many do.
 - An ended episode has no process, and keeps its result until it is released.
 """
 

@@ -40,5 +40,7 @@ def with_episodes(
         lengths,
         response=total,
         quantiles=tuple((share, spread.quantile(share) * total / mean) for share in MEASURED_SHARES),
-        episodes=EpisodeShape(turns, sampled / total, *waits, generation.concurrency),
+        episodes=EpisodeShape(
+            turns, sampled / total, *waits, generation.concurrency, generation.max_paused_episodes
+        ),
     )

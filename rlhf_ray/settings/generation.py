@@ -91,6 +91,8 @@ class Generation(StrictSettings):
     concurrency: Annotated[int, Field(gt=0, le=2**20)] | None = None
     """The most episodes that are under way, and the most tool calls at work. By default it is 256 for each node, and
     1,024 episodes if they have only Python tools or MCP servers over HTTP."""
+    max_paused_episodes: NonNegativeInt = 16384
+    """The most episodes that `partial_rollouts` leave paused, each with its processes. Others run to their end."""
     max_failure_rate: Fraction = 0.25
     """The share of episodes that may [fail](agents.md#faults) before the run stops. At 1 it never stops."""
     tool_format: ToolFormat = "auto"

@@ -61,6 +61,24 @@ def test_with_a_filter_every_row_is_trained_or_dropped_once(name, tied, batch_si
         assert trained == np.flatnonzero(~ties)[: len(trained)].tolist()
 
 
+@settings(derandomize=True, max_examples=400, deadline=None)
+@given(
+    batch_size=st.integers(1, 9),
+    carry=st.integers(0, 4),
+    max_batches=st.sampled_from([1, 2, 10]),
+    end=st.integers(1, 70),
+    tied=st.sampled_from([0.2, 0.5, 0.8]),
+    name=st.sampled_from(list(LENGTHS)),
+    seed=st.integers(0, 99),
+)
+def test_a_run_with_a_filter_ends_only_once_every_row_of_its_epochs_has_left(
+    batch_size, carry, max_batches, end, tied, name, seed
+):
+    stream, _ = stream_of(BatchPolicy(batch_size, carry, max_batches, end), name, tied, seed)
+    left = [row for step in to_the_end(stream, end) for row in [*step.ages, *step.dropped]]
+    assert sorted(row for row in left if row < end) == list(range(end))
+
+
 @pytest.mark.parametrize("seed", range(4))  # with 0, the first step's responses are unusually short
 @pytest.mark.parametrize("tied", [0, 0.5])
 def test_with_a_heavy_tail_most_rows_stay_fresh_and_few_steps_wait_for_a_straggler(seed, tied):

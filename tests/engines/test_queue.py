@@ -1,15 +1,12 @@
 """Replicas that share a queue, with sessions that count tokens instead of drawing them."""
 
-from concurrent.futures import Future
-
 import numpy as np
 import pytest
 import torch.distributed as dist
 
 from planner.engines.rollouts import QueueSizes
-from rlhf_ray.engines.generation.episodes import EpisodeAccess
 from rlhf_ray.engines.generation.queue import GenerationRound, ReplicaShare
-from rlhf_ray.engines.messages import EpisodeState, Response, SamplingParams
+from rlhf_ray.engines.messages import Response, SamplingParams
 
 LENGTHS = [40, 40, *[2] * 22]  # the first group's are long
 
@@ -67,51 +64,3 @@ def test_a_round_stops_when_few_samples_are_left(store):
     found = finish_times(GenerationRound("round", QueueSizes(2, 2, 2), leave=6, store=store))
     assert 18 <= sum(finished for *_, finished in found.values()) < 24
     assert not store.check(["round/pause"])
-
-
-class CountingEpisodes:
-    """An `EpisodeSource` whose episodes each take one turn of ten tokens. It knows which of them are paused."""
-
-    def __init__(self):
-        self.paused = set()
-        self.most_paused = 0
-
-    def advance(self, row, key, drawn, seen, pause):
-        room = 10 - len(drawn)
-        if pause and room:
-            self.paused.add(key)
-        else:
-            self.paused.discard(key)
-        self.most_paused = max(self.most_paused, len(self.paused))
-        tokens = np.append(0, drawn)
-        answer = Future()
-        answer.set_result(EpisodeState(tokens, tokens > 0, np.zeros(0, int), drawn > 0, room))
-        return answer
-
-    def release(self, key):
-        pass
-
-
-@pytest.mark.parametrize("replicas", [1, 3])
-def test_only_the_first_episodes_pause_and_the_others_run_to_their_end(replicas):
-    source = CountingEpisodes()
-    access = EpisodeAccess(source, 10, rows=range(24), max_paused=5)
-    drawn = {}
-
-    def turn(requests):
-        sizes = {id: size for request in requests for id, size in request.budgets.items()}
-        return [Response(id, np.ones(size, int), np.zeros(size), None, False) for id, size in sizes.items()]
-
-    def run_round(budgets):
-        round = GenerationRound(budgets=budgets, drawn=dict(drawn), episodes=access)
-        for number in range(replicas):
-            share = ReplicaShare(
-                [np.zeros(3)] * 12, 2, np.arange(24), SamplingParams(), round, replicas, number
-            )
-            for response in share.draw(turn, list):
-                drawn[response.index] = np.append(drawn.get(response.index, []), response.tokens).astype(int)
-        return [len(drawn[index]) for index in sorted(drawn)]
-
-    assert run_round(dict.fromkeys(range(12), 4)) == [4] * 5 + [10] * 7
-    assert run_round(dict.fromkeys([*range(5), *range(12, 24)], 4)) == [8] * 5 + [10] * 19
-    assert source.most_paused == 5

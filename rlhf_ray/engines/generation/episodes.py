@@ -19,8 +19,6 @@ import numpy as np
 from ..messages import EpisodeState, Response
 from .protocol import MAX_STOP_TOKENS, GenerationRequest
 
-# The most episodes of a generate call, on all nodes together, that partial rollouts may leave paused.
-MAX_PAUSED_EPISODES = 4096
 # Between two messages to a replica's other ranks, while all its episodes wait.
 _IDLE_SECONDS = 1.0
 # The same, where other replicas wait for each of its passes.
@@ -56,17 +54,6 @@ class EpisodeAccess(NamedTuple):
     max_tokens: int  # after a row's prompt
     rows: Sequence[int] = ()  # by a sample's index
     seen: Mapping[int, np.ndarray] = {}  # likewise, of samples that resume
-    max_paused: int = MAX_PAUSED_EPISODES  # of the round's episodes
-
-
-def limit_pauses(budgets: Mapping[int, int], max_paused: int) -> dict[int, int]:
-    """The budgets of the episodes that may pause. The others have none, and so run to their end.
-
-    A paused episode keeps its processes, whose state nothing else has. So their number is bounded by not pausing,
-    which loses no work and runs no tool twice. The first episodes by row may pause: that depends on neither the plan
-    nor the clock, and they include all that an earlier step has left paused.
-    """
-    return {index: budgets[index] for index in sorted(budgets)[:max_paused]}
 
 
 @dataclass

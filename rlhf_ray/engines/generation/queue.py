@@ -22,7 +22,7 @@ from planner.engines.rollouts import QueueSizes
 from ...util.progress import note_progress
 from ..batching import PrefixGroup, deal_to_ranks
 from ..messages import Response, SamplingParams
-from .episodes import AskFirstRank, EngineTurn, EpisodeAccess, EpisodeLoop, limit_pauses
+from .episodes import AskFirstRank, EngineTurn, EpisodeAccess, EpisodeLoop
 from .protocol import GenerationRequest
 
 # Of a prompt token, in generated tokens.
@@ -135,8 +135,6 @@ class ReplicaShare:
         self._sampling = sampling
         self._round = round
         self._budgets = round.budgets or {}
-        if round.episodes:
-            self._budgets = limit_pauses(self._budgets, round.episodes.max_paused)
 
         replicas = round.replicas or replicas
         wanted = range(len(keys)) if round.budgets is None else sorted(round.budgets)
