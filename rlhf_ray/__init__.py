@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from .api import Experiment, Run
     from .driver.summary import Step
     from .engines.messages import Outputs
-    from .graph.builder import Graph, ModelHandle, Rollout
+    from .graph.builder import Graph
+    from .graph.handles import ModelHandle, Rollout
     from .graph.nodes import Sequences, Value
     from .jobfile import Job, load_job
     from .settings import Generation, Model, Reward
@@ -55,12 +56,12 @@ _MODULES = {
     "Graph": ".graph.builder",
     "Job": ".jobfile",
     "Model": ".settings",
-    "ModelHandle": ".graph.builder",
+    "ModelHandle": ".graph.handles",
     "Outputs": ".engines.messages",
     "Plan": "planner.plan",
     "PlanError": "planner.errors",
     "Reward": ".settings",
-    "Rollout": ".graph.builder",
+    "Rollout": ".graph.handles",
     "Run": ".api",
     "Sequences": ".graph.nodes",
     "Step": ".driver.summary",

@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from ..graph.builder import Rollout
+from ..graph.handles import Rollout
 from ..graph.nodes import Value
 from ..settings import unknown_name
 from ..util.lazy import Tensor

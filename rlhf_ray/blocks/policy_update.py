@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ..graph.builder import Rollout
+from ..graph.handles import Rollout
 from ..graph.nodes import RoundedTraining, Value
 from ..settings import Generation
 from .policy_loss import PolicyLoss
