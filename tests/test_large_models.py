@@ -144,7 +144,7 @@ def test_a_dense_model_takes_neither_ep_nor_replay(models):
     with pytest.raises(PlanError, match="0 experts"):
         grpo(models.actor).plan(harness.CLUSTER, {"actor_train": ALL | {"dp": 4, "ep": 2}})
     with pytest.raises(rr.JobError, match="routing_replay needs a model with experts"):
-        grpo(models.actor, routing_replay=True).setup.resolved.samplings  # noqa: B018
+        grpo(models.actor, routing_replay=True).setup.prepared.samplings  # noqa: B018
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def base(tmp_path):
 def checked(model, rows, **generation):
     setup = rr.Experiment(rr.algorithms.grpo(str(model), [scores.vowels], generation), rows).setup
     setup.check()
-    return setup.resolved
+    return setup.prepared
 
 
 def test_an_export_stops_at_the_token_that_it_was_tuned_to_end_with(base, pool, tmp_path):

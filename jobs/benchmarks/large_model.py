@@ -10,6 +10,7 @@ import argparse
 import json
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,10 +23,18 @@ from rlhf_ray.cluster.connection import connected
 from rlhf_ray.driver.actor_group import ActorGroup
 from rlhf_ray.driver.deployed import DeployedModels
 from rlhf_ray.driver.pool import WorkerPool
+from rlhf_ray.engines.messages import AdamWConfig
+from rlhf_ray.experiment.resolved_graph import ResolvedGraph
 from rlhf_ray.profile import resident
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GIB = 2**30
+
+
+class WithoutOptimizers(ResolvedGraph):
+    @property
+    def optimizers(self) -> dict[str, AdamWConfig]:
+        return {}
 
 
 def save_random_model(folder: Path, layers: int) -> None:
@@ -52,11 +61,11 @@ def measure(folder: Path, devices: int) -> list[float]:
     """In GiB: the fullest worker's share, its peak in each phase over its idle size, and the driver's growth."""
     graph = rr.algorithms.grpo(folder, [lambda completions: [0] * len(completions)], {"engine": "builtin"})
     experiment = rr.Experiment(graph, [{"prompt": "a"}], batch_size=1)
-    experiment.setup.check()
-    experiment.setup.resolved.trained = []
+    setup = replace(experiment.setup, resolved=WithoutOptimizers(graph.definition, seed=0))
+    setup.check()
     mesh = f"0-{devices - 1}"
     pins = {"actor_train": {"devices": mesh, "tp": devices}, "actor_gen": {"devices": mesh, "pp": devices}}
-    plan = experiment.plan(rr.Cluster(1, devices, {"like": "cpu", "memory_gib": 64}), pins)  # type: ignore[arg-type]
+    plan = setup.plan(rr.Cluster(1, devices, {"like": "cpu", "memory_gib": 64}), pins)  # type: ignore[arg-type]
     with closing(WorkerPool(60, 600)) as pool:
         pool.grow(plan.calls, plan.cluster)
 
@@ -75,7 +84,7 @@ def measure(folder: Path, devices: int) -> list[float]:
 
         peaks()
         idle = peaks()
-        deployed = DeployedModels(pool, experiment.setup.resolved, experiment.setup.dataflow, plan, "float32")
+        deployed = DeployedModels(pool, setup.prepared, setup.dataflow, plan, "float32")
         phases = [peaks()]
         task = deployed.tasks.nodes["actor_train>actor_gen"]["task"]
         ActorGroup(pool, task.target).submit_transfer(task, 1)()
@@ -83,7 +92,7 @@ def measure(folder: Path, devices: int) -> list[float]:
         deployed.export("actor", folder / "export")
         phases.append(peaks())
     grown = [[(peak - before) / GIB for peak, before in zip(phase, idle, strict=True)] for phase in phases]
-    share = 2 * 4 * parameter_count(experiment.setup.resolved.specs["actor"].shape) / devices / GIB
+    share = 2 * 4 * parameter_count(setup.resolved.specs["actor"].shape) / devices / GIB
     return [share, *(max(phase[1:]) for phase in grown), max(phase[0] for phase in grown)]
 
 

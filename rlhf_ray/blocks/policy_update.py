@@ -51,9 +51,14 @@ def train_policy(
     Raises:
         JobError: The model is frozen, or has a train call already.
     """
-    rollout.model.graph.keep("advantage", advantages)
+    graph = rollout.model.graph
+    graph.keep("advantage", advantages)
     if minibatches * epochs > 1:
-        options["old"] = rollout.model.infer(rollout) if loss.importance_cap else rollout.logprobs
+        if loss.importance_cap:
+            options["old"] = rollout.model.infer(rollout)
+            graph.definition.mark_off_policy(options["old"])
+        else:
+            options["old"] = rollout.logprobs
     rollout.model.train(
         loss,
         rollout,
@@ -68,4 +73,4 @@ def train_policy(
         loss=replace(loss, importance_cap=IMPORTANCE_CAP) if loss.importance_cap is None else loss,
         old_argument="old" if options.get("old") == rollout.logprobs else None,
     )
-    rollout.model.graph.definition.set_rounded_training(rollout.model.role, rounded)
+    graph.definition.set_rounded_training(rollout.model.role, rounded)

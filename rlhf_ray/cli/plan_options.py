@@ -1,6 +1,7 @@
 """What `rlhf-ray plan` says of the options that may change a job's result: each is planned for, as a job of its own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from planner.dataflow.lengths import response_lengths
@@ -23,12 +24,14 @@ def option_seconds(
     for keys in _options(job, setup, plan):
         try:
             other = load_job(job_file, [*overrides, *keys]).experiment().setup
-            other.lengths = setup.lengths  # so that the data is not read again
+            # With the job's own lengths, the data is not read again.
+            other = replace(other, given_lengths=setup.lengths)
             flow = other.flow_on(plan.cluster)
             seconds = quick_step_seconds(
                 flow, plan.cluster, seed=other.resolved.seed, dtype_bytes=other.dtype_bytes
             )
-        except (JobError, PlanError):  # this algorithm or model has no such option
+        except (JobError, PlanError):
+            # This algorithm or model has no such option.
             continue
         if seconds:
             yield "\n".join(_as_lines(keys)), seconds
@@ -49,16 +52,17 @@ def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]
             if steps > sampler.carry:
                 yield [PARTIAL, f"algorithm.max_staleness={steps}"]
     if plan.cluster.hardware.kind == "gpu" and sampler.generation.kv_cache_dtype == "auto":
-        yield [
-            "generation.kv_cache_dtype=fp8",
-            *["generation.engine=vllm"] * (sampler.generation.engine == "builtin"),
-        ]
+        keys = ["generation.kv_cache_dtype=fp8"]
+        if sampler.generation.engine == "builtin":
+            keys.append("generation.engine=vllm")
+        yield keys
 
 
 def _as_lines(keys: Sequence[str]) -> Iterator[str]:
-    """As in a job file."""
+    """The overrides as the lines of a job file."""
     sections: dict[str, list[str]] = {}
     for key in keys:
         section, _, setting = key.rpartition(".")
         sections.setdefault(section, []).append(setting.replace("=", ": "))
-    return (f"{section}: {{{', '.join(settings)}}}" for section, settings in sections.items())
+    for section, settings in sections.items():
+        yield f"{section}: {{{', '.join(settings)}}}"

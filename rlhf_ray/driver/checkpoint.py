@@ -97,7 +97,7 @@ def _save_model(folder: Path, resolved: ResolvedGraph, deployed: DeployedModels,
         "tensors": trained_tensors(spec.shape),
         "files": files,
         "head": spec.head,
-        "stop_ids": resolved.stop_ids(role),
+        "stop_ids": deployed.prepared.stop_ids(role),
         "dtype": deployed.deployment.dtype,
         "lora_scale": spec.lora.scale if spec.lora else None,
     }

@@ -20,7 +20,7 @@ from planner.plan import Plan
 
 from ..errors import JobError
 from ..experiment import engine_choice
-from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.prepared_graph import PreparedGraph
 from ..models.exporting.export import export_files, finish_export
 from ..models.exporting.export_listing import refuse_to_replace, write_listing
 from ..util.files import atomic_folder
@@ -35,9 +35,11 @@ log = logging.getLogger(__name__)
 
 class DeployedModels:
     def __init__(
-        self, pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan, dtype: str
+        self, pool: WorkerPool, prepared: PreparedGraph, flow: Dataflow, plan: Plan, dtype: str
     ) -> None:
         self.pool = pool
+        self.prepared = prepared
+        resolved = prepared.resolved
         self._resolved = resolved
         engine_choice.require_installed(resolved, plan.cluster.hardware.kind)
         refuse_unreadable_models(pool, resolved, flow, plan)
@@ -115,7 +117,7 @@ class DeployedModels:
                 f"exporting {role}", "export", role, home, files, str(folder), devices=home.devices
             )
             weight_map = {name: file for part in written.values() for name, file in part.items()}
-            finish_export(spec, folder, weight_map, stop_ids=self._resolved.stop_ids(role))
+            finish_export(spec, folder, weight_map, stop_ids=self.prepared.stop_ids(role))
             if self._resolved.chat_template:
                 self._resolved.tokenizers[role].save_pretrained(folder)
             write_listing(folder)
@@ -176,7 +178,7 @@ class DeployedModels:
         engines = {}
         for replica in replicas.values():
             if replica.engine == "vllm":
-                engines[replica] = vllm_settings(resolved, replica, flow, plan, self._dtype)
+                engines[replica] = vllm_settings(self.prepared, replica, flow, plan, self._dtype)
         return Deployment(
             specs=resolved.specs,
             optimizers=resolved.optimizers,

@@ -230,7 +230,7 @@ class Driver:
         nodes = pool.find_nodes(plan.calls, plan.cluster).values()
         self._runners.launch(nodes)
         self._helpers.launch(pool, nodes)
-        self.deployed = DeployedModels(pool, self._resolved, self.setup.dataflow, plan, self.setup.dtype)
+        self.deployed = DeployedModels(pool, self.setup.prepared, self.setup.dataflow, plan, self.setup.dtype)
         self._runners.wait_until_started()
         self._helpers.wait_until_started()
 
@@ -249,10 +249,12 @@ class Driver:
             resolved=resolved,
             nodes=resolved.nodes,
             buffer=buffer,
-            rounds=RoundDispatcher(buffer, self.deployed, self._runners, stream, resolved.samplings),
+            rounds=RoundDispatcher(
+                buffer, self.deployed, self._runners, stream, self.setup.prepared.samplings
+            ),
             deployed=self.deployed,
             helpers=self._helpers,
-            failures=FailureWatch(resolved),
+            failures=FailureWatch(self.setup.prepared),
             learning_rate=setup.learning_rate,
         )
         self._buffer_files = BufferFiles(setup, self._helpers, EpisodeReplayer(setup, self._runners, stream))
@@ -312,12 +314,14 @@ class Driver:
             size = max(1, step_samples // resolved.evaluation.samples_per_prompt)
         stream = f"{resolved.seed}/eval/{name}" if name else f"{resolved.seed}/eval"
         buffer = RolloutBuffer(BatchPolicy(size, end=len(rows)), rows.take, resolved.eval_samplers)
-        failures = EvaluationFailures(resolved, self._dispatcher.failures.announced)
+        failures = EvaluationFailures(self.setup.prepared, self._dispatcher.failures.announced)
         dispatcher = Dispatcher(
             resolved=resolved,
             nodes=evaluation.nodes,
             buffer=buffer,
-            rounds=RoundDispatcher(buffer, self.deployed, self._runners, stream, resolved.eval_samplings),
+            rounds=RoundDispatcher(
+                buffer, self.deployed, self._runners, stream, self.setup.prepared.eval_samplings
+            ),
             deployed=self.deployed,
             helpers=self._helpers,
             failures=failures,

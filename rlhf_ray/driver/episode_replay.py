@@ -52,7 +52,7 @@ class EpisodeReplayer:
         rows = sorted({row for row, _ in trajectories})
         access = self.runners.give_access(
             node,
-            self.setup.resolved.samplings[node.name],
+            self.setup.prepared.samplings[node.name],
             name=uuid.uuid4().hex,
             stream=self.stream,
             examples=dict(zip(rows, self.setup.examples_at(rows), strict=True)),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..buffer.groups import Group, SampleSet
 from ..errors import StepError
-from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.prepared_graph import PreparedGraph
 from ..graph.nodes import GenerateNode, MapNode, Node, SampleId, TrainNode
 from ..graph.trajectory import EpisodeOutcome
 from ..rewards.replies import ScoreFailure
@@ -26,16 +26,17 @@ _HISTORY = 256  # samples before a step with fewer rows, which are judged with i
 
 
 class FailureWatch:
-    """For the steps of training."""
+    """Judges the failures in the steps of training."""
 
-    def __init__(self, resolved: ResolvedGraph) -> None:
-        self._resolved = resolved
+    def __init__(self, prepared: PreparedGraph) -> None:
+        self._prepared = prepared
+        self._graph = prepared.resolved.graph
         self.announced: set[str] = set()  # the nodes whose first failure has been shown
         self._recent: defaultdict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_HISTORY))
 
     def check_node(self, node: Node, groups: Sequence[Group]) -> None:
-        """Once a node has all its outputs of a round, on those groups. Raises StepError if too many are failures."""
-        graph = self._resolved.graph
+        """Judges a node's outputs of a whole round, on those groups. Raises StepError if too many are failures."""
+        graph = self._graph
         if not groups:
             return
         if isinstance(node, MapNode) and node.name in graph.reward_functions:
@@ -88,15 +89,15 @@ class FailureWatch:
         where = f"For row {example.row} ({example.where})"
         if isinstance(node, GenerateNode):
             return redact(f"{where}: {failure.reason}")
-        sampler = self._resolved.graph.sampler_of(node.inputs[0])
+        sampler = self._graph.sampler_of(node.inputs[0])
         key = sampler.output("response").key
         response = load_columns({key: {id: group.values[key][number]}})[key][id]
-        (text,) = self._resolved.decoders[sampler.name].texts([example], [response])
+        (text,) = self._prepared.decoders[sampler.name].texts([example], [response])
         return redact(f"{where} and the response {text!r:.200}:\n{failure.reason}")
 
     def _refuse_unrewarded(self, node: GenerateNode, episodes: Sequence[EpisodeOutcome]) -> None:
-        """At the first step, if training has nothing to learn from but the episodes' own rewards."""
-        graph = self._resolved.graph
+        """Stops the first step if no episode has a reward, and training has nothing to learn from but those."""
+        graph = self._graph
         if self._recent[node.name] or node.name in graph.scored_samplers or "reward" not in graph.logs:
             return
         trains = [each.name for each in graph.nodes.values() if isinstance(each, TrainNode)]
@@ -110,7 +111,7 @@ class FailureWatch:
 
 @dataclass
 class _SetTally:
-    """Of one node, over an evaluation's batches."""
+    """The failures of one node, counted over an evaluation's batches."""
 
     node: Node
     max_rate: float
@@ -121,16 +122,16 @@ class _SetTally:
 
 
 class EvaluationFailures(FailureWatch):
-    """For one set, which it judges whole. A sample that is at fault only counts as wrong, unless all are."""
+    """Judges one held-out set as a whole. A sample that is at fault only counts as wrong, unless all are."""
 
-    def __init__(self, resolved: ResolvedGraph, announced: set[str]) -> None:
+    def __init__(self, prepared: PreparedGraph, announced: set[str]) -> None:
         """`announced` is that of training's watch."""
-        super().__init__(resolved)
+        super().__init__(prepared)
         self.announced = announced
         self._tallies: dict[str, _SetTally] = {}
 
     def check_set(self) -> None:
-        """After its last batch. Raises StepError if its metrics would say little."""
+        """Judges the set after its last batch. Raises StepError if its metrics would say little."""
         for tally in self._tallies.values():
             all_failed = tally.failures == tally.samples and tally.max_rate < 1
             if all_failed or tally.outages > tally.max_rate * tally.samples:

@@ -64,7 +64,9 @@ class HelperPool:
         )
         self._is_large = setup.batch_size * tokens_per_row >= LARGE_RUN_TOKENS
         scorers = {} if self._is_large else self._scorers.enter_context(started_scorers(setup))
-        self._shared = HelperSetup(resolved.specs, resolved.tokenizers, resolved.decoders, known_secrets())
+        self._shared = HelperSetup(
+            resolved.specs, resolved.tokenizers, setup.prepared.decoders, known_secrets()
+        )
         self._own = SampleHelper(self._shared, scorers)
 
     @property

@@ -10,19 +10,20 @@ from planner.plan import Plan
 
 from ..engines.vllm.settings import VllmSettings
 from ..experiment import engine_choice
-from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.prepared_graph import PreparedGraph
 
 VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
 def vllm_settings(
-    resolved: ResolvedGraph, replica: ReplicaSpec, flow: Dataflow, plan: Plan, dtype: str
+    prepared: PreparedGraph, replica: ReplicaSpec, flow: Dataflow, plan: Plan, dtype: str
 ) -> VllmSettings:
+    resolved = prepared.resolved
     spec = resolved.specs[replica.model]
-    samplings = [resolved.samplings[name] for name in replica.calls]
+    samplings = [prepared.samplings[name] for name in replica.calls]
     placements = [plan.calls[name] for name in replica.calls]
     nodes = [node for node in (*resolved.samplers, *resolved.eval_samplers) if node.name in replica.calls]
-    tokens = resolved.longest_prompt + max(node.generation.episode_tokens for node in nodes)
+    tokens = prepared.longest_prompt + max(node.generation.episode_tokens for node in nodes)
     may_stop_early = any(sampling.min_new_tokens < sampling.max_new_tokens for sampling in samplings)
     sequences = 0
     for name, placement in zip(replica.calls, placements, strict=True):

@@ -65,7 +65,8 @@ def step_dataflow(
 def _input_keys(resolved: ResolvedGraph, node: Node) -> tuple[str, ...]:
     keys = [value.key for value in node.inputs]
     partial = resolved.partial_sampler
-    if partial and node is not partial and set(keys) & set(_BATCH_KEYS):  # it gets only complete groups
+    if partial and node is not partial and set(keys) & set(_BATCH_KEYS):
+        # It gets only complete groups.
         keys.append(partial.outputs[0].key)
     if isinstance(node, TrainNode):
         keys += _rewards_to_await(resolved, node)
@@ -97,13 +98,14 @@ def _as_placed(resolved: ResolvedGraph, call: flow.Call, node: PlacedNode) -> fl
         work = replace(call.work, slices=node.carry + 1)
         fp8 = node.generation.kv_cache_dtype == "fp8"
         return replace(call, kind="generate", work=work, staleness=node.staleness, fp8_cache=fp8)
-    if isinstance(node, TrainNode):  # the load-balancing loss cannot be scaled afterwards with the rest
+    if isinstance(node, TrainNode):
+        # The load-balancing loss cannot be scaled afterwards with the rest.
         balances = resolved.models[node.role].config.balance_coef or resolved.outline(node.role).balance_coef
         return replace(call, kind="train", per_group=not balances)
+    call = replace(call, kind="infer", base_only=node.base_only)
     stale = any(each.role == node.role and (each.staleness or each.carry) for each in resolved.samplers)
     train = resolved.nodes.get(f"{node.role}_train")
-    call = replace(call, kind="infer", base_only=node.base_only)
-    if stale and isinstance(train, TrainNode) and train.arguments.get("old") == node.outputs[0]:
+    if node.off_policy and stale and isinstance(train, TrainNode):
         return replace(call, off_policy=True, spared_passes=train.old_passes)
     return call
 
@@ -144,7 +146,8 @@ def _placed_work(
             work = replace(work, old_passes=node.old_passes)
     if has_routes:
         shape = resolved.outline(node.role).shape
-        work = replace(work, route_bytes=2 * shape.active_experts * len(shape.expert_layers))  # as int16
+        # Each expert's number is an int16.
+        work = replace(work, route_bytes=2 * shape.active_experts * len(shape.expert_layers))
     return work
 
 
@@ -155,6 +158,7 @@ def _longest_response(resolved: ResolvedGraph, sampler: GenerateNode | None, len
     if not (given.has_episodes and lengths.episodes):
         return max(given.max_new_tokens, lengths.max_response or 0)
     positions = resolved.outline(sampler.role).shape.max_positions
-    if positions and not given.agent:  # an agent may begin a fresh context
+    # An agent may begin a fresh context.
+    if positions and not given.agent:
         return max(1, min(given.episode_tokens, positions - int(lengths.prompt)))
     return given.episode_tokens

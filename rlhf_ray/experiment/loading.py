@@ -20,19 +20,18 @@ log = logging.getLogger(__name__)
 def load_rows(
     resolved: ResolvedGraph,
     given: settings.DataSettings,
+    *,
     key: str,
     source: Any,
     max_rows: int | None,
-    lenient: bool,
 ) -> Dataset:
-    """`key` is the job's, such as data.train. All other sets are held out."""
+    """Reads the set that the job has under `key`. All but data.train are held out."""
     held_out = key != "data.train"
-    most, max_prompt = max_sequence_tokens(resolved, given), given.max_prompt_tokens
+    most = max_sequence_tokens(resolved, given)
+    max_prompt = given.max_prompt_tokens
     if resolved.samplers and most:
-        new = max(
-            node.generation.max_new_tokens
-            for node in (resolved.eval_samplers if held_out else resolved.samplers)
-        )
+        samplers = resolved.eval_samplers if held_out else resolved.samplers
+        new = max(node.generation.max_new_tokens for node in samplers)
         if new >= most:
             section = "evaluation" if held_out else "generation"
             raise JobError(
@@ -40,18 +39,27 @@ def load_rows(
                 "that a sequence may have. Lower it."
             )
         max_prompt = min(max_prompt or most, most - new)
-    if not resolved.has_begun:
+    if not resolved.origin.has_begun:
         _check_reward_models(resolved, held_out)
-    chat = given.chat, given.system_prompt, given.chat_template_kwargs
     options = DataOptions(
-        given.columns, max_prompt, most, given.overlong, *chat, given.invalid, lenient, max_rows
+        columns=given.columns,
+        max_prompt_tokens=max_prompt,
+        max_tokens=most,
+        overlong=given.overlong,
+        chat=given.chat,
+        system_prompt=given.system_prompt,
+        chat_template_kwargs=given.chat_template_kwargs,
+        invalid=given.invalid,
+        lenient=resolved.origin.lenient,
+        max_rows=max_rows,
     )
-    kind, tokenizer = resolved.graph.data_kind, resolved.tokenizers[resolved.lead]
+    kind = resolved.graph.data_kind
     assert kind is not None
-    loaded = datasets.load_dataset(
-        source, kind, tokenizer, _for_episodes(resolved, options), held_out=held_out
-    )
-    if missing := resolved.graph.required_columns - set(loaded.column_names):
+    tokenizer = resolved.tokenizers[resolved.lead]
+    options = _options_for_episodes(resolved, options)
+    loaded = datasets.load_dataset(source, kind, tokenizer, options, held_out=held_out)
+    missing = resolved.graph.required_columns - set(loaded.column_names)
+    if missing:
         raise JobError(f"{key}: {settings.unknown_name('column', min(missing), loaded.column_names)}")
     _check_kinds(loaded, resolved.graph.column_kinds)
     if loaded.dropped or loaded.truncated:
@@ -86,32 +94,31 @@ def _check_reward_models(resolved: ResolvedGraph, held_out: bool) -> None:
 
 
 def _check_kinds(rows: Dataset, kinds: Mapping[str, Any]) -> None:
-    for index in range(len(rows)) if kinds else ():
+    if not kinds:
+        return
+    for index in range(len(rows)):
         (example,) = rows.take([index])
         for name, kind in kinds.items():
             settings.parse_settings(kind, example.columns.get(name), f"{example.where}: {name}")
 
 
-def _for_episodes(resolved: ResolvedGraph, options: DataOptions) -> DataOptions:
+def _options_for_episodes(resolved: ResolvedGraph, options: DataOptions) -> DataOptions:
     """Prompts are conversations, and show the tools. Only OpenRLHF's environments work on plain text."""
     node = next((node for node in resolved.samplers if node.generation.has_episodes), None)
     if node is None:
         return options
-    given, interface, tokenizer = (
-        node.generation,
-        resolved.interfaces[node.name],
-        resolved.tokenizers[node.role],
-    )
+    given = node.generation
+    interface = resolved.interfaces[node.name]
+    tokenizer = resolved.tokenizers[node.role]
     chat = interface.environment != "openrlhf" or bool(interface.schemas)
     if chat and not tokenizer.chat_template:
         raise JobError(
             f"{given.episode_keys} needs a chat template, and the model has none. Set data.chat_template."
         )
     try:
-        _ = (
-            interface.schemas
-            and ReplyReader(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format).call_format
-        )
+        if interface.schemas:
+            reader = ReplyReader(tokenizer, datasets.stop_token_ids(tokenizer), given.tool_format)
+            _ = reader.call_format
     except BrokenRow as error:
         raise JobError(
             f"{given.episode_keys}: {error}. docs/agents.md has a template for any ChatML model."

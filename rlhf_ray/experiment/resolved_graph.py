@@ -1,9 +1,13 @@
-"""A graph, resolved against its models' files: their shapes, tokenizers and sampling distributions."""
+"""The first stage of a graph: resolved against its models' files, with their shapes and tokenizers.
+
+It never changes, so nothing that it has cached can go stale. It reads no more than is asked of it, so planning needs
+only each model's config.json. What depends on the data belongs to the second stage, `PreparedGraph`.
+"""
 
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,11 +17,8 @@ from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
 from .. import data
-from ..data.responses.decoding import ResponseDecoder
-from ..data.responses.replies import call_end_tokens
-from ..data.syntax.stop_strings import StopFinder
 from ..data.templates.chat import stop_the_clock
-from ..engines.messages import AdamWConfig, SamplingParams, StopStrings
+from ..engines.messages import AdamWConfig
 from ..episodes.results import EpisodeInterface
 from ..errors import JobError
 from ..graph.definition import GraphDefinition, ModelDefinition
@@ -32,58 +33,112 @@ from .loop import check_loop, loop_nodes
 log = logging.getLogger(__name__)
 
 
-class CheckedModels(NamedTuple):
-    """The first three are by role."""
+@dataclass(frozen=True)
+class RunOrigin:
+    """What a run began with, and keeps when it resumes."""
 
-    specs: dict[str, ModelSpec]
-    fingerprints: dict[str, ModelIdentity]
-    stated_stops: dict[str, list[int]]
+    # What chat templates take for the time.
     started: datetime
+    # By Hub name.
+    commits: Mapping[str, str] = field(default_factory=dict)
+    # Whether rows that lose a part are accepted, as in DataOptions.
+    lenient: bool = False
+    # Whether the run is a stored one, which cannot change its lengths.
+    has_begun: bool = False
+
+    @classmethod
+    def now(cls) -> "RunOrigin":
+        """The origin of a new run."""
+        return cls(started=datetime.now())
+
+
+class CheckedModels(NamedTuple):
+    """What one process has found of the models, so that another need not read them."""
+
+    specs: dict[str, ModelSpec]  # by role
+    fingerprints: dict[str, ModelIdentity]  # by role
+    stated_stops: dict[str, list[int]]  # by role
     interfaces: dict[str, EpisodeInterface]  # by generate call
 
 
+@dataclass(frozen=True, eq=False)
 class ResolvedGraph:
-    """Reads no more than is asked of it, so that planning needs only each model's config.json."""
+    """A graph with its models. Making one reads no file, and raises JobError if the graph cannot run."""
 
-    def __init__(
-        self,
-        graph: GraphDefinition,
-        seed: int,
-        chat_template: str | None = None,
-        evaluation: EvaluationSettings | None = None,
-    ) -> None:
-        self.graph, self.seed, self.chat_template = graph, seed, chat_template
-        self.evaluation = evaluation or EvaluationSettings()
-        self.longest_prompt = 0  # tokens, once the data has been read
-        self.end_tokens: tuple[int, ...] = ()  # of the data's turns, likewise
-        self.started = datetime.now()  # what chat templates take for the time
-        self.commits: Mapping[str, str] = {}  # by Hub name: those that a resumed run began with
-        self.has_begun = False  # whether a stored run goes on with it, and so cannot change its lengths
-        self._weights_checked = False
-        self.nodes: Mapping[str, Node] = dict(graph.nodes)
-        used = {node.role for node in self.nodes.values() if not isinstance(node, MapNode)}
-        self.models = {role: model for role, model in graph.models.items() if role in used}
-        if not used:
+    graph: GraphDefinition
+    seed: int
+    chat_template: str | None = None
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    origin: RunOrigin = field(default_factory=RunOrigin.now)
+    # It is trusted in place of the models' files.
+    checked: CheckedModels | None = None
+
+    def __post_init__(self) -> None:
+        if not self.models:
             raise JobError("The graph calls no model: add a generate, infer or train call.")
-        self.trained = [node.role for node in self.nodes.values() if isinstance(node, TrainNode)]
-        self.samplers = [node for node in self.nodes.values() if isinstance(node, GenerateNode)]
-        try:
-            self.eval_samplers = [
-                replace(
-                    node, generation=node.generation.but(**self.evaluation.sampling), staleness=0, carry=0
-                )
-                for node in self.samplers
-            ]
-        except JobError as error:
-            raise JobError(f"evaluation: {error}") from None
-        self.partial_sampler = next((node for node in self.samplers if node.carry), None)
-        self.loop = loop_nodes(graph)
-        check_loop(graph, self.loop)
-        # The model whose tokenizer reads the data, and whose metrics need no prefix.
-        self.lead = "actor" if "actor" in used else [*self.trained, *self.models][0]
+        _ = self.eval_samplers
+        check_loop(self.graph, self.loop)
+
+    @cached_property
+    def nodes(self) -> Mapping[str, Node]:
+        """The graph's nodes as they were when this was made, by name."""
+        return dict(self.graph.nodes)
+
+    @cached_property
+    def models(self) -> dict[str, ModelDefinition]:
+        """The models that some node calls, by role."""
+        used = {node.role for node in self.nodes.values() if not isinstance(node, MapNode)}
+        return {role: model for role, model in self.graph.models.items() if role in used}
+
+    @cached_property
+    def trained(self) -> list[str]:
+        """The roles that have a train call."""
+        return [node.role for node in self.nodes.values() if isinstance(node, TrainNode)]
+
+    @cached_property
+    def samplers(self) -> list[GenerateNode]:
+        """The generate calls."""
+        return [node for node in self.nodes.values() if isinstance(node, GenerateNode)]
+
+    @cached_property
+    def eval_samplers(self) -> list[GenerateNode]:
+        """The generate calls as an evaluation runs them."""
+        nodes = []
+        for node in self.samplers:
+            try:
+                generation = node.generation.but(**self.evaluation.sampling)
+            except JobError as error:
+                raise JobError(f"evaluation: {error}") from None
+            nodes.append(replace(node, generation=generation, staleness=0, carry=0))
+        return nodes
+
+    @cached_property
+    def partial_sampler(self) -> GenerateNode | None:
+        """The generate call that has partial rollouts."""
+        return next((node for node in self.samplers if node.carry), None)
+
+    @cached_property
+    def loop(self) -> frozenset[str]:
+        """The nodes that run before a step's rows are picked."""
+        return loop_nodes(self.graph)
+
+    @cached_property
+    def lead(self) -> str:
+        """The role whose tokenizer reads the data, and whose metrics need no prefix."""
+        if "actor" in self.models:
+            return "actor"
+        return [*self.trained, *self.models][0]
+
+    @property
+    def has_specs(self) -> bool:
+        """Whether `specs` is at hand without reading a file."""
+        return self.checked is not None or "specs" in vars(self)
 
     @cached_property
     def specs(self) -> dict[str, ModelSpec]:
+        """Each model as its own files describe it, by role."""
+        if self.checked:
+            return self.checked.specs
         found = {role: self._describe(model) for role, model in self.models.items()}
         for role, reward in self.graph.reward_models.items():
             found[role].label_index(reward.label)
@@ -94,8 +149,9 @@ class ResolvedGraph:
 
     @cached_property
     def tokenizers(self) -> dict[str, Any]:
-        """By role. A model that tokenizes as the lead does, or has no tokenizer, gets the lead's own object."""
-        lead, shared = self.models[self.lead].config, self._load_tokenizer(self.lead, self.chat_template)
+        """The tokenizers, by role. A model that tokenizes as the lead does, or has none, gets the lead's own object."""
+        lead = self.models[self.lead].config
+        shared = self._load_tokenizer(self.lead, self.chat_template)
         found = dict.fromkeys(self.models, shared)
         for role, model in self.models.items():
             if (model.config.path, model.config.revision) == (lead.path, lead.revision):
@@ -118,101 +174,58 @@ class ResolvedGraph:
         return found
 
     @cached_property
-    def samplings(self) -> dict[str, SamplingParams]:
-        """By generate call."""
-        return self._samplings(self.samplers)
-
-    @cached_property
-    def eval_samplings(self) -> dict[str, SamplingParams]:
-        return self._samplings(self.eval_samplers) if self.evaluation.model_extra else self.samplings
-
-    def _samplings(self, nodes: list[GenerateNode]) -> dict[str, SamplingParams]:
-        found = {}
-        for node in nodes:
-            given, tokenizer = node.generation, self.tokenizers[node.role]
-            vocab = min(len(tokenizer), self.specs[node.role].shape.vocab)
-            if any(token >= vocab for token in given.stop_token_ids):
-                raise JobError(
-                    f"generation.stop_token_ids has an id beyond the vocabulary of {vocab} tokens."
-                )
-            shape = self.specs[node.role].shape
-            if given.routing_replay and not (shape.experts and shape.splittable):
-                raise JobError(
-                    f"generation.routing_replay needs a model with experts of a known family, which {node.role} is not."
-                )
-            ends = [*self._stated_stops[node.role], *self.end_tokens]
-            if given.has_episodes:  # a base model's files do not list the token that ends a call
-                ends += call_end_tokens(tokenizer, given.tool_format)
-            found[node.name] = SamplingParams(
-                given.max_new_tokens,
-                given.min_new_tokens,
-                given.temperature,
-                given.top_k,
-                given.top_p,
-                data.stop_token_ids(tokenizer, ends, given.stop_token_ids),
-                vocab,
-                StopStrings(*StopFinder(tokenizer).pieces(given.stop)) if given.stop else None,
-                given.routing_replay,
-            )
-        return found
-
-    @cached_property
-    def decoders(self) -> dict[str, ResponseDecoder]:
-        """By generate call."""
-        return {
-            node.name: ResponseDecoder(
-                self.tokenizers[node.role],
-                self.samplings[node.name].stop_ids,
-                node.generation.skip_special_tokens,
-            )
-            for node in self.samplers
-        }
-
-    @cached_property
     def interfaces(self) -> dict[str, EpisodeInterface]:
-        """By generate call with episodes. This loads the user's code."""
+        """The tools and environment of each generate call with episodes. This loads the user's code."""
+        if self.checked:
+            return self.checked.interfaces
         found = {}
         for node in self.samplers:
-            if not (given := node.generation).has_episodes:
+            if not node.generation.has_episodes:
                 continue
             from ..episodes.toolbox import describe_interface
 
-            found[node.name] = interface = describe_interface(given)
-            if "reward" in self.graph.logs and not (
-                interface.rewarding or node.name in self.graph.scored_samplers
-            ):
+            interface = describe_interface(node.generation)
+            found[node.name] = interface
+            has_reward = interface.rewarding or node.name in self.graph.scored_samplers
+            if "reward" in self.graph.logs and not has_reward:
                 raise JobError("rewards is required, since the environment has no `get_reward`.")
         return found
 
     @cached_property
     def fingerprints(self) -> dict[str, ModelIdentity]:
-        """By role, of the model's content."""
+        """The identity of each model's content, by role."""
+        if self.checked:
+            return self.checked.fingerprints
         sources = {(spec.path, spec.commit) for spec in self.specs.values()}
         found = {source: identify_model(*source) for source in sources}
         return {role: found[spec.path, spec.commit] for role, spec in self.specs.items()}
 
-    def stop_ids(self, role: str) -> tuple[int, ...]:
-        """Every token at which this model has been trained to stop, or has been stopped."""
-        sampled = [self.samplings[node.name].stop_ids for node in self.samplers if node.role == role]
-        return data.stop_token_ids(self.tokenizers[role], self.end_tokens, *sampled)
-
     @cached_property
-    def _stated_stops(self) -> dict[str, list[int]]:
-        """Also of models that are only trained, so that no export fails for a file that is out of reach."""
-        roles = {node.role for node in self.samplers} | {
-            r for r in self.trained if self.models[r].head == "lm"
-        }
-        return {
-            role: stated_stop_ids(generation_config(self.specs[role].path, self.specs[role].commit))
-            for role in roles
-        }
+    def stated_stops(self) -> dict[str, list[int]]:
+        """The stop tokens that each language model's files list, by role.
+
+        Models that are only trained have them too, so that no export fails for a file that is out of reach.
+        """
+        if self.checked:
+            return self.checked.stated_stops
+        roles = {node.role for node in self.samplers}
+        roles.update(role for role in self.trained if self.models[role].head == "lm")
+        stops = {}
+        for role in roles:
+            spec = self.specs[role]
+            stops[role] = stated_stop_ids(generation_config(spec.path, spec.commit))
+        return stops
 
     @property
     def optimizers(self) -> dict[str, AdamWConfig]:
-        configs = {role: self.models[role].config for role in self.trained}
-        return {
-            role: AdamWConfig(c.betas, c.eps, c.weight_decay, c.max_grad_norm) for role, c in configs.items()
-        }
+        """The optimizer of each trained model, by role."""
+        optimizers = {}
+        for role in self.trained:
+            config = self.models[role].config
+            optimizers[role] = AdamWConfig(
+                config.betas, config.eps, config.weight_decay, config.max_grad_norm
+            )
+        return optimizers
 
     @property
     def max_positions(self) -> int | None:
@@ -225,40 +238,43 @@ class ResolvedGraph:
         placed = (node for node in self.nodes.values() if isinstance(node, InferNode | TrainNode))
         return any(node.sequences.sampler == sampler for node in placed)
 
-    def check_files(self) -> None:
-        """Fetches and checks all that workers will load, before any of them starts."""
-        from ..models.checks import check_weights  # it loads torch, which planning does without
+    @cached_property
+    def checked_specs(self) -> dict[str, ModelSpec]:
+        """The specs, once the weights that workers will load have been fetched and checked."""
+        if self.checked:
+            return self.checked.specs
+        # It loads torch, which planning does without.
+        from ..models.checks import check_weights
 
-        unchecked = {} if self._weights_checked else self.specs
-        for role, spec in unchecked.items():
+        for role, spec in self.specs.items():
             check_weights(spec)
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
-        self._weights_checked = True
-        _ = self.tokenizers, self.samplings, self.eval_samplings, self._stated_stops, self.fingerprints
+        return self.specs
 
     def checked_models(self) -> CheckedModels:
-        return CheckedModels(self.specs, self.fingerprints, self._stated_stops, self.started, self.interfaces)
-
-    def trust(self, checked: CheckedModels) -> None:
-        """Takes what another process has found of the models."""
-        self.specs, self.fingerprints, self._stated_stops, self.started, self.interfaces = checked
-        self._weights_checked = True
+        """All that another process needs to know of the models' files."""
+        return CheckedModels(
+            specs=self.checked_specs,
+            fingerprints=self.fingerprints,
+            stated_stops=self.stated_stops,
+            interfaces=self.interfaces,
+        )
 
     def outline(self, role: str) -> ModelSpec:
-        """Until a model's files are needed anyway, a well-known one is taken by its name, with no download."""
-        model = self.models[role]
-        path, lora = str(model.config.path), lora_of(model.config)
-        if "specs" in vars(self):
+        """A spec to plan with. Until its files are needed anyway, a well-known model is taken by its name."""
+        if self.has_specs:
             return self.specs[role]
-        if (
-            model.config.stock
-            or model.config.revision
-            or Path(path).exists()
-            or not (known := known_config(path))
-        ):
+        model = self.models[role]
+        path = str(model.config.path)
+        if model.config.stock or model.config.revision or Path(path).exists():
             return self._describe(model)
-        rank, targets = (lora.rank, lora.targets) if lora else (0, ())
+        known = known_config(path)
+        if not known:
+            return self._describe(model)
+        lora = lora_of(model.config)
+        rank = lora.rank if lora else 0
+        targets = lora.targets if lora else ()
         shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
         return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
 
@@ -270,11 +286,11 @@ class ResolvedGraph:
             trust_remote_code=spec.trust_remote_code,
             chat_template=chat_template,
         )
-        stop_the_clock(tokenizer, self.started)
+        stop_the_clock(tokenizer, self.origin.started)
         return tokenizer
 
     def _describe(self, model: ModelDefinition) -> ModelSpec:
-        return describe_as_given(model.config, model.head, self.seed, self.commits)
+        return describe_as_given(model.config, model.head, self.seed, self.origin.commits)
 
 
 def describe_as_given(config: Model, head: HeadKind, seed: int, commits: Mapping[str, str]) -> ModelSpec:
@@ -297,4 +313,6 @@ def hub_name(model: Model) -> str:
 
 def lora_of(model: Model) -> LoraSpec | None:
     given = model.lora
-    return LoraSpec(given.rank, given.alpha, tuple(given.targets or ())) if given else None
+    if not given:
+        return None
+    return LoraSpec(given.rank, given.alpha, tuple(given.targets or ()))

@@ -1,19 +1,24 @@
-"""A graph with its data and settings: all that decides a run's result, and the plans for it."""
+"""A graph with its data and settings: all that decides a run's result, and the plans for it.
+
+A setup never changes: another origin, or inputs that were checked elsewhere, make a new one. It reads data and model
+files when they are first needed, and only once.
+"""
 
 import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from planner.dataflow.graph import Dataflow, Quantiles
+from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
-from planner.pins import parse_pins
+from planner.pins import PinnedCall, parse_pins
 from planner.plan import Plan
 from planner.search.planning import PLAN_KINDS, make_plan
 
@@ -30,7 +35,8 @@ from . import engine_choice
 from .dataflow import TokenLengths, step_dataflow
 from .episode_lengths import with_episodes
 from .loading import load_rows, max_sequence_tokens
-from .resolved_graph import CheckedModels, ResolvedGraph
+from .prepared_graph import PreparedGraph
+from .resolved_graph import CheckedModels, ResolvedGraph, RunOrigin
 from .run_lengths import lengths_in_folder, lengths_of, turns_of
 
 if TYPE_CHECKING:
@@ -48,6 +54,7 @@ class CheckedInputs:
     train: Dataset
     eval_sets: dict[str, Dataset]
     models: CheckedModels
+    origin: RunOrigin
     engines: dict[str, str]  # by generate call, as last announced
 
 
@@ -56,37 +63,64 @@ def eval_key(name: str) -> str:
     return f"evaluation.sets.{name}" if name else "data.eval"
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class ExperimentSetup:
-    """It reads data and model files only when they are first needed."""
+    """An experiment, as the other layers read it. Making one reads no file."""
 
-    def __init__(
-        self,
-        resolved: ResolvedGraph,
-        data: settings.DataSettings,
-        batch_size: int,
-        steps: int | None,
-        epochs: int | None,
-        dtype: settings.Dtype,
-        workload: settings.WorkloadSettings,
-    ) -> None:
-        self.resolved, self.batch_size, self.dtype = resolved, batch_size, dtype
-        self._data, self._steps, self._epochs, self._workload = data, steps, epochs, workload
-        self._engines: dict[str, str] = {}
-        self.lenient = False  # as in DataOptions
-        samples = batch_size * sum(node.outputs[0].per_row for node in resolved.samplers)
+    resolved: ResolvedGraph
+    data: settings.DataSettings
+    batch_size: int
+    steps: int | None
+    epochs: int | None
+    dtype: settings.Dtype
+    workload: settings.WorkloadSettings
+    # The first held-out set then stands in for the training rows, which are not read.
+    evaluation_only: bool = False
+    # They are planned for in place of those of the data and the workload.
+    given_lengths: TokenLengths | None = None
+    # It is trusted in place of the data's files.
+    checked: CheckedInputs | None = None
+
+    def __post_init__(self) -> None:
+        samples = self.batch_size * sum(node.outputs[0].per_row for node in self.resolved.samplers)
         if samples > settings.MAX_STEP_SAMPLES:
             raise JobError(
                 f"A step would draw {samples:,} samples, over the limit of {settings.MAX_STEP_SAMPLES:,}. "
                 "Lower batch_size or generation.samples_per_prompt."
             )
 
-    def checked_inputs(self) -> CheckedInputs:
-        """After `check`."""
-        return CheckedInputs(self.train, self.eval_sets, self.resolved.checked_models(), self._engines)
+    def with_origin(self, origin: RunOrigin | None) -> Self:
+        """The setup of a run that goes on from a stored one, if there is one."""
+        if origin is None:
+            return self
+        return replace(self, resolved=replace(self.resolved, origin=origin))
 
-    def adopt(self, inputs: CheckedInputs) -> None:
-        self.train, self.eval_sets, self._engines = inputs.train, inputs.eval_sets, inputs.engines
-        self.resolved.trust(inputs.models)
+    def with_checked_inputs(self, inputs: CheckedInputs) -> Self:
+        """The setup that trusts what another process has read."""
+        resolved = replace(self.resolved, origin=inputs.origin, checked=inputs.models)
+        return replace(self, resolved=resolved, checked=inputs)
+
+    def checked_inputs(self) -> CheckedInputs:
+        """What `with_checked_inputs` takes in another process."""
+        return CheckedInputs(
+            train=self.train,
+            eval_sets=self.eval_sets,
+            models=self.resolved.checked_models(),
+            origin=self.resolved.origin,
+            engines=self._announced_engines,
+        )
+
+    @cached_property
+    def prepared(self) -> PreparedGraph:
+        """The graph's second stage, for which the data is read."""
+        sets = [self.train, *self.eval_sets.values()]
+        longest_prompt = max(rows.lengths.prompt_max for rows in sets)
+        return PreparedGraph(self.resolved, longest_prompt=longest_prompt, end_tokens=self.train.end_tokens)
+
+    @cached_property
+    def _announced_engines(self) -> dict[str, str]:
+        """The engine that the log last named for each generate call, so that it names only changes."""
+        return dict(self.checked.engines) if self.checked else {}
 
     def plan(
         self, cluster: Cluster | None = None, how: PlanRequest = "search", streaming: bool | None = None
@@ -100,7 +134,11 @@ class ExperimentSetup:
 
     def _plan_on(self, cluster: Cluster, how: str | Mapping[str, Any] | Plan, streaming: bool | None) -> Plan:
         flow = self.dataflow
-        placed = how.calls if isinstance(how, Plan) else {} if isinstance(how, str) else parse_pins(how)
+        placed: Mapping[str, PinnedCall | Placement] = {}
+        if isinstance(how, Plan):
+            placed = how.calls
+        elif not isinstance(how, str):
+            placed = parse_pins(how)
         choices = engine_choice.choose_engines(self.resolved, flow, cluster, placed)
 
         def plan_with(engines: engine_choice.EngineChoices) -> Plan:
@@ -108,8 +146,8 @@ class ExperimentSetup:
 
         plan, choices = engine_choice.plan_within_memory(self.resolved, choices, plan_with)
         for name, (engine, reason) in choices.items():
-            if self._engines.get(name) != engine:
-                self._engines[name] = engine
+            if self._announced_engines.get(name) != engine:
+                self._announced_engines[name] = engine
                 log.info("%s runs on the %s engine: %s.", name, engine, reason)
         if streaming:
             self._warn_of_unstreamed(plan)
@@ -128,7 +166,7 @@ class ExperimentSetup:
     def plan_again(
         self, flow: Dataflow, running: Plan, how: str | Mapping[str, Any] | Plan, streaming: bool | None
     ) -> Plan:
-        """On the cluster and the engines of the running plan, since its measured times hold for no others."""
+        """A plan for the cluster and engines of the running one, whose measured times hold for no others."""
         return self._make_plan(flow.on_engines(running.engines), running.cluster, how, streaming)
 
     def _make_plan(
@@ -147,21 +185,42 @@ class ExperimentSetup:
         choices = engine_choice.choose_engines(self.resolved, self.dataflow, cluster, {})
         return engine_choice.with_engines(self.dataflow, choices)
 
-    @cached_property
+    @property
     def dataflow(self) -> Dataflow:
-        return step_dataflow(self.resolved, self.batch_size, self.lengths, self._workload)
+        """The planner's view of a step, with the models' own shapes as soon as those have been read."""
+        # Reading the data for its lengths reads the models' specs too.
+        _ = self.lengths
+        return self._dataflow_of_specs if self.resolved.has_specs else self._dataflow_of_outlines
+
+    @cached_property
+    def _dataflow_of_specs(self) -> Dataflow:
+        return step_dataflow(self.resolved, self.batch_size, self.lengths, self.workload)
+
+    @cached_property
+    def _dataflow_of_outlines(self) -> Dataflow:
+        """It may take a model's shape from its name."""
+        return step_dataflow(self.resolved, self.batch_size, self.lengths, self.workload)
 
     @cached_property
     def lengths(self) -> TokenLengths:
-        """Those to plan for."""
-        given, generates = self._workload, bool(self.resolved.samplers)
-        prompt: tuple[float, int] = (given.prompt_tokens or 0, given.prompt_tokens or 0)
-        response: tuple[float | None, int | None] = (None, None)
+        """The lengths to plan for: those of the workload, and else those of the data."""
+        if self.given_lengths:
+            return self.given_lengths
+        given = self.workload
+        if given.prompt_tokens:
+            prompt: float = given.prompt_tokens
+            max_prompt = given.prompt_tokens
+            common = 0
+        else:
+            prompt = self.train.lengths.prompt_mean
+            max_prompt = self.train.lengths.prompt_max
+            common = self.train.lengths.prompt_common
+        generates = bool(self.resolved.samplers)
+        response: float | None = None
+        max_response: int | None = None
         quantiles: Quantiles = ()
-        common, correlation, turns = 0, 0.0, None
-        if not given.prompt_tokens:
-            found = self.train.lengths
-            prompt, common = (found.prompt_mean, found.prompt_max), found.prompt_common
+        correlation = 0.0
+        turns = None
         if isinstance(given.new_tokens, str):
             earlier = lengths_in_folder(given.new_tokens)
             quantiles, correlation = lengths_of(earlier)
@@ -169,14 +228,25 @@ class ExperimentSetup:
         elif isinstance(given.new_tokens, dict):
             quantiles = tuple(given.new_tokens.items())
         elif given.new_tokens:
-            response = given.new_tokens, given.new_tokens
+            response = given.new_tokens
+            max_response = given.new_tokens
         elif not generates:
-            response = self.train.lengths.trained_mean, self.train.lengths.trained_max
+            response = self.train.lengths.trained_mean
+            max_response = self.train.lengths.trained_max
         if quantiles and not generates:
-            response = None, math.ceil(quantiles[-1][1])
-        correlation = correlation if given.group_correlation is None else given.group_correlation
-        self._warn_beyond_positions(prompt[1], response[1])
-        lengths = TokenLengths(*prompt, *response, common, quantiles, correlation)
+            max_response = math.ceil(quantiles[-1][1])
+        if given.group_correlation is not None:
+            correlation = given.group_correlation
+        self._warn_beyond_positions(max_prompt, max_response)
+        lengths = TokenLengths(
+            prompt=prompt,
+            max_prompt=max_prompt,
+            response=response,
+            max_response=max_response,
+            common=common,
+            quantiles=quantiles,
+            correlation=correlation,
+        )
         for node in self.resolved.samplers:
             if node.generation.has_episodes:
                 return with_episodes(lengths, node.generation, given, self.batch_size, turns)
@@ -184,30 +254,38 @@ class ExperimentSetup:
 
     @cached_property
     def episode_specs(self) -> dict[str, "EpisodeSpec"]:
-        """By generate call with episodes, once the data has been read."""
-        resolved, found = self.resolved, {}
-        for node in (node for node in resolved.samplers if node.generation.has_episodes):
+        """What plays the episodes of each generate call that has them."""
+        resolved = self.resolved
+        found = {}
+        for node in resolved.samplers:
+            if not node.generation.has_episodes:
+                continue
             from ..episodes.host import EpisodeSpec
             from ..episodes.toolbox import packed_code
 
             found[node.name] = EpisodeSpec(
-                node.generation.without_code(),
-                packed_code(node.generation),
-                resolved.interfaces[node.name],
-                resolved.tokenizers[node.role],
-                resolved.samplings[node.name],
-                max_sequence_tokens(resolved, self._data) or 2**31,
-                Path(resolved.specs[node.role].path).name,
-                bool(resolved.graph.reward_functions),
+                generation=node.generation.without_code(),
+                code=packed_code(node.generation),
+                interface=resolved.interfaces[node.name],
+                tokenizer=resolved.tokenizers[node.role],
+                sampling=self.prepared.samplings[node.name],
+                max_context=max_sequence_tokens(resolved, self.data) or 2**31,
+                model=Path(resolved.specs[node.role].path).name,
+                has_reward_functions=bool(resolved.graph.reward_functions),
             )
         return found
 
     @cached_property
     def train(self) -> Dataset:
-        if self._data.train is None:
+        """The training rows."""
+        if self.checked:
+            return self.checked.train
+        if self.evaluation_only and self.eval_sets:
+            return next(iter(self.eval_sets.values()))
+        if self.data.train is None:
             raise JobError("data.train is required. To plan without data, give both lengths in `workload`.")
-        given = self._data
-        rows = load_rows(self.resolved, given, "data.train", given.train, given.max_rows, self.lenient)
+        given = self.data
+        rows = load_rows(self.resolved, given, key="data.train", source=given.train, max_rows=given.max_rows)
         if given.weights and (len(rows.source_sizes) != len(given.weights) or not all(rows.source_sizes)):
             raise JobError(
                 "data.weights needs one source with usable rows for each weight: a file, a folder or a Hub name."
@@ -216,35 +294,31 @@ class ExperimentSetup:
 
     @cached_property
     def eval_sets(self) -> dict[str, Dataset]:
-        """By name. That of `data.eval` is empty."""
+        """The held-out sets, by name. The name of `data.eval` is empty."""
+        if self.checked:
+            return self.checked.eval_sets
         evaluation = self.resolved.evaluation
-        sources = ({} if self._data.eval is None else {"": self._data.eval}) | evaluation.sets
-        return {
-            name: load_rows(
-                self.resolved, self._data, eval_key(name), source, evaluation.max_rows, self.lenient
+        sources = {} if self.data.eval is None else {"": self.data.eval}
+        sets = {}
+        for name, source in (sources | evaluation.sets).items():
+            sets[name] = load_rows(
+                self.resolved, self.data, key=eval_key(name), source=source, max_rows=evaluation.max_rows
             )
-            for name, source in sources.items()
-        }
-
-    def for_evaluation_alone(self) -> None:
-        """So that the training rows are not read."""
-        if not self.eval_sets:
-            raise JobError("There is nothing to evaluate on. Give data.eval or evaluation.sets.")
-        self.train = next(iter(self.eval_sets.values()))
+        return sets
 
     @property
     def _last_row(self) -> int | None:
         """Where the stream of rows ends, if the run's length is in epochs."""
-        return self._epochs * len(self.train) if self._epochs else None
+        return self.epochs * len(self.train) if self.epochs else None
 
     def last_step(self, step: int = 0, position: int = 0) -> int | None:
         """The run's length, if it has one, given that `step` steps have read `position` rows."""
         if self._last_row is None:
-            return self._steps
+            return self.steps
         return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
 
     def learning_rate(self, role: str, step: int, position: int) -> float:
-        """Of a step that leaves the stream of rows at `position`."""
+        """The learning rate of a step that leaves the stream of rows at `position`."""
         end: float | None = self.last_step(step, position)
         if self._last_row and self.resolved.graph.group_filter:
             # Tied rows use up the epochs too, so the end is where they run out at the pace so far.
@@ -254,13 +328,14 @@ class ExperimentSetup:
     @property
     def known_steps(self) -> int | None:
         """The run's length, as far as that is known without reading more."""
-        if "train" in vars(self) and not self.resolved.graph.group_filter:
+        has_rows = self.checked is not None or "train" in vars(self)
+        if has_rows and not self.resolved.graph.group_filter:
             return self.last_step()
-        return self._steps
+        return self.steps
 
     @property
     def batch_policy(self) -> BatchPolicy:
-        """Batches run on across epochs."""
+        """How a step picks its rows. Batches run on across epochs."""
         partial = self.resolved.partial_sampler
         group_filter = self.resolved.graph.group_filter
         return BatchPolicy(
@@ -272,12 +347,12 @@ class ExperimentSetup:
 
     def examples_at(self, positions: Sequence[int]) -> list[Example]:
         """The rows at those places of the stream, which rise."""
-        shuffle = bool(self.resolved.trained) if self._data.shuffle is None else self._data.shuffle
+        shuffle = bool(self.resolved.trained) if self.data.shuffle is None else self.data.shuffle
         first = positions[0]
         count = positions[-1] - first + 1
-        if self._data.weights:
+        if self.data.weights:
             rows = mixed_rows_at(
-                first, count, self.train.source_sizes, self._data.weights, self.resolved.seed, shuffle
+                first, count, self.train.source_sizes, self.data.weights, self.resolved.seed, shuffle
             )
         else:
             rows = rows_at(first, count, len(self.train), self.resolved.seed, shuffle)
@@ -287,12 +362,15 @@ class ExperimentSetup:
         """Finds all that can be wrong with the data and the models' files."""
         engine_choice.require_installed(self.resolved)
         with without_collections():
-            _ = self.resolved.specs, self.resolved.tokenizers
-        sets = [self.train, *self.eval_sets.values()]
-        self.resolved.longest_prompt = max(rows.lengths.prompt_max for rows in sets)
-        self.resolved.end_tokens = self.train.end_tokens
+            _ = self.resolved.specs
+            _ = self.resolved.tokenizers
+        prepared = self.prepared
         with without_collections():
-            self.resolved.check_files()
+            _ = self.resolved.checked_specs
+            _ = prepared.samplings
+            _ = prepared.eval_samplings
+            _ = self.resolved.stated_stops
+            _ = self.resolved.fingerprints
         for role in self.resolved.trained:
             config = self.resolved.models[role].config
             if config.schedule != "constant" and not (config.decay_steps or self.last_step()):
@@ -300,7 +378,6 @@ class ExperimentSetup:
                     f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
                 )
         self._refuse_unclear_pass()
-        vars(self).pop("dataflow", None)  # it may have taken a model's shape from its name
 
     def _refuse_unclear_pass(self) -> None:
         """A sum of 1 may be a wrong answer in the right format."""
@@ -322,14 +399,13 @@ class ExperimentSetup:
     def _warn_beyond_positions(self, prompt: int, response: int | None) -> None:
         """Rows that long are refused when they are read, but a `workload` is planned for as it is given."""
         resolved = self.resolved
-        longest = prompt + max(
-            [response or 0, *(node.generation.max_new_tokens for node in resolved.samplers)]
-        )
+        limits = [node.generation.max_new_tokens for node in resolved.samplers]
+        longest = prompt + max([response or 0, *limits])
         for role, model in resolved.models.items():
-            if (
-                model.head != "classifier"
-                and 0 < (positions := resolved.outline(role).shape.max_positions) < longest
-            ):
+            if model.head == "classifier":
+                continue
+            positions = resolved.outline(role).shape.max_positions
+            if 0 < positions < longest:
                 log.warning(
                     "A sequence may have %s tokens here, but %s has only %s positions.",
                     f"{longest:,}",

@@ -16,6 +16,7 @@ from .nodes import (
     BATCH,
     GenerateNode,
     GroupFilter,
+    InferNode,
     MapNode,
     MapScope,
     Node,
@@ -65,16 +66,14 @@ class GraphDefinition:
         return "kl" if draws_samples and "kl" in self.logs else None
 
     def for_evaluation(self) -> "GraphDefinition":
-        """Without what the evaluated value does not need, and so without any optimizer."""
+        """The graph without what the evaluated value does not need, and so without any optimizer."""
         if not self.evaluated:
             return self
         needed = self.ancestors(self.logs[self.evaluated].node)
         nodes = {name: node for name, node in self.nodes.items() if name in needed}
-        nodes |= {
-            name: replace(node, staleness=0, carry=0)
-            for name, node in nodes.items()
-            if isinstance(node, GenerateNode)
-        }
+        for name, node in nodes.items():
+            if isinstance(node, GenerateNode):
+                nodes[name] = replace(node, staleness=0, carry=0)
         roles = {node.role for node in nodes.values() if not isinstance(node, MapNode)}
         return replace(
             self,
@@ -103,6 +102,12 @@ class GraphDefinition:
         node = self.nodes[f"{role}_train"]
         assert isinstance(node, TrainNode)
         self.nodes[node.name] = replace(node, rounded=rounded)
+
+    def mark_off_policy(self, logprobs: Value) -> None:
+        """Says that only importance weights need the infer call that gives this value."""
+        node = self.nodes[logprobs.node]
+        assert isinstance(node, InferNode)
+        self.nodes[node.name] = replace(node, off_policy=True)
 
     def check_new_role(self, role: str) -> None:
         if not re.fullmatch(r"\w+", role) or role in self.models:

@@ -70,6 +70,8 @@ class Sequences:
 
 @dataclass(frozen=True)
 class GenerateNode:
+    """A call that draws responses."""
+
     name: str
     role: str
     prompts: Value
@@ -97,11 +99,15 @@ class GenerateNode:
 
 @dataclass(frozen=True)
 class InferNode:
+    """A forward pass without gradients."""
+
     name: str
     role: str
     sequences: Sequences
     output: InferOutput
     base_only: bool = False
+    # It gives a policy's old log-probs for importance weights, which a step without stale samples does without.
+    off_policy: bool = False
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -122,6 +128,8 @@ class RoundedTraining:
 
 @dataclass(frozen=True)
 class TrainNode:
+    """A call that updates a model."""
+
     name: str
     role: str
     sequences: Sequences

@@ -20,7 +20,7 @@ from ..episodes.host import EpisodeHost, EpisodeSpec
 from ..episodes.script import example_value, play_script
 from ..episodes.summary import EpisodeSummary, episode_sample
 from ..errors import JobError, RunError
-from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.prepared_graph import PreparedGraph
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup, eval_key
 from ..graph.trajectory import Trajectory
@@ -30,37 +30,25 @@ from ..rewards.account import RewardAccount
 from ..rewards.replies import ScoreFailure
 from ..util.redaction import redact
 
-TRIAL_ROWS, TRIAL_TOOLS, TRIAL_STEPS = 4, 8, 3
+TRIAL_ROWS = 4
+TRIAL_TOOLS = 8
+TRIAL_STEPS = 3
 TRIAL_RESPONSE = "The answer is 42."
 _WRITTEN_FOR = {"trl": "TRL", "gymnasium": "Gymnasium or GEM", "skyrl": "SkyRL", "openrlhf": "OpenRLHF"}
 
 
 def check_job(job: Job, console: Console, response: str | None = None, call_tools: bool = False) -> None:
-    """It calls a tool only with `call_tools`, or where the user's own `response` does."""
+    """Checks a job and prints what it finds. It calls a tool only with `call_tools`, or where `response` does."""
     setup = job.experiment().setup
+    prepared = setup.prepared
     resolved = setup.resolved
-    resolved.end_tokens = setup.train.end_tokens  # as in training: a base model's own files lack them
     tokenizer = resolved.tokenizers[resolved.lead]
 
     def say(text: str) -> None:
         console.print(redact(text), markup=False, highlight=False, soft_wrap=True)
 
-    for key, rows in {
-        "data.train": setup.train,
-        **{eval_key(name): rows for name, rows in setup.eval_sets.items()},
-    }.items():
-        found = rows.lengths
-        trained = (
-            f", trained {found.trained_mean:.1f} (at most {found.trained_max})" if found.trained_max else ""
-        )
-        say(f"{key}: {len(rows)} rows, {rows.dropped} dropped and {rows.truncated} truncated as overlong")
-        say(f"  mean tokens: prompt {found.prompt_mean:.1f} (at most {found.prompt_max}){trained}")
-        say(f"  other columns: {', '.join(rows.column_names) or 'none'}")
-    for role, spec in resolved.specs.items():
-        say(
-            f"{role}: {spec.path}, {parameter_count(spec.shape):,} parameters"
-            + (f". {spec.notice}" if spec.notice else "")
-        )
+    for line in _describe_inputs(setup):
+        say(line)
 
     examples = setup.train.take(range(min(TRIAL_ROWS, len(setup.train))))
     text = TRIAL_RESPONSE if response is None else response
@@ -80,7 +68,7 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
             hint = "\nIts tools gave stand-in results. --call-tools calls them."
         for line in _describe_trial(episodes, state):
             say(line)
-        decoder = resolved.decoders[name]
+        decoder = prepared.decoders[name]
         samples = [
             episode_sample(decoder, first, state.tokens, state.trained, state.summary, state.environment)
         ]
@@ -92,11 +80,10 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
     where = "in that episode" if specs else f"on the first {len(samples)} rows"
     with started_scorers(setup, interactive=True) as scorers:
         try:
-            lines = (
-                _trial_scores(scorers, samples)
-                if response is None
-                else _whole_scores(resolved, scorers, examples, outputs)
-            )
+            if response is None:
+                lines = _trial_scores(scorers, samples)
+            else:
+                lines = _whole_scores(prepared, scorers, examples, outputs)
             for name, shown in lines:
                 say(f"{name}, for {text!r:.200} {where}: {shown}")
         except (JobError, RunError) as error:
@@ -105,20 +92,40 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
     console.print(render_example(first, tokenizer))
 
 
+def _describe_inputs(setup: ExperimentSetup) -> Iterator[str]:
+    """The lines on each set of rows, and on each model."""
+    sets = {"data.train": setup.train}
+    for name, rows in setup.eval_sets.items():
+        sets[eval_key(name)] = rows
+    for key, rows in sets.items():
+        found = rows.lengths
+        tokens = f"prompt {found.prompt_mean:.1f} (at most {found.prompt_max})"
+        if found.trained_max:
+            tokens += f", trained {found.trained_mean:.1f} (at most {found.trained_max})"
+        yield f"{key}: {len(rows)} rows, {rows.dropped} dropped and {rows.truncated} truncated as overlong"
+        yield f"  mean tokens: {tokens}"
+        yield f"  other columns: {', '.join(rows.column_names) or 'none'}"
+    for role, spec in setup.resolved.specs.items():
+        line = f"{role}: {spec.path}, {parameter_count(spec.shape):,} parameters"
+        if spec.notice:
+            line += f". {spec.notice}"
+        yield line
+
+
 def _trial_scores(
     scorers: Mapping[str, RewardScorer], samples: list[RewardSample]
 ) -> Iterator[tuple[str, str]]:
     for name, scorer in scorers.items():
         scores = scorer.score(samples, 0)
         _refuse_broken_reward(name, scores.failures, samples[0].example)
-        shown = (
-            "failed" if bad else f"{score:g}" for score, bad in zip(scores.values, scores.failed, strict=True)
-        )
+        shown = []
+        for score, failed in zip(scores.values, scores.failed, strict=True):
+            shown.append("failed" if failed else f"{score:g}")
         yield f"reward {name}", ", ".join(shown)
 
 
 def _whole_scores(
-    resolved: ResolvedGraph,
+    prepared: PreparedGraph,
     scorers: Mapping[str, RewardScorer],
     examples: list[Example],
     outputs: list[Trajectory],
@@ -126,13 +133,16 @@ def _whole_scores(
     """Each reward with what else it has said, and then their weighted sum."""
     from .local_rewards import score_locally  # it loads the engines
 
-    reward = resolved.graph.logged_reward
-    columns = score_locally(resolved, scorers, examples, outputs)
-    accounts = [account for _, account in sorted(columns[reward.account.key].items())] if reward else []
-    for name in accounts[0].scores if accounts else []:
+    graph = prepared.resolved.graph
+    columns = score_locally(prepared, scorers, examples, outputs)
+    accounts = []
+    if graph.logged_reward:
+        accounts = [account for _, account in sorted(columns[graph.logged_reward.account.key].items())]
+    names = accounts[0].scores if accounts else []
+    for name in names:
         _refuse_broken_reward(name, [account.failures.get(name) for account in accounts], examples[0])
         yield f"reward {name}", ", ".join(_describe_score(account, name) for account in accounts)
-    totals = sorted(columns[resolved.graph.logs["reward"].key].items())
+    totals = sorted(columns[graph.logs["reward"].key].items())
     yield "sum of rewards", ", ".join(f"{total:g}".replace("nan", "none") for _, total in totals)
 
 
@@ -152,8 +162,9 @@ def _describe_score(account: RewardAccount, name: str) -> str:
 
 
 def _as_sampled(setup: ExperimentSetup, example: Example, ids: np.ndarray) -> Trajectory:
-    """As if the model had written that, and then ended its turn."""
-    ends = (*setup.train.end_tokens, *data.stop_token_ids(setup.resolved.tokenizers[setup.resolved.lead]))
+    """The sample that the model would have drawn by writing those tokens and ending its turn."""
+    tokenizer = setup.resolved.tokenizers[setup.resolved.lead]
+    ends = (*setup.train.end_tokens, *data.stop_token_ids(tokenizer))
     prompt = example.sequences[0].ids
     tokens = np.concatenate([prompt, np.array([*ids, *ends[:1]], np.int32)])
     return _trajectory_of(tokens, np.arange(len(tokens)) >= len(prompt))
@@ -171,12 +182,19 @@ def _trajectory_of(
 
 async def _play_trial(spec: EpisodeSpec, example: Example, response: str | None) -> EpisodeState:
     """A stand-in for the model gives `response`, or calls the first tools with made-up arguments and answers."""
-    schemas, dialogue, turns = spec.interface.schemas, spec.dialogue(), []
-    for function in (schema["function"] for schema in schemas[: TRIAL_TOOLS if response is None else 0]):
-        arguments = example_value({**(function.get("parameters") or {}), "type": "object"})
-        with suppress(BrokenRow):  # a template that asks for calls, but does not write them
-            turns.append(dialogue.written(ToolCall(function["name"], arguments, "a1b2c3d4e"), schemas))
-    turns += [TRIAL_RESPONSE] * TRIAL_STEPS if response is None else [response]
+    schemas = spec.interface.schemas
+    dialogue = spec.dialogue()
+    turns = []
+    if response is None:
+        for schema in schemas[:TRIAL_TOOLS]:
+            function = schema["function"]
+            arguments = example_value({**(function.get("parameters") or {}), "type": "object"})
+            # A template may ask for calls, but not write them.
+            with suppress(BrokenRow):
+                turns.append(dialogue.written(ToolCall(function["name"], arguments, "a1b2c3d4e"), schemas))
+        turns += [TRIAL_RESPONSE] * TRIAL_STEPS
+    else:
+        turns.append(response)
     tokens = sum(len(dialogue.encode(turn)) + 1 for turn in turns)
     limits = {"max_turns": len(turns), "max_new_tokens": tokens, "min_new_tokens": 0, "max_turn_tokens": None}
     spec = replace(spec, generation=spec.generation.model_copy(update=limits | {"max_episode_tokens": None}))
@@ -189,7 +207,8 @@ async def _play_trial(spec: EpisodeSpec, example: Example, response: str | None)
 
 
 def _describe_trial(spec: EpisodeSpec, state: EpisodeState) -> Iterator[str]:
-    episode, interface = EpisodeSummary.from_json(state.summary), spec.interface
+    episode = EpisodeSummary.from_json(state.summary)
+    interface = spec.interface
     if episode.failure:
         raise JobError(
             f"{spec.generation.episode_keys}: an episode on the first row failed. {episode.failure}"
@@ -201,7 +220,10 @@ def _describe_trial(spec: EpisodeSpec, state: EpisodeState) -> Iterator[str]:
     if interface.environment:
         yield f"environment: recognised as written for {_WRITTEN_FOR[interface.environment]}"
     reward = "none" if episode.reward is None else f"{episode.reward:g}"
-    yield (
+    line = (
         f"one episode without a model: {len(episode.texts)} turns, {episode.tool_calls} tool calls, "
-        f"{episode.tool_errors} tool errors" + f", reward {reward}" * interface.rewarding
+        f"{episode.tool_errors} tool errors"
     )
+    if interface.rewarding:
+        line += f", reward {reward}"
+    yield line

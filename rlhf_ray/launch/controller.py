@@ -64,14 +64,17 @@ def run_attempt(
     """
     remember_secrets(launch_spec.job.as_written())
     if setup is None:
-        setup = launch_spec.job.experiment().setup
-        setup.adopt(launch_spec.inputs)
-    elastic, limits = ElasticPlan(launch_spec.job, setup, launch_spec.plan), launch_spec.job.cluster
+        setup = launch_spec.job.experiment().setup.with_checked_inputs(launch_spec.inputs)
+    elastic = ElasticPlan(launch_spec.job, setup, launch_spec.plan)
+    limits = launch_spec.job.cluster
     for growths in count():
         with ExitStack() as stack:
-            if (workers := pool) is None:
+            workers = pool
+            if workers is None:
                 recovery.remove_placement_groups(launch_spec.name)
-                name = f"{launch_spec.name}.{restarts}" + f"+{growths}" * bool(growths)
+                name = f"{launch_spec.name}.{restarts}"
+                if growths:
+                    name += f"+{growths}"
                 workers = WorkerPool(limits.wait_seconds, limits.call_timeout, name, limits.host_timeout)
                 stack.callback(workers.close)
             with recovery.diagnosing_failures(workers, lambda: elastic.plan):

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from ..cluster import connection
@@ -19,21 +20,23 @@ def evaluate_job(job: Job, model: str | None) -> EvaluationResult:
         if model is not None:
             model = _as_model(Path(model).expanduser(), stack) or model
         setup = job.experiment(evaluation_only=True, model=model).setup
+        setup = replace(setup, evaluation_only=True)
         resolved = setup.resolved
         if not resolved.graph.evaluated and (resolved.samplers or not resolved.trained):
             raise JobError("There is nothing to evaluate by. Give the job `rewards`.")
         with waiting_for("Reading the data, and fetching and checking the models", quiet_seconds=8):
-            setup.for_evaluation_alone()
+            if not setup.eval_sets:
+                raise JobError("There is nothing to evaluate on. Give data.eval or evaluation.sets.")
             setup.check()
-        if external := connection.is_external():
+        external = connection.is_external()
+        if external:
             stack.enter_context(connection.connected())
-        calls = {call.name for call in setup.dataflow.placed}
-        pins = (
-            {name: pin for name, pin in job.plan.items() if name in calls}
-            if isinstance(job.plan, dict)
-            else {}
-        )
-        plan, limits = setup.plan(job.cluster.resolve(on_ray=external), pins or "search"), job.cluster
+        pins = {}
+        if isinstance(job.plan, dict):
+            calls = {call.name for call in setup.dataflow.placed}
+            pins = {name: pin for name, pin in job.plan.items() if name in calls}
+        plan = setup.plan(job.cluster.resolve(on_ray=external), pins or "search")
+        limits = job.cluster
         with waiting_for("Starting the workers, and loading the models"):
             driver = Driver(
                 setup, plan, limits.wait_seconds, limits.call_timeout, host_timeout=limits.host_timeout

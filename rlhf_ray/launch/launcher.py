@@ -11,7 +11,7 @@ from ..errors import JobError, RunError, WorkerLostError
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
-from ..output.forking import fork_changes, recall_source, source_checkpoint
+from ..output.forking import fork_changes, read_source_origin, source_checkpoint
 from ..output.run_folder import RunFolder
 from ..util.waiting import waiting_for
 from . import trackers
@@ -35,18 +35,20 @@ def launch(job: Job, progress: Progress, accept_edits: bool = False) -> None:
             "`ray job submit -- rlhf-ray train ...`."
         )
     setup = job.experiment().setup
-    recall_source(job, setup)
-    folder.recall(setup)
+    source_origin = read_source_origin(job)
+    setup = setup.with_origin(folder.read_origin() or source_origin)
     with waiting_for("Reading the data, and fetching and checking the models", QUIET_SECONDS):
         setup.check()
-    if source := source_checkpoint(job):
+    source = source_checkpoint(job)
+    if source:
         fork_changes(job, setup, source)
     if job.keep_best and not setup.eval_sets:
         raise JobError("keep_best needs held-out rows. Give data.eval or evaluation.sets.")
     with waiting_for("Loading the rewards", QUIET_SECONDS), started_scorers(setup):
         pass  # they load, and fit the data's columns
     with ExitStack() as stack:
-        if external := connection.is_external():
+        external = connection.is_external()
+        if external:
             stack.enter_context(connection.connected())
         cluster = job.cluster.resolve(on_ray=external)
         connection.refuse_beyond_this_machine(cluster)  # before a search, which takes seconds on a large one
@@ -77,7 +79,8 @@ def launch(job: Job, progress: Progress, accept_edits: bool = False) -> None:
 
 def _control_here(launch_spec: LaunchSpec, setup: ExperimentSetup, progress: Progress) -> None:
     """An embedded Ray ends with this process anyway, and Ray Train's own would take longer to start than it."""
-    limit, stop = launch_spec.job.max_restarts, threading.Event()
+    limit = launch_spec.job.max_restarts
+    stop = threading.Event()
     signals = StopSignals(ask_to_stop=stop.set, interrupt=stop.set)
 
     def show(metrics: dict[str, float], last: int) -> None:

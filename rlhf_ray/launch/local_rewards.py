@@ -9,7 +9,7 @@ from planner.geometry.layout import Layout, Placement
 from ..data import Example
 from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
-from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.prepared_graph import PreparedGraph
 from ..graph.columns import Columns, align_samples
 from ..graph.nodes import BATCH, InferNode, MapNode
 from ..graph.trajectory import Trajectory, trajectory_columns
@@ -20,18 +20,18 @@ from ..worker.requests import BatchRequest, CallInputs
 
 
 def score_locally(
-    resolved: ResolvedGraph,
+    prepared: PreparedGraph,
     scorers: Mapping[str, RewardScorer],
     examples: list[Example],
     samples: Sequence[Trajectory],
 ) -> Columns:
-    """All values up to the reward. `samples` has one of the first generate call for each row."""
+    """Computes all values up to the reward. `samples` has one of the first generate call for each row."""
+    resolved = prepared.resolved
     by_row = dict(enumerate(examples))
+    trajectories = {(row, 0): sample for row, sample in enumerate(samples)}
     columns: Columns = {f"{BATCH}.row": {(row, 0): example.row for row, example in by_row.items()}}
-    columns |= trajectory_columns(
-        resolved.samplers[0].name, {(row, 0): each for row, each in enumerate(samples)}
-    )
-    helper = SampleHelper(HelperSetup(resolved.specs, resolved.tokenizers, resolved.decoders), scorers)
+    columns |= trajectory_columns(resolved.samplers[0].name, trajectories)
+    helper = SampleHelper(HelperSetup(resolved.specs, resolved.tokenizers, prepared.decoders), scorers)
     needed = resolved.graph.ancestors(resolved.graph.logs["reward"].node)
     for name, node in resolved.nodes.items():
         if name in needed and isinstance(node, MapNode):

@@ -11,6 +11,7 @@ from ..driver.manifest import (
     rescaled_adapters,
 )
 from ..errors import JobError
+from ..experiment.resolved_graph import RunOrigin
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from .run_folder import RunFolder
@@ -40,15 +41,20 @@ def source_checkpoint(job: Job) -> Path | None:
     return path
 
 
-def recall_source(job: Job, setup: ExperimentSetup) -> None:
-    """Before an experiment reads its files: gives it the Hub commits and the date of the run that it goes on from."""
-    if (path := source_checkpoint(job)) and (record := _record_of(path)):
-        record.apply_to(setup)
+def read_source_origin(job: Job) -> RunOrigin | None:
+    """The date and the Hub commits of the run that a job goes on from, if it has one."""
+    path = source_checkpoint(job)
+    if path is None:
+        return None
+    record = _record_of(path)
+    return record.origin if record else None
 
 
 def fork_changes(job: Job, setup: ExperimentSetup, path: Path) -> ForkChanges:
     """Raises JobError if the job cannot go on from that checkpoint. `setup` has been checked."""
-    manifest, resolved, new = read_manifest(path), setup.resolved, RunRecord.of(job, setup)
+    manifest = read_manifest(path)
+    resolved = setup.resolved
+    new = RunRecord.of(job, setup)
     stateful = [role for role, model in resolved.models.items() if role in resolved.trained or model.follows]
     stored = manifest["models"]
     if not holds_models(stored, {role: resolved.specs[role] for role in stateful}):

@@ -21,6 +21,7 @@ from planner.plan import Plan
 
 from ..driver import manifest
 from ..errors import JobError
+from ..experiment.resolved_graph import RunOrigin
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from ..models.exporting import export_listing
@@ -61,10 +62,11 @@ class RunFolder:
                 "other nodes do not see. Give output=/a/folder that all nodes share."
             )
 
-    def recall(self, setup: ExperimentSetup) -> None:
-        """Before an experiment reads its files: gives it the date and the Hub commits that this run began with."""
-        if self._has_begun():
-            RunRecord.read(self.path).apply_to(setup)
+    def read_origin(self) -> RunOrigin | None:
+        """The date and the Hub commits that this run began with, if it has begun."""
+        if not self._has_begun():
+            return None
+        return RunRecord.read(self.path).origin
 
     @contextmanager
     def claimed(self, job: Job, setup: ExperimentSetup, accept_edits: bool = False) -> Iterator[None]:

@@ -14,7 +14,7 @@ from typing import Any, Self
 import yaml
 
 from ..errors import JobError
-from ..experiment.resolved_graph import hub_name
+from ..experiment.resolved_graph import RunOrigin, hub_name
 from ..experiment.setup import ExperimentSetup
 from ..jobfile import Job
 from ..models.checkpoint.identity import ModelIdentity, model_fingerprint
@@ -94,7 +94,7 @@ class RunRecord:
         return cls(
             id=uuid.uuid4().hex,
             job=keys,
-            started=resolved.started.isoformat(),
+            started=resolved.origin.started.isoformat(),
             models={role: identity.sampled for role, identity in resolved.fingerprints.items()},
             commits=commits,
             whole_models={role: identity.whole for role, identity in resolved.fingerprints.items()},
@@ -107,10 +107,12 @@ class RunRecord:
         path = folder / "run.json"
         try:
             stored = json.loads(path.read_bytes())
-            if (version := stored["version"]) == VERSION:
+            version = stored["version"]
+            if version == VERSION:
                 started = stored.get("started") or datetime.fromtimestamp(path.stat().st_mtime).isoformat()
                 datetime.fromisoformat(started)
-                models, commits = dict(stored.get("models", {})), dict(stored.get("commits", {}))
+                models = dict(stored.get("models", {}))
+                commits = dict(stored.get("commits", {}))
                 return cls(
                     id=stored["id"],
                     job=dict(stored["job"]),
@@ -129,10 +131,11 @@ class RunRecord:
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, **asdict(self)}, indent=1)
 
-    def apply_to(self, setup: ExperimentSetup) -> None:
-        setup.resolved.started, setup.resolved.commits = datetime.fromisoformat(self.started), self.commits
-        setup.lenient = self.lenient
-        setup.resolved.has_begun = True
+    @property
+    def origin(self) -> RunOrigin:
+        """What a run that goes on from this one keeps of it."""
+        started = datetime.fromisoformat(self.started)
+        return RunOrigin(started=started, commits=self.commits, lenient=self.lenient, has_begun=True)
 
     def identity_of(self, role: str) -> ModelIdentity:
         return ModelIdentity(self.models[role], self.whole_models.get(role, ""))
@@ -161,7 +164,8 @@ class RunRecord:
         return found
 
     def refuse_edits(self, current: Self, folder: Path) -> None:
-        if edited := self.edited_files(current):
+        edited = self.edited_files(current)
+        if edited:
             files = "; ".join(f"{', '.join(names)} ({key})" for key, names in edited.items())
             raise JobError(
                 f"output: {folder} holds a run whose code has changed since: {files}. If the edit was meant for this "
@@ -267,7 +271,8 @@ def _without_folder(value: Any) -> Any:
 
 
 def _other_job(folder: Path, key: str, stored: object, given: object) -> JobError:
-    stored, given = shown_value(key, stored), shown_value(key, given)
+    stored = shown_value(key, stored)
+    given = shown_value(key, given)
     return JobError(
         f"output: {folder} holds a different job: its {key} is {stored}, and here it is {given}. Choose another folder."
         + _way_on(folder)

@@ -156,7 +156,7 @@ def test_trls_convention_and_what_rewards_see_of_it(model, code):
     assert (right.summary.reward, near.summary.reward, near.summary.tool_errors) == (1, 0, 1)
     state, (example,) = near.state, setup.train.take([0])
     sample = episode_sample(
-        setup.resolved.decoders["actor_gen"],
+        setup.prepared.decoders["actor_gen"],
         example,
         state.tokens,
         state.trained,

@@ -67,7 +67,7 @@ def calls(*called):
 def scores_of(setup, one):
     (example,) = setup.train.take([0])
     state = one.state
-    decoder = setup.resolved.decoders["actor_gen"]
+    decoder = setup.prepared.decoders["actor_gen"]
     sample = episode_sample(decoder, example, state.tokens, state.trained, state.summary, state.environment)
     with started_scorers(setup) as scorers:
         (scorer,) = scorers.values()

@@ -77,8 +77,7 @@ def write(folder, models):
 def checked(file, *overrides):
     """The job and its setup, as the launcher has them before it plans."""
     job = load_job(file, overrides)
-    setup = job.experiment().setup
-    RunFolder(Path(job.output)).recall(setup)
+    setup = job.experiment().setup.with_origin(RunFolder(Path(job.output)).read_origin())
     setup.check()
     return job, setup
 
