@@ -50,12 +50,10 @@ class CallWorkload:
     episodes: EpisodeShape | None = None
     route_bytes: int = 0  # with routing replay: of the experts that a drawn token took in all layers
     old_passes: int = 0  # of a train call outside float32: mini-batches whose old log-probs it computes first
-    helper_seconds: float = (
-        0.0  # of one CPU thread: a map's work on tokens, or dealing a placed call's samples
-    )
-    extra_rounds: float = (
-        0.0  # in a step's loop: how often it is expected to run again, as a batch is not full
-    )
+    # Of one CPU thread: a map's work on tokens, or dealing a placed call's samples.
+    helper_seconds: float = 0.0
+    # In a step's loop: how often it is expected to run again, as a batch is not full.
+    extra_rounds: float = 0.0
     extra_groups: int = 0  # in each of those rounds
 
     @property
@@ -100,6 +98,8 @@ class Call:
 
 @dataclass(frozen=True)
 class DataflowModel:
+    """A model that calls use."""
+
     shape: ModelShape
     follows: str | None = None  # the trained model of which this one is a moving average
 
@@ -163,10 +163,9 @@ class Dataflow:
         return any(call.work.slices > 1 for call in self.calls)
 
     def on_engines(self, engines: Mapping[str, EngineName]) -> "Dataflow":
-        return replace(
-            self,
-            calls=tuple(replace(call, engine=engines.get(call.name, call.engine)) for call in self.calls),
-        )
+        """The same step with those engines, by generate call."""
+        calls = tuple(replace(call, engine=engines.get(call.name, call.engine)) for call in self.calls)
+        return replace(self, calls=calls)
 
     def call(self, name: str) -> Call:
         return self.graph.nodes[name]["call"]

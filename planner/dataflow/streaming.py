@@ -17,7 +17,8 @@ import networkx as nx
 from .graph import Call, CallWorkload, Dataflow
 from .lengths import longest_lengths, response_lengths
 
-CHUNKS, TAIL_CHUNKS = 4, 6
+CHUNKS = 4
+TAIL_CHUNKS = 6
 
 
 def finished_share(chunk: int, chunks: int) -> float:
@@ -61,11 +62,14 @@ def streamed_calls(flow: Dataflow, tails: frozenset[str] = frozenset()) -> dict[
 
 def can_gain(flow: Dataflow, tails: frozenset[str] = frozenset()) -> bool:
     """Whether responses end at different times, with a call that takes time to take the early ones."""
-    return any(
-        flow.call(root).work.response_tokens < 0.9 * longest_lengths(flow.call(root).work)[1]
-        for name, root in streamed_calls(flow, tails).items()
-        if name != root and (flow.call(name).model or flow.call(name).work.seconds)
-    )
+    for name, root in streamed_calls(flow, tails).items():
+        call = flow.call(name)
+        if name == root or not (call.model or call.work.seconds):
+            continue
+        drawn = flow.call(root).work
+        if drawn.response_tokens < 0.9 * longest_lengths(drawn)[1]:
+            return True
+    return False
 
 
 def rough_share(call: Call, chunk: int, chunks: int) -> float:
@@ -77,7 +81,8 @@ def rough_share(call: Call, chunk: int, chunks: int) -> float:
         return _tokens(chunk_of(work, chunk, chunks)) / _tokens(work)
     lengths = response_lengths(work)
 
-    def elapsed(number: int) -> float:  # between the shares of decode steps and of tokens
+    def elapsed(number: int) -> float:
+        """The share of time until that chunk ends: between the shares of decode steps and of tokens."""
         if number == chunks - 1:
             return 1.0
         cut = lengths.quantile(finished_share(number, chunks))
@@ -109,7 +114,8 @@ def chunk_of(work: CallWorkload, chunk: int, chunks: int) -> CallWorkload:
 
 
 def _takes_parts(flow: Dataflow, call: Call, has_tail: bool) -> bool:
-    if call.kind == "train":  # early gradients need freed devices
+    if call.kind == "train":
+        # Early gradients need freed devices.
         return call.per_group and has_tail
     if call.per_group:
         return has_tail or flow.selection is not None

@@ -67,7 +67,7 @@ class Task:
 
     @property
     def is_last_chunk(self) -> bool:
-        """A call that does not stream is one chunk."""
+        """Whether it ends its call. A call that does not stream is one chunk."""
         return self.chunk is None or self.chunk.last
 
     @property
@@ -86,12 +86,12 @@ def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dic
     """The replica that each placed call runs on."""
     sharing: dict[tuple, list[Call]] = {}
     for call in sorted(flow.placed, key=lambda call: call.kind != "train"):
-        at = placements[call.name]
+        placement = placements[call.name]
         key = (
             str(call.model),
-            at.devices,
-            at.layout,
-            at.shards_weights,
+            placement.devices,
+            placement.layout,
+            placement.shards_weights,
             call.engine,
             call.staleness,
             call.fp8_cache,
@@ -104,7 +104,14 @@ def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dic
         names = tuple(call.name for call in calls)
         offload = engine == "vllm" or all(placements[name].offload for name in names)
         replica = ReplicaSpec(
-            devices, layout, sharded, model=model, calls=names, home=home, offload=offload, engine=engine
+            devices=devices,
+            layout=layout,
+            sharded=sharded,
+            model=model,
+            calls=names,
+            home=home,
+            offload=offload,
+            engine=engine,
         )
         found |= dict.fromkeys(names, replica)
     return found
@@ -153,11 +160,11 @@ def lower_to_tasks(flow: Dataflow, placements: Mapping[str, Placement]) -> nx.Mu
     for source, target, lag in list(tasks.edges(data="lag")):
         if source in flow.loop and source != SELECT and (lag or target not in flow.loop):
             tasks.add_edge(SELECT, target, lag=lag)
-    return _in_chunks(tasks, flow, placements)
+    return _split_into_chunks(tasks, flow, placements)
 
 
 def chunk_count(flow: Dataflow, placements: Mapping[str, Placement]) -> int:
-    """A tail needs chunks."""
+    """The parts in which streamed calls run. A tail needs several."""
     has_tail = any(placement.tail_replicas for placement in placements.values())
     return TAIL_CHUNKS if has_tail and flow.chunks == 1 else flow.chunks
 
@@ -165,17 +172,16 @@ def chunk_count(flow: Dataflow, placements: Mapping[str, Placement]) -> int:
 def unroll(tasks: nx.MultiDiGraph, steps: range) -> nx.DiGraph:
     """The DAG of several steps. Nodes are (step, task name), each with its `task`."""
     dag = nx.DiGraph()
-    dag.add_nodes_from(((step, name), data) for step in steps for name, data in tasks.nodes(data=True))
-    dag.add_edges_from(
-        ((step - lag, source), (step, target))
-        for step in steps
-        for source, target, lag in tasks.edges(data="lag")
-        if step - lag in steps
-    )
+    for step in steps:
+        dag.add_nodes_from(((step, name), data) for name, data in tasks.nodes(data=True))
+    for step in steps:
+        for source, target, lag in tasks.edges(data="lag"):
+            if step - lag in steps:
+                dag.add_edge((step - lag, source), (step, target))
     return dag
 
 
-def _in_chunks(
+def _split_into_chunks(
     whole: nx.MultiDiGraph, flow: Dataflow, placements: Mapping[str, Placement]
 ) -> nx.MultiDiGraph:
     """Each streamed call becomes a chain of tasks. The last keeps its name, so that still means "all done"."""
@@ -221,13 +227,12 @@ def _around_tail(task: Task, root: str, count: int, placements: Mapping[str, Pla
     if task.name == root:
         second, *later = (replace(link, devices=busy, replicas=tail) for link in chain[1:])
         return [chain[0], replace(second, round="tail"), *later]
-    at = placements.get(task.name)
-    free = at.replicas_outside(busy) if at else ()
-    if at and free and (len(free) == at.layout.dp or not at.lockstep):
-        return [
-            *(replace(link, devices=at.replica_devices(free), replicas=free) for link in chain[:-1]),
-            chain[-1],
-        ]
+    placement = placements.get(task.name)
+    free = placement.replicas_outside(busy) if placement else ()
+    if placement and free and (len(free) == placement.layout.dp or not placement.lockstep):
+        devices = placement.replica_devices(free)
+        early = [replace(link, devices=devices, replicas=free) for link in chain[:-1]]
+        return [*early, chain[-1]]
     return [task] if task.call and task.call.kind == "train" else chain
 
 
@@ -235,7 +240,8 @@ def _add_transfer(
     tasks: nx.MultiDiGraph, kind: Literal["reallocate", "average"], source: ReplicaSpec, target: ReplicaSpec
 ) -> str:
     name = f"{source.name}>{target.name}"
-    tasks.add_node(name, task=Task(name, kind, (source.devices, target.devices), None, source, target))
+    task = Task(name=name, kind=kind, devices=(source.devices, target.devices), source=source, target=target)
+    tasks.add_node(name, task=task)
     return name
 
 

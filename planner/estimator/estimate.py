@@ -37,34 +37,30 @@ def estimate(
     schedule = UnrolledTasks(lower_to_tasks(flow, placements))
     trace, tasks, each = prices.run(schedule)
     seconds = {task.name: own for task, own in zip(tasks, each, strict=True)}
-    transfers = [
-        PlannedTransfer(
-            target.model, source.name, target.name, prices.transfer(source, target).bytes, seconds[task.name]
-        )
-        for task in tasks
-        if (source := task.source) and (target := task.target)
-    ]
-    bounds = {
-        call.name: generation_bound(
-            ENGINE_COSTS[call.engine].machine_for(machine, call),
-            flow.shape(call),
-            call.work,
-            placements[call.name],
-        )
-        for call in flow.placed
-        if call.kind == "generate"
-    }
-    peaks, hosts = _memory(prices, cluster, schedule.tasks)
-    fullest = max(peaks, key=lambda items: sum(items.values()))
+    transfers = []
+    for task in tasks:
+        if task.source and task.target:
+            size = prices.transfer(task.source, task.target).bytes
+            transfers.append(
+                PlannedTransfer(
+                    task.target.model, task.source.name, task.target.name, size, seconds[task.name]
+                )
+            )
+    call_seconds = {}
+    bounds = {}
+    for call in flow.placed:
+        call_seconds[call.name] = sum(seconds[task.name] for task in schedule.tasks if task.call == call)
+        if call.kind == "generate":
+            driven = ENGINE_COSTS[call.engine].machine_for(machine, call)
+            bounds[call.name] = generation_bound(driven, flow.shape(call), call.work, placements[call.name])
+    peaks, hosts = _peak_memory(prices, cluster, schedule.tasks)
+    fullest = max(peaks, key=_total_bytes)
     return Plan(
         calls={call.name: placements[call.name] for call in flow.placed},
         cluster=cluster,
         step_seconds=trace.step_seconds,
         chunks=chunk_count(flow, placements),
-        call_seconds={
-            call.name: sum(seconds[task.name] for task in schedule.tasks if task.call == call)
-            for call in flow.placed
-        },
+        call_seconds=call_seconds,
         transfers=tuple(transfers),
         timeline=_timeline(trace, tasks, seconds),
         critical_path=_from_step_start(trace),
@@ -79,7 +75,7 @@ def estimate(
 def machine_of_plan(
     cluster: Cluster, placements: Mapping[str, Placement], dtype_bytes: int | None, engine: EngineTraits
 ) -> Machine:
-    used = {device for at in placements.values() for device in at.devices}
+    used = {device for placement in placements.values() for device in placement.devices}
     workers = max(Counter(device // cluster.devices_per_node for device in used).values())
     return shared_machine(cluster, dtype_bytes, workers, engine)
 
@@ -93,44 +89,62 @@ def shared_machine(cluster: Cluster, dtype_bytes: int | None, workers: int, engi
 _machine = lru_cache(maxsize=64)(Machine)
 
 
-def _memory(prices: TaskPrices, cluster: Cluster, tasks: list[Task]) -> tuple[list[MemoryItems], list[float]]:
+def _peak_memory(
+    prices: TaskPrices, cluster: Cluster, tasks: list[Task]
+) -> tuple[list[MemoryItems], list[float]]:
     """Each device's peak, and each node's host memory.
 
     A device runs one task at a time, so its peak is what stays on it plus the most that any task adds.
     """
-    machine, flow, placements = prices.machine, prices.flow, prices.placements
+    machine = prices.machine
+    flow = prices.flow
+    placements = prices.placements
     copies = replicas_by_call(flow, placements)
     pending = _pending_gradients(prices, tasks)
     resident: list[MemoryItems] = [{} for _ in range(cluster.size)]
     added: list[list[MemoryItems]] = [[] for _ in range(cluster.size)]
-    used = {device // cluster.devices_per_node for at in placements.values() for device in at.devices}
+    used = {
+        device // cluster.devices_per_node
+        for placement in placements.values()
+        for device in placement.devices
+    }
     samples = sample_bytes(flow)
-    hosts = [samples * (node in used) for node in range(cluster.nodes)]
+    hosts = [samples if node in used else 0.0 for node in range(cluster.nodes)]
     groups: list[set[CommunicatorKey]] = [set() for _ in range(cluster.size)]
     for call in flow.placed:
-        at, replica = placements[call.name], copies[call.name]
-        shape, engine, owns_weights = flow.shape(call), ENGINE_COSTS[call.engine], call.name == replica.name
-        driven, width = engine.machine_for(machine, call), len(at.devices) // at.layout.pp
-        keys = engine.communicators(call, shape, at) if machine.gpu and machine.engine == BUILTIN else ()
+        placement = placements[call.name]
+        replica = copies[call.name]
+        shape = flow.shape(call)
+        engine = ENGINE_COSTS[call.engine]
+        owns_weights = call.name == replica.name
+        driven = engine.machine_for(machine, call)
+        width = len(placement.devices) // placement.layout.pp
+        keys = (
+            engine.communicators(call, shape, placement) if machine.gpu and machine.engine == BUILTIN else ()
+        )
         for index, held in enumerate(prices.held(call)):
             # A CPU device's memory is the host's, so offloading frees none of it.
             split = split_by_offload(
-                held, owns_weights, replica.offload and machine.gpu, at.offload and machine.gpu
+                held, owns_weights, replica.offload and machine.gpu, placement.offload and machine.gpu
             )
-            stays, comes = (_named(part, replica, call) for part in (split.stays, split.loaded))
+            stays = _label_items(split.stays, replica, call)
+            comes = _label_items(split.loaded, replica, call)
             if owns_weights:
-                stays[f"{replica.name} {engine.kept_label}"] = engine.kept_bytes(driven, call, shape, at)
-            working = working_bytes(driven, call.kind, shape, call.work, at, index)
+                stays[f"{replica.name} {engine.kept_label}"] = engine.kept_bytes(
+                    driven, call, shape, placement
+                )
+            working = working_bytes(driven, call.kind, shape, call.work, placement, index)
             working["staging"] = engine.staging_bytes(driven, shape)
             comes |= {f"{call.name} {name}": size for name, size in working.items()}
-            for device in at.devices[index * width : (index + 1) * width]:
+            for device in placement.devices[index * width : (index + 1) * width]:
                 groups[device].update(keys)
                 resident[device] |= {"process and libraries": machine.hardware.reserved_gib * GIB} | stays
                 resident[device]["NCCL buffers"] = len(groups[device]) * COMMUNICATOR_BYTES
-                beside = pending.get(device, {}).items()
-                added[device].append(
-                    comes | {name: size for name, (size, skips) in beside if call.name not in skips}
-                )
+                beside = dict(comes)
+                for name, (size, spared) in pending.get(device, {}).items():
+                    if call.name not in spared:
+                        beside[name] = size
+                added[device].append(beside)
                 hosts[device // cluster.devices_per_node] += split.host_bytes
     for task in tasks:
         for replica in filter(None, [task.source, task.target]):
@@ -138,18 +152,21 @@ def _memory(prices: TaskPrices, cluster: Cluster, tasks: list[Task]) -> tuple[li
             for device in replica.devices:
                 added[device].append({f"{task.name} staging": staging})
 
-    peaks = [
-        stays | max(comes, key=lambda items: sum(items.values()), default={})
-        for stays, comes in zip(resident, added, strict=True)
-    ]
+    peaks = []
+    for stays, by_task in zip(resident, added, strict=True):
+        peaks.append(stays | max(by_task, key=_total_bytes, default={}))
     if not machine.gpu:
         for device, items in enumerate(peaks):
             hosts[device // cluster.devices_per_node] += sum(items.values())
     return peaks, hosts
 
 
+def _total_bytes(items: MemoryItems) -> float:
+    return sum(items.values())
+
+
 def _pending_gradients(prices: TaskPrices, tasks: list[Task]) -> dict[int, dict[str, tuple[float, set[str]]]]:
-    """By device, those that an offloading call keeps from one part to the next, and the calls that never meet them."""
+    """By device, the gradients that an offloading call keeps between its parts, and the calls that never meet them."""
     found: dict[int, dict[str, tuple[float, set[str]]]] = {}
     for task in tasks:
         call = task.call
@@ -167,7 +184,7 @@ def _pending_gradients(prices: TaskPrices, tasks: list[Task]) -> dict[int, dict[
     return found
 
 
-def _named(held: ResidentBytes, replica: ReplicaSpec, call: Call) -> MemoryItems:
+def _label_items(held: ResidentBytes, replica: ReplicaSpec, call: Call) -> MemoryItems:
     names = f"{replica.name} weights", f"{call.name} gradients", f"{call.name} optimizer state"
     return {name: size for name, size in zip(names, held, strict=True) if size}
 
@@ -181,17 +198,19 @@ def _timeline(trace: SimulatedRun, ran: list[Task], seconds: Mapping[str, float]
     ends = _step_ends(trace)
     tasks = [task for task in ran if task.kind != "end"]
     zero = min(ends[task.name] - seconds[task.name] for task in tasks if task.devices)
-    spans = [
-        TimelineSpan(_label(task), _devices(task), max(0.0, end - seconds[task.name] - zero), end - zero)
-        for task in tasks
-        if (end := ends[task.name]) > zero + 1e-9
-    ]
+    spans = []
+    for task in tasks:
+        end = ends[task.name]
+        if end > zero + 1e-9:
+            start = max(0.0, end - seconds[task.name] - zero)
+            spans.append(TimelineSpan(_label(task), _devices(task), start, end - zero))
     return tuple(sorted(spans, key=lambda span: span.start))
 
 
 def _from_step_start(trace: SimulatedRun) -> tuple[str, ...]:
     """The critical path is a cycle, and reads best from the task that comes first in a step."""
-    path, ends = trace.critical_path(), _step_ends(trace)
+    path = trace.critical_path()
+    ends = _step_ends(trace)
     first = path.index(min(path, key=lambda task: ends[task.name]))
     return tuple(dict.fromkeys(map(_label, (*path[first:], *path[:first]))))
 

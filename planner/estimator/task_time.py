@@ -20,8 +20,12 @@ from .transfer_time import TransferCost, TransferEnd
 
 
 class TaskPrices:
+    """The seconds and the resident bytes of the tasks of one plan."""
+
     def __init__(self, machine: Machine, flow: Dataflow, placements: Mapping[str, Placement]) -> None:
-        self.machine, self.flow, self.placements = machine, flow, placements
+        self.machine = machine
+        self.flow = flow
+        self.placements = placements
         self._copies = replicas_by_call(flow, placements)
         self._chunks = cache(self._generation_chunks)
 
@@ -35,27 +39,30 @@ class TaskPrices:
         tasks = schedule.tasks
         trace, seconds = self._simulate(schedule, tasks, routed)
         ends = dict(zip((task.name for task in tasks), trace.step_ends(), strict=True))
-        late = [
-            task.name
-            for task, own in zip(tasks, seconds, strict=True)
-            if task.replicas and task.call and task.root and task.call.name != task.root
-            if ends[task.name] - own >= ends[task.root]
-        ]
+        late = set()
+        for task, own in zip(tasks, seconds, strict=True):
+            if not (task.replicas and task.call and task.root):
+                continue
+            if task.call.name != task.root and ends[task.name] - own >= ends[task.root]:
+                late.add(task.name)
         if late:
             tasks = [task.after_tail(self.placements) if task.name in late else task for task in tasks]
             trace, seconds = self._simulate(schedule, tasks, routed)
         return trace, tasks, seconds
 
     def transfer(self, source: ReplicaSpec, target: ReplicaSpec, routed: bool = True) -> TransferCost:
-        shape, engine = self.flow.models[source.model].shape, ENGINE_COSTS[target.engine]
+        shape = self.flow.models[source.model].shape
+        engine = ENGINE_COSTS[target.engine]
         return engine.fill(self.machine, shape, transfer_end(source), transfer_end(target), routed)
 
     def held(self, call: Call) -> list[ResidentBytes]:
-        """By stage."""
-        model, at = self.flow.models[str(call.model)], self.placements[call.name]
-        stages = rank_sizes_for(self.machine, model.shape, at).stages
+        """What a call keeps in memory, by stage."""
+        model = self.flow.models[str(call.model)]
+        placement = self.placements[call.name]
+        stages = rank_sizes_for(self.machine, model.shape, placement).stages
         return [
-            resident_bytes(self.machine, call.kind, stage, at, model.follows is not None) for stage in stages
+            resident_bytes(self.machine, call.kind, stage, placement, model.follows is not None)
+            for stage in stages
         ]
 
     def _simulate(
@@ -69,12 +76,13 @@ class TaskPrices:
                 own += self.transfer(task.source, task.target, routed).seconds
             elif task.call:
                 own += self.call_seconds(task, task.call, tasks)
-                own += self._offload_seconds(task, task.call) if task.devices and not task.waits else 0.0
+                if task.devices and not task.waits:
+                    own += self._offload_seconds(task, task.call)
             seconds.append(own)
         return simulate(schedule, seconds, masks), seconds
 
     def call_seconds(self, task: Task, call: Call, tasks: list[Task]) -> float:
-        """Of a call, or of one chunk of it, among those tasks."""
+        """The seconds of a call, or of one chunk of it, among those tasks."""
         chunk = task.chunk
         shares = self._token_shares(task, call)
         work = call.work
@@ -92,8 +100,10 @@ class TaskPrices:
         if call.kind == "generate":
             return self._chunks(call.name, chunk.total).seconds[chunk.number] + extra
         if call.kind == "infer" or not chunk.last:
+            if not task.devices:
+                return 0.0
             replicas = len(task.replicas or range(placement.layout.dp))
-            return part_seconds(*priced, shares[chunk.number], replicas) + extra if task.devices else 0.0
+            return part_seconds(*priced, shares[chunk.number], replicas) + extra
         early_chunks = [each.chunk for each in tasks if each.call == call and each.chunk and each.replicas]
         early = sum(shares[each.number] for each in early_chunks)
         dp = placement.layout.dp
@@ -101,7 +111,7 @@ class TaskPrices:
         return call_seconds(*priced) - saved
 
     def _token_shares(self, task: Task, call: Call) -> list[float]:
-        """Of the call's tokens, in each chunk. It is empty unless its chunks are whole groups."""
+        """Each chunk's share of the call's tokens. It is empty unless its chunks are whole groups."""
         flow = self.flow
         after_pick = flow.selection is not None and call.name not in flow.loop
         if task.chunk is None or call.kind == "generate" or not (task.root or after_pick or flow.has_slices):
@@ -123,16 +133,18 @@ class TaskPrices:
         return generation_chunks(driven, self.flow.shape(call), call.work, self.placements[name], count)
 
     def _offload_seconds(self, task: Task, call: Call) -> float:
-        at = self.placements[call.name]
+        placement = self.placements[call.name]
         replica = self._copies[call.name]
         chunk = task.chunk
-        if task.round == "tail" and call.engine == "vllm":  # it has stayed awake
+        if task.round == "tail" and call.engine == "vllm":
+            # It has stayed awake.
             return 0.0
         shared = any(
-            other != replica and device_mask(other.devices) & device_mask(at.devices)
+            other != replica and device_mask(other.devices) & device_mask(placement.devices)
             for other in self._copies.values()
         )
-        state = at.offload and (chunk is None or chunk.last)  # accumulating needs no optimizer state
+        # Accumulating needs no optimizer state.
+        state = placement.offload and (chunk is None or chunk.last)
         engine = ENGINE_COSTS[call.engine]
         return max(
             engine.offload_seconds(self.machine, self.flow, call, held, replica.offload, state, shared)

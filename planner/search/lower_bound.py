@@ -13,26 +13,24 @@ from .scorer import PlanScorer
 
 
 def lower_bound(scorer: PlanScorer, meshes: Sequence[range]) -> float:
-    """Infinite if some call fits nowhere.
+    """The bound in seconds, which is infinite if some call fits nowhere.
 
     A step lasts at least as long as a chain of calls that wait for each other from step to step, and at
     least as long as all calls' device-seconds over the devices. So it also lasts as long as any weighted
     mean of the two, which each call can minimise by itself. A call cannot be both at its fastest and at its
     thriftiest, so the mean is often higher than either. Transfers and shared memory count as free.
     """
-    flow, machine = scorer.flow, scorer.machine
+    flow = scorer.flow
+    machine = scorer.machine
     size = max(mesh.stop for mesh in meshes)
     ways: dict[str, set[tuple[float, int]]] = {}  # (seconds, devices)
     for index, call in enumerate(scorer.calls):
-        ways[call.name] = {
-            (
-                scorer.call_options(index, mesh, *ranked[0]).alone.seconds
-                + machine.dispatch_seconds(len(mesh)),
-                len(mesh),
-            )
-            for mesh in meshes
-            if (ranked := scorer.ranked(index, mesh))
-        }
+        ways[call.name] = set()
+        for mesh in meshes:
+            ranked = scorer.ranked(index, mesh)
+            if ranked:
+                alone = scorer.call_options(index, mesh, *ranked[0]).alone.seconds
+                ways[call.name].add((alone + machine.dispatch_seconds(len(mesh)), len(mesh)))
         if not ways[call.name]:
             return inf
 
@@ -50,13 +48,11 @@ def lower_bound(scorer: PlanScorer, meshes: Sequence[range]) -> float:
     steps = trace.critical_steps()
     maps = sum(least.get(name, 0.0) for name in chain if name not in ways) / steps
 
-    def mean(weight: float) -> float:
-        return weight * maps + sum(
-            min(
-                time * (weight * (name in chain) / steps + (1 - weight) * used / size)
-                for time, used in options
-            )
-            for name, options in ways.items()
-        )
+    def weighted_bound(weight: float) -> float:
+        calls = 0.0
+        for name, options in ways.items():
+            chain_weight = weight / steps if name in chain else 0.0
+            calls += min(time * (chain_weight + (1 - weight) * used / size) for time, used in options)
+        return weight * maps + calls
 
-    return max(mean(tenth / 10) for tenth in range(11))
+    return max(weighted_bound(tenth / 10) for tenth in range(11))

@@ -40,10 +40,12 @@ def make_plan(
     `dtype_bytes` is the size of a weight: by default 4 on a CPU and 2 on a GPU. `streaming` is by default
     as a given plan has it, and otherwise on where it gains.
     """
-    pins = _pins(flow, cluster, how)
+    pins = _read_pins(flow, cluster, how)
     _refuse_too_many_samples(flow, cluster)
-    whole = search = ClusterSearch(flow, cluster, seed, dtype_bytes, engine)
-    symmetric, colocated = whole.symmetric(), whole.colocated()
+    whole = ClusterSearch(flow, cluster, seed, dtype_bytes, engine)
+    symmetric = whole.symmetric()
+    colocated = whole.colocated()
+    search = whole
     plans = []
     if how == "colocated":
         plans.append(colocated or symmetric)
@@ -52,11 +54,9 @@ def make_plan(
             search = whole if chunks == 1 else whole.in_chunks(chunks)
             plans.append(search.symmetric() if how == "symmetric" else search.best(pins))
     if how != "colocated" and not pins and not streaming:
-        known = (
-            [symmetric, whole.with_queue(colocated), colocated]
-            if colocated and how == "search"
-            else [symmetric]
-        )
+        known = [symmetric]
+        if colocated and how == "search":
+            known += [whole.with_queue(colocated), colocated]
         plans += [plan for plan in known if plan.fits]
     if how not in ("symmetric", "colocated") and streaming is not False:
         plans += whole.with_tails(plans, pins)
@@ -69,8 +69,8 @@ def make_plan(
         colocated = ClusterSearch(baseline, cluster, seed, dtype_bytes, engine).colocated()
     return replace(
         plan,
-        symmetric_step_seconds=_to_compare(symmetric, plan),
-        colocated_step_seconds=_to_compare(colocated, plan) if colocated else None,
+        symmetric_step_seconds=_comparable_seconds(symmetric, plan),
+        colocated_step_seconds=_comparable_seconds(colocated, plan),
         lower_bound_seconds=search.bound_for(plan),
     )
 
@@ -80,7 +80,10 @@ def quick_step_seconds(
 ) -> float | None:
     """The step of the best plan that a short search finds; None if that does not fit."""
     search = ClusterSearch(flow, cluster, seed, dtype_bytes, BUILTIN, effort=0.1)
-    plans = [search.best({}), *filter(None, [search.colocated(dealt=False)])]
+    plans = [search.best({})]
+    colocated = search.colocated(dealt=False)
+    if colocated:
+        plans.append(colocated)
     best = min(plans + search.with_tails(plans, {}), key=plan_merit)
     return best.step_seconds if best.fits else None
 
@@ -94,47 +97,57 @@ def sweep(
     _refuse_too_many_samples(flow, cluster)
     for resized in dict.fromkeys(cluster.resized(size) for size in sorted(sizes)):
         search = ClusterSearch(flow, resized, seed, dtype_bytes, BUILTIN)
-        plans = [search.best({}), search.symmetric()]
+        searched = search.best({})
+        symmetric = search.symmetric()
+        plans = [searched, symmetric]
         colocated = search.colocated()
-        plans += [search.with_queue(colocated), colocated] if colocated else []
+        if colocated:
+            plans += [search.with_queue(colocated), colocated]
         if smaller:
             plans.append(estimate(flow, resized, smaller.calls, dtype_bytes))
         best = min(plans + search.with_tails(plans, {}), key=plan_merit)
         smaller = None
         if best.fits:
-            symmetric = _to_compare(plans[1], best)
-            best = replace(best, colocated_step_seconds=_to_compare(colocated, best) if colocated else None)
             smaller = replace(
-                best, symmetric_step_seconds=symmetric, lower_bound_seconds=search.bound_for(best)
+                best,
+                symmetric_step_seconds=_comparable_seconds(symmetric, best),
+                colocated_step_seconds=_comparable_seconds(colocated, best),
+                lower_bound_seconds=search.bound_for(best),
             )
         rows.append((resized, smaller))
     return rows
 
 
-def _pins(flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan) -> dict[str, PinnedCall]:
+def _read_pins(
+    flow: Dataflow, cluster: Cluster, how: str | Mapping[str, Any] | Plan
+) -> dict[str, PinnedCall]:
     if not flow.placed:
         raise PlanError("The graph has no call on a model, so there is nothing to plan.")
     if isinstance(how, str):
         if how not in PLAN_KINDS:
             raise unknown_name_error("kind of plan", how, PLAN_KINDS)
         return {}
-    if isinstance(how, Plan):  # a cache that cannot hold one of this job's sequences is sized again
+    if isinstance(how, Plan):
         needs = {call.name: sum(longest_lengths(call.work)) for call in flow.placed}
-        small = [name for name, at in how.calls.items() if (at.kv_cache_tokens or inf) < needs.get(name, 0)]
-        pins = parse_pins(
-            how.calls | {name: replace(how.calls[name], kv_cache_tokens=None) for name in small}
-        )
+        placements = dict(how.calls)
+        for name, placement in how.calls.items():
+            # A cache that cannot hold one of this job's sequences is sized again.
+            if (placement.kv_cache_tokens or inf) < needs.get(name, 0):
+                placements[name] = replace(placement, kv_cache_tokens=None)
+        pins = parse_pins(placements)
     else:
         pins = parse_pins(how)
     check_pins(pins, flow, cluster)
-    if isinstance(how, Plan) and (missing := [call.name for call in flow.placed if call.name not in pins]):
+    missing = [call.name for call in flow.placed if call.name not in pins]
+    if isinstance(how, Plan) and missing:
         raise PlanError(f"The plan does not place {', '.join(missing)}: it is for another job. Plan again.")
     return pins
 
 
 def _refuse_too_many_samples(flow: Dataflow, cluster: Cluster) -> None:
     """Every node holds them all, so no plan and no larger cluster would help."""
-    needs, has = sample_bytes(flow) / GIB, cluster.hardware.host_memory_gib
+    needs = sample_bytes(flow) / GIB
+    has = cluster.hardware.host_memory_gib
     if needs >= has:
         raise PlanError(
             f"The samples of one step need {needs:,.1f} GiB of host memory on each node, which has {has:,.1f}. "
@@ -143,7 +156,7 @@ def _refuse_too_many_samples(flow: Dataflow, cluster: Cluster) -> None:
 
 
 def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[int, ...]:
-    if isinstance(how, Plan) and any(at.tail_replicas for at in how.calls.values()):
+    if isinstance(how, Plan) and any(placement.tail_replicas for placement in how.calls.values()):
         return (how.chunks,)
     if not streamed_calls(flow):
         return (1,)
@@ -154,7 +167,9 @@ def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[
     return (1, CHUNKS) if how != "symmetric" and can_gain(flow) else (1,)
 
 
-def _to_compare(other: Plan, plan: Plan) -> float | None:
-    """Its step time, if it leaves memory free as the plan does."""
+def _comparable_seconds(other: Plan | None, plan: Plan) -> float | None:
+    """The other's step time, if it leaves memory free as the plan does."""
+    if other is None:
+        return None
     alike = other.keeps_headroom if plan.keeps_headroom else other.fits
     return other.step_seconds if alike else None

@@ -22,31 +22,37 @@ REPLICA_SHARES = (1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4)
 
 def tail_candidates(flow: Dataflow, pins: Mapping[str, PinnedCall]) -> list[str]:
     """The generate calls for which a tail might gain, and is not pinned."""
-    return [
-        call.name
-        for call in flow.placed
-        if call.kind == "generate" and flow.shape(call).splittable
-        if call.name not in pins or "tail_replicas" not in pins[call.name].options
-        if can_gain(flow, frozenset([call.name]))
-    ]
+    names = []
+    for call in flow.placed:
+        if call.kind != "generate" or not flow.shape(call).splittable:
+            continue
+        is_pinned = call.name in pins and "tail_replicas" in pins[call.name].options
+        if not is_pinned and can_gain(flow, frozenset([call.name])):
+            names.append(call.name)
+    return names
 
 
 def with_best_tail(
     flow: Dataflow, machine: Machine, placements: Mapping[str, Placement], name: str, pin: PinnedCall | None
 ) -> tuple[float, dict[str, Placement]] | None:
-    """Its rough step time and its placements. None if the call has no replica that can run alone."""
-    at, flow = placements[name], replace(flow, chunks=TAIL_CHUNKS)
-    counts = sorted({max(1, int(share * at.layout.dp)) for share in REPLICA_SHARES} - {at.layout.dp})
-    shares = [at.tail_share] if pin and "tail_share" in pin.options else TAIL_SHARES
-    if not counts or at.lockstep:
+    """The rough step time and the placements of the best tail. None if the call has no replica that can run alone."""
+    placement = placements[name]
+    flow = replace(flow, chunks=TAIL_CHUNKS)
+    counts = sorted(
+        {max(1, int(share * placement.layout.dp)) for share in REPLICA_SHARES} - {placement.layout.dp}
+    )
+    shares = [placement.tail_share] if pin and "tail_share" in pin.options else TAIL_SHARES
+    if not counts or placement.lockstep:
         return None
 
     def placed(replicas: int, share: float) -> dict[str, Placement]:
-        return {**placements, name: replace(at, tail_replicas=replicas, tail_share=share)}
+        return {**placements, name: replace(placement, tail_replicas=replicas, tail_share=share)}
 
     @cache
     def schedule(replicas: int) -> UnrolledTasks:
-        return UnrolledTasks(lower_to_tasks(flow, placed(replicas, at.tail_share)), warmup=0, measured=1)
+        return UnrolledTasks(
+            lower_to_tasks(flow, placed(replicas, placement.tail_share)), warmup=0, measured=1
+        )
 
     @cache
     def seconds(replicas: int, share: float) -> float:
@@ -54,7 +60,8 @@ def with_best_tail(
         return prices.run(schedule(replicas), routed=False)[0].step_seconds
 
     replicas = counts[(len(counts) - 1) // 2]
-    for _ in range(2):  # one choice at a time
+    # One choice at a time.
+    for _ in range(2):
         share = min(shares, key=partial(seconds, replicas))
         replicas = min(counts, key=lambda count: seconds(count, share))
     return seconds(replicas, share), placed(replicas, share)
