@@ -53,7 +53,8 @@ class Experiment:
             raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
         data = settings.parse_settings(settings.DataSettings, data, "data")
         evaluated = settings.parse_settings(settings.EvaluationSettings, evaluation or {}, "evaluation")
-        self.setup = ExperimentSetup(  # for the other layers of this package
+        # It is for the other layers of this package.
+        self.setup = ExperimentSetup(
             data=data,
             batch_size=settings.parse_settings(settings.BatchSize, batch_size, "batch_size"),
             steps=settings.parse_settings(settings.Steps | None, steps, "steps"),

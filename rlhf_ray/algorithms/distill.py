@@ -29,16 +29,19 @@ def distill(
     It returns the graph of one step, and raises JobError for a wrong argument.
     """
     graph = Graph()
-    rollout = graph.model("actor", actor).generate(graph.prompts, generation, max_staleness=max_staleness)
+    policy = graph.model("actor", actor)
+    rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
     if rewards or generation.reward_source:
         graph.reward(rollout, rewards or [])
     taught = graph.model("teacher", teacher).infer(rollout)
     log_kl(rollout, taught)
     advantages = graph.map(teachers_margin, taught, rollout.logprobs, remote=True)
-    loss = PolicyLoss(clip, importance_cap=importance_cap_for(importance_cap, max_staleness, generation))
+    cap = importance_cap_for(importance_cap, max_staleness, generation)
+    loss = PolicyLoss(clip=clip, importance_cap=cap)
     train_policy(rollout, loss, advantages, minibatches=minibatches)
     return graph
 
 
 def teachers_margin(taught: Tensor, sampled: Tensor) -> Tensor:
+    """For each token of one sample, the teacher's log-prob less the sampler's."""
     return taught - sampled

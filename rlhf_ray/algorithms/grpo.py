@@ -84,16 +84,19 @@ def grpo(
             "algorithm.overlong_tokens needs an overlong_scale above 0, and at most max_new_tokens."
         )
     if overlong_scale:
-        shape = partial(penalised, most, overlong_tokens or max(1, most // 5), overlong_scale)
-        reward, penalty = graph.map(
-            shape, reward, graph.failed(reward), rollout.length, outputs=2, scope="group"
-        )
+        buffer_tokens = overlong_tokens or max(1, most // 5)
+        shape = partial(penalised, most, buffer_tokens, overlong_scale)
+        failed = graph.failed(reward)
+        reward, penalty = graph.map(shape, reward, failed, rollout.length, outputs=2, scope="group")
         graph.log("overlong_penalty", penalty)
     compare = partial(group_advantages, baseline=baseline, normalize_std=normalize_std)
     advantages, tied = graph.map(compare, reward, outputs=2, scope="group")
     graph.log("tied_groups", tied)
 
-    extra = {} if kl_coef or entropy_coef else {"needed": advantages}  # an advantage of 0 gives no gradient
+    extra = {}
+    if not kl_coef and not entropy_coef:
+        # An advantage of 0 then gives no gradient.
+        extra["needed"] = advantages
     if kl_coef:
         extra["ref"] = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, extra["ref"])
@@ -121,5 +124,6 @@ def grpo(
 def penalised(
     max_tokens: int, buffer_tokens: int, scale: float, reward: Tensor, failed: Tensor, lengths: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """The rewards with the penalty for overlong responses, and that penalty. All tensors are [samples]."""
     penalty = overlong_penalty(lengths, max_tokens, buffer_tokens, scale)
     return rank_failures_last(reward + penalty, failed), penalty

@@ -74,7 +74,8 @@ def ppo(
 
     rollout = policy.generate(graph.prompts, generation, max_staleness=max_staleness)
     reward = graph.reward(rollout, rewards)
-    if generation.samples_per_prompt > 1:  # PPO compares all of a step's samples, and not only a row's
+    if generation.samples_per_prompt > 1:
+        # PPO compares all of a step's samples, and not only a row's.
         reward = graph.map(rank_failures_last, reward, graph.failed(reward), scope="batch")
     values = baseline.infer(rollout)
     ref_logprobs = rollout.logprobs
@@ -82,7 +83,14 @@ def ppo(
         ref_logprobs = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, ref_logprobs)
 
-    shape = KlShapedRewards(reward_scale, reward_bias, reward_clip, kl_target, kl_horizon, kl_estimator)
+    shape = KlShapedRewards(
+        scale=reward_scale,
+        bias=reward_bias,
+        clip=reward_clip,
+        kl_target=kl_target,
+        kl_horizon=kl_horizon,
+        kl_estimator=kl_estimator,
+    )
     token_rewards, valid = graph.map(
         shape,
         reward,
@@ -110,8 +118,8 @@ def ppo(
     )
 
     loss = PolicyLoss(
-        clip,
-        clip_high,
+        clip=clip,
+        clip_high=clip_high,
         importance_cap=importance_cap_for(importance_cap, max_staleness, generation),
         importance_floor=importance_floor,
         importance_level=importance_level,

@@ -37,23 +37,25 @@ def remax(
     reward = graph.reward(rollout, rewards)
     baseline = graph.reward(greedy, rewards, log=False)
     graph.log("greedy_reward", baseline)
-    advantages = graph.map(
-        over_greedy, reward, baseline, graph.failed(reward), graph.failed(baseline), scope="batch"
-    )
+    failed = graph.failed(reward)
+    greedy_failed = graph.failed(baseline)
+    advantages = graph.map(over_greedy, reward, baseline, failed, greedy_failed, scope="batch")
 
     extra = {}
     if kl_coef:
         extra["ref"] = graph.reference(policy, ref).infer(rollout)
         log_kl(rollout, extra["ref"])
-    loss = PolicyLoss(
-        clip, kl_coef=kl_coef, importance_cap=importance_cap_for(importance_cap, max_staleness, generation)
-    )
+    cap = importance_cap_for(importance_cap, max_staleness, generation)
+    loss = PolicyLoss(clip=clip, kl_coef=kl_coef, importance_cap=cap)
     train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=1, **extra)
     return graph
 
 
 def over_greedy(reward: Tensor, baseline: Tensor, failed: Tensor, greedy_failed: Tensor) -> Tensor:
-    """0 where either reward is missing. A response that made a reward fail never outranks the other."""
+    """Each reward's margin over the greedy one, or 0 where either is missing. All tensors are [samples].
+
+    A response that made a reward fail never outranks the other.
+    """
     margin = (reward - baseline).nan_to_num()
     margin = torch.where(failed.bool(), margin.clamp(max=0), margin)
     return torch.where(greedy_failed.bool(), margin.clamp(min=0), margin)

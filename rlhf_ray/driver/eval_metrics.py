@@ -54,7 +54,7 @@ def length_metrics(samples: pa.Table, name: str) -> dict[str, float]:
 def reward_metrics(
     scored: ScoredSet, settings: EvaluationSettings, sets: Collection[str]
 ) -> dict[str, float]:
-    """Of the set, of each of its rewards, and of each source. `sets` are the names of all sets."""
+    """The metrics of the set, of each of its rewards, and of each source. `sets` are the names of all sets."""
     suffix = set_suffix(scored.name)
     passed = _passes(scored, settings).reshape(len(scored.sources), -1)
     rewards = scored.rewards.reshape(passed.shape)
@@ -99,10 +99,16 @@ def _passes(scored: ScoredSet, settings: EvaluationSettings) -> NDArray[np.float
 def _row_metrics(
     rewards: NDArray[np.float64], passed: NDArray[np.float64], ks: Sequence[int], suffix: str
 ) -> dict[str, float]:
-    """Both are [rows, samples]. A sample whose reward is missing is not counted, nor a row with fewer than k others."""
+    """The mean reward and pass@k of some rows. Both arrays are [rows, samples].
+
+    A sample whose reward is missing is not counted, nor a row with fewer than k others.
+    """
     found = {f"eval_reward{suffix}": mean_of_known(rewards)}
-    counts = list(zip((~np.isnan(passed)).sum(1), (passed == 1).sum(1), strict=True))
+    known_counts = (~np.isnan(passed)).sum(axis=1)
+    pass_counts = (passed == 1).sum(axis=1)
     for k in ks:
-        chances = [pass_at_k(known, passes, k) if known >= k else math.nan for known, passes in counts]
+        chances = []
+        for known, passes in zip(known_counts, pass_counts, strict=True):
+            chances.append(pass_at_k(known, passes, k) if known >= k else math.nan)
         found[f"eval_pass@{k}{suffix}"] = mean_of_known(chances)
     return found

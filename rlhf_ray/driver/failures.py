@@ -67,22 +67,22 @@ class FailureWatch:
         if not failures:
             return
         first_id = min(failures)
-        first = self._describe(node, samples, first_id, failures[first_id])
+        first = self._describe_failure(node, samples, first_id, failures[first_id])
         if too_many:
-            raise _too_many(node, len(failures), len(outcomes), max_rate, first)
-        self._announce(node, len(failures), len(outcomes), first)
+            raise _too_many_error(node, len(failures), len(outcomes), max_rate, first)
+        self._announce_failures(node, len(failures), len(outcomes), first)
 
-    def _announce(self, node: Node, failures: int, samples: int, first: str) -> None:
+    def _announce_failures(self, node: Node, failures: int, samples: int, first: str) -> None:
         if node.name not in self.announced:
             self.announced.add(node.name)
             log.warning(
                 "%s. A sample that is at fault ranks last, and one that met an outage has no reward. From now on, "
                 "see reward_failures in the metrics, and failure_reason in the samples.\n%s",
-                _count(node, failures, samples),
+                _describe_count(node, failures, samples),
                 first,
             )
 
-    def _describe(self, node: Node, samples: SampleSet, id: SampleId, failure: ScoreFailure) -> str:
+    def _describe_failure(self, node: Node, samples: SampleSet, id: SampleId, failure: ScoreFailure) -> str:
         row, number = id
         group = samples.groups[row]
         example = group.example
@@ -135,9 +135,9 @@ class EvaluationFailures(FailureWatch):
         for tally in self._tallies.values():
             all_failed = tally.failures == tally.samples and tally.max_rate < 1
             if all_failed or tally.outages > tally.max_rate * tally.samples:
-                raise _too_many(tally.node, tally.failures, tally.samples, tally.max_rate, tally.first)
+                raise _too_many_error(tally.node, tally.failures, tally.samples, tally.max_rate, tally.first)
             if tally.failures:
-                self._announce(tally.node, tally.failures, tally.samples, tally.first)
+                self._announce_failures(tally.node, tally.failures, tally.samples, tally.first)
 
     def _check_rate(
         self,
@@ -152,7 +152,7 @@ class EvaluationFailures(FailureWatch):
             if failure is None:
                 continue
             if not tally.failures or (failure.outage and not tally.outages):
-                tally.first = self._describe(node, samples, id, failure)
+                tally.first = self._describe_failure(node, samples, id, failure)
             tally.failures += 1
             tally.outages += failure.outage
 
@@ -160,12 +160,14 @@ class EvaluationFailures(FailureWatch):
         """Its first batch need not have a reward."""
 
 
-def _count(node: Node, failures: int, samples: int) -> str:
+def _describe_count(node: Node, failures: int, samples: int) -> str:
     if isinstance(node, GenerateNode):
         return f"{failures} of {samples} episodes failed"
     return f"Reward {node.name} failed on {failures} of {samples} samples"
 
 
-def _too_many(node: Node, failures: int, samples: int, max_rate: float, first: str) -> StepError:
+def _too_many_error(node: Node, failures: int, samples: int, max_rate: float, first: str) -> StepError:
     limit = "the generation.max_failure_rate" if isinstance(node, GenerateNode) else "its max_failure_rate"
-    return StepError(f"{_count(node, failures, samples)}, more than {limit} of {max_rate:g}.\n{first}")
+    return StepError(
+        f"{_describe_count(node, failures, samples)}, more than {limit} of {max_rate:g}.\n{first}"
+    )

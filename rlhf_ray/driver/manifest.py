@@ -109,7 +109,7 @@ def rescaled_adapters(path: Path, role: str, alpha: float) -> JobError:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    """In today's form, whichever version it has."""
+    """A checkpoint's manifest in the current form, whichever version it has. Raises JobError if it is unreadable."""
     try:
         manifest = json.loads((path / "manifest.json").read_bytes())
         version = manifest["version"]
@@ -131,16 +131,16 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> int:
-    """Of the parts that cannot be checked against the job or the files."""
+    """The checksum of the parts that cannot be checked against the job or the files."""
     keys = ("step", "states", "updates", "ahead", "carried", "buffer")
     return zlib.crc32(json.dumps([manifest[key] for key in keys if key in manifest]).encode())
 
 
 def holds_models(stored: Mapping[str, Any], specs: Mapping[str, ModelSpec]) -> bool:
     """Whether a manifest's `models` are the state of these, by role."""
-    return stored.keys() == specs.keys() and all(
-        _is_state_of(spec, stored[role]["tensors"]) for role, spec in specs.items()
-    )
+    if stored.keys() != specs.keys():
+        return False
+    return all(_is_state_of(spec, stored[role]["tensors"]) for role, spec in specs.items())
 
 
 def _is_state_of(spec: ModelSpec, tensors: dict[str, list[int]]) -> bool:
@@ -158,8 +158,6 @@ def _is_state_of(spec: ModelSpec, tensors: dict[str, list[int]]) -> bool:
 
 
 def trained_tensors(shape: ModelShape) -> dict[str, list[int]]:
-    return {
-        name: list(dims)
-        for name, dims in shards.logical_tensors(shape).items()
-        if shards.is_trained(shape, name)
-    }
+    """The dimensions of each tensor that training changes."""
+    tensors = shards.logical_tensors(shape)
+    return {name: list(dims) for name, dims in tensors.items() if shards.is_trained(shape, name)}

@@ -13,7 +13,10 @@ from .pool import WorkerPool
 
 
 def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Dataflow, plan: Plan) -> None:
-    """A node fetches a Hub model meanwhile, once for all of its workers. The driver's node has done so already."""
+    """Raises JobError if a node lacks a model of its calls, or has another at that path.
+
+    A node fetches a Hub model meanwhile, once for all of its workers. The driver's node has done so already.
+    """
     here = ray.get_runtime_context().get_node_id()
     width = plan.cluster.devices_per_node
     nodes = pool.find_nodes(plan.calls, plan.cluster)
@@ -24,6 +27,7 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
         devices_by_source.setdefault((spec.path, spec.commit), set()).update(plan.calls[call.name].devices)
     for source, devices in devices_by_source.items():
         role = next(role for role, spec in resolved.specs.items() if (spec.path, spec.commit) == source)
+        # The lowest device stands for its node.
         first_devices = {nodes[device // width]["NodeID"]: device for device in sorted(devices, reverse=True)}
         path, commit = source
         stamps = file_stamps(path)

@@ -25,17 +25,18 @@ _MOST_PLACES = 3  # that an error lists
 
 
 class ProgressWatch:
-    """Every thread that waits for the pool may call it."""
+    """The newest heartbeats of a pool. Every thread that waits for the pool may call it."""
 
     def __init__(self) -> None:
         self.predicted_seconds: Mapping[str, float] = {}  # by call, under the plan in force
         self._prefix = f"heartbeat/{uuid.uuid4().hex}/"
         self._lock = threading.Lock()
         self._beats: dict[int, Heartbeat] = {}  # the newest, by device
-        self._heard: dict[int, float] = {}  # when each was read
-        self._read = 0.0
-        self._progressed = 0.0
-        self._reported = 0.0
+        self._heard_at: dict[int, float] = {}  # when each was read
+        # The monotonic times of the last reading, of the last one that showed progress, and of the last report.
+        self._read_at = 0.0
+        self._progressed_at = 0.0
+        self._reported_at = 0.0
 
     def key_of(self, device: int) -> str:
         return f"{self._prefix}{device}"
@@ -44,10 +45,10 @@ class ProgressWatch:
         """Whether none of the devices has made progress for `timeout` seconds of a wait that began at `since`."""
         interval = min(READ_SECONDS, timeout / 4)
         with self._lock:
-            if time.monotonic() - max(since, self._read) >= interval:
+            if time.monotonic() - max(since, self._read_at) >= interval:
                 self._read_beats(devices)
                 self._report_long_tasks()
-            return self._read - max(since, self._progressed) >= timeout
+            return self._read_at - max(since, self._progressed_at) >= timeout
 
     def describe_stall(self, pending: Collection[int], timeout: float) -> str:
         """Names the devices that do not merely wait for others, where the heartbeats show them."""
@@ -55,7 +56,7 @@ class ProgressWatch:
         states: dict[str, list[int]] = defaultdict(list)
         with self._lock:
             for device in sorted({*pending, *self._beats}):
-                if self._read - self._heard.get(device, 0.0) > patience:
+                if self._read_at - self._heard_at.get(device, 0.0) > patience:
                     states["no sign of life"].append(device)
                 elif self._beats[device].place:
                     states[f"in {self._beats[device].place}"].append(device)
@@ -73,22 +74,22 @@ class ProgressWatch:
         values = get_shared_values(list(keys.values()))
         before = self._beats
         self._beats = {device: pickle.loads(values[key]) for device, key in keys.items() if key in values}
-        self._read = time.monotonic()
+        self._read_at = time.monotonic()
         for device, beat in self._beats.items():
             if device not in before or beat.number != before[device].number:
-                self._heard[device] = self._read
+                self._heard_at[device] = self._read_at
             if device not in before or beat.notes != before[device].notes:
-                self._progressed = self._read
+                self._progressed_at = self._read_at
 
     def _report_long_tasks(self) -> None:
-        if self._read - self._reported < REPORT_SECONDS:
+        if self._read_at - self._reported_at < REPORT_SECONDS:
             return
         beats_by_task = defaultdict(list)
         for beat in self._beats.values():
             if beat.task and beat.task_seconds >= REPORT_SECONDS:
                 beats_by_task[beat.task].append(beat)
         for task, beats in beats_by_task.items():
-            self._reported = self._read
+            self._reported_at = self._read_at
             log.info("%s", _progress_line(task, beats, self.predicted_seconds.get(task)))
 
 

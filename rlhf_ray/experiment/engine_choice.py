@@ -32,6 +32,8 @@ LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
 
 
 class EngineChoice(NamedTuple):
+    """The engine of a generate call, and why."""
+
     engine: EngineName
     reason: str
 
@@ -42,13 +44,14 @@ EngineChoices = Mapping[str, EngineChoice]  # by generate call
 def choose_engines(
     resolved: ResolvedGraph, flow: Dataflow, cluster: Cluster, placed: Mapping[str, PinnedCall | Placement]
 ) -> EngineChoices:
-    """`placed` has the calls whose layout is fixed already, which `auto` respects."""
+    """Chooses each generate call's engine. `placed` has the layouts that are fixed already, which `auto` respects."""
     found = {}
     for node, evaluated in zip(resolved.samplers, resolved.eval_samplers, strict=True):
-        asked, shape = node.generation.engine, flow.models[node.role].shape
+        asked = node.generation.engine
+        shape = flow.models[node.role].shape
         problem = (
             _sampling_problem(node, resolved.is_scored(node.name))
-            or _sampling_problem(evaluated, False)
+            or _sampling_problem(evaluated, scored=False)
             or _mask_problem(resolved, node.role, cluster.hardware.kind)
             or _model_problem(node, flow, cluster.hardware.kind)
             or _adapter_problem(resolved, node.role)
@@ -63,11 +66,15 @@ def choose_engines(
             found[node.name] = EngineChoice(asked, "the job asks for it")
             continue
         problem = install_problem(cluster.hardware.kind) or unchecked_release() or problem or _untested(shape)
-        if not problem and (at := placed.get(node.name)):
-            problem = vllm.layout_problem(shape, at.devices, at.layout, cluster.devices_per_node)
-        found[node.name] = (
-            EngineChoice("builtin", problem) if problem else EngineChoice("vllm", "it is installed")
-        )
+        placement = placed.get(node.name)
+        if placement and not problem:
+            problem = vllm.layout_problem(
+                shape, placement.devices, placement.layout, cluster.devices_per_node
+            )
+        if problem:
+            found[node.name] = EngineChoice("builtin", problem)
+        else:
+            found[node.name] = EngineChoice("vllm", "it is installed")
     return found
 
 
@@ -85,7 +92,8 @@ def plan_within_memory(
     leaner = _without_vllm(resolved, choices, "no plan with vLLM leaves cluster.headroom free")
     if not plan.keeps_headroom and leaner != choices:
         with suppress(PlanError):
-            if (roomier := plan_with(leaner)).keeps_headroom:
+            roomier = plan_with(leaner)
+            if roomier.keeps_headroom:
                 return roomier, leaner
     return plan, choices
 
@@ -93,7 +101,7 @@ def plan_within_memory(
 def _without_vllm(resolved: ResolvedGraph, choices: EngineChoices, reason: str) -> EngineChoices:
     leaner = dict(choices)
     for node in resolved.samplers:
-        is_free = (node.generation.engine, node.generation.kv_cache_dtype) == ("auto", "auto")
+        is_free = node.generation.engine == "auto" and node.generation.kv_cache_dtype == "auto"
         if is_free and choices[node.name].engine == "vllm":
             leaner[node.name] = EngineChoice("builtin", reason)
     return leaner
@@ -105,15 +113,20 @@ def with_engines(flow: Dataflow, choices: Mapping[str, EngineChoice]) -> Dataflo
 
 def require_installed(resolved: ResolvedGraph, kind: str | None = None) -> None:
     """A job can be planned for vLLM anywhere, but it runs only where vLLM does."""
-    for given in (node.generation for node in resolved.samplers):
-        fp8 = given.kv_cache_dtype == "fp8"
-        if (fp8 or given.engine == "vllm") and (problem := install_problem(kind)):
+    for node in resolved.samplers:
+        fp8 = node.generation.kv_cache_dtype == "fp8"
+        if not fp8 and node.generation.engine != "vllm":
+            continue
+        problem = install_problem(kind)
+        if problem:
             asked = "kv_cache_dtype is fp8" if fp8 else "engine is vllm"
+            remedy = "leave that key out" if fp8 else "use engine: builtin"
             raise JobError(
                 f"generation.{asked}, but {problem}. For GPUs, run `{INSTALL}` in a clone of rlhf-ray, on every "
-                f"node. Or {'leave that key out' if fp8 else 'use engine: builtin'}."
+                f"node. Or {remedy}."
             )
-        if kind and (fp8 or given.engine == "vllm") and (unchecked := unchecked_release()):
+        unchecked = unchecked_release()
+        if kind and unchecked:
             log.warning("%s. `%s` installs that.", unchecked, INSTALL)
 
 
@@ -171,12 +184,11 @@ def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
         return (
             "vLLM records experts for generation.routing_replay only on a GPU, and without recurrent layers"
         )
-    if kind == "cpu" and any(
-        isinstance(layer.mixer, LatentAttention | DeltaNet) for layer in model.shape.layer_kinds
-    ):
+    mixers = [layer.mixer for layer in model.shape.layer_kinds]
+    if kind == "cpu" and any(isinstance(mixer, LatentAttention | DeltaNet) for mixer in mixers):
         return "latent attention and delta-net layers run on vLLM only on a GPU"
     sizes = CPU_HEAD_SIZES if kind == "cpu" else GPU_HEAD_SIZES
-    plain = any(isinstance(layer.mixer, Attention) for layer in model.shape.layer_kinds)
+    plain = any(isinstance(mixer, Attention) for mixer in mixers)
     if model.shape.splittable and plain and model.shape.head_dim not in sizes:
         return f"vLLM has no {kind.upper()} kernel for attention heads of size {model.shape.head_dim}"
     return None

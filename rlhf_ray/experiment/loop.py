@@ -14,7 +14,7 @@ def picking_values(graph: GraphDefinition) -> list[Value]:
 
 
 def loop_nodes(graph: GraphDefinition) -> frozenset[str]:
-    """It is empty if a step simply trains the next rows."""
+    """The names of the loop's nodes. There are none if a step simply trains the next rows."""
     return frozenset(name for value in picking_values(graph) for name in graph.ancestors(value.node))
 
 

@@ -16,11 +16,10 @@ from planner.dataflow.lengths import measure_lengths
 from ..errors import JobError
 
 LATEST_STEPS = 8  # responses change as a model learns
-_COLUMNS = ["row", "response_ids", "turns", "loss_mask"]
 
 
 class StepLengths(NamedTuple):
-    """Of one step's samples. Those of a group are adjacent."""
+    """The lengths of one step's samples. Those of a group are adjacent."""
 
     tokens: np.ndarray  # [samples], after the prompt
     group_size: int
@@ -39,7 +38,7 @@ class StepLengths(NamedTuple):
 
 
 def lengths_of(steps: Sequence[StepLengths]) -> tuple[Quantiles, float]:
-    """Their quantiles, and their correlation within a group."""
+    """The quantiles of those steps' lengths, and their correlation within a group."""
     group_size = math.gcd(*(step.group_size for step in steps))
     return measure_lengths(np.concatenate([step.tokens for step in steps]), group_size)
 
@@ -68,4 +67,7 @@ def lengths_in_folder(folder: str) -> list[StepLengths]:
 
 
 def _read_samples(file: Path) -> pa.Table:
-    return pq.read_table(file, columns=_COLUMNS if "turns" in pq.read_schema(file).names else _COLUMNS[:2])
+    columns = ["row", "response_ids"]
+    if "turns" in pq.read_schema(file).names:
+        columns += ["turns", "loss_mask"]
+    return pq.read_table(file, columns=columns)

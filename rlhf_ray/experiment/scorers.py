@@ -11,7 +11,7 @@ from .setup import ExperimentSetup
 def scorer_factories(
     setup: ExperimentSetup, interactive: bool = False
 ) -> dict[str, Callable[[], RewardScorer]]:
-    """By node. Each can be sent to another process. An `interactive` function may stop at a breakpoint."""
+    """What makes each node's scorer, in any process. An `interactive` function may stop at a breakpoint."""
     columns = setup.train.column_names
     factories: dict[str, Callable[[], RewardScorer]] = {}
     for name, config in setup.resolved.graph.reward_functions.items():
@@ -34,7 +34,7 @@ def scorer_factories(
 
 @contextmanager
 def started_scorers(setup: ExperimentSetup, interactive: bool = False) -> Iterator[dict[str, RewardScorer]]:
-    """By node, in this process, loaded and checked against the data's columns."""
+    """Each node's scorer in this process, loaded and checked against the data's columns."""
     started: dict[str, RewardScorer] = {}
     with ExitStack() as stack:
         for name, factory in scorer_factories(setup, interactive).items():

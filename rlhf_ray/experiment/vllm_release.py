@@ -11,6 +11,8 @@ CHECKED_RELEASES = {"gpu": (0, 36), "cpu": (0, 32)}
 
 
 class InstalledVllm(NamedTuple):
+    """The build of vLLM in this environment."""
+
     version: str
     kind: str  # of the devices that it is built for
 

@@ -117,7 +117,7 @@ def collate(entries: Sequence[Any], padded: bool = True) -> torch.Tensor | list:
 
 
 def mean_of_known(entries: Iterable[Any]) -> float:
-    """Over all samples or tokens that have a value."""
+    """The mean over all samples or tokens that have a value."""
     total, count = sum_of_known(entries)
     return total / count if count else math.nan
 

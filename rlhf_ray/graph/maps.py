@@ -68,7 +68,9 @@ def _as_entry(output: Any) -> Any:
         output = output.detach().numpy()
     if isinstance(output, np.ndarray) and output.ndim:
         return output.astype(np.float32) if output.dtype == np.float64 else output
-    return output.item() if isinstance(output, np.ndarray | np.generic) else output
+    if isinstance(output, np.ndarray | np.generic):
+        return output.item()
+    return output
 
 
 def _split_by_sample(output: Any, inputs: list[list]) -> list:

@@ -15,6 +15,7 @@ from .reward_samples import reward_samples, scored_values
 def add_reward_model(
     graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
+    """Adds a reward model's nodes, and returns its role and the values of its score."""
     # A graph that scores two rollouts holds each reward model once.
     role = next((role for role, known in graph.reward_models.items() if known == config), None)
     if role is None:

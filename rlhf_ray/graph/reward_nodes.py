@@ -52,6 +52,7 @@ class _Part(NamedTuple):
 
 
 def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[Any], log: bool) -> Value:
+    """Adds the nodes that score a generate call's samples, and returns their weighted sum."""
     configs = settings.parse_settings(list[settings.Reward], given, "rewards")
     if len(configs) > MAX_REWARDS:
         raise JobError(f"rewards: there are {len(configs)}, over the limit of {MAX_REWARDS}.")
@@ -70,8 +71,9 @@ def add_rewards(graph: GraphDefinition, sampler: GenerateNode, given: Sequence[A
         graph.scored_samplers.add(sampler.name)
     # A sample that is alone in its row is compared with the rest of its step.
     scope: MapScope = "group" if sampler.generation.samples_per_prompt > 1 else "batch"
-    compute = _RewardSum(tuple(parts), scope == "group", log)
-    values = RewardValues(*graph.add_map("reward", compute, [part.value for part in parts], 3, scope))
+    compute = _RewardSum(tuple(parts), by_row=scope == "group", log=log)
+    inputs = [part.value for part in parts]
+    values = RewardValues(*graph.add_map("reward", compute, inputs, outputs=3, scope=scope))
     graph.rewards[values.total] = values
     if log:
         graph.logs["reward"] = values.total
@@ -90,7 +92,7 @@ def takes_parts(config: settings.Reward) -> bool:
 def _add_function(
     graph: GraphDefinition, sampler: GenerateNode, config: settings.Reward
 ) -> tuple[str, tuple[Value, ...]]:
-    target = getattr(config.function, "__name__", config.function if isinstance(config.function, str) else "")
+    target = config.function if isinstance(config.function, str) else getattr(config.function, "__name__", "")
     name = config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or config.kind
     name = graph.free_name(name + "{}")
     graph.reward_functions[name] = config
@@ -112,9 +114,8 @@ def _call_scorer(
     """Gives each sample's verdict, and its failure. The function is spared an episode that has failed."""
     samples = reward_samples(context, sampler, inputs, convention)
     places = [place for place, sample in enumerate(samples) if not (sample.episode and sample.episode.failed)]
-    scores = context.rewards[name].score(
-        [samples[place] for place in places], context.step, context.whole_step
-    )
+    scorable = [samples[place] for place in places]
+    scores = context.rewards[name].score(scorable, context.step, context.whole_step)
     for key, value in scores.metrics.items():
         context.metrics[f"reward/{name}/{key}"] = value
         context.weights[f"reward/{name}/{key}"] = scores.metric_counts[key]
@@ -139,7 +140,7 @@ def _episode_verdicts(_: MapContext, summaries: list[TrajectorySummary]) -> list
 
 @dataclass(frozen=True)
 class _RewardSum:
-    """Gives the fields of RewardValues."""
+    """The map that sums a rollout's rewards, and gives the fields of RewardValues."""
 
     parts: tuple[_Part, ...]
     by_row: bool  # whether a failed sample is ranked in its row's group, and not among all
@@ -165,12 +166,14 @@ class _RewardSum:
             if part.scores:
                 account.scores[name] = math.nan if verdict.failure else verdict.score
                 weights.append(part.weight)
-                unfinished = name if verdict.unfinished else unfinished
+                if verdict.unfinished:
+                    unfinished = name
             if verdict.failure:
                 account.failures[name] = verdict.failure
             if verdict.extras:
                 account.extras[name] = verdict.extras
-        if account.failures:  # the sum of the others would rank it by chance
+        if account.failures:
+            # The sum of the others would rank it by chance.
             return account
         total = weighted_total(list(account.scores.values()), weights)
         return replace(account, total=total, unfinished=unfinished)

@@ -37,7 +37,10 @@ def scored_values(graph: GraphDefinition, sampler: GenerateNode) -> list[Value]:
 def reward_samples(
     context: MapContext, sampler: str, inputs: Sequence[list], convention: str | None
 ) -> list[scorers.RewardSample]:
-    """Only OpenRLHF's `convention` reads special tokens, and only TRL's a parsed reply. None may read both."""
+    """The samples as a reward reads them, from the entries of `scored_values`.
+
+    Only OpenRLHF's `convention` reads special tokens, and only TRL's a parsed reply. None may read both.
+    """
     decoder = context.decoders[sampler]
     examples = [context.examples[row] for row, _ in context.ids]
     with_specials = convention in ("openrlhf", None)

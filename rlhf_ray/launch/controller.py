@@ -114,7 +114,8 @@ def _run_on(
     interrupted: Callable[[], bool],
     restarts: int,
 ) -> Literal["done", "stopped", "grown"]:
-    folder, limits = RunFolder(Path(job.output)), job.cluster
+    folder = RunFolder(Path(job.output))
+    limits = job.cluster
     with ExitStack() as stack:
         with recovery.diagnosing_failures(pool, lambda: elastic.plan):
             with recovery.explaining_a_full_disk("A new file", folder.path):
@@ -156,7 +157,8 @@ def _run_on(
 
 
 def _resume(driver: Driver, folder: RunFolder, job: Job) -> None:
-    if source := source_checkpoint(job):
+    source = source_checkpoint(job)
+    if source:
         with waiting_for(f"Reading {source}"):
             driver.restore(source, fork_changes(job, driver.setup, source))
     checkpoints = folder.checkpoints()

@@ -85,7 +85,8 @@ def _control_here(launch_spec: LaunchSpec, setup: ExperimentSetup, progress: Pro
 
     def show(metrics: dict[str, float], last: int) -> None:
         signals.has_progress = True
-        with suppress(OSError, SystemExit):  # nobody reads it any more: rich exits on that
+        # If nobody reads it any more, rich exits.
+        with suppress(OSError, SystemExit):
             progress(metrics, last)
 
     with signals.handled():

@@ -38,7 +38,7 @@ def refuse_unshared(pool: WorkerPool, folder: Path) -> None:
     try:
         deadline = time.monotonic() + VISIBLE_SECONDS
         while True:
-            blind = probes.blind_to(pool, marker)
+            blind = probes.find_blind_devices(pool, marker)
             if not blind:
                 return
             if time.monotonic() > deadline:
@@ -57,8 +57,10 @@ def explaining_a_full_disk(what: str, folder: Path) -> Iterator[None]:
     """Around writes to the run folder, by whichever process."""
     try:
         yield
-    except Exception as error:  # safetensors and tokenizers have errors of their own
-        if not (full := FULL_DISK.search(str(error))):
+    except Exception as error:
+        # safetensors and tokenizers have errors of their own.
+        full = FULL_DISK.search(str(error))
+        if not full:
             raise
         raise RunError(
             f"{what} does not fit in {folder}: {full[0]}. The checkpoints before it are intact. Make room, and the "
@@ -73,7 +75,8 @@ def diagnosing_failures(pool: WorkerPool, plan: Callable[[], Plan]) -> Iterator[
         yield
     except (RunError, ray.exceptions.RayError) as error:
         device = re.search(r"device (\d+)", str(error).partition("\n")[0])
-        if device and (cause := OUT_OF_MEMORY.search(str(error))):
+        cause = OUT_OF_MEMORY.search(str(error))
+        if device and cause:
             peak = probes.peak_memory_now(pool, int(device[1]))
             what = str(error).partition("\n")[0].rstrip(":.")
             raise RunError(explain_memory(what, cause[0].strip(), plan(), int(device[1]), peak)) from None
@@ -83,7 +86,8 @@ def diagnosing_failures(pool: WorkerPool, plan: Callable[[], Plan]) -> Iterator[
 
 
 def explain_memory(what: str, cause: str, plan: Plan, device: int, peak_bytes: int | None) -> str:
-    hardware, predicted = plan.cluster.hardware, plan.peak_memory_gib[device]
+    hardware = plan.cluster.hardware
+    predicted = plan.peak_memory_gib[device]
     actual = (
         f"had used {peak_bytes / 2**30:.2f} GiB when it asked for more" if peak_bytes else "does not answer"
     )

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class StepLoop:
-    """`driver` has been restored, and `folder` holds nothing of the steps after its own."""
+    """The loop of one attempt. `driver` has been restored, and `folder` holds nothing of the steps after its own."""
 
     job: Job
     driver: Driver
@@ -38,9 +38,8 @@ class StepLoop:
     def __post_init__(self) -> None:
         self._recorded_step = self.driver.step
         self._saved_step = self.driver.step
-        self._writing: tuple[int, Callable[[], None]] | None = (
-            None  # a step, and the wait for its samples' file
-        )
+        # A step, and the wait for its samples' file.
+        self._writing: tuple[int, Callable[[], None]] | None = None
         self._trace = ChromeTrace(self.folder.path / "trace.json", self.driver.step)
 
     def run(self) -> bool:
@@ -58,7 +57,7 @@ class StepLoop:
         return self.driver.step >= self.driver.last_step
 
     def export(self, role: str, step: int | None = None) -> None:
-        """As that step's export, or as the run's last."""
+        """Writes a model as that step's export, or as the run's last."""
         path = self.folder.make_way_for_export(role, step)
         with recovery.explaining_a_full_disk(f"The export of {role}", self.folder.path):
             self.driver.export(role, path)
@@ -71,11 +70,12 @@ class StepLoop:
             with waiting_for("Evaluating before the first step"):
                 metrics = self._evaluate()
             if metrics:
-                self._record({"step": 0, **metrics})
-        elif not self.folder.checkpoints():  # after `resume_from`
+                self._record_metrics({"step": 0, **metrics})
+        elif not self.folder.checkpoints():
+            # After `resume_from`, it evaluates only to tell whether `keep_best` is a metric.
             if self.job.keep_best:
                 with waiting_for("Evaluating before the first step"):
-                    self._evaluate(keeps_samples=False)  # only to tell whether `keep_best` is a metric
+                    self._evaluate(keeps_samples=False)
         elif self._is_due(self.job.eval_every) and self.folder.lacks_evaluation(step):
             with waiting_for(f"Evaluating step {step}"):
                 metrics = self._evaluate()
@@ -107,7 +107,7 @@ class StepLoop:
             self._export_if_due()
             stopping = stopping or self.should_stop()
             if stopping or self._is_best() or self._is_due(job.checkpoint_every) or self._is_time_to_save():
-                self._save()
+                self._save_checkpoint()
                 stopping = stopping or self.should_stop()
 
     def _export_if_due(self) -> None:
@@ -117,8 +117,11 @@ class StepLoop:
 
     def _next_pause(self) -> int:
         """No task of a later step may overlap an evaluation or a save, where its time would go uncounted."""
-        periods = filter(None, [self.job.eval_every, self.job.checkpoint_every, self.job.export_every])
-        return min([self.driver.last_step, *((self.driver.step // every + 1) * every for every in periods)])
+        pause = self.driver.last_step
+        for every in (self.job.eval_every, self.job.checkpoint_every, self.job.export_every):
+            if every:
+                pause = min(pause, (self.driver.step // every + 1) * every)
+        return pause
 
     def _record_step(self, step: Step) -> None:
         """A step whose evaluation fails is recorded without it. A resume makes up for that."""
@@ -140,7 +143,7 @@ class StepLoop:
             if step.pending_samples:
                 file = self.folder.samples_file(step.number)
                 self._writing = (step.number, step.pending_samples.start_writing(file))
-            self._record(line)
+            self._record_metrics(line)
         self._recorded_step = step.number
 
     def _wait_for_samples(self) -> None:
@@ -151,7 +154,7 @@ class StepLoop:
             wait_for_file()
         self._writing = None
 
-    def _record(self, line: dict[str, float]) -> None:
+    def _record_metrics(self, line: dict[str, float]) -> None:
         self.folder.append_metrics(line)
         self.trackers.log(line)
         self.progress(line, self.driver.last_step)
@@ -180,7 +183,7 @@ class StepLoop:
         candidates = {self.driver.step, *map(step_of, self.folder.checkpoints())}
         return self.folder.best_step(self.job.keep_best, candidates) == self.driver.step
 
-    def _save(self) -> None:
+    def _save_checkpoint(self) -> None:
         step = self.driver.step
         self._wait_for_samples()
         with recovery.explaining_a_full_disk(f"The checkpoint of step {step}", self.folder.path):
@@ -197,7 +200,7 @@ class StepLoop:
         try:
             with waiting_for(f"Saving step {step}, once the devices have ended their calls"):
                 if self.driver.abandon_step():
-                    self._save()
+                    self._save_checkpoint()
                     log.info("Step %d is saved. The same command resumes.", step)
                 else:
                     log.warning("Step %d cannot be saved, since the next update has begun.", step)

@@ -81,7 +81,8 @@ def fork_changes(job: Job, setup: ExperimentSetup, path: Path) -> ForkChanges:
         sampling=any(map(_SAMPLING_KEYS.fullmatch, [*changed, *old.edited_files(new)])),
         options=frozenset(key.removeprefix("algorithm.") for key in changed if key.startswith("algorithm.")),
     )
-    step, position = manifest["step"], 0 if changes.rows else manifest["states"]["batch"]["position"]
+    step = manifest["step"]
+    position = 0 if changes.rows else manifest["states"]["batch"]["position"]
     if (setup.last_step(step, position) or 0) <= step:
         raise JobError(
             f"resume_from: {path} is at step {step}, where this job ends already. `steps` and `epochs` count from the "

@@ -112,7 +112,8 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Without any line that a crash or a full disk cut short."""
-        path, lines = self.path / "metrics.jsonl", []
+        path = self.path / "metrics.jsonl"
+        lines = []
         stored = path.read_bytes() if path.exists() else b""
         for line in stored.splitlines():
             with suppress(ValueError):
@@ -161,7 +162,8 @@ class RunFolder:
         """Has `write` make a checkpoint, and only then deletes those beyond the newest `keep`, but for the best."""
         flush_to_disk(self.path / "metrics.jsonl")  # no step of a checkpoint may lose its line
         write(self.checkpoint(step))
-        if not (record := RunRecord.read(self.path)).saved:
+        record = RunRecord.read(self.path)
+        if not record.saved:
             self._write("run.json", replace(record, saved=True).to_json())
         best = best_by and self.best_step(best_by)
         for path in self.checkpoints()[keep:]:

@@ -20,6 +20,8 @@ from .script import RehearsalScript
 
 
 class MadeUpBatch(NamedTuple):
+    """An infer or train task as a worker gets it."""
+
     request: BatchRequest
     inputs: CallInputs
 
@@ -45,10 +47,10 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
         infer = InferNode(call.name, role, sequences, output, call.base_only)
         return MadeUpBatch(BatchRequest(infer, sampling, replicas=task.replicas), CallInputs(columns))
     train = TrainNode(
-        call.name,
-        role,
-        sequences,
-        _loss,
+        name=call.name,
+        role=role,
+        sequences=sequences,
+        loss=_loss,
         arguments={},
         unit="token",
         minibatches=1,
@@ -61,7 +63,7 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
 
 
 def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload:
-    """Enough for each of that many replicas to fill its pipeline with full micro-batches, if a mini-batch has it."""
+    """The work that fills the pipelines of that many replicas with full micro-batches, if a mini-batch has it."""
     work = call.work
     budget = placement.micro_batch_tokens
     prompt, response = longest_lengths(work)
@@ -78,7 +80,8 @@ def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload
     # Any rank may be the one that gets the most.
     updates = update_count(work) if call.kind == "train" else 1
     given = ceil(work.groups / updates / placement.layout.dp)
-    passes = min(ceil(given / groups_per_pass), placement.layout.pp + 1 if call.kind == "train" else 2)
+    most_passes = placement.layout.pp + 1 if call.kind == "train" else 2
+    passes = min(ceil(given / groups_per_pass), most_passes)
     return replace(
         work,
         groups=replicas * passes * min(given, groups_per_pass),
@@ -93,7 +96,7 @@ def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload
 
 
 def made_up_tokens(shape: ModelShape, seed: int, length: int) -> np.ndarray:
-    """None of them is STOP."""
+    """Random tokens, none of which is STOP."""
     return np.random.default_rng(seed).integers(1, shape.vocab, length, np.int32)
 
 

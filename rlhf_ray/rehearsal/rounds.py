@@ -32,7 +32,7 @@ from .script import STOP, RehearsalScript
 
 @dataclass(frozen=True)
 class MadeUpSamples:
-    """By a sample's index. Lengths count the tokens that it draws, and so no observations."""
+    """What each sample draws, by its index. Lengths count the tokens that it draws, and so no observations."""
 
     drawn: np.ndarray  # before this round
     budgets: np.ndarray  # in this round; 0 for one that takes no part
@@ -42,7 +42,9 @@ class MadeUpSamples:
 
     def token(self, index: int, step: int) -> int:
         """Tokens differ between samples, or a prefix cache would share their blocks."""
-        return STOP if (step + 1) % self._turn_list[index] == 0 else 1 + index % (self.vocab - 1)
+        if (step + 1) % self._turn_list[index] == 0:
+            return STOP
+        return 1 + index % (self.vocab - 1)
 
     def earlier_tokens(self, index: int) -> np.ndarray:
         tokens = np.full(self.drawn[index], 1 + index % (self.vocab - 1), np.int32)
@@ -56,13 +58,15 @@ class MadeUpSamples:
 
 @dataclass(frozen=True)
 class MadeUpRound:
+    """A round as a worker gets it, and the samples that it is to draw."""
+
     request: RoundRequest
     inputs: CallInputs
     samples: MadeUpSamples
 
 
 def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None = None) -> MadeUpRound:
-    """With `most_tokens`, what is left to draw shrinks in proportion, until no sample has more than that."""
+    """A task's round. With `most_tokens`, what is left to draw shrinks in proportion until no sample has more."""
     call = task.call
     assert call
     work = call.work
@@ -70,7 +74,14 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
     placement = script.plan.calls[call.name]
     sampling = script.sampling(call)
     is_second = task.round == "tail"
-    samples = _made_up_samples(work, placement, is_second, most_tokens, shape, sampling.records_routes)
+    samples = _made_up_samples(
+        work,
+        placement,
+        is_second=is_second,
+        most_tokens=most_tokens,
+        shape=shape,
+        records_routes=sampling.records_routes,
+    )
 
     generation: Any = SimpleNamespace(
         samples_per_prompt=work.group_size,
@@ -95,9 +106,8 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
             prompts, turn_tokens, work.episodes, max_tokens, shape.max_positions or UNLIMITED
         )
         round = replace(round, episodes=EpisodeAccess(source, max_tokens))
-    return MadeUpRound(
-        RoundRequest(node, sampling, round=round, budgets=budgets), CallInputs(columns), samples
-    )
+    request = RoundRequest(node, sampling, round=round, budgets=budgets)
+    return MadeUpRound(request, CallInputs(columns), samples)
 
 
 def _generation_round(
@@ -153,7 +163,9 @@ def _slice_lengths(work: CallWorkload) -> tuple[np.ndarray, np.ndarray, np.ndarr
     cohorts = step_cohorts(work)
     count = ceil(cohorts.samples.sum() / work.group_size) * work.group_size
     kinds = _spread(cohorts.samples, count)
-    kinds[0] = np.argmax((cohorts.drawn + cohorts.left) * (cohorts.samples.cumsum() <= count - 0.5))
+    # The first sample is the longest that a step is expected to have.
+    is_expected = cohorts.samples.cumsum() <= count - 0.5
+    kinds[0] = np.argmax(np.where(is_expected, cohorts.drawn + cohorts.left, 0))
     drawn = cohorts.drawn[kinds].astype(int)
     left = np.maximum(1, cohorts.left[kinds].astype(int))
     # One that uses up a whole slice goes on in the next step.

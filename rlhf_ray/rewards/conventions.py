@@ -73,7 +73,10 @@ class RewardInput:
 
 def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:
     """The columns that can hold the right answer, best first."""
-    return [column for name in (*first, *_LABEL_COLUMNS) for column in columns if plain_name(column) == name]
+    found: list[str] = []
+    for name in (*first, *_LABEL_COLUMNS):
+        found += [column for column in columns if plain_name(column) == name]
+    return found
 
 
 def label(row: Mapping[str, Any], columns: Sequence[str], default: Any = None) -> Any:
@@ -93,8 +96,10 @@ def openrlhf_label(row: Mapping[str, Any]) -> Any:
 
 def openrlhf_arguments(calls: Sequence[RewardInput]) -> tuple[list[Any], ...]:
     """Queries, prompts and labels."""
+    queries = [call.query for call in calls]
+    prompts = [call.prompt_text for call in calls]
     labels = [openrlhf_label(call.columns) for call in calls]
-    return [call.query for call in calls], [call.prompt_text for call in calls], labels
+    return queries, prompts, labels
 
 
 class UserFunction:
@@ -110,12 +115,20 @@ class UserFunction:
     ) -> None:
         if not callable(function) or inspect.isclass(function):
             raise JobError(f"it is {function!r:.80}, not a function or a callable object.")
-        self._function, self._columns, self._kwargs = function, columns, dict(kwargs)
-        self._timeout, self._steps = timeout, steps
-        self._loop = asyncio.new_event_loop()  # one for all calls: async clients bind themselves to it
-        parameters = inspect.signature(function).parameters.values()
-        self._open = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self._function = function
+        self._columns = columns
+        self._kwargs = dict(kwargs)
+        self._timeout = timeout
+        self._steps = steps
+        # One loop serves all calls, since async clients bind themselves to it.
+        self._loop = asyncio.new_event_loop()
+        self._takes_any_keyword = False
+        self._named: dict[str, inspect.Parameter] = {}
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self._takes_any_keyword = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                self._named[parameter.name] = parameter
         self._convention = convention_of_names(list(self._named))
         self._labels = label_columns(columns)
         # A parameter takes the column of its own name, or of its name in another case.
@@ -126,48 +139,48 @@ class UserFunction:
         self._sources.update({column: column for column in columns})
         self.per_sample = self._convention == "verl"
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._one_number = False  # OpenRLHF now calls a reward on each sample, and so many return one number
-        self._check()
+        # OpenRLHF calls a reward on each sample, and so many return one number.
+        self._one_number = False
+        self._check_signature()
 
     def __call__(self, calls: Sequence[RewardInput], step: int) -> ScoreReply:
         logged = ScoreReply([])
         returned: Any
         if self.per_sample and self.is_async:
-            returned = self._gather(calls)
+            returned = self._call_concurrently(calls)
         elif self.per_sample:
-            returned = [self._guarded(call) for call in calls]
+            returned = [self._call_guarded(call) for call in calls]
         elif self._convention == "verl_batch":
             each = [self._verl_arguments(call) for call in calls]
-            returned = self._invoke(
-                {f"{key}s": [one[key] for one in each] for key in _VERL}, self._lists(calls)
-            )
+            offered = {f"{key}s": [one[key] for one in each] for key in _VERL}
+            returned = self._invoke(offered, if_named=self._column_lists(calls))
         elif self._convention == "openrlhf":
             returned = None if self._one_number else self._call_openrlhf(calls)
             self._one_number = self._one_number or (len(calls) > 1 and is_one_number(returned))
             if self._one_number:
                 return joined_replies([read_reply(self._call_openrlhf([call]), 1) for call in calls])
         else:
-            returned = self._invoke({**self._lists(calls), **self._trl_arguments(calls, step, logged)}, {})
-        reply = read_reply(self._wait(returned), len(calls), nan_is_none=self._convention == "trl")
+            offered = self._column_lists(calls) | self._trl_arguments(calls, step, logged)
+            returned = self._invoke(offered, if_named={})
+        reply = read_reply(self._await_result(returned), len(calls), nan_is_none=self._convention == "trl")
         return ScoreReply(reply.scores, reply.metrics + logged.metrics, reply.extras + logged.extras)
 
     def _call_openrlhf(self, calls: Sequence[RewardInput]) -> Any:
-        lists = self._lists(calls)
+        lists = self._column_lists(calls)
         extra = {name: lists[name] for name in list(self._named)[3:] if name in lists}
         arguments = openrlhf_arguments(calls)
-        return self._wait(self._function(*arguments, **{**extra, **self._kwargs}))
+        return self._await_result(self._function(*arguments, **{**extra, **self._kwargs}))
 
-    def _check(self) -> None:
+    def _check_signature(self) -> None:
         names = list(self._named)
-        given = {"trl": _TRL, "verl": _VERL, "verl_batch": _VERL_BATCH, "openrlhf": names[:3]}[
-            self._convention
-        ]
+        by_convention = {"trl": _TRL, "verl": _VERL, "verl_batch": _VERL_BATCH, "openrlhf": names[:3]}
+        given = by_convention[self._convention]
         if self._convention == "openrlhf" and len(names) < 3:
             raise JobError(
                 f"it takes ({', '.join(names)}); OpenRLHF's convention is (queries, prompts, labels)."
             )
         for key in self._kwargs:
-            if key not in self._named and not self._open:
+            if key not in self._named and not self._takes_any_keyword:
                 raise JobError(
                     f"it has no parameter {key!r}, which its kwargs set. It takes {', '.join(names)}."
                 )
@@ -180,34 +193,33 @@ class UserFunction:
             no_truth = name in ("ground_truth", "ground_truths") and name in given and not self._labels
             if parameter.default is parameter.empty and (name not in available or no_truth):
                 near = [] if no_truth else difflib.get_close_matches(name, available, n=1)
+                hint = f"Did you mean {near[0]!r}? " if near else ""
                 raise JobError(
-                    f"it needs {name!r}, which the data does not have. "
-                    + (f"Did you mean {near[0]!r}? " if near else "")
-                    + f"It can take {', '.join(given)}, "
+                    f"it needs {name!r}, which the data does not have. {hint}It can take {', '.join(given)}, "
                     f"and the columns {', '.join(self._columns) or '(none)'}. "
                     f"To rename a column, set data.columns: {{{name}: NAME}}."
                 )
-        if (
-            self._convention == "trl"
-            and not self._open
-            and not {"completions", "completion_ids"} & set(names)
-        ):
+        sees_response = self._takes_any_keyword or "completions" in names or "completion_ids" in names
+        if self._convention == "trl" and not sees_response:
             raise JobError(
                 "it never sees the response. Write it as `def score(prompts, completions, **columns)`."
             )
 
     def _invoke(self, offered: dict[str, Any], if_named: dict[str, Any]) -> Any:
         arguments = {name: value for name, value in if_named.items() if name in self._named}
-        arguments.update(
-            {name: value for name, value in offered.items() if self._open or name in self._named}
-        )
-        return self._function(**{**arguments, **self._kwargs})
+        for name, value in offered.items():
+            if self._takes_any_keyword or name in self._named:
+                arguments[name] = value
+        return self._function(**(arguments | self._kwargs))
 
-    def _wait(self, returned: Any) -> Any:
+    def _await_result(self, returned: Any) -> Any:
         return self._loop.run_until_complete(returned) if inspect.isawaitable(returned) else returned
 
-    def _lists(self, calls: Sequence[RewardInput]) -> dict[str, list[Any]]:
-        return {name: [call.columns.get(column) for call in calls] for name, column in self._sources.items()}
+    def _column_lists(self, calls: Sequence[RewardInput]) -> dict[str, list[Any]]:
+        lists = {}
+        for name, column in self._sources.items():
+            lists[name] = [call.columns.get(column) for call in calls]
+        return lists
 
     def _trl_arguments(self, calls: Sequence[RewardInput], step: int, logged: ScoreReply) -> dict[str, Any]:
         def log(name: str, value: Any) -> None:
@@ -219,11 +231,10 @@ class UserFunction:
 
         copies = [call.episode.environment if call.episode else b"" for call in calls]
         offered: dict[str, Any] = {}
-        if "environments" not in self._sources and (
-            "environments" in self._named or (self._open and any(copies))
-        ):
+        wants_environments = "environments" in self._named or (self._takes_any_keyword and any(copies))
+        if wants_environments and "environments" not in self._sources:
             offered["environments"] = [pickle.loads(copy) if copy else None for copy in copies]
-        if self._open or "completion_ids" in self._named:
+        if self._takes_any_keyword or "completion_ids" in self._named:
             offered["completion_ids"] = [call.response_ids.tolist() for call in calls]
         return offered | {
             "prompts": [call.prompt for call in calls],
@@ -236,9 +247,11 @@ class UserFunction:
 
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
         extra_info = call.columns.get(self._sources.get("extra_info", "")) or {}
-        if isinstance(extra_info, Mapping):  # verl adds these, and counts the prompt as a turn
+        if isinstance(extra_info, Mapping):
+            # verl adds these, and counts the prompt as a turn.
             extra_info = {"num_turns": 2, "rollout_reward_scores": {}, **extra_info}
-            if call.episode:  # the results of one turn's calls count as one turn
+            if call.episode:
+                # The results of one turn's calls count as one turn.
                 turns = groupby(message["role"] == "assistant" for message in call.messages)
                 extra_info.setdefault("messages", call.messages)
                 extra_info["num_turns"] = 1 + len(list(turns))
@@ -251,22 +264,22 @@ class UserFunction:
             "extra_info": extra_info,
         }
 
-    def _one(self, call: RewardInput) -> Any:
+    def _call_on_sample(self, call: RewardInput) -> Any:
         columns = {name: call.columns.get(column) for name, column in self._sources.items()}
         return self._invoke(self._verl_arguments(call), columns)
 
-    def _guarded(self, call: RewardInput) -> Any:
+    def _call_guarded(self, call: RewardInput) -> Any:
         try:
-            return self._wait(self._one(call))
+            return self._await_result(self._call_on_sample(call))
         except Exception as error:
             return ScoreFailure.of_error(error)
 
-    async def _gather(self, calls: Sequence[RewardInput]) -> list[Any]:
+    async def _call_concurrently(self, calls: Sequence[RewardInput]) -> list[Any]:
         async def guarded(call: RewardInput) -> Any:
             limit = asyncio.timeout(self._timeout)
             try:
                 async with limit:
-                    return await self._one(call)
+                    return await self._call_on_sample(call)
             except Exception as error:
                 if limit.expired():
                     return ScoreFailure(timed_out(self._timeout))

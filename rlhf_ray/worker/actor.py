@@ -42,7 +42,8 @@ class Worker(ModelWorker):
         address = ray.util.get_node_ip_address()
         self._place = f"GPU {gpu} of {address}" if cuda else f"on {address}"
         super().__init__(number, ProcessWorld(address, device), partial(VllmReplica, device=device, gpu=gpu))
-        gc.freeze()  # a full collection would otherwise walk all of torch, and stall every peer meanwhile
+        # A full collection would otherwise walk all of torch, and stall every peer meanwhile.
+        gc.freeze()
 
     def __repr__(self) -> str:
         return f"device {self.number}"
@@ -52,17 +53,20 @@ class Worker(ModelWorker):
         return self._device.type, self._place
 
     def check_device(self) -> int | None:
-        """Gives a GPU's bytes."""
+        """Raises RunError if the device is broken. Returns a GPU's bytes."""
         try:
             return health.check_device(self._device)
         except RuntimeError as error:
             raise RunError(f"device {self.number} ({self._place}) is broken: {error}") from None
 
     def check_link(self, pairs: Sequence[tuple[int, int]]) -> str | None:
-        return health.check_link([(self.ranks[a], self.ranks[b]) for a, b in pairs], self._device)
+        """Says what is wrong with the link of its own pair of devices, if anything."""
+        rank_pairs = [(self.ranks[first], self.ranks[second]) for first, second in pairs]
+        return health.check_link(rank_pairs, self._device)
 
     def deploy(self, deployment: Deployment, threads: int) -> None:
-        with without_collections():  # a stock model imports transformers
+        # A stock model imports transformers.
+        with without_collections():
             super().deploy(deployment, threads)
 
     def connect(self) -> None:
@@ -81,7 +85,7 @@ class Worker(ModelWorker):
         return self._world.host_rendezvous(Path(ray.get_runtime_context().get_temp_dir()))
 
     def call(self, request: CallRequest, inputs: CallInputs) -> Iterator[TaskReport | pa.Table]:
-        """For each chunk a report and then, if it has one, the table of its arrays and texts."""
+        """Yields for each chunk a report and then, if it has one, the table of its arrays and texts."""
         start = time.time()
         inputs = inputs._replace(columns=load_columns(inputs.columns))
         for chunk in self.run(request, inputs):

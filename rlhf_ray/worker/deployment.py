@@ -29,6 +29,7 @@ class Deployment:
 
     @property
     def homes(self) -> dict[str, tasks.ReplicaSpec]:
+        """The replica that is trained or averaged, by role."""
         return {replica.model: replica for replica in self.replicas.values() if replica.home}
 
     def state_sharding(self, role: str) -> Sharding:

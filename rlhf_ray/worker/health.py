@@ -12,7 +12,7 @@ SECONDS = 50.0  # for each check; NCCL needs a few to connect two GPUs
 
 
 def check_device(device: torch.device) -> int | None:
-    """Makes it the process's own, and has it multiply. Gives a GPU's bytes."""
+    """Makes a device the process's own, and checks a product on it. Returns a GPU's bytes."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     numbers = torch.arange(64 * 64).view(64, 64) % 7
@@ -24,8 +24,12 @@ def check_device(device: torch.device) -> int | None:
 
 def neighbour_pairs(devices: Sequence[int]) -> list[list[tuple[int, int]]]:
     """Two rounds of pairs, which link all devices in a chain."""
-    rounds = [list(zip(devices[first::2], devices[first + 1 :: 2], strict=False)) for first in (0, 1)]
-    return [pairs for pairs in rounds if pairs]
+    rounds = []
+    for first in (0, 1):
+        pairs = list(zip(devices[first::2], devices[first + 1 :: 2], strict=False))
+        if pairs:
+            rounds.append(pairs)
+    return rounds
 
 
 def check_link(pairs: Sequence[tuple[int, int]], device: torch.device) -> str | None:

@@ -22,8 +22,10 @@ _RAY_FOLDER = f"{PurePath(ray.__file__).parent}/"
 
 
 class Heartbeat(NamedTuple):
+    """What a worker says of itself once a second."""
+
     number: int
-    notes: int
+    notes: int  # of progress, counted since the process began
     task: str
     task_seconds: float
     done: dict[str, int]
@@ -53,7 +55,7 @@ def _beat(key: str, watched_thread: int) -> None:
 
 
 def _place_of(thread: int) -> str:
-    """Its innermost frame that is not Ray's. A worker with no task has none."""
+    """A thread's innermost frame that is not Ray's. A worker with no task has none."""
     for frame, line in traceback.walk_stack(sys._current_frames()[thread]):  # noqa: SLF001
         file = frame.f_code.co_filename
         # Some instructions belong to no line.

@@ -53,7 +53,7 @@ def reallocate(
                 sends[route.target].append((name, route.source_at, route.size))
             else:
                 receives[route.source].append(box_view(target[name], route.target_at, route.size))
-    _write(local, blend)
+    _write_copies(local, blend)
 
     # Both ends of a pair cut the same views by the same budget, so their messages match without a handshake.
     budget = max(1, bucket_bytes // dtype.itemsize // _most_buffers(routes))
@@ -62,10 +62,16 @@ def reallocate(
     # The DP replicas of the target want the same boxes, which are then cut and packed once for all of them.
     @cache
     def rounds_of(boxes: tuple[tuple, ...]) -> list[list[Message]]:
-        return list(_rounds([box_view(source[name], at, size) for name, at, size in boxes], budget, direct))
+        views = [box_view(source[name], at, size) for name, at, size in boxes]
+        return list(_pack_rounds(views, budget, direct))
 
-    outgoing = [[(peer, part) for part in rounds_of(tuple(boxes))] for peer, boxes in sends.items()]
-    incoming = [[(peer, part) for part in _rounds(views, budget, direct)] for peer, views in receives.items()]
+    # For each peer, what it is sent or sends in each round.
+    outgoing = []
+    for peer, boxes in sends.items():
+        outgoing.append([(peer, messages) for messages in rounds_of(tuple(boxes))])
+    incoming = []
+    for peer, views in receives.items():
+        incoming.append([(peer, messages) for messages in _pack_rounds(views, budget, direct)])
 
     def on_wire(message: Message) -> bool:
         first = message[0]
@@ -99,22 +105,22 @@ def reallocate(
                         packing += zip(parts, message, strict=True)
                     buffer = packed[key]
                 operations.append(dist.P2POp(dist.isend, buffer, ranks[peer]))
-        _write(packing, None)
+        _write_copies(packing, blend=None)
         for request in dist.batch_isend_irecv(operations):
             request.wait()
-        _write(unpacking, blend)
+        _write_copies(unpacking, blend)
         note_progress()
     return sum(math.prod(size) for boxes in sends.values() for _, _, size in boxes) * dtype.itemsize
 
 
 def box_view(tensor: Tensor, at: Sequence[int], size: Sequence[int]) -> Tensor:
-    """In one operation, since a transfer may take tens of thousands."""
+    """A view of a box, made in one operation, since a transfer may take tens of thousands."""
     strides = tensor.stride()
     offset = sum(start * stride for start, stride in zip(at, strides, strict=True))
     return tensor.as_strided(size, strides, tensor.storage_offset() + offset)
 
 
-def _write(copies: Sequence[Copy], blend: float | None) -> None:
+def _write_copies(copies: Sequence[Copy], blend: float | None) -> None:
     """Copies between contiguous tensors of one type and device take a few launches, however many they are."""
     targets = []
     sources = []
@@ -132,41 +138,45 @@ def _write(copies: Sequence[Copy], blend: float | None) -> None:
 
 
 def _most_buffers(routes: Sequence[TransferRoute]) -> int:
-    """That any device may stage in one direction of a round: one for each sender, or each distinct list of boxes."""
+    """The most that a device stages in one direction of a round: one a sender, or one a distinct list of boxes."""
     boxes = defaultdict(list)
     for route in routes:
         if route.source != route.target:
-            boxes[route.source, route.target].append(
-                (route.tensor, route.layers, route.source_at, route.size)
-            )
+            box = (route.tensor, route.layers, route.source_at, route.size)
+            boxes[route.source, route.target].append(box)
     senders = Counter(target for _, target in boxes)
     distinct = {(source, tuple(own)) for (source, _), own in boxes.items()}
     lists = Counter(source for source, _ in distinct)
     return max([1, *senders.values(), *lists.values()])
 
 
-def _rounds(views: list[Tensor], budget: int, direct: int) -> Iterator[list[Message]]:
+def _pack_rounds(views: list[Tensor], budget: int, direct: int) -> Iterator[list[Message]]:
     """The messages between one pair of devices, in rounds of at most `budget` elements."""
     alone: list[Message] = []
     packed: Message = []
     used = 0
-    for part in chain.from_iterable(_cut(whole, budget) for whole in views):
+    for part in chain.from_iterable(_cut_tensor(whole, budget) for whole in views):
         if used + part.numel() > budget:
-            yield [*alone, *filter(None, [packed])]
-            alone, packed, used = [], [], 0
+            yield [*alone, packed] if packed else alone
+            alone = []
+            packed = []
+            used = 0
         used += part.numel()
         if part.numel() >= direct:
             alone.append([part])
         else:
             packed.append(part)
-    yield [*alone, *filter(None, [packed])]
+    yield [*alone, packed] if packed else alone
 
 
-def _cut(tensor: Tensor, budget: int) -> Iterator[Tensor]:
+def _cut_tensor(tensor: Tensor, budget: int) -> Iterator[Tensor]:
+    """Views of at most `budget` elements, which together cover the tensor."""
     if tensor.numel() <= budget:
         yield tensor
-    elif rows := budget // (tensor.numel() // len(tensor)):
+        return
+    rows = budget // (tensor.numel() // len(tensor))
+    if rows:
         yield from tensor.split(rows)
     else:
         for row in tensor:
-            yield from _cut(row, budget)
+            yield from _cut_tensor(row, budget)

@@ -29,12 +29,12 @@ from .reallocate import box_view
 def write_state(
     path: Path, state: Mapping[str, Mapping[str, Tensor]], pieces: Sequence[ShardPiece]
 ) -> dict[str, Any]:
-    """Returns the file's entry in the manifest."""
-    boxes = {
-        _key(part, piece): box_view(tensors[piece.tensor], piece.at, _size(piece)).cpu().contiguous()
-        for part, tensors in state.items()
-        for piece in pieces
-    }
+    """Writes those pieces of each part of the state, and returns the file's entry in the manifest."""
+    boxes = {}
+    for part, tensors in state.items():
+        for piece in pieces:
+            view = box_view(tensors[piece.tensor], piece.at, _size(piece))
+            boxes[_key(part, piece)] = view.cpu().contiguous()
     save_file(boxes, path)
     return seal_file(path)
 
@@ -63,11 +63,13 @@ def read_state(
     They may have been written on the stock path, as by a release that did not know the model's family.
     """
     with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-        keys = [(file, key) for file in files for key in file.keys() if key.startswith("weights|")]  # noqa: SIM118
-        stored = [(file, _piece(key)) for file, key in keys]
+        stored = []
+        for path in paths:
+            file = stack.enter_context(safe_open(path, "pt"))
+            keys = file.keys()
+            stored += [(file, _parse_key(key)) for key in keys if key.startswith("weights|")]
         if {piece.tensor for piece in wanted} <= {piece.tensor for _, piece in stored}:
-            _read(stored, wanted, state)
+            _read_boxes(stored, wanted, state)
             return
         for part, tensors in state.items():
             checkpoint = StoredWeights(spec, _StockState(stored, part))
@@ -79,48 +81,51 @@ class _StockState:
     """One part of a stock model's state, as if it were the model's own weights."""
 
     def __init__(self, stored: Sequence[tuple[Any, ShardPiece]], part: str) -> None:
-        self._part, self._stored = part, dict[str, list[tuple[Any, ShardPiece]]]()
+        self._part = part
+        self._stored: dict[str, list[tuple[Any, ShardPiece]]] = {}
         for file, piece in stored:
             self._stored.setdefault(stock_stored_name(piece.tensor), []).append((file, piece))
-        self.dims = {
-            name: local_dims(piece._replace(at=tuple(start for start, _ in piece.box)) for _, piece in own)[
-                own[0][1].tensor
-            ]
-            for name, own in self._stored.items()
-        }
+        self.dims = {}
+        for name, own in self._stored.items():
+            # With each piece where its box begins, they span the whole tensor.
+            pieces = [piece._replace(at=tuple(start for start, _ in piece.box)) for _, piece in own]
+            self.dims[name] = local_dims(pieces)[pieces[0].tensor]
 
     def read(self, name: str, box: Box) -> Tensor:
         piece = ShardPiece(self._stored[name][0][1].tensor, box, (0,) * len(box))
         found = torch.empty(_size(piece))
-        _read(self._stored[name], [piece], {self._part: {piece.tensor: found}})
+        _read_boxes(self._stored[name], [piece], {self._part: {piece.tensor: found}})
         return found
 
 
-def _read(
+def _read_boxes(
     stored: Sequence[tuple[Any, ShardPiece]],
     wanted: Sequence[ShardPiece],
     state: Mapping[str, Mapping[str, Tensor]],
 ) -> None:
-    for route in match_pieces({index: [piece] for index, (_, piece) in enumerate(stored)}, {-1: wanted}, 1):
+    sources = {index: [piece] for index, (_, piece) in enumerate(stored)}
+    for route in match_pieces(sources, {-1: wanted}, 1):
         file, piece = stored[route.source]
         box = tuple(slice(at, at + size) for at, size in zip(route.source_at, route.size, strict=True))
         for part, tensors in state.items():
-            box_view(tensors[route.tensor], route.target_at, route.size).copy_(
-                file.get_slice(_key(part, piece))[box]
-            )
+            target = box_view(tensors[route.tensor], route.target_at, route.size)
+            target.copy_(file.get_slice(_key(part, piece))[box])
         note_progress()
 
 
 def _key(part: str, piece: ShardPiece) -> str:
-    return f"{part}|{piece.tensor}|{','.join(f'{start}:{stop}' for start, stop in piece.box)}"
+    spans = ",".join(f"{start}:{stop}" for start, stop in piece.box)
+    return f"{part}|{piece.tensor}|{spans}"
 
 
-def _piece(key: str) -> ShardPiece:
+def _parse_key(key: str) -> ShardPiece:
     _, tensor, spans = key.split("|")
-    box = tuple(
-        (int(start), int(stop)) for start, stop in (span.split(":") for span in spans.split(",") if span)
-    )
-    return ShardPiece(tensor, box, (0,) * len(box))
+    box = []
+    for span in spans.split(","):
+        if span:
+            start, stop = span.split(":")
+            box.append((int(start), int(stop)))
+    return ShardPiece(tensor, tuple(box), (0,) * len(box))
 
 
 def _size(piece: ShardPiece) -> list[int]:
@@ -130,7 +135,7 @@ def _size(piece: ShardPiece) -> list[int]:
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
-        while block := file.read(2**24):
+        for block in iter(lambda: file.read(2**24), b""):
             checksum = zlib.crc32(block, checksum)
             note_progress()
     return checksum

@@ -65,11 +65,11 @@ class VllmReplica:
             offer = (listener.address, gpu, uuid.uuid4().hex[:6])
             addresses, gpus, tags = zip(*peers.gather_objects(offer), strict=True)
             name = f"vLLM {tags[0]} devices {format_devices(devices)}"
-            with self._together("start"):
+            with self._failing_together("start"):
                 if self._leads:
-                    self._actor = _spawn(name)
+                    self._actor = _spawn_engine(name)
                     visible = list(gpus) if device.type == "cuda" else []
-                    self._get(self._actor.start.remote(settings, list(addresses), visible, threads))
+                    self._await_result(self._actor.start.remote(settings, list(addresses), visible, threads))
             if not self._leads:
                 self._actor = ray.get_actor(name)
             self._connection = listener.accept() if settings.takes_weights else None
@@ -85,45 +85,46 @@ class VllmReplica:
     ) -> Iterator[Response]:
         """As `builtin.generate`: every worker exhausts the iterator, and the first yields its replica's share."""
         self._take_device()
-        with self._together("generate"):
+        with self._failing_together("generate"):
             if self._leads:
                 layout = replica.layout
                 number = layout.coordinates(replica.devices.index(self.devices[0])).dp
                 share = ReplicaShare(prompts, samples, keys, sampling, round, layout.dp, number)
                 steps = EPISODE_STEPS if round.episodes else TURN_STEPS
                 yield from share.draw(
-                    lambda requests: self._get(self._actor.turn.remote(requests, steps)),
-                    lambda: self._get(self._actor.withdraw.remote()),
+                    lambda requests: self._await_result(self._actor.turn.remote(requests, steps)),
+                    lambda: self._await_result(self._actor.withdraw.remote()),
                 )
 
     def end_generation(self) -> None:
         """Lets the engine drop its weights at its next sleep, which another worker may be the first to ask for."""
-        with self._together("end a call"):
+        with self._failing_together("end a call"):
             if self._leads:
-                self._get(self._actor.end_call.remote())
+                self._await_result(self._actor.end_call.remote())
 
     def fill(self, gather: GatherWeights, dtype: torch.dtype) -> None:
+        """Wakes the engine, and gives it the new weights or adapter."""
         self._take_device()
-        with self._together("wake"):
+        with self._failing_together("wake"):
             if self._leads:
-                self._get(self._actor.prepare_update.remote())
-        with self._together("take new weights"):
+                self._await_result(self._actor.prepare_update.remote())
+        with self._failing_together("take new weights"):
             if self.settings.takes_adapter:
                 self._send_adapter(gather, dtype)
             else:
                 self._send_weights(gather, dtype)
 
     def sleep(self) -> None:
-        """Any one worker may ask for this, since all of them leave the engine's other methods together."""
+        """Frees the device. Any one worker may ask, since all of them leave the engine's other methods together."""
         if self._awake:
             try:
-                self._get(self._actor.sleep.remote())
+                self._await_result(self._actor.sleep.remote())
             except ray.exceptions.RayError as error:
-                raise self._failure("sleep", _describe(error)) from None
+                raise self._failure("sleep", _describe_error(error)) from None
             self._awake = False
 
     def close(self) -> None:
-        """Waits for the memory, which whatever comes next may need."""
+        """Ends the engine, and waits for its memory, which whatever comes next may need."""
         with suppress(RunError):
             self.sleep()
         if self._connection:
@@ -137,7 +138,8 @@ class VllmReplica:
     def _take_device(self) -> None:
         """The engine may wake only once each of its workers has ended its last task, and freed its memory."""
         if self._device.type == "cuda":
-            torch.cuda.ipc_collect()  # the last update's buffer, if vLLM let go of it after this process did
+            # This frees the last update's buffer, if vLLM let go of it after this process did.
+            torch.cuda.ipc_collect()
         release_cached_memory(self._device)
         self.peers.gather_objects(None)
         self._awake = True
@@ -161,7 +163,7 @@ class VllmReplica:
                 ray.get([update] if update else [], timeout=ERROR_SECONDS)
             raise
         if update:
-            self._get(update)
+            self._await_result(update)
 
     def _send_adapter(self, gather: GatherWeights, dtype: torch.dtype) -> None:
         """vLLM's public interface takes an adapter as files, which all its ranks read."""
@@ -177,19 +179,19 @@ class VllmReplica:
             return
         folder = tempfile.TemporaryDirectory(prefix="adapter-", dir=_scratch_folder())
         write_adapter(spec, adapter, Path(folder.name))
-        self._get(self._actor.update_adapter.remote(folder.name))
+        self._await_result(self._actor.update_adapter.remote(folder.name))
         if self._adapter_folder:
             self._adapter_folder.cleanup()
         self._adapter_folder = folder
 
     @contextmanager
-    def _together(self, what: str) -> Iterator[None]:
+    def _failing_together(self, what: str) -> Iterator[None]:
         """All workers leave the block at once, and if one fails then all do."""
         problem = None
         try:
             yield
         except (ray.exceptions.RayError, EOFError, OSError) as error:
-            problem = _describe(error)
+            problem = _describe_error(error)
         problems = [each for each in self.peers.gather_objects(problem) if each]
         if problems:
             raise self._failure(what, problems[0])
@@ -199,14 +201,15 @@ class VllmReplica:
         self._awake = False
         if hasattr(self, "_actor"):
             ray.kill(self._actor)
-        kind = RunError if what == "start" else WorkerLostError  # only the latter is worth another try
+        # Only an engine that has once started is worth another try.
+        kind = RunError if what == "start" else WorkerLostError
         return kind(f"The vLLM engine on devices {format_devices(self.devices)} failed to {what}: {problem}")
 
-    def _get(self, ref: ray.ObjectRef) -> Any:
+    def _await_result(self, ref: ray.ObjectRef) -> Any:
         return ray.get(ref, timeout=WAIT_SECONDS)
 
 
-def _spawn(name: str) -> Any:
+def _spawn_engine(name: str) -> Any:
     """The workers hold the devices already, so the engine claims nothing."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(VllmEngine).options(name=name, num_cpus=0, scheduling_strategy=here).remote()
@@ -217,7 +220,7 @@ def _scratch_folder() -> str:
     return ray.get_runtime_context().get_temp_dir()
 
 
-def _describe(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, ray.exceptions.RayTaskError):
         return f"{error.cause!r:.200}\n{error}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

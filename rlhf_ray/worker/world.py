@@ -19,8 +19,11 @@ COLLECTIVE_TIMEOUT = timedelta(days=7)
 
 
 class ProcessWorld:
+    """One process's membership of the world."""
+
     def __init__(self, host: str, device: torch.device) -> None:
-        self._host, self.device = host, device
+        self._host = host
+        self.device = device
         self._listener: socket.socket | None = None
         if device.type == "cpu" and hasattr(os, "SCHED_BATCH"):
             # gloo's I/O thread preempts the thread that wakes it, then spins on a lock that this one holds.
@@ -55,12 +58,16 @@ class ProcessWorld:
             store.set_timeout(timeout)
         else:
             descriptor = self._listener.detach() if self._listener and rank == 0 else None
-            store = dist.TCPStore(*rendezvous, size, rank == 0, timeout, master_listen_fd=descriptor)
+            host, port = rendezvous
+            store = dist.TCPStore(
+                host, port, world_size=size, is_master=rank == 0, timeout=timeout, master_listen_fd=descriptor
+            )
         # It is not bound to its device. If it were, every rank would take part in a split of its communicator
         # for each group, and those outside a gloo group would wait forever for the members, which do not.
         backend = "gloo" if self.device.type == "cpu" else "nccl"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        self.store = store  # which also holds the queues of generate calls
+        # It also holds the queues of generate calls.
+        self.store = store
 
     def connect(self) -> None:
         """NCCL wants all ranks in a group's first call, and transfers involve only some."""
