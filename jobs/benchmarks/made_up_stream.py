@@ -57,7 +57,7 @@ class MadeUpStream:
                 watch()
             if not rounds:
                 progress.unfinished_rows = sum(not status.complete for status in self.held.values())
-            rounds.append(sorted(draws))
+            rounds.append(sorted(draws, key=lambda draw: draw.row))
             selected = policy.select_rows(self.state, self.held, step)
         self.state, dropped, returned = policy.close_step(self.state, self.held, step, selected, progress)
         ages = {row: step - self.held[row].began for row in selected}

@@ -129,7 +129,11 @@ def test_top_p_stop_strings_dynamic_sampling_and_an_evaluation_of_its_own(pool, 
     evaluation = {"sets": {"held": rows}, "temperature": 0, "top_k": 0, "max_new_tokens": 40, "stop": []}
     experiment = rr.Experiment(graph, rows, batch_size=2, evaluation=evaluation)
     with start(experiment, pool, harness.one_device(experiment)) as run:
-        steps, evaluated = list(run.steps(2)), run.evaluate()
+        steps = list(run.steps(2))
+        # Its further rounds have had the weights, and the update has found them dropped, not moved to the host.
+        engine = ray.get_actor(*engines())
+        assert not ray.get(engine.__ray_call__.remote(lambda own: own._has_weights), timeout=60)
+        evaluated = run.evaluate()
     assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
     assert steps[0].metrics["drawn_rows"] > 2 and "eval_reward/held" in evaluated
     samples, decode = [s for step in steps for s in step.samples.to_pylist()], tiny.tokenizer().decode
@@ -186,6 +190,12 @@ def test_samples_move_between_engines_and_go_on_under_new_weights(pool, actor):
         steps = list(run.steps(4))
     assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
     assert steps[1].metrics["unfinished_samples"] > 0 and steps[-1].metrics["staleness"] > 0
+    graph = rr.algorithms.dapo(
+        {"path": actor, "lr": 0}, rewards, partial | {"weight_lag": 1}, max_staleness=2
+    )
+    experiment = rr.Experiment(graph, PROMPTS, batch_size=3, workload={"new_tokens": 35})
+    with start(experiment, pool, pins | tail) as run:
+        assert max(step.metrics["logprob_gap"] for step in run.steps(3)) < 1e-4
     for sample in steps[-1].samples.to_pylist():
         stopped = sample["response_ids"][-1] in [tiny.EOS_ID, *generation["stop_token_ids"]]
         assert sample["truncated"] != stopped and (stopped or len(sample["response_ids"]) == 100)
