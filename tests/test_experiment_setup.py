@@ -52,6 +52,7 @@ def test_a_users_algorithm_may_infer_its_own_old_log_probs(models, pool):
     actor = graph.model("actor", {"path": models.actor, **OPTIMIZER})
     rollout = actor.generate(graph.prompts, GENERATION, max_staleness=1)
     reward = graph.reward(rollout, [scores.vowels])
-    actor.train(rr.blocks.PolicyLoss(), rollout, advantages=reward, old=actor.infer(rollout))
+    old = actor.infer(rollout)
+    actor.train(rr.blocks.PolicyLoss(), rollout, advantages=reward, sampled=rollout.logprobs, old=old)
     with harness.start(rr.Experiment(graph, PROMPTS, batch_size=4), pool) as run:
         assert [step.number for step in run.steps(2)] == [1, 2]
