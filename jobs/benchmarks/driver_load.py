@@ -110,7 +110,6 @@ def measure_steps(experiment: rr.Experiment, folder: Path, count: int) -> None:
             cpu_before += cpu
             decoding = seconds["actor_gen_text"]
             print(f"| {step.number} | {cpu:.2f} s | {gap} | {decoding:.0f} s | {seconds['score']:.0f} s |")
-            del step  # or closing the run would fetch its samples
         for wait_for_file in writes:
             wait_for_file()
     written = sum(pq.read_metadata(file).num_rows for file in folder.glob("*.parquet"))

@@ -222,7 +222,8 @@ class Driver:
         self._closed = True
         with self._stack, suppress(RunError):  # a run that has failed may have lost them
             for samples in list(self._unread_samples):  # the user still holds their steps
-                samples.fetch_table()
+                if not samples.is_written:
+                    samples.fetch_table()
         self._unread_samples.clear()
 
     def _start_processes(self, pool: WorkerPool, plan: Plan) -> None:

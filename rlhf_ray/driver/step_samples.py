@@ -25,6 +25,7 @@ class StepSamples:
         pieces = helpers.split_samples(ended.samples_of(sampler))
         self._requests = [_table_request(graph, sampler, ended, step, piece) for piece in pieces]
         self._table: pa.Table | None = None
+        self.is_written = False
 
     def fetch_table(self) -> pa.Table:
         if self._table is None:
@@ -34,6 +35,7 @@ class StepSamples:
 
     def start_writing(self, file: Path) -> Callable[[], None]:
         """As Parquet. Returns what waits for that, and raises its error."""
+        self.is_written = True
         return self._helpers.start_call_here(write_parquet, file, self._parts)
 
     @cached_property
