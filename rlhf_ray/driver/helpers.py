@@ -46,7 +46,7 @@ from .reward_hosts import Helper, RewardHosts
 LARGE_RUN_TOKENS = 2**19  # that a step may sample; they take half a second to decode
 PIECE_SAMPLES = 256  # of one task, so that a helper's memory does not grow with the batch
 ENOUGH_HELPERS = 16  # from which on a node has only one
-_THREADS = 4  # of a helper, so that a reward's wait or a write holds up nothing
+_THREADS = 4  # of a helper, beside one for each reward, so that no wait or write holds up its other work
 _CLOSE_SECONDS = 15.0
 
 
@@ -84,12 +84,13 @@ class HelperPool:
             return
         self._scorers.close()
         shared = ray.put(self._shared)
+        threads = _THREADS + len(self._setup.resolved.graph.reward_functions)
         most = min(HELPERS_PER_NODE, math.ceil(ENOUGH_HELPERS / len(nodes))) if self._is_large else 1
         for node_id, node in nodes.items():
             cores = int(node["Resources"].get("CPU", 0))
             there = NodeAffinitySchedulingStrategy(node_id, soft=False)
             actor_class = ray.remote(SampleHelper).options(
-                num_cpus=0, max_concurrency=_THREADS, scheduling_strategy=there
+                num_cpus=0, max_concurrency=threads, scheduling_strategy=there
             )
             for number in range(max(1, min(most, cores // CORES_PER_HELPER))):
                 self._helpers.append(
