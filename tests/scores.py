@@ -61,3 +61,16 @@ def by_step_on_most_rows(completion_ids, answer, trainer_state, **_):
     return [
         (row % 3 > 0) * weight * (sum(ids) % 97) / 97 for ids, row in zip(completion_ids, answer, strict=True)
     ]
+
+
+def against_the_longest(completion_ids, answer, **_):
+    """A score depends on the other samples of its call."""
+    longest = max(map(sum, completion_ids))
+    return [(row % 3 > 0) * sum(ids) / longest for ids, row in zip(completion_ids, answer, strict=True)]
+
+
+def after_a_wait(completions, **_):
+    import time
+
+    time.sleep(8)
+    return vowels(completions)

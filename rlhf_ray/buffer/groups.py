@@ -57,14 +57,14 @@ class Group:
     def has(self, value: Value, number: int) -> bool:
         return (number if value.per_row > 1 else 0) in self.values.get(value.key, ())
 
-    def as_drawn(self) -> "Group":
-        """A copy that later rounds leave alone, without the values that other nodes have computed."""
+    def snapshot(self) -> "Group":
+        """A copy that later rounds leave alone."""
         return replace(
             self,
             weight_versions=dict(self.weight_versions),
             trajectories={call: dict(samples) for call, samples in self.trajectories.items()},
-            values={},
-            taken={},
+            values={key: dict(entries) for key, entries in self.values.items()},
+            taken={node: set(numbers) for node, numbers in self.taken.items()},
         )
 
 

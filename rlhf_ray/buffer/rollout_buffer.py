@@ -74,11 +74,11 @@ class RolloutBuffer:
             return [*(batch.without_held_samples() for batch in earlier), newest]
 
     def load_state_dict(self, batches: Sequence[ClosedBatch]) -> None:
-        """Rewards, and all else that follows from the samples, are computed again."""
+        """The nodes are given again whatever samples these groups lack their outputs of."""
         with self._lock:
             newest = batches[-1]
             self._state = newest.state
-            self._held = {group.row: group.as_drawn() for group in newest.held}
+            self._held = {group.row: group.snapshot() for group in newest.held}
             self._batches = {batch.step: batch for batch in batches}
             self._open_step = newest.step
             self._rounds = 0
@@ -235,7 +235,7 @@ class RolloutBuffer:
             step=step,
             groups=groups,
             state=closed.state,
-            held=[group.as_drawn() for group in self._held.values()],
+            held=[group.snapshot() for group in self._held.values()],
             dropped_rewards=[group.compared for group in dropped],
         )
         return self._batches[step]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..graph.columns import mean_of_known
 from ..graph.nodes import GroupFilter
 from ..rewards.account import named_numbers, with_failures_last
 
@@ -13,7 +14,7 @@ from ..rewards.account import named_numbers, with_failures_last
 def compared_rewards(group_filter: GroupFilter, entries: Sequence[Any]) -> list[float]:
     """The number of each of a group's samples, from its entries of the filter's value. It is NaN where it has none."""
     if group_filter.on is None:
-        return [math.nan if entry is None else float(entry) for entry in entries]
+        return [mean_of_known([entry]) for entry in entries]
     at_fault = [account.at_fault for account in entries]
     return with_failures_last(named_numbers(entries, group_filter.on), at_fault).tolist()
 

@@ -1,12 +1,12 @@
 """The rollout buffer's part of a checkpoint.
 
 In the manifest, `buffer.steps` starts with the step that has ended, and has one more entry for each step that was
-drawn ahead. `buffer.held` has the groups that the last of them left. Only what generation gave is stored: all that
-follows from it is computed again.
+drawn ahead. `buffer.held` has the groups that the last of them left. What follows from their samples is computed
+again, but for what `score_files.py` keeps.
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from .helpers import HelperPool
 from .manifest import read_stream
 from .migrations import PARTIAL_CALL
 from .record import StepRecord
+from .score_files import read_scores, write_scores
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class BufferFiles:
             counted = {SELECT, *resolved.loop, *(node.name for node in drawn)}
             metrics = records[batch.step].metrics
             entry["metrics"] = {name: asdict(metrics[name]) for name in sorted(counted & metrics.keys())}
+            states = records[batch.step].states
+            entry["states"] = {name: states[name] for name in sorted(resolved.loop & states.keys())}
             steps.append({"step": batch.step, "stream": asdict(batch.state), **entry})
         in_loop = [node for node in resolved.samplers if node.name in resolved.loop]
         held = self._save_groups(folder, "held", batches[-1].held, in_loop)
@@ -87,7 +90,7 @@ class BufferFiles:
                 )
                 return restored
             restored.batches.append(ClosedBatch(step, groups, read_stream(entry["stream"])))
-            restored.records[step] = StepRecord(step)
+            restored.records[step] = StepRecord(step, states=dict(entry.get("states", {})))
             for name, sums in entry["metrics"].items():
                 restored.records[step].metrics[name] = MetricTotals(**sums)
             restored.done.update(dict.fromkeys([BATCH, *entry["files"]], step))
@@ -112,7 +115,7 @@ class BufferFiles:
         return partial.name if partial and stored == PARTIAL_CALL else stored
 
     def _save_groups(
-        self, folder: Path, prefix: str, groups: Iterable[Group], samplers: Sequence[GenerateNode]
+        self, folder: Path, prefix: str, groups: Collection[Group], samplers: Sequence[GenerateNode]
     ) -> dict[str, Any]:
         described = []
         columns: dict[str, Columns] = {}  # by call
@@ -134,10 +137,12 @@ class BufferFiles:
         files = {}
         for name, own in columns.items():
             del own[f"{name}.summary"]
-            files[name] = self.helpers.start_call_here(
+            wait_for_file = self.helpers.start_call_here(
                 _write_samples, folder / f"{prefix}-{name}.arrow", own
-            )()
-        return {"groups": described, "files": files}
+            )
+            files[name] = wait_for_file()
+        scores = write_scores(folder / f"{prefix}-scores.json", self.setup.resolved, groups)
+        return {"groups": described, "files": files, "scores": scores}
 
     def _load_groups(self, path: Path, entry: Mapping[str, Any]) -> tuple[dict[int, Group], bool]:
         """By rising row. Also says whether an episode has taken another course, and so is unfinished again."""
@@ -154,14 +159,15 @@ class BufferFiles:
             assert isinstance(node, GenerateNode)
             trajectories = _read_samples(path, name, file)
             for id in self.replayer.restore_copies(node, trajectories):
-                trajectories[id] = replace(
-                    trajectories[id], finished=False
-                )  # it is drawn anew from where it differs
+                # It is drawn anew from where it differs.
+                trajectories[id] = replace(trajectories[id], finished=False)
                 groups[id[0]].judged = None
                 has_changed = True
             for key, column in store_columns(trajectory_columns(name, trajectories)).items():
                 for (row, number), value in column.items():
                     groups[row].trajectories.setdefault(name, {}).setdefault(number, {})[key] = value
+        if entry.get("scores"):
+            read_scores(path / entry["scores"]["name"], self.setup.resolved, groups)
         return groups, has_changed
 
 

@@ -5,6 +5,7 @@ manifest.json                the version, the step, each map's state, the rollou
 <role>-<rank>.safetensors    boxes of weights and Adam's moments, in float32 (see worker/state_files.py)
 ahead-<step>-<call>.arrow    samples that lagging generation had drawn for a step not yet trained
 held-<call>.arrow            with partial rollouts, the samples of rows that have begun and are in no batch yet
+*-scores.json                with dynamic sampling, the rewards of the groups among those that have been judged
 
 `migrations.py` reads versions 1 and 2. No file holds a pickle (see episode_replay.py).
 """

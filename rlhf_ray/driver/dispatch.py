@@ -176,28 +176,23 @@ class Dispatcher:
 
     def _run_map(self, node: MapNode, task: Task, record: StepRecord) -> None:
         samples = self.buffer.take_samples(node, record.step, task.chunk)
-        # A group from a checkpoint may have been judged already. It is scored again as it was then, and not counted.
-        rows_by_judged_step: dict[int | None, list[int]] = {}
-        for row, group in samples.groups.items():
-            judged = group.judged if node.name in self.buffer.loop else None
-            rows_by_judged_step.setdefault(judged, []).append(row)
-        unchecked = record.unchecked.setdefault(node.name, {})
-        for judged, rows in rows_by_judged_step.items():
-            own = samples.of_rows(rows)
-            metrics = self._compute_map(node, own, judged or record.step, task, record)
-            if judged is None:
-                record.metrics[node.name].merge(metrics)
-                unchecked |= own.groups
+        # A group from a checkpoint may have been judged, and so counted, already.
+        in_loop = node.name in self.buffer.loop
+        counted = [row for row, group in samples.groups.items() if in_loop and group.judged is not None]
+        if counted:
+            self._compute_map(node, samples.of_rows(counted), task, record)
+        fresh = samples.of_rows(sorted(samples.groups.keys() - counted))
+        if fresh:
+            record.metrics[node.name].merge(self._compute_map(node, fresh, task, record))
+        record.unchecked.setdefault(node.name, {}).update(fresh.groups)
         if task.is_last_chunk:
             self.failures.check_node(node, list(record.unchecked.pop(node.name).values()))
 
-    def _compute_map(
-        self, node: MapNode, samples: SampleSet, step: int, task: Task, record: StepRecord
-    ) -> MetricTotals:
+    def _compute_map(self, node: MapNode, samples: SampleSet, task: Task, record: StepRecord) -> MetricTotals:
         start = time.time()
         request = MapRequest(
             node=node,
-            step=step if self.evaluated_step is None else self.evaluated_step + 1,
+            step=record.step if self.evaluated_step is None else self.evaluated_step + 1,
             ids=samples.ids,
             examples=samples.examples,
             columns=samples.columns(node.inputs),

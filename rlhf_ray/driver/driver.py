@@ -189,6 +189,8 @@ class Driver:
             self._dispatcher.buffer.load_state_dict(restored.batches)
             self._dispatcher.records = restored.records
             self._dispatcher.states = dict(self._states)
+            for record in restored.records.values():  # the loop's maps have run ahead
+                self._dispatcher.states |= record.states
             self._later_failure = None
             self._last_drawn = UNLIMITED
             self._start_scheduler({END: manifest["step"], **restored.done})

@@ -17,7 +17,7 @@ from ..graph.trajectory import EpisodeOutcome
 from ..rewards.replies import ScoreFailure
 from ..rewards.scoring import MAX_FAILURE_RATE
 from ..util.redaction import redact
-from ..worker.object_store import load_columns
+from ..worker.object_store import load_entries
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class FailureWatch:
             return redact(f"{where}: {failure.reason}")
         sampler = self._graph.sampler_of(node.inputs[0])
         key = sampler.output("response").key
-        response = load_columns({key: {id: group.values[key][number]}})[key][id]
+        (response,) = load_entries([group.values[key][number]], key)
         (text,) = self._prepared.decoders[sampler.name].texts([example], [response])
         return redact(f"{where} and the response {text!r:.200}:\n{failure.reason}")
 

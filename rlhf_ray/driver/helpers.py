@@ -1,8 +1,8 @@
 """A run's helpers, and which of them gets each piece of work on tokens.
 
-A small run on one host has only the driver's own helper, since processes would take longer to start than they save.
-Any other has helpers on the driver's node and on those of its plan. Then the driver reads no tokens and no texts,
-unless a user's map that is not `remote` takes them.
+A small run has only the driver's own helper, since processes would take longer to start than they save. A large one,
+or one with a reward on `all_nodes`, has helpers on the driver's node and on those of its plan. Then the driver reads
+no tokens and no texts, unless a user's map that is not `remote` takes them.
 """
 
 import math
@@ -63,26 +63,22 @@ class HelperPool:
             each.outputs[0].per_row * each.generation.max_new_tokens for each in resolved.samplers
         )
         self._is_large = setup.batch_size * tokens_per_row >= LARGE_RUN_TOKENS
-        scorers = {} if self._is_large else self._scorers.enter_context(started_scorers(setup))
+        self._spreads_rewards = any(config.all_nodes for config in resolved.graph.reward_functions.values())
+        self.is_remote = self._is_large or self._spreads_rewards
+        scorers = {} if self.is_remote else self._scorers.enter_context(started_scorers(setup))
         self._shared = HelperSetup(
             resolved.specs, resolved.tokenizers, setup.prepared.decoders, known_secrets()
         )
         self._own = SampleHelper(self._shared, scorers)
 
-    @property
-    def is_remote(self) -> bool:
-        return bool(self._helpers)
-
     def launch(self, pool: WorkerPool, plan_nodes: Iterable[RayNode]) -> None:
         """Returns at once, so that they start beside the workers."""
+        if not self.is_remote:
+            return
         self._pool = pool
         here = ray.get_runtime_context().get_node_id()
         home = next(node for node in ray.nodes() if node["NodeID"] == here)
         nodes = {here: home} | {node["NodeID"]: node for node in plan_nodes}
-        hosts = {node["NodeManagerAddress"] for node in nodes.values()}
-        if not self._setup.resolved.samplers or not (self._is_large or len(hosts) > 1):
-            return
-        self._scorers.close()
         shared = ray.put(self._shared)
         threads = _THREADS + len(self._setup.resolved.graph.reward_functions)
         most = min(HELPERS_PER_NODE, math.ceil(ENOUGH_HELPERS / len(nodes))) if self._is_large else 1
@@ -101,11 +97,12 @@ class HelperPool:
     def wait_until_started(self) -> None:
         if not self._helpers:
             return
-        surroundings = Surroundings(str(Path.cwd()), list(sys.path), dict(os.environ))
         entering = []
         for helper in self._helpers:
             is_home = helper is self._helpers[0]
-            own = surroundings if is_home else surroundings._replace(variables=None)
+            runs_rewards = is_home or (self._spreads_rewards and helper.first_on_node)
+            variables = dict(os.environ) if runs_rewards else {}
+            own = Surroundings(str(Path.cwd()), list(sys.path), variables, is_home)
             entering.append((helper, helper.actor.enter_surroundings.remote(own)))
         for helper, ref in entering:
             self._wait_for(helper, ref)

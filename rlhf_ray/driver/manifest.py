@@ -79,6 +79,8 @@ def listed_files(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
     files = [file for model in manifest["models"].values() for file in model["files"]]
     for entry in [*manifest["buffer"]["steps"], manifest["buffer"]["held"]]:
         files += entry["files"].values()
+        if entry.get("scores"):
+            files.append(entry["scores"])
     return files
 
 

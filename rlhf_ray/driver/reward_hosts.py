@@ -1,8 +1,8 @@
 """On which nodes each reward runs, in a run with helpers.
 
-Every reward runs on the driver's node. A function that takes parts of a step, and has no `processes`, also runs on
-each other node that has loaded it and has then given the same scores. A node may lack a file, a key or a local server
-that the function needs, and many functions answer that with 0. So a node is tried on two samples whose scores differ.
+Every reward runs on the driver's node, whose files and local servers it may need. Nothing can show that another node
+would give the same scores, so only the user's `all_nodes` spreads a function. As a guard, such a node must first load
+it, and then give the same scores to two samples whose scores differ.
 """
 
 import logging
@@ -16,7 +16,6 @@ import ray
 from ..errors import JobError, StepError
 from ..experiment.scorers import scorer_factories
 from ..experiment.setup import ExperimentSetup
-from ..graph.nodes import MapNode
 from ..worker.helper import MapRequest, MapResult
 
 log = logging.getLogger(__name__)
@@ -41,10 +40,7 @@ class RewardHosts:
         self._hosts: dict[str, list[Helper]] = {}  # by reward
         self._untried: dict[str, list[Helper]] = {}
         for name, factory in scorer_factories(setup).items():
-            config = setup.resolved.graph.reward_functions[name]
-            node = setup.resolved.nodes[name]
-            assert isinstance(node, MapNode)
-            spreads = config.function and node.scope == "sample" and config.processes is None
+            spreads = setup.resolved.graph.reward_functions[name].all_nodes
             pickled = _pickle_factory(name, factory)
             candidates = [home, *others] if spreads else [home]
             starting = [helper.actor.start_scorer.remote(name, pickled) for helper in candidates]

@@ -1,4 +1,4 @@
-"""What a user sees of a step: above all its metrics. They are made from metadata alone."""
+"""What a user sees of a step: above all its metrics. They are made from metadata, and from the rewards."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from ..graph.columns import mean_of_known
 from ..graph.nodes import BATCH, GenerateNode, MapNode, TrainNode, Value
 from ..graph.trajectory import TrajectorySummary
 from ..rewards.account import logged_accuracies
+from ..worker.object_store import load_entries
 from .events import TaskEvent, task_seconds
 from .record import EndedStep
 from .step_samples import StepSamples
@@ -58,9 +59,8 @@ def step_metrics(resolved: ResolvedGraph, ended: EndedStep) -> dict[str, float]:
     graph = resolved.graph
     found = {name: mean_of_known(ended.entries(value)) for name, value in graph.logs.items()}
     if "reward" in graph.logs:
-        squares = [
-            (np.float64(reward) - found["reward"]) ** 2 for reward in ended.entries(graph.logs["reward"])
-        ]
+        rewards = load_entries(ended.entries(graph.logs["reward"]), graph.logs["reward"].key)
+        squares = [(np.asarray(reward, np.float64) - found["reward"]) ** 2 for reward in rewards]
         found["reward_std"] = mean_of_known(squares) ** 0.5
     seconds = task_seconds(ended.record.events)
     for name, node in resolved.nodes.items():

@@ -33,7 +33,7 @@ MAX_REWARDS = 128
 _SERVER_CONVENTIONS = {"url": "openrlhf", "judge": "text"}  # what they read of a sample
 
 
-class _Verdict(NamedTuple):
+class RewardVerdict(NamedTuple):
     """What one reward said of one sample."""
 
     score: float
@@ -95,6 +95,10 @@ def _add_function(
     target = config.function if isinstance(config.function, str) else getattr(config.function, "__name__", "")
     name = config.name or re.sub(r"\W", "", target.rpartition(":")[2]) or config.kind
     name = graph.free_name(name + "{}")
+    if config.all_nodes and not takes_parts(config):
+        raise JobError(
+            f"Reward {name} has all_nodes, but it gets a whole step in one call. Give it a chunk_size."
+        )
     graph.reward_functions[name] = config
     convention = declared_convention(config.function) if config.function else _SERVER_CONVENTIONS[config.kind]
     outputs = graph.add_map(
@@ -119,9 +123,9 @@ def _call_scorer(
     for key, value in scores.metrics.items():
         context.metrics[f"reward/{name}/{key}"] = value
         context.weights[f"reward/{name}/{key}"] = scores.metric_counts[key]
-    verdicts = [_Verdict(math.nan)] * len(samples)
+    verdicts = [RewardVerdict(math.nan)] * len(samples)
     for number, place in enumerate(places):
-        verdicts[place] = _Verdict(
+        verdicts[place] = RewardVerdict(
             float(scores.values[number]), scores.failures[number], scores.extras[number]
         )
     return [verdicts, [verdict.failure for verdict in verdicts]]
@@ -134,7 +138,7 @@ def _episode_verdicts(_: MapContext, summaries: list[TrajectorySummary]) -> list
         assert episode
         score = math.nan if episode.reward is None else episode.reward
         unfinished = summary.truncated and episode.reward is None
-        verdicts.append(_Verdict(score, episode.failure, unfinished=unfinished))
+        verdicts.append(RewardVerdict(score, episode.failure, unfinished=unfinished))
     return [verdicts]
 
 
@@ -156,12 +160,12 @@ class _RewardSum:
         totals = with_failures_last(named_numbers(accounts, None), at_fault, groups)
         return [totals.tolist(), at_fault, accounts]
 
-    def _account_of(self, entries: Sequence[_Verdict | float]) -> RewardAccount:
+    def _account_of(self, entries: Sequence[RewardVerdict | float]) -> RewardAccount:
         account = RewardAccount(math.nan, {})
         weights = []
         unfinished = None
         for part, entry in zip(self.parts, entries, strict=True):
-            verdict = entry if isinstance(entry, _Verdict) else _model_verdict(entry)
+            verdict = entry if isinstance(entry, RewardVerdict) else _model_verdict(entry)
             name = part.name if part.name not in account.scores else f"{part.name}_2"
             if part.scores:
                 account.scores[name] = math.nan if verdict.failure else verdict.score
@@ -191,7 +195,7 @@ class _RewardSum:
             context.weights[f"reward/{name}"] = int(np.count_nonzero(~np.isnan(values)))
 
 
-def _model_verdict(score: float) -> _Verdict:
+def _model_verdict(score: float) -> RewardVerdict:
     if math.isfinite(score):
-        return _Verdict(score)
-    return _Verdict(math.nan, ScoreFailure(f"The reward model gave {score}.", outage=True))
+        return RewardVerdict(score)
+    return RewardVerdict(math.nan, ScoreFailure(f"The reward model gave {score}.", outage=True))

@@ -49,7 +49,7 @@ _FREE_KEYS = {
 _FREE_INNER_KEYS = re.compile(
     r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.(api_key_env|env(\..+)?))|"
     r"data\.(invalid|columns\.(completion|(image|video|audio)s?))|"  # the rows' fingerprint has what they change
-    r"rewards\.\d+\.(timeout|retries|patience|processes|max_failure_rate|api_key_env|judge\.concurrency)"
+    r"rewards\.\d+\.(timeout|retries|patience|processes|all_nodes|max_failure_rate|api_key_env|judge\.concurrency)"
 )
 _MODEL_KEYS = re.compile(r"models\.\w+\.(path|revision)|rewards\.\d+\.(model|revision)")
 _URL_KEYS = re.compile(r"rewards\.\d+\.(judge\.)?url|generation\.tools\.\d+\.mcp\.url")

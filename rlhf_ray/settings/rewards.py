@@ -72,7 +72,10 @@ class Reward(StrictSettings):
     the run never stops."""
     processes: Annotated[int, Field(gt=0, le=1024)] | None = None
     """For a function: how many processes run it. The default is 1, or one for each core (at most 8) if it has a
-    `chunk_size` or takes one sample. If it is given, they all run on the first node."""
+    `chunk_size` or takes one sample."""
+    all_nodes: bool = False
+    """For a function that has a `chunk_size` or takes one sample: whether it
+    [runs on every node](rewards.md#on-several-nodes) of the plan, with `processes` on each."""
     kwargs: dict[str, Any] | None = None
     """For a function: further keyword arguments, the same in every call."""
     retries: NonNegativeInt | None = None
@@ -98,6 +101,8 @@ class Reward(StrictSettings):
             )
         if misplaced := self.options.keys() - _REWARD_OPTIONS[kinds[0]]:
             raise ValueError(f"{min(misplaced)} does not apply to a {kinds[0]} reward")
+        if self.all_nodes and self.function is None:
+            raise ValueError(f"all_nodes does not apply to a {kinds[0]} reward")
         return self
 
     @property

@@ -48,7 +48,8 @@ class Surroundings(NamedTuple):
 
     folder: str
     import_paths: list[str]
-    variables: dict[str, str] | None  # another node is sent none
+    variables: dict[str, str]  # empty for a helper that runs no reward
+    is_home: bool  # on the driver's node, they replace its own; another node only gains those that it lacks
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,12 @@ class SampleHelper:
         self._scorers = dict(scorers or {})
 
     def enter_surroundings(self, surroundings: Surroundings) -> None:
-        if surroundings.variables is not None:
+        if surroundings.is_home:
             rays_own = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
             os.environ.clear()
             os.environ.update(surroundings.variables | rays_own)
+        for name, value in surroundings.variables.items():
+            os.environ.setdefault(name, value)
         if Path(surroundings.folder).is_dir():
             os.chdir(surroundings.folder)
         sys.path += [path for path in surroundings.import_paths if path not in sys.path]

@@ -1,6 +1,7 @@
 """Reads the arrays and texts that `Stored` entries stand for, from Ray's object store."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -27,6 +28,12 @@ def load_columns(columns: Columns) -> Columns:
             entries = read_entries(table[key], [columns[key][id].position for id in ids])
             loaded[key].update(zip(ids, entries, strict=True))
     return loaded
+
+
+def load_entries(entries: Sequence[Any], key: str) -> list:
+    """As `load_columns`, for some entries of the value with that key."""
+    column = {(0, number): entry for number, entry in enumerate(entries)}
+    return list(load_columns({key: column})[key].values())
 
 
 def store_columns(columns: Columns) -> Columns:

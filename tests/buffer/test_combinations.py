@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from statistics import geometric_mean
 
+import numpy as np
 import pytest
 
 import rlhf_ray as rr
@@ -175,3 +176,45 @@ def test_no_more_episodes_pause_than_the_limit_also_under_a_tail(models, pool):
 def test_paused_episodes_are_priced_up_to_their_limit(models):
     flows = [paused_experiment(models, max_paused_episodes=limit).setup.dataflow for limit in (0, 5)]
     assert sample_bytes(flows[1]) - sample_bytes(flows[0]) == pytest.approx(25 * 2**20)
+
+
+def centred(rewards, state):
+    state["seen"] += len(rewards)
+    return rewards - rewards.mean() + state["seen"]
+
+
+@pytest.mark.slow
+def test_a_resume_keeps_what_a_map_of_the_batch_made_of_steps_drawn_ahead(models, pool, tmp_path):
+    graph = rr.Graph()
+    actor = graph.model("actor", {"path": models.actor, **OPTIMIZER})
+    rollout = actor.generate(graph.prompts, modes.UNEVEN, max_staleness=2)
+    reward = graph.map(
+        centred, graph.reward(rollout, [scores.every_third_row]), scope="batch", state={"seen": 0}
+    )
+    graph.log("centred", reward)
+    graph.replace_tied_groups(reward)
+    actor.train(lambda outputs, weight: -outputs.logprobs * weight[:, None] / 100, rollout, weight=reward)
+    with harness.start(rr.Experiment(graph, PROMPTS, batch_size=2), pool) as run:
+        list(run.steps(1))
+        run.save(tmp_path / "first")
+        wanted = harness.result(run, list(run.steps(4)))
+        run.restore(tmp_path / "first")
+        run.save(tmp_path / "second")
+        run.restore(tmp_path / "second")
+        harness.assert_same(harness.result(run, list(run.steps(4))), wanted)
+
+
+@pytest.mark.slow
+def test_a_models_scores_can_be_logged_as_the_reward_and_decide_ties(models, pool):
+    graph = rr.Graph()
+    actor = graph.model("actor", {"path": models.actor, **OPTIMIZER})
+    rollout = actor.generate(graph.prompts, modes.UNEVEN)
+    rewards = graph.model("judge", models.reward, head="value").infer(rollout, "scores")
+    graph.log("reward", rewards)
+    graph.replace_tied_groups(rewards)
+    actor.train(lambda outputs, rewards: -outputs.logprobs * rewards, rollout, rewards=rewards)
+    found = harness.train(rr.Experiment(graph, PROMPTS, batch_size=2), pool, steps=1)
+    scored = np.array([sample["reward"] for sample in found.samples])
+    assert [found.metrics[0][name] for name in ("reward", "reward_std")] == pytest.approx(
+        [scored.mean(), scored.std()]
+    )

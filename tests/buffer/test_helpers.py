@@ -17,15 +17,18 @@ from ..harness import OPTIMIZER, PROMPTS
 from ..launch import jobs
 
 SPREAD = {"devices": "0-3", "dp": 4}
-# Only the first node's processes have the variable.
+# Another node keeps its own value of a variable, and gains those that it lacks.
 REWARD = """
 import os
 
 def sees_all(solution_str):
-    return {"score": len(solution_str), "first_node": "ONLY_HERE" in os.environ}
+    return {"score": len(solution_str) * len(os.environ["KEY"]), "first_node": is_on_first_node()}
 
-def needs_a_key(solution_str):
-    return len(solution_str) if os.environ.get("ONLY_HERE") else 0
+def needs_the_first_node(solution_str):
+    return len(solution_str) if is_on_first_node() else 0
+
+def is_on_first_node():
+    return os.environ["OMP_NUM_THREADS"] == "01"
 """
 
 
@@ -67,20 +70,37 @@ def test_a_large_run_gives_the_same_and_its_driver_reads_no_tokens(models, pool,
 
 
 @pytest.mark.slow
-def test_a_reward_spreads_only_to_nodes_that_give_the_same_scores(
-    models, pool, large, tmp_path, monkeypatch, said
+def test_a_reward_spreads_if_asked_and_only_to_nodes_that_give_the_same_scores(
+    models, pool, tmp_path, monkeypatch, said
 ):
-    large()
-    monkeypatch.setenv("ONLY_HERE", "1")
+    monkeypatch.setenv("KEY", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "01")
     (tmp_path / "reward.py").write_text(REWARD)
-    rewards = [{"function": f"{tmp_path}/reward.py:{name}"} for name in ("sees_all", "needs_a_key")]
-    rewards.append(rewards[0] | {"name": "stays", "processes": 1})
+    names = ("sees_all", "needs_the_first_node")
+    rewards = [{"function": f"{tmp_path}/reward.py:{name}", "all_nodes": True} for name in names]
+    rewards.append({"function": f"{tmp_path}/reward.py:sees_all", "name": "stays"})
     experiment = rr.Experiment(rr.algorithms.grpo(models.actor, rewards, modes.UNEVEN), PROMPTS, batch_size=4)
     found = harness.train(experiment, pool, dict.fromkeys(harness.one_device(experiment), SPREAD))
     assert [line["reward/sees_all/first_node"] for line in found.metrics] == [1, 0.5]
     assert [line["reward/stays/first_node"] for line in found.metrics] == [1, 1]
-    assert all(each["reward/needs_a_key"] == len(each["response"]) for each in found.samples)
-    assert sum("needs_a_key will not run on" in text for text in said) == 1
+    assert all(each["reward"] == 3 * len(each["response"]) for each in found.samples)
+    assert sum("needs_the_first_node will not run on" in text for text in said) == 1
+
+
+def test_a_reward_of_a_whole_step_cannot_spread():
+    with pytest.raises(rr.JobError, match="all_nodes, but it gets a whole step"):
+        rr.algorithms.grpo("model", [{"function": scores.vowels, "all_nodes": True}])
+
+
+@pytest.mark.slow
+def test_rewards_that_wait_do_not_make_their_helper_seem_lost(models, pool, large):
+    large()
+    rewards = [{"function": scores.after_a_wait, "name": f"slow_{number}"} for number in range(4)]
+    experiment = rr.Experiment(rr.algorithms.grpo(models.actor, rewards, modes.UNEVEN), PROMPTS, batch_size=2)
+    with harness.start(experiment, pool) as run:
+        run.driver._helpers._call_timeout = 5
+        (step,) = run.steps(1)
+    assert step.metrics["slow_3_seconds"] >= 8
 
 
 @pytest.mark.slow

@@ -45,6 +45,8 @@ def draw_experiment(models, seed):
     if carry:
         generation |= {"partial_rollouts": True, "weight_lag": lag}
     rewards = [{"function": scores.by_step_on_most_rows, "chunk_size": 64, "processes": 1}]
+    if seed >= 12:
+        rewards = [{"function": scores.against_the_longest, "name": "by_step_on_most_rows"}]
     if rng.random() < 0.3:
         rewards.append({"model": models.reward, "weight": 0})
     graph = rr.algorithms.grpo(
@@ -70,7 +72,7 @@ def draw_plan(experiment, seed, kind):
         calls["actor_gen"] = everywhere | {"tail_replicas": 1 + seed % 2, "tail_share": 0.5}
         calls["actor_train"] = everywhere | {"zero": seed % 2}
     plan = experiment.plan(harness.CLUSTER, calls, streaming=kind != "whole")
-    assert plan.chunks > 1 or kind == "whole"
+    assert plan.chunks > 1 or kind != "tail"
     return plan
 
 
