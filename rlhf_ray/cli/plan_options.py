@@ -48,9 +48,15 @@ def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]
             if whole and not response_lengths(setup.dataflow.call(sampler.name).work).fixed:
                 yield [f"rewards.{number}.chunk_size=64" for number in whole]
             yield ["algorithm.max_staleness=1"]
-        for steps in sorted({sampler.staleness or 1, 4}):
-            if steps > sampler.carry:
+        if not sampler.carry:
+            for steps in sorted({sampler.staleness or 1, 4}):
                 yield [PARTIAL, f"algorithm.max_staleness={steps}"]
+        elif sampler.staleness + sampler.carry < 4:
+            yield ["algorithm.max_staleness=4"]
+        if sampler.carry and sampler.staleness:
+            yield ["generation.weight_lag=0"]
+        elif sampler.carry > 1:
+            yield ["generation.weight_lag=1"]
     if plan.cluster.hardware.kind == "gpu" and sampler.generation.kv_cache_dtype == "auto":
         keys = ["generation.kv_cache_dtype=fp8"]
         if sampler.generation.engine == "builtin":

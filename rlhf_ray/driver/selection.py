@@ -50,11 +50,14 @@ class RowSelector:
         examined = kept + len(batch.dropped_rewards)
         mean = mean_of_known([*(group.compared for group in batch.groups.values()), *batch.dropped_rewards])
         if not kept:
+            on = self._filter and self._filter.on
+            compared = f"values of {on}" if on else "rewards"
             raise StepError(
                 f"Dynamic sampling found nothing to train in step {batch.step}: in each of {examined} groups all "
-                f"rewards are equal, and their mean is {mean:.3g}. The rows are too easy or too hard, or the reward "
+                f"{compared} are equal, and their mean is {mean:.3g}. The rows are too easy or too hard, or the reward "
                 "does not tell responses apart. Try it with `rlhf-ray check --response`, or raise "
-                "generation.samples_per_prompt or algorithm.max_sampling_batches."
+                "generation.samples_per_prompt or algorithm.max_sampling_batches. After a checkpoint, such a change "
+                "needs a new run with resume_from."
             )
         if kept < self._buffer.policy.batch_size and not self._warned:
             self._warned = True

@@ -198,7 +198,7 @@ class StepLoop:
         if step == self._saved_step or step != self._recorded_step:
             return
         try:
-            with waiting_for(f"Saving step {step}, once the devices have ended their calls"):
+            with waiting_for(f"Saving step {step}, once {_work_before_a_save(self.driver)}"):
                 if self.driver.abandon_step():
                     self._save_checkpoint()
                     log.info("Step %d is saved. The same command resumes.", step)
@@ -206,3 +206,12 @@ class StepLoop:
                     log.warning("Step %d cannot be saved, since the next update has begun.", step)
         except RunError as error:
             log.warning("Step %d could not be saved. %s", step, error)
+
+
+def _work_before_a_save(driver: Driver) -> str:
+    """A checkpoint holds the steps that were drawn ahead, since their weights will be gone."""
+    resolved = driver.setup.resolved
+    rewards = [name for name in resolved.graph.reward_functions if name in resolved.loop]
+    if rewards and any(node.staleness for node in resolved.samplers):
+        return f"the steps that run ahead have been drawn, and scored by {' and '.join(rewards)}"
+    return "the devices have ended their calls"
