@@ -51,7 +51,9 @@ def test_streaming_changes_nothing_even_across_a_resume_and_a_change_of_plan(lag
                 )
         found = harness.result(run, steps)
     harness.assert_same(found, wanted)
-    assert [event.task for event in steps[0].events].count("reward_inf") == 4
+    tasks = [event.task for event in steps[0].events]
+    assert tasks.count("actor_gen") == 2 * 4  # four chunks, on both stages
+    assert 1 <= tasks.count("reward_inf") <= 4  # a late task takes all that is ready
     assert [sample["weight_version"] for sample in found.samples] == [
         max(0, sample["step"] - 1 - lag) for sample in found.samples
     ]

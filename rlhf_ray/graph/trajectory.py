@@ -6,15 +6,17 @@ one more line where `worker/generation.py` builds a trajectory.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from ..data.example import MaskedTokens
-from ..episodes.summary import EpisodeSummary
-from ..rewards.replies import ScoreFailure
 from .columns import Columns
 from .nodes import SampleId
+
+if TYPE_CHECKING:
+    from ..episodes.summary import EpisodeSummary
+    from ..rewards.replies import ScoreFailure
 
 
 class EpisodeOutcome(NamedTuple):
@@ -26,10 +28,10 @@ class EpisodeOutcome(NamedTuple):
     observations_cut: int
     wait_seconds: float
     reward: float | None
-    failure: ScoreFailure | None
+    failure: "ScoreFailure | None"
 
     @classmethod
-    def of(cls, episode: EpisodeSummary) -> "EpisodeOutcome":
+    def of(cls, episode: "EpisodeSummary") -> "EpisodeOutcome":
         return cls(
             turns=len(episode.texts),
             tool_calls=episode.tool_calls,
@@ -69,7 +71,11 @@ class Trajectory:
     environment: bytes | None = None  # a pickled copy, for rewards that ask for one
 
     def summarize(self) -> TrajectorySummary:
-        outcome = EpisodeOutcome.of(EpisodeSummary.from_json(self.episode)) if self.episode else None
+        outcome = None
+        if self.episode:
+            from ..episodes.summary import EpisodeSummary  # a worker must start without the rewards' packages
+
+            outcome = EpisodeOutcome.of(EpisodeSummary.from_json(self.episode))
         return TrajectorySummary(
             finished=self.finished,
             truncated=self.truncated,

@@ -68,7 +68,7 @@ def test_a_broken_device_or_link_is_named(ray_cluster, monkeypatch):
             ray.get(pool.workers[1].__ray_call__.remote(lambda _, fault=fault: fault()))
             monkeypatch.setattr(health, "SECONDS", 10 if fault is hanging_device else 50)
             with pytest.raises(rr.RunError, match=message):
-                pool._join()
+                pool._join_world()
     finally:
         pool.close()
 
@@ -153,7 +153,7 @@ def test_a_run_is_priced_with_the_kernels_and_refused_with_the_memory_that_its_g
 ):
     experiment = rr.Experiment(rr.algorithms.generate(models.actor, harness.GENERATION), harness.PROMPTS)
     plan = experiment.plan(rr.Cluster(2, 2, "h100"), harness.one_device(experiment))
-    monkeypatch.setattr(pool, "lacking", lambda avoid: ("paged_attention",))
+    monkeypatch.setattr(pool, "find_missing_fast_paths", lambda avoid: ("paged_attention",))
     with rr.Run(experiment, plan, 30, 120, pool) as run:
         assert run.plan.cluster.hardware.lacks == ("paged_attention",) and run.plan.calls == plan.calls
         assert run.plan.step_seconds > plan.step_seconds

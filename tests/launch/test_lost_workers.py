@@ -24,13 +24,13 @@ PLAN = {name: {"devices": "0-1", "dp": 2} for name in jobs.CALLS} | {
 }
 # The device, the function in which it fails, its count of calls before that, the signal, and what is then said.
 FAULTS = [
-    (1, "calls.run_generate", 1, signal.SIGKILL, "device 1 died during actor_gen of step 2"),
+    (1, "builtin_host.run_round", 1, signal.SIGKILL, "device 1 died during actor_gen of step 2"),
     (0, "model_worker.reallocate", 2, signal.SIGKILL, "device 0 died during reallocate .* of step 3"),
     (1, "state_files.write_state", 1, signal.SIGKILL, "device 1 died during saving critic"),
-    (0, "calls.run_train", 4, signal.SIGKILL, r"device 0 died during \w+_train of step 5"),
+    (0, "passes.run_train", 4, signal.SIGKILL, r"device 0 died during \w+_train of step 5"),
     (
         1,
-        "calls.run_train",
+        "passes.run_train",
         0,
         signal.SIGSTOP,
         r"\w+_train of step 5 made no progress for 12 s\. On device 1: no sign of life\. If",
@@ -92,11 +92,13 @@ def test_partial_rollouts_go_on_across_a_kill_as_if_nothing_had_happened(job_fil
     given = jobs.orders(job_file, **keys, plan=PLAN)
     with closing(WorkerPool(30, 120)) as doomed:
         doomed.grow(given.plan.calls, given.plan.cluster)
-        arm = doomed.workers[1].__ray_call__.remote(sabotage, "calls.run_generate", 6, signal.SIGKILL)
+        arm = doomed.workers[1].__ray_call__.remote(sabotage, "builtin_host.run_round", 3, signal.SIGKILL)
         doomed.gather("arming", {1: arm})
         with pytest.raises(WorkerLostError, match="actor_gen of step 4"):
             jobs.run(given, doomed)
-    assert (tmp_path / "run/checkpoints" / jobs.checkpoints(tmp_path / "run")[-1] / "carried.arrow").exists()
+    assert (
+        tmp_path / "run/checkpoints" / jobs.checkpoints(tmp_path / "run")[-1] / "held-actor_gen.arrow"
+    ).exists()
     assert jobs.run(given, pool) == [3, 4, 5, 6]
     harness.assert_same(jobs.result(tmp_path / "run"), jobs.result(tmp_path / "straight"))
 
