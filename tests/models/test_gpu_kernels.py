@@ -13,7 +13,8 @@ from rlhf_ray.engines.messages import SamplingParams
 from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths
 from rlhf_ray.models.forward_constants import AttentionConfig
-from rlhf_ray.models.kernels import compiling, paged_attention
+from rlhf_ray.models.kernels import compiling
+from rlhf_ray.models.ops import paged_attention
 from tests import tiny
 from tests.engines import ranks
 
