@@ -13,8 +13,8 @@ import rlhf_ray as rr
 from rlhf_ray.data import load_dataset
 from rlhf_ray.data.responses.decoding import ResponseDecoder
 from rlhf_ray.models.describe import TRAINED_HERE, describe_model
-from rlhf_ray.rewards import RewardSample, classifier_ids
-from rlhf_ray.rewards.models import query_ids
+from rlhf_ray.rewards.models import classifier_ids, query_ids
+from rlhf_ray.rewards.scores import RewardSample
 
 from . import harness, plain, scores, tiny
 from .data.rows import assistant, examples, user

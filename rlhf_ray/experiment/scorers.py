@@ -4,7 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
-from ..rewards import FunctionReward, HttpReward, JudgeReward, RewardScorer
+from ..rewards.functions import FunctionReward
+from ..rewards.http import HttpReward
+from ..rewards.judge import JudgeReward
+from ..rewards.scores import RewardScorer
 from .setup import ExperimentSetup
 
 

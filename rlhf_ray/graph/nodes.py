@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ..data.responses.decoding import ResponseDecoder
     from ..engines.messages import InferOutput, LossUnit
     from ..models.spec import ModelSpec
-    from ..rewards import RewardScorer
+    from ..rewards.scores import RewardScorer
     from ..settings import Generation
 
 MapScope = Literal["sample", "group", "batch"]

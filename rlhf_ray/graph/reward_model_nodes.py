@@ -4,9 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from .. import rewards as scorers
 from .. import settings
-from ..rewards.models import TrainedEnding, fitted_ids
+from ..rewards.models import TrainedEnding, classifier_ids, classifier_scores, fitted_ids
 from .definition import GraphDefinition, ModelDefinition
 from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
 from .reward_samples import reward_samples, scored_values
@@ -42,7 +41,7 @@ def _classifier_input(
     tokenizer = context.tokenizers[role]
     if tokenizer is not context.tokenizers[actor]:
         samples = reward_samples(context, sampler, inputs, convention="text")
-        whole = scorers.classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end)
+        whole = classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end)
     elif spec.scores_at_turn_end:
         ending = TrainedEnding(tokenizer, context.decoders[sampler].reader.ends)
         whole = []
@@ -60,5 +59,5 @@ def _classifier_input(
 def _pick_label(
     role: str, label: int | str | None, context: MapContext, outputs: list[np.ndarray]
 ) -> list[list]:
-    scores = scorers.classifier_scores(outputs, context.specs[role].label_index(label))
+    scores = classifier_scores(outputs, context.specs[role].label_index(label))
     return [scores.tolist()]

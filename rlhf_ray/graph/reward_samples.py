@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from .. import rewards as scorers
 from ..episodes.summary import EpisodeSummary, episode_sample
+from ..rewards.scores import RewardSample
 from .definition import GraphDefinition
 from .nodes import GenerateNode, MapContext, Value
 
@@ -36,7 +36,7 @@ def scored_values(graph: GraphDefinition, sampler: GenerateNode) -> list[Value]:
 
 def reward_samples(
     context: MapContext, sampler: str, inputs: Sequence[list], convention: str | None
-) -> list[scorers.RewardSample]:
+) -> list[RewardSample]:
     """The samples as a reward reads them, from the entries of `scored_values`.
 
     Only OpenRLHF's `convention` reads special tokens, and only TRL's a parsed reply. None may read both.
@@ -51,7 +51,7 @@ def reward_samples(
     whole_texts = decoder.continuations(responses) if with_specials else [""] * len(texts)
     messages = decoder.parsed(examples, responses) if convention in ("trl", None) else [None] * len(texts)
     samples = zip(examples, responses, texts, whole_texts, messages, strict=True)
-    return [scorers.RewardSample(*fields) for fields in samples]
+    return [RewardSample(*fields) for fields in samples]
 
 
 def _decode_responses(sampler: str, context: MapContext, responses: list[np.ndarray]) -> list[list]:

@@ -6,17 +6,15 @@ one more line where `worker/generation.py` builds a trajectory.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..data.example import MaskedTokens
+from ..episodes.summary import EpisodeSummary
+from ..rewards.replies import ScoreFailure
 from .columns import Columns
 from .nodes import SampleId
-
-if TYPE_CHECKING:
-    from ..episodes.summary import EpisodeSummary
-    from ..rewards.replies import ScoreFailure
 
 
 class EpisodeOutcome(NamedTuple):
@@ -28,10 +26,10 @@ class EpisodeOutcome(NamedTuple):
     observations_cut: int
     wait_seconds: float
     reward: float | None
-    failure: "ScoreFailure | None"
+    failure: ScoreFailure | None
 
     @classmethod
-    def of(cls, episode: "EpisodeSummary") -> "EpisodeOutcome":
+    def of(cls, episode: EpisodeSummary) -> "EpisodeOutcome":
         return cls(
             turns=len(episode.texts),
             tool_calls=episode.tool_calls,
@@ -71,11 +69,7 @@ class Trajectory:
     environment: bytes | None = None  # a pickled copy, for rewards that ask for one
 
     def summarize(self) -> TrajectorySummary:
-        outcome = None
-        if self.episode:
-            from ..episodes.summary import EpisodeSummary  # a worker must start without the rewards' packages
-
-            outcome = EpisodeOutcome.of(EpisodeSummary.from_json(self.episode))
+        outcome = EpisodeOutcome.of(EpisodeSummary.from_json(self.episode)) if self.episode else None
         return TrajectorySummary(
             finished=self.finished,
             truncated=self.truncated,

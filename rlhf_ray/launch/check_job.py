@@ -25,9 +25,9 @@ from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup, eval_key
 from ..graph.trajectory import Trajectory
 from ..jobfile import Job
-from ..rewards import RewardSample, RewardScorer
 from ..rewards.account import RewardAccount
 from ..rewards.replies import ScoreFailure
+from ..rewards.scores import RewardSample, RewardScorer
 from ..util.redaction import redact
 
 TRIAL_ROWS = 4

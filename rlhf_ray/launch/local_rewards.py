@@ -13,7 +13,7 @@ from ..experiment.prepared_graph import PreparedGraph
 from ..graph.columns import Columns, align_samples
 from ..graph.nodes import BATCH, InferNode, MapNode
 from ..graph.trajectory import Trajectory, trajectory_columns
-from ..rewards import RewardScorer
+from ..rewards.scores import RewardScorer
 from ..worker.helper import HelperSetup, MapRequest, SampleHelper
 from ..worker.passes import run_infer
 from ..worker.requests import BatchRequest, CallInputs

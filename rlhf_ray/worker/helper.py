@@ -25,7 +25,7 @@ from ..errors import JobError, RunError, StepError
 from ..graph.columns import Columns, entries_for, split_off_bulk
 from ..graph.nodes import MapContext, MapNode, SampleId
 from ..models.spec import ModelSpec
-from ..rewards import RewardScorer
+from ..rewards.scores import RewardScorer
 from ..util.redaction import remember_secret
 from .minibatches import deal_call
 from .object_store import load_columns

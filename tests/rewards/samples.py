@@ -6,7 +6,8 @@ from contextlib import closing
 import numpy as np
 
 from rlhf_ray.data import Example
-from rlhf_ray.rewards import FunctionReward, RewardSample
+from rlhf_ray.rewards.functions import FunctionReward
+from rlhf_ray.rewards.scores import RewardSample
 
 
 def samples(responses, prompt="Q:", **columns):

@@ -7,9 +7,9 @@ import pytest
 
 from rlhf_ray.data.responses.decoding import ResponseDecoder
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import RewardSample
 from rlhf_ray.rewards.conventions import RewardInput, UserFunction
 from rlhf_ray.rewards.replies import ScoreFailure, read_reply
+from rlhf_ray.rewards.scores import RewardSample
 
 from .. import tiny
 from ..data.rows import examples, user

@@ -11,7 +11,7 @@ import pytest
 import ray
 
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import FunctionReward
+from rlhf_ray.rewards.functions import FunctionReward
 
 from ..machine import is_alive, wait_for, wait_until_ended
 from .samples import reward, samples

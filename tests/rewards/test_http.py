@@ -7,7 +7,7 @@ import pytest
 
 from rlhf_ray import __version__
 from rlhf_ray.errors import JobError, RunError
-from rlhf_ray.rewards import HttpReward
+from rlhf_ray.rewards.http import HttpReward
 
 from .samples import samples
 

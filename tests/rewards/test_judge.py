@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from rlhf_ray.errors import JobError
-from rlhf_ray.rewards import JudgeReward
+from rlhf_ray.rewards.judge import JudgeReward
 from rlhf_ray.rewards.scores import ScoredEpisode
 from rlhf_ray.settings import JudgeSettings
 

@@ -1,6 +1,6 @@
 from tokenizers import processors
 
-from rlhf_ray.rewards import classifier_ids
+from rlhf_ray.rewards.models import classifier_ids
 from tests import tiny
 
 from .samples import samples
