@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from planner.dataflow.graph import Dataflow, Quantiles
+from planner.dataflow.graph import Dataflow
 from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
 from planner.pins import PinnedCall, parse_pins
@@ -32,12 +32,12 @@ from ..errors import JobError
 from ..graph.reward_nodes import takes_parts
 from ..util.imports import without_collections
 from . import engine_choice
+from .checks import refuse_endless_schedules, refuse_unclear_pass
 from .dataflow import TokenLengths, step_dataflow
-from .episode_lengths import with_episodes
 from .loading import load_rows, max_sequence_tokens
+from .planned_lengths import lengths_to_plan
 from .prepared_graph import PreparedGraph
 from .resolved_graph import CheckedModels, ResolvedGraph, RunOrigin
-from .run_lengths import lengths_in_folder, lengths_of, turns_of
 
 if TYPE_CHECKING:
     from ..episodes.host import EpisodeSpec
@@ -206,51 +206,7 @@ class ExperimentSetup:
         """The lengths to plan for: those of the workload, and else those of the data."""
         if self.given_lengths:
             return self.given_lengths
-        given = self.workload
-        if given.prompt_tokens:
-            prompt: float = given.prompt_tokens
-            max_prompt = given.prompt_tokens
-            common = 0
-        else:
-            prompt = self.train.lengths.prompt_mean
-            max_prompt = self.train.lengths.prompt_max
-            common = self.train.lengths.prompt_common
-        generates = bool(self.resolved.samplers)
-        response: float | None = None
-        max_response: int | None = None
-        quantiles: Quantiles = ()
-        correlation = 0.0
-        turns = None
-        if isinstance(given.new_tokens, str):
-            earlier = lengths_in_folder(given.new_tokens)
-            quantiles, correlation = lengths_of(earlier)
-            turns = turns_of(earlier)
-        elif isinstance(given.new_tokens, dict):
-            quantiles = tuple(given.new_tokens.items())
-        elif given.new_tokens:
-            response = given.new_tokens
-            max_response = given.new_tokens
-        elif not generates:
-            response = self.train.lengths.trained_mean
-            max_response = self.train.lengths.trained_max
-        if quantiles and not generates:
-            max_response = math.ceil(quantiles[-1][1])
-        if given.group_correlation is not None:
-            correlation = given.group_correlation
-        self._warn_beyond_positions(max_prompt, max_response)
-        lengths = TokenLengths(
-            prompt=prompt,
-            max_prompt=max_prompt,
-            response=response,
-            max_response=max_response,
-            common=common,
-            quantiles=quantiles,
-            correlation=correlation,
-        )
-        for node in self.resolved.samplers:
-            if node.generation.has_episodes:
-                return with_episodes(lengths, node.generation, given, self.batch_size, turns)
-        return lengths
+        return lengths_to_plan(self.resolved, self.workload, self.batch_size, lambda: self.train.lengths)
 
     @cached_property
     def episode_specs(self) -> dict[str, "EpisodeSpec"]:
@@ -371,45 +327,5 @@ class ExperimentSetup:
             _ = prepared.eval_samplings
             _ = self.resolved.stated_stops
             _ = self.resolved.fingerprints
-        for role in self.resolved.trained:
-            config = self.resolved.models[role].config
-            if config.schedule != "constant" and not (config.decay_steps or self.last_step()):
-                raise JobError(
-                    f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`."
-                )
-        self._refuse_unclear_pass()
-
-    def _refuse_unclear_pass(self) -> None:
-        """A sum of 1 may be a wrong answer in the right format."""
-        resolved = self.resolved
-        given = resolved.evaluation
-        if given.pass_on and not resolved.graph.logged_reward:
-            raise JobError("evaluation.pass_on names a reward, but the job has none.")
-        names = list(resolved.graph.reward_names)
-        for node in resolved.samplers[:1]:
-            if node.generation.has_episodes and resolved.interfaces[node.name].rewarding:
-                names.append(str(node.generation.reward_source))
-        if len(names) > 1 and given.pass_at and given.pass_on is None and given.pass_reward is None:
-            raise JobError(
-                f"evaluation.pass_at: the job sums {len(names)} rewards ({', '.join(names)}), so say what a pass is. "
-                f"Name the reward that decides, as in evaluation.pass_on={names[0]}, or give the sum that passes as "
-                "evaluation.pass_reward."
-            )
-
-    def _warn_beyond_positions(self, prompt: int, response: int | None) -> None:
-        """Rows that long are refused when they are read, but a `workload` is planned for as it is given."""
-        resolved = self.resolved
-        limits = [node.generation.max_new_tokens for node in resolved.samplers]
-        longest = prompt + max([response or 0, *limits])
-        for role, model in resolved.models.items():
-            if model.head == "classifier":
-                continue
-            positions = resolved.outline(role).shape.max_positions
-            if 0 < positions < longest:
-                log.warning(
-                    "A sequence may have %s tokens here, but %s has only %s positions.",
-                    f"{longest:,}",
-                    model.config.path,
-                    f"{positions:,}",
-                )
-                return
+        refuse_endless_schedules(self.resolved, self.last_step())
+        refuse_unclear_pass(self.resolved)

@@ -1,0 +1,84 @@
+"""The lengths to plan for: those of a job's `workload`, and else those of its data."""
+
+import logging
+import math
+from collections.abc import Callable
+
+from planner.dataflow.graph import Quantiles
+
+from ..data import DatasetLengths
+from ..settings import WorkloadSettings
+from .dataflow import TokenLengths
+from .episode_lengths import with_episodes
+from .resolved_graph import ResolvedGraph
+from .run_lengths import lengths_in_folder, lengths_of, turns_of
+
+log = logging.getLogger(__name__)
+
+
+def lengths_to_plan(
+    resolved: ResolvedGraph, given: WorkloadSettings, rows: int, read_lengths: Callable[[], DatasetLengths]
+) -> TokenLengths:
+    """The lengths in a step of that many rows. `read_lengths` is called only for what the workload leaves open."""
+    if given.prompt_tokens:
+        prompt: float = given.prompt_tokens
+        max_prompt = given.prompt_tokens
+        common = 0
+    else:
+        prompt = read_lengths().prompt_mean
+        max_prompt = read_lengths().prompt_max
+        common = read_lengths().prompt_common
+    generates = bool(resolved.samplers)
+    response: float | None = None
+    max_response: int | None = None
+    quantiles: Quantiles = ()
+    correlation = 0.0
+    turns = None
+    if isinstance(given.new_tokens, str):
+        earlier = lengths_in_folder(given.new_tokens)
+        quantiles, correlation = lengths_of(earlier)
+        turns = turns_of(earlier)
+    elif isinstance(given.new_tokens, dict):
+        quantiles = tuple(given.new_tokens.items())
+    elif given.new_tokens:
+        response = given.new_tokens
+        max_response = given.new_tokens
+    elif not generates:
+        response = read_lengths().trained_mean
+        max_response = read_lengths().trained_max
+    if quantiles and not generates:
+        max_response = math.ceil(quantiles[-1][1])
+    if given.group_correlation is not None:
+        correlation = given.group_correlation
+    _warn_beyond_positions(resolved, max_prompt, max_response)
+    lengths = TokenLengths(
+        prompt=prompt,
+        max_prompt=max_prompt,
+        response=response,
+        max_response=max_response,
+        common=common,
+        quantiles=quantiles,
+        correlation=correlation,
+    )
+    for node in resolved.samplers:
+        if node.generation.has_episodes:
+            return with_episodes(lengths, node.generation, given, rows, turns)
+    return lengths
+
+
+def _warn_beyond_positions(resolved: ResolvedGraph, prompt: int, response: int | None) -> None:
+    """Rows that long are refused when they are read, but a `workload` is planned for as it is given."""
+    limits = [node.generation.max_new_tokens for node in resolved.samplers]
+    longest = prompt + max([response or 0, *limits])
+    for role, model in resolved.models.items():
+        if model.head == "classifier":
+            continue
+        positions = resolved.outline(role).shape.max_positions
+        if 0 < positions < longest:
+            log.warning(
+                "A sequence may have %s tokens here, but %s has only %s positions.",
+                f"{longest:,}",
+                model.config.path,
+                f"{positions:,}",
+            )
+            return
