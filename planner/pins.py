@@ -7,6 +7,7 @@ from typing import Any
 
 from .dataflow.graph import Dataflow
 from .dataflow.lengths import longest_lengths
+from .engines.drafting import MAX_DRAFT_TOKENS
 from .engines.rules import ENGINE_RULES
 from .errors import PlanError, unknown_name_error
 from .geometry.layout import Layout, Placement
@@ -14,7 +15,15 @@ from .hardware.cluster import Cluster, format_devices
 
 DEGREES = ("dp", "tp", "pp", "cp", "ep")
 SWITCHES = ("recompute", "sequence_parallel", "offload", "queue")
-OPTIONS = ("zero", "micro_batch_tokens", *SWITCHES, "kv_cache_tokens", "tail_replicas", "tail_share")
+OPTIONS = (
+    "zero",
+    "micro_batch_tokens",
+    *SWITCHES,
+    "kv_cache_tokens",
+    "tail_replicas",
+    "tail_share",
+    "draft_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,11 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                     f"plan.{name}.tail_replicas is {tail}, which frees none of its {pin.layout.dp} DP replicas. "
                     "Lower it, or leave it out."
                 )
+        if pin.options.get("draft_tokens") and not call.active_drafter:
+            raise PlanError(
+                f"plan.{name} has draft_tokens, but nothing drafts for that call on the {call.engine} engine. "
+                "Name a generation.drafter, or leave it out."
+            )
         tokens = sum(longest_lengths(call.work))
         if call.kind == "generate" and pin.options.get("kv_cache_tokens", tokens) < tokens:
             raise PlanError(
@@ -103,6 +117,9 @@ def _parse_pin(name: str, entry: Any) -> PinnedCall:
             valid, wanted = type(value) is int and value in (0, 1, 3), "0, 1 or 3"
         elif key == "tail_replicas":
             valid, wanted = type(value) is int and value >= 0, "a whole number from 0"
+        elif key == "draft_tokens":
+            valid = type(value) is int and 0 <= value <= MAX_DRAFT_TOKENS
+            wanted = f"a whole number from 0 to {MAX_DRAFT_TOKENS}"
         elif key == "tail_share":
             valid, wanted = type(value) is float and 0 < value < 1, "a number between 0 and 1"
         else:

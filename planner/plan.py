@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .dataflow.graph import EngineName
+from .engines.drafting import DraftSchedule
 from .errors import PlanError
 from .geometry.layout import Placement
 from .hardware.cluster import Cluster
@@ -66,6 +67,8 @@ class Plan:
     colocated_step_seconds: float | None = None  # of the on-policy baseline; None if that does not fit
     generation_bounds: dict[str, GenerationBound] = field(default_factory=dict)  # by generate call
     engines: dict[str, EngineName] = field(default_factory=dict)  # likewise
+    draft_schedules: dict[str, DraftSchedule] = field(default_factory=dict)  # of those that have a drafter
+    colocated_drafted_step_seconds: float | None = None  # of that baseline with the job's drafter
 
     @property
     def devices(self) -> list[int]:
@@ -89,6 +92,7 @@ class Plan:
             "step_seconds": self.step_seconds,
             "symmetric_step_seconds": self.symmetric_step_seconds,
             "colocated_step_seconds": self.colocated_step_seconds,
+            "colocated_drafted_step_seconds": self.colocated_drafted_step_seconds,
             "lower_bound_seconds": self.lower_bound_seconds,
             "calls": {
                 name: {
@@ -101,6 +105,10 @@ class Plan:
             },
             "chunks": self.chunks,
             "engines": dict(self.engines),
+            "draft_schedules": {
+                name: [{"up_to_samples": rows, "draft_tokens": length} for rows, length in schedule]
+                for name, schedule in self.draft_schedules.items()
+            },
             "generation_bounds": {name: asdict(bound) for name, bound in self.generation_bounds.items()},
             "transfers": [
                 {"model": t.model, "from": t.source, "to": t.target, "bytes": t.bytes, "seconds": t.seconds}
@@ -151,6 +159,11 @@ class Plan:
             stored.get("colocated_step_seconds"),
             {name: GenerationBound(**bound) for name, bound in stored.get("generation_bounds", {}).items()},
             dict(stored.get("engines", {})),
+            {
+                name: tuple((each["up_to_samples"], each["draft_tokens"]) for each in schedule)
+                for name, schedule in stored.get("draft_schedules", {}).items()
+            },
+            stored.get("colocated_drafted_step_seconds"),
         )
 
     def save(self, path: str | Path) -> None:

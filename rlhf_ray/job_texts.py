@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from .data import resolve_source
 from .settings.domains import as_job_key
 from .settings.episode_keys import anchored_word, names_file
+from .settings.generation import DRAFTER_WORDS
 from .util.trees import flatten, map_texts
 from .util.variables import variable_names, with_variables
 
@@ -114,6 +115,8 @@ def _anchored(value: str, folder: Path, key: str) -> str:
         return value
     if re.fullmatch(rf"{_COMMAND_KEY}\.\d+", key):
         return anchored_word(value, folder)
+    if key == "generation.drafter":
+        return value if value.lower() in DRAFTER_WORDS else _model_path(value, folder)
     if key.startswith("generation.") and not re.fullmatch(_USER_CODE_KEYS, key):
         return value
     here = folder / Path(value).expanduser()

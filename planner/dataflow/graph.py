@@ -8,6 +8,7 @@ from typing import Literal
 
 import networkx as nx
 
+from ..engines.drafting import Drafter
 from ..errors import PlanError
 from ..shapes.model import ModelShape
 
@@ -94,6 +95,20 @@ class Call:
     spared_passes: int = 0  # of such a call: the `old_passes` that its trainer would take without it
     selection: Selection | None = None  # of the call SELECT
     fp8_cache: bool = False  # of a generate call on vLLM
+    fp8_weights: bool = False  # likewise
+    drafter: Drafter | None = None  # of a generate call, as the job gives it
+
+    @property
+    def active_drafter(self) -> Drafter | None:
+        """Its drafter, if that drafts on its engine."""
+        if self.drafter and self.drafter.builtin_only and self.engine != "builtin":
+            return None
+        return self.drafter
+
+    @property
+    def engine_options(self) -> tuple:
+        """What an engine is started with. Calls that differ in it cannot share one."""
+        return self.engine, self.fp8_cache, self.fp8_weights, self.drafter if self.engine == "vllm" else None
 
     @property
     def is_sampler(self) -> bool:

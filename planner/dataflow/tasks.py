@@ -94,7 +94,7 @@ def replicas_by_call(flow: Dataflow, placements: Mapping[str, Placement]) -> dic
             placement.shards_weights,
             call.engine,
             call.staleness,
-            call.fp8_cache,
+            call.engine_options,
         )
         sharing.setdefault(key, []).append(call)
     found: dict[str, ReplicaSpec] = {}

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from ..dataflow.graph import Call, Dataflow
 from ..dataflow.tasks import ReplicaSpec, Task, chunk_count, lower_to_tasks, replicas_by_call
+from ..engines.drafting import DraftSchedule
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB
@@ -48,11 +49,15 @@ def estimate(
             )
     call_seconds = {}
     bounds = {}
+    schedules: dict[str, DraftSchedule] = {}
     for call in flow.placed:
         call_seconds[call.name] = sum(seconds[task.name] for task in schedule.tasks if task.call == call)
         if call.kind == "generate":
             driven = ENGINE_COSTS[call.engine].machine_for(machine, call)
             bounds[call.name] = generation_bound(driven, flow.shape(call), call.work, placements[call.name])
+            pinned = placements[call.name].draft_tokens
+            if call.active_drafter:
+                schedules[call.name] = ((call.work.sequences, pinned),) if pinned else ()
     peaks, hosts = _peak_memory(prices, cluster, schedule.tasks)
     fullest = max(peaks, key=_total_bytes)
     return Plan(
@@ -69,6 +74,7 @@ def estimate(
         fullest_device_gib={name: size / GIB for name, size in fullest.items() if size},
         generation_bounds=bounds,
         engines={name: flow.call(name).engine for name in bounds},
+        draft_schedules=schedules,
     )
 
 

@@ -65,7 +65,7 @@ class PlanScorer:
         self._indices = {call.name: index for index, call in enumerate(self.calls)}
         # Calls that differ only in name share their prices.
         alike = [
-            (flow.models[str(c.model)], c.kind, c.engine, c.fp8_cache, c.work, pin)
+            (flow.models[str(c.model)], c.kind, c.engine_options, c.drafter, c.work, pin)
             for c, pin in zip(self.calls, self.pins, strict=True)
         ]
         self._twins = [alike.index(key) for key in alike]
@@ -118,9 +118,8 @@ class PlanScorer:
                 devices,
                 layout,
                 base.shards_weights,
-                call.engine,
                 call.staleness,
-                call.fp8_cache,
+                call.engine_options,
             )
             number = self._replicas.setdefault(replica, len(self._replicas))
             keys = ENGINE_COSTS[call.engine].communicators(call, self.flow.shape(call), base)

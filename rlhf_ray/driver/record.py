@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from planner.engines.drafting import DraftTally
+
 from ..buffer.groups import Group, SampleSet
 from ..buffer.metrics import MetricTotals
 from ..buffer.rollout_buffer import ClosedBatch
@@ -23,6 +25,7 @@ class StepRecord:
     states: dict[str, dict[str, Any]] = field(default_factory=dict)  # as each map left its own
     events: list[TaskEvent] = field(default_factory=list)
     sent_bytes: int = 0
+    drafts: dict[str, DraftTally] = field(default_factory=dict)  # by generate call
     generating: set[str] = field(default_factory=set)  # the calls whose round is under way
     accumulated: dict[str, frozenset[int]] = field(default_factory=dict)  # by train call, its early rows
     unchecked: dict[str, dict[int, Group]] = field(
@@ -43,6 +46,8 @@ class StepRecord:
                 self.events.append(TaskEvent(task, self.step, report.device, report.start, report.end, part))
                 self.sent_bytes += report.sent_bytes
                 self.metrics[task].merge(report.metrics)
+                if report.drafts:
+                    self.drafts.setdefault(task, DraftTally()).merge(report.drafts)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ class RoundDispatcher:
             row_samplings=self._row_samplings(node, samples),
             chunk_shares=_chunk_shares(task),
             probes=probes,
+            draft_schedule=self._deployed.plan.draft_schedules.get(node.name, ()),
         )
         inputs = ray.put(CallInputs(_round_inputs(node, samples)))
         group = self._deployed.actor_group(node.name)

@@ -114,6 +114,9 @@ def _add_sampler_metrics(found: dict[str, float], resolved: ResolvedGraph, ended
     if (sampler.staleness or sampler.carry) and "logprob_gap" in found:
         found["staleness_gap"] = found["logprob_gap"]  # the trainer's, whose weights have moved on
     found |= ended.metrics_of(sampler.name)
+    drafts = ended.record.drafts.get(sampler.name)
+    if drafts and drafts.tried:
+        found["draft_acceptance"] = drafts.accepted / drafts.tried
     versions = [group.weight_versions[sampler.name] for group in ended.batch.groups.values()]
     found["weight_version"] = min(versions)
     if sampler.carry:

@@ -18,6 +18,7 @@ from ..graph.nodes import (
     Value,
 )
 from ..settings import WorkloadSettings
+from .drafters import planned_drafter
 from .judges import judge_workload
 from .loop import picking_values
 from .resolved_graph import ResolvedGraph
@@ -45,6 +46,12 @@ def step_dataflow(
         else:
             call = replace(call, model=node.role, work=_placed_work(resolved, node, rows, lengths))
             call = _as_placed(resolved, call, node)
+        if isinstance(node, GenerateNode | JudgeNode):
+            generator = node.as_sampler if isinstance(node, JudgeNode) else node
+            spec = resolved.drafter_outline(generator)
+            call = replace(
+                call, drafter=planned_drafter(node.generation.drafter, spec, workload.draft_acceptance)
+            )
         calls.append(call)
     models = {}
     for role, model in resolved.models.items():
@@ -109,8 +116,14 @@ def _as_placed(
 ) -> flow.Call:
     if isinstance(node, GenerateNode):
         work = replace(call.work, slices=node.carry + 1)
-        fp8 = node.generation.kv_cache_dtype == "fp8"
-        return replace(call, kind="generate", work=work, staleness=node.staleness, fp8_cache=fp8)
+        return replace(
+            call,
+            kind="generate",
+            work=work,
+            staleness=node.staleness,
+            fp8_cache=node.generation.kv_cache_dtype == "fp8",
+            fp8_weights=node.generation.weight_dtype == "fp8",
+        )
     if isinstance(node, TrainNode):
         # The load-balancing loss cannot be scaled afterwards with the rest.
         balances = resolved.models[node.role].config.balance_coef or resolved.outline(node.role).balance_coef

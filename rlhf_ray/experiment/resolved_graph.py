@@ -27,9 +27,11 @@ from ..graph.reward_nodes import missing_rewards
 from ..models.checkpoint.files import generation_config, stated_stop_ids
 from ..models.checkpoint.identity import ModelIdentity, identify_model
 from ..models.describe import describe_model
+from ..models.drafter import DrafterSpec
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
 from ..settings import EvaluationSettings, Generation, Model
 from ..settings.domains import naming_domain
+from .drafters import describe_drafter, refuse_other_tokenizer
 from .loop import check_loop, loop_nodes
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ class CheckedModels(NamedTuple):
     fingerprints: dict[str, ModelIdentity]  # by role
     stated_stops: dict[str, list[int]]  # by role
     interfaces: dict[str, EpisodeInterface]  # by `in_domain`
+    drafters: dict[str, DrafterSpec]  # by generate call
 
 
 class DomainEpisodes(NamedTuple):
@@ -220,6 +223,21 @@ class ResolvedGraph:
         return found
 
     @cached_property
+    def drafters(self) -> dict[str, DrafterSpec]:
+        """By each generate call that has one. A small model's tokenizer is compared with its target's."""
+        if self.checked:
+            return self.checked.drafters
+        found = {}
+        for node in self.generators:
+            target = self.specs[node.role]
+            drafter = describe_drafter(node.generation.drafter, target)
+            if drafter:
+                found[node.name] = drafter
+            if drafter and drafter.model:
+                refuse_other_tokenizer(drafter.model, target, self.tokenizers[node.role])
+        return found
+
+    @cached_property
     def interfaces(self) -> dict[str, EpisodeInterface]:
         """The tools and environment of each of `episodes`. This loads the user's code."""
         if self.checked:
@@ -295,6 +313,9 @@ class ResolvedGraph:
             check_weights(spec)
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
+        for drafter in self.drafters.values():
+            if drafter.model:
+                check_weights(drafter.model)
         return self.specs
 
     def checked_models(self) -> CheckedModels:
@@ -304,6 +325,7 @@ class ResolvedGraph:
             fingerprints=self.fingerprints,
             stated_stops=self.stated_stops,
             interfaces=self.interfaces,
+            drafters=self.drafters,
         )
 
     def outline(self, role: str) -> ModelSpec:
@@ -322,6 +344,12 @@ class ResolvedGraph:
         targets = lora.targets if lora else ()
         shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
         return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
+
+    def drafter_outline(self, node: GenerateNode) -> DrafterSpec | None:
+        """A call's drafter to plan with, as `outline` gives its model."""
+        if self.has_specs:
+            return self.drafters.get(node.name)
+        return describe_drafter(node.generation.drafter, self.outline(node.role), by_name=True)
 
     def _load_tokenizer(self, role: str, chat_template: str | None = None) -> Any:
         spec = self.specs[role]

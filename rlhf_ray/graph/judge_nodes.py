@@ -110,6 +110,8 @@ def _generation_of(judge: settings.JudgeSettings, sampler: GenerateNode) -> sett
         top_k=given.top_k,
         stop=given.stop,
         engine=sampler.generation.engine,
+        # A head or a small model is the actor's alone.
+        drafter="none" if sampler.generation.drafter == "none" else "auto",
     )
 
 

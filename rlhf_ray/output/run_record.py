@@ -50,7 +50,7 @@ _FREE_KEYS = {
     "export_every",
 }
 _FREE_INNER_KEYS = re.compile(
-    r"generation\.(engine|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.(api_key_env|env(\..+)?))|"
+    r"generation\.(engine|drafter|timeout|concurrency|max_failure_rate|tools\.\d+\.mcp\.(api_key_env|env(\..+)?))|"
     r"workload\..+|data\.(train|eval)(\..+)?|"  # a fingerprint stands for the training rows
     r"data\.(invalid|columns\.(completion|(image|video|audio)s?))|"  # the rows' fingerprint has what they change
     r"rewards\.\d+\.(timeout|retries|patience|processes|all_nodes|max_failure_rate|api_key_env|judge\.concurrency)"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from .base import Fraction, StrictSettings, Tokens
+from .base import Fraction, StrictSettings, Tokens, as_path
 from .episode_keys import checked_environment, checked_target, checked_tools, is_mcp_server
 
 StopTexts = Annotated[
@@ -31,6 +31,17 @@ ToolFormat = Literal[
     "muse",
     "inkling",
 ]
+
+DRAFTER_WORDS = ("auto", "none", "suffix", "mtp")
+
+
+def _drafter_name(given: Any) -> Any:
+    """YAML reads `null` and `off` as other things than text."""
+    if given is None or given is False:
+        return "none"
+    if isinstance(given, str) and given.lower() in DRAFTER_WORDS:
+        return given.lower()
+    return as_path(given)
 
 
 class Generation(StrictSettings):
@@ -68,6 +79,12 @@ class Generation(StrictSettings):
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """`auto` is the weights' type. [`fp8`](rollouts.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""
+    weight_dtype: Literal["auto", "fp8"] = "auto"
+    """`auto` is the trainer's type. [`fp8`](rollouts.md#an-fp8-cache) generates with rounded weights, which changes the
+    result, and needs vLLM."""
+    drafter: Annotated[str, BeforeValidator(_drafter_name), Field(min_length=1)] = "auto"
+    """What guesses tokens for [speculative decoding](speculation.md): `none`, `suffix`, `mtp` for the model's own
+    head, or the path of a head or a small model. `auto` takes suffixes on the built-in engine, and nothing on vLLM."""
     routing_replay: bool = False
     """Whether training sends each sampled token through [the experts that drew it](models.md#routing-replay)."""
     tools: Annotated[list[Any], BeforeValidator(checked_tools)] = []

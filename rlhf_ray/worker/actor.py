@@ -100,6 +100,7 @@ class Worker(ModelWorker):
                 columns=columns,
                 has_table=table is not None,
                 metrics=chunk.metrics,
+                drafts=chunk.drafts,
             )
             if table is not None:
                 yield table

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from planner.engines.drafting import DraftSchedule, DraftTally
+
 from ..buffer.metrics import MetricTotals
 from ..engines.generation.queue import GenerationRound
 from ..engines.messages import DealtBatches, SamplingParams
@@ -25,6 +27,7 @@ class RoundRequest:
     row_samplings: Mapping[int, SamplingParams] = field(default_factory=dict)
     chunk_shares: tuple[float, ...] = ()  # of the samples, after each of which it returns a chunk early
     probes: frozenset[SampleId] = frozenset()  # samples whose log-probs are compared with a forward pass
+    draft_schedule: DraftSchedule = ()  # the newest, which follows what the run has measured
 
     @property
     def replicas(self) -> tuple[int, ...] | None:
@@ -64,6 +67,7 @@ class ChunkResult(NamedTuple):
 
     columns: Columns
     metrics: MetricTotals
+    drafts: DraftTally | None = None  # from the first rank of a DP replica
 
 
 @dataclass(frozen=True)
@@ -77,3 +81,4 @@ class TaskReport:
     has_table: bool = False
     metrics: MetricTotals = field(default_factory=MetricTotals)
     sent_bytes: int = 0
+    drafts: DraftTally | None = None
