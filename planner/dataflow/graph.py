@@ -8,9 +8,9 @@ from typing import Literal
 
 import networkx as nx
 
-from ..engines.drafting import Drafter
 from ..errors import PlanError
 from ..shapes.model import ModelShape
+from .drafter import Drafter
 
 CallKind = Literal["generate", "infer", "train", "map"]
 EngineName = Literal["builtin", "vllm"]

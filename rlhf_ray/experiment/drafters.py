@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from planner.engines.drafting import ASSUMED_ACCEPTANCE, Drafter, DrafterKind
+from planner.dataflow.drafter import ASSUMED_ACCEPTANCE, Drafter, DrafterKind
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
