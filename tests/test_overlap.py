@@ -7,6 +7,7 @@ import torch
 
 import rlhf_ray as rr
 from planner.dataflow.streaming import TAIL_CHUNKS, streamed_calls
+from rlhf_ray.driver.draft_tuning import DraftTuner
 from rlhf_ray.driver.events import TaskEvent, working_seconds
 from rlhf_ray.driver.replanning import Replanner, move_pays_off
 
@@ -133,7 +134,11 @@ def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(mod
     slow = {"devices": "0-2", "pp": 3, "micro_batch_tokens": 1}
     pins = {"actor_gen": {"devices": [3]}}
     with harness.start(experiment, pool, pins | {"ref_inf": slow, "actor_train": slow}) as run:
-        replanner, steps, changes = Replanner(run.driver, pins, None, last_step=10**6), [], []
+        replanner, steps, changes = (
+            Replanner(run.driver, DraftTuner(run.driver), pins, None, last_step=10**6),
+            [],
+            [],
+        )
         for step in run.steps(9):
             steps.append(step)
             # Each task as long as predicted, so that the load on this machine does not decide the test.
@@ -150,7 +155,7 @@ def test_it_searches_again_when_the_work_drifts_but_not_when_steps_alternate(mod
     experiment, searched = ppo(models, max_staleness=1), []
     monkeypatch.setattr(Replanner, "_search", lambda _, step, measured: searched.append(step))
     with harness.start(experiment, pool) as run:
-        replanner = Replanner(run.driver, "search", None, last_step=100)
+        replanner = Replanner(run.driver, DraftTuner(run.driver), "search", None, last_step=100)
         for number in range(1, 21):
             metrics = {"step_seconds": (1, 6)[number % 2], "response_tokens": 10 if number < 10 else 20}
             events = [TaskEvent("actor_gen", number, 0, 0, 3 if number < 15 else 4)]

@@ -1,8 +1,9 @@
 """Simulated GRPO steps on H100s with long-tailed responses, against the colocated plan.
 
-    python -m jobs.benchmarks.long_tail [gains | accuracy] [--only A E] [--tied 0.5]
+    python -m jobs.benchmarks.long_tail [gains | drafts | accuracy] [--only A E] [--tied 0.5]
 
-`gains` searches a plan for each column. `accuracy` runs those plans through a simulation of single samples.
+`gains` searches a plan for each column, and `drafts` does so with a head that drafts.
+`accuracy` runs those plans through a simulation of single samples.
 With `--tied` the jobs are DAPO, with that share of their groups tied.
 Generation is on vLLM, and rewards take no time. docs/benchmarks.md has the sources of the lengths.
 """
@@ -12,6 +13,7 @@ from dataclasses import replace
 from statistics import geometric_mean
 from typing import NamedTuple
 
+from planner.dataflow.drafter import Drafter
 from planner.dataflow.graph import Call, CallWorkload, Dataflow, DataflowModel, Selection
 from planner.dataflow.lengths import with_quantiles
 from planner.dataflow.selection import with_selection
@@ -44,7 +46,15 @@ class Workload(NamedTuple):
     def cluster(self) -> Cluster:
         return Cluster(self.gpus // 8, 8, "h100")
 
-    def flow(self, lag: int = 0, carry: int = 0, fp8: bool = False, tied: float | None = None) -> Dataflow:
+    def flow(
+        self,
+        lag: int = 0,
+        carry: int = 0,
+        fp8: bool = False,
+        fp8_weights: bool = False,
+        drafter: Drafter | None = None,
+        tied: float | None = None,
+    ) -> Dataflow:
         """With a share of `tied` groups it is DAPO.
 
         Several updates a step need old log-probs: from the trainer or, if off-policy, from a call of their own.
@@ -70,6 +80,8 @@ class Workload(NamedTuple):
             staleness=lag,
             engine="vllm",
             fp8_cache=fp8,
+            fp8_weights=fp8_weights,
+            drafter=drafter,
         )
         train = Call(
             name="actor_train",
@@ -111,6 +123,12 @@ OPTIONS: dict[str, dict] = {
     "Staleness 4, of which a lag of 1": {"lag": 1, "carry": 3},
     "Staleness 4, and an FP8 cache": {"carry": 4, "fp8": True},
 }
+HEAD = Drafter("head", acceptance=0.75)
+DRAFT_OPTIONS: dict[str, dict] = {
+    "With partial rollouts, staleness 4": {"drafter": HEAD, "carry": 4},
+    "With those, and FP8 weights and cache": {"drafter": HEAD, "carry": 4, "fp8": True, "fp8_weights": True},
+    "Suffixes in place of the head": {"drafter": Drafter("suffix", acceptance=0.45)},
+}
 CHECKED = ("Colocated", "Same result", "Partial rollouts, staleness 1", "Partial rollouts, staleness 4")
 
 
@@ -119,6 +137,21 @@ def gains(workload: Workload, tied: float | None) -> dict[str, float]:
     baseline = make_plan(workload.flow(tied=tied), workload.cluster, "colocated").step_seconds
     found = {"Colocated, seconds": baseline}
     for name, option in OPTIONS.items():
+        found[name] = baseline / make_plan(workload.flow(**option, tied=tied), workload.cluster).step_seconds
+    return found
+
+
+def draft_gains(workload: Workload, tied: float | None) -> dict[str, float]:
+    """All but the third are over the colocated plan with no drafter."""
+    plan = make_plan(workload.flow(drafter=HEAD, tied=tied), workload.cluster)
+    baseline = plan.colocated_step_seconds
+    assert baseline and plan.colocated_drafted_step_seconds
+    found = {
+        "Colocated with no drafter, seconds": baseline,
+        "Searched, with the head": baseline / plan.step_seconds,
+        "The same, over colocated with that head": plan.colocated_drafted_step_seconds / plan.step_seconds,
+    }
+    for name, option in DRAFT_OPTIONS.items():
         found[name] = baseline / make_plan(workload.flow(**option, tied=tied), workload.cluster).step_seconds
     return found
 
@@ -139,7 +172,7 @@ def errors(workload: Workload, tied: float | None) -> dict[str, float]:
 
 
 def main() -> None:
-    reports = {"gains": gains, "accuracy": errors}
+    reports = {"gains": gains, "drafts": draft_gains, "accuracy": errors}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", nargs="?", choices=list(reports), default="gains")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))

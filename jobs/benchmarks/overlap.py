@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import rlhf_ray as rr
 from rlhf_ray.cluster.connection import connected
+from rlhf_ray.driver.draft_tuning import DraftTuner
 from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.driver.replanning import Replanner
 from rlhf_ray.jobfile import load_job
@@ -124,7 +125,9 @@ def replanning(pool: WorkerPool, folder: Path) -> Iterator[Row]:
     cluster, late, whole = profiled_cluster(early, pool, PROFILE_SECONDS), [], []
     for again in (False, True):
         with rr.Run(early, early.plan(cluster), 30, 600, pool) as run:
-            replanner, lines, start = Replanner(run.driver, "search", None, steps), [], time.monotonic()
+            replanner = Replanner(run.driver, DraftTuner(run.driver), "search", None, steps)
+            lines = []
+            start = time.monotonic()
             for step in run.steps(steps):
                 lines.append(step.metrics)
                 if again and replanner.observe(step):

@@ -192,6 +192,17 @@ class Dataflow:
         calls = tuple(replace(call, engine=engines.get(call.name, call.engine)) for call in self.calls)
         return replace(self, calls=calls)
 
+    def with_call(self, call: Call) -> "Dataflow":
+        """The same step, with that call in place of the one of its name."""
+        return replace(self, calls=tuple(call if each.name == call.name else each for each in self.calls))
+
+    def without_drafters(self) -> "Dataflow":
+        return replace(self, calls=tuple(replace(call, drafter=None) for call in self.calls))
+
+    @property
+    def has_drafters(self) -> bool:
+        return any(call.active_drafter for call in self.calls)
+
     def call(self, name: str) -> Call:
         return self.graph.nodes[name]["call"]
 

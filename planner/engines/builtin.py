@@ -17,6 +17,11 @@ GRAPH_ROWS = 512  # a larger decode step hides its launches, and is not recorded
 STEPS_BETWEEN_JOINS = 16
 
 
+def can_roll_back(shape: ModelShape) -> bool:
+    """Whether it can forget a token of this model, as drafts need of the model that checks them or makes them."""
+    return shape.splittable and not shape.recurrent
+
+
 def is_graphable(shape: ModelShape, layout: Layout) -> bool:
     """Whether a decode step has the fixed sizes that a CUDA graph needs."""
     return shape.splittable and layout.ep == 1

@@ -13,12 +13,13 @@ import numpy as np
 
 from ..dataflow.graph import CallWorkload
 from ..dataflow.lengths import longest_lengths, response_lengths
+from ..engines.drafting import DraftSchedule
 from ..engines.paging import tokens_per_state
 from ..engines.rollouts import Cohorts, cache_demand, piece_size, prompt_footprint
 from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes
+from .draft_costs import candidate_lengths, choose_lengths, drafted_token_seconds, schedule_of
 from .machine import Machine
-from .pass_time import token_seconds
 
 WAVES = 6  # into which the samples that must wait for the cache are put
 PERSISTENCE = 0.7  # of a replica's lead in load: the busiest in one step is not the busiest in all
@@ -28,13 +29,17 @@ _CONTEXT = 4096.0
 
 
 class DecodeCourse(NamedTuple):
-    """`cohorts` each start `delays` decode steps late. By `steps[i]`, `seconds[i]` have passed."""
+    """`cohorts` each start `delays` decode steps late. By `steps[i]`, `seconds[i]` have passed.
+
+    A step is one token of each sample, however many of those a round of drafts gives.
+    """
 
     cohorts: Cohorts
     delays: np.ndarray
     steps: np.ndarray
     seconds: np.ndarray
     cache_seconds: float  # of all seconds, those that read the cache
+    draft_schedule: DraftSchedule
 
     def step_at(self, ended_share: float) -> float:
         """When that share of the samples has ended."""
@@ -99,7 +104,7 @@ def decode_course(
         load += spread
     load = np.maximum(1, np.maximum(load, ceil(total / replicas - 1e-6) * (alive > 0.999 * total)))
 
-    batches, plain, per_key = _step_table(machine, part, placement.layout, int(load.max()).bit_length())
+    batches, plain, per_key, drafts = _chosen_steps(machine, part, placement, load, context)
     cache = widths * running * np.interp(load, batches, per_key) * context
     seconds = widths * running * np.interp(load, batches, plain) + cache
     return DecodeCourse(
@@ -108,6 +113,7 @@ def decode_course(
         steps=steps,
         seconds=np.append(0, seconds.cumsum()),
         cache_seconds=float(cache.sum()),
+        draft_schedule=drafts,
     )
 
 
@@ -152,19 +158,47 @@ def _in_waves(
     return waves, delays.repeat(len(left)), waiting
 
 
-@lru_cache(maxsize=1 << 12)
-def _step_table(machine: Machine, part: RankSizes, layout: Layout, bits: int) -> np.ndarray:
-    """Batch sizes, the seconds of a decode step with no context, and what each token of context adds."""
-    rows = [_step_seconds(machine, part, layout, 2**power) for power in range(bits + 1)]
+class _StepPrices(NamedTuple):
+    batches: np.ndarray
+    plain: np.ndarray  # the seconds of a step with no context
+    per_key: np.ndarray  # what each token of context adds
+    draft_schedule: DraftSchedule
+
+
+def _chosen_steps(
+    machine: Machine, part: RankSizes, placement: Placement, load: np.ndarray, context: np.ndarray
+) -> _StepPrices:
+    """Each batch size takes the drafts that suit the contexts which samples have while that many are live."""
+    bits = int(load.max()).bit_length()
+    lengths = candidate_lengths(machine, placement.draft_tokens)
+    tables = [_step_table(machine, part, placement.layout, bits, drafts) for drafts in lengths]
+    if lengths == (0,):
+        batches, plain, per_key = tables[0]
+        return _StepPrices(batches, plain, per_key, ())
+    # Each is [lengths, batch sizes].
+    batches, plain, per_key = np.stack(tables, 1)
+    nearness = 1 / (0.1 + np.log2(batches[0, :, None] / load) ** 2) ** 2
+    contexts = nearness @ context / nearness.sum(1)
+    chosen = choose_lengths(plain + per_key * contexts)
+    columns = np.arange(len(chosen))
+    schedule = schedule_of(batches[0].tolist(), [lengths[row] for row in chosen])
+    return _StepPrices(batches[0], plain[chosen, columns], per_key[chosen, columns], schedule)
+
+
+@lru_cache(maxsize=1 << 13)
+def _step_table(machine: Machine, part: RankSizes, layout: Layout, bits: int, drafts: int) -> np.ndarray:
+    """The three arrays of `_StepPrices`, for batch sizes that double."""
+    rows = [_step_seconds(machine, part, layout, 2**power, drafts) for power in range(bits + 1)]
     return np.array(rows).T
 
 
-@lru_cache(maxsize=1 << 14)
+@lru_cache(maxsize=1 << 15)
 def _step_seconds(
-    machine: Machine, part: RankSizes, layout: Layout, batch: int
+    machine: Machine, part: RankSizes, layout: Layout, batch: int, drafts: int
 ) -> tuple[float, float, float]:
-    plain = token_seconds(machine, part, layout, batch, 0.0)
-    return batch, plain, (token_seconds(machine, part, layout, batch, _CONTEXT) - plain) / _CONTEXT
+    plain = drafted_token_seconds(machine, part, layout, batch, 0.0, drafts)
+    long = drafted_token_seconds(machine, part, layout, batch, _CONTEXT, drafts)
+    return batch, plain, (long - plain) / _CONTEXT
 
 
 @lru_cache(maxsize=256)

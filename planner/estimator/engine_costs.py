@@ -12,7 +12,7 @@ from ..shapes.model import ModelShape
 from .communicators import CommunicatorKey, communicator_keys
 from .machine import EngineTraits, Machine
 from .memory import ResidentBytes, graph_bytes, offload_seconds
-from .overheads import VLLM_OVERHEADS
+from .overheads import vllm_overheads
 from .transfer_time import (
     TransferCost,
     TransferEnd,
@@ -23,11 +23,15 @@ from .transfer_time import (
 )
 
 VLLM_TRAITS = EngineTraits(
-    native_attention=True, chunked_head=False, chunked_prefill=True, overheads=VLLM_OVERHEADS
+    native_attention=True,
+    chunked_head=False,
+    chunked_prefill=True,
+    shares_cache_reads=True,
+    gathers_for_experts=True,
 )
-# These two are assumed, not measured.
-VLLM_OWN_BYTES = GIB  # beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
-VLLM_SLEEP_SECONDS = 0.5  # to give its GPU memory back and to map it again
+VLLM_OWN_BYTES = (
+    GIB  # assumed, beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
+)
 # On a GPU each byte goes straight from the bucket into place. The CPU build copies it out of the bucket and into a
 # new layer, repacks it, and puts it in place.
 VLLM_LOAD_COPIES = {"gpu": 1, "cpu": 4}
@@ -74,7 +78,7 @@ class BuiltinCosts:
     kept_label = "CUDA graphs"
 
     def machine_for(self, machine: Machine, call: Call) -> Machine:
-        return machine
+        return _with_options(machine, call)
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return graph_bytes(machine, call.kind, shape, call.work, at)
@@ -116,7 +120,7 @@ class VllmCosts:
     def machine_for(self, machine: Machine, call: Call) -> Machine:
         if machine.builtin_gpu:
             machine = _on_vllm(machine)
-        return _with_fp8_cache(machine) if call.fp8_cache else machine
+        return _with_options(machine, call)
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return machine.hardware.reserved_gib * GIB + VLLM_OWN_BYTES
@@ -147,7 +151,8 @@ class VllmCosts:
             return 0.0
         shape = flow.shape(call)
         refilled = flow.trainer(str(call.model)) and shape.splittable and not shape.lora_rank
-        return VLLM_SLEEP_SECONDS + (0.0 if refilled else 2 * machine.host_seconds(held.weights))
+        sleeping = machine.phase_overheads.sleep_seconds
+        return sleeping + (0.0 if refilled else 2 * machine.host_seconds(held.weights))
 
     def fill(
         self, machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd, routed: bool
@@ -170,9 +175,16 @@ ENGINE_COSTS: dict[EngineName, EngineCosts] = {"builtin": BuiltinCosts(), "vllm"
 
 @lru_cache(maxsize=64)
 def _on_vllm(machine: Machine) -> Machine:
-    return replace(machine, engine=VLLM_TRAITS)
+    return replace(machine, engine=replace(VLLM_TRAITS, overheads=vllm_overheads(machine.engine.overheads)))
 
 
-@lru_cache(maxsize=64)
-def _with_fp8_cache(machine: Machine) -> Machine:
-    return replace(machine, fp8_cache=True)
+def _with_options(machine: Machine, call: Call) -> Machine:
+    if not (call.fp8_cache or call.fp8_weights or call.active_drafter):
+        return machine
+    return _changed(
+        machine, fp8_cache=call.fp8_cache, fp8_weights=call.fp8_weights, drafter=call.active_drafter
+    )
+
+
+# Prices are cached by a machine's identity.
+_changed = lru_cache(maxsize=64)(replace)

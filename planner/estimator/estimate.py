@@ -13,10 +13,11 @@ from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB
 from ..plan import Plan, PlannedTransfer, TimelineSpan
 from .communicators import COMMUNICATOR_BYTES, CommunicatorKey
+from .draft_costs import drafter_weight_bytes
 from .engine_costs import ENGINE_COSTS
-from .generation_time import generation_bound
+from .generation_time import draft_schedule, generation_bound
 from .machine import BUILTIN, EngineTraits, Machine
-from .memory import ResidentBytes, split_by_offload, working_bytes
+from .memory import ResidentBytes, rank_sizes_for, split_by_offload, working_bytes
 from .samples import sample_bytes
 from .simulate import SimulatedRun, UnrolledTasks
 from .task_time import TaskPrices, transfer_end
@@ -54,10 +55,10 @@ def estimate(
         call_seconds[call.name] = sum(seconds[task.name] for task in schedule.tasks if task.call == call)
         if call.kind == "generate":
             driven = ENGINE_COSTS[call.engine].machine_for(machine, call)
-            bounds[call.name] = generation_bound(driven, flow.shape(call), call.work, placements[call.name])
-            pinned = placements[call.name].draft_tokens
+            priced = (driven, flow.shape(call), call.work, placements[call.name])
+            bounds[call.name] = generation_bound(*priced)
             if call.active_drafter:
-                schedules[call.name] = ((call.work.sequences, pinned),) if pinned else ()
+                schedules[call.name] = draft_schedule(*priced)
     peaks, hosts = _peak_memory(prices, cluster, schedule.tasks)
     fullest = max(peaks, key=_total_bytes)
     return Plan(
@@ -125,9 +126,7 @@ def _peak_memory(
         owns_weights = call.name == replica.name
         driven = engine.machine_for(machine, call)
         width = len(placement.devices) // placement.layout.pp
-        keys = (
-            engine.communicators(call, shape, placement) if machine.gpu and machine.engine == BUILTIN else ()
-        )
+        keys = engine.communicators(call, shape, placement) if machine.builtin_gpu else ()
         for index, held in enumerate(prices.held(call)):
             # A CPU device's memory is the host's, so offloading frees none of it.
             split = split_by_offload(
@@ -139,6 +138,8 @@ def _peak_memory(
                 stays[f"{replica.name} {engine.kept_label}"] = engine.kept_bytes(
                     driven, call, shape, placement
                 )
+                part = rank_sizes_for(driven, shape, placement)
+                stays[f"{replica.name} drafter"] = drafter_weight_bytes(driven, part)
             working = working_bytes(driven, call.kind, shape, call.work, placement, index)
             working["staging"] = engine.staging_bytes(driven, shape)
             comes |= {f"{call.name} {name}": size for name, size in working.items()}

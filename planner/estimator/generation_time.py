@@ -12,16 +12,25 @@ from ..dataflow.graph import CallWorkload
 from ..dataflow.lengths import longest_lengths, response_lengths
 from ..dataflow.streaming import finished_share, released_share, stragglers_share
 from ..dataflow.workload import MicroBatchSizes, pack_micro_batches
-from ..engines.rollouts import Cohorts, concurrent_samples, piece_size, replica_samples, step_cohorts
-from ..geometry.layout import Layout, Placement
+from ..engines.drafting import DraftSchedule
+from ..engines.rollouts import (
+    UNLIMITED,
+    Cohorts,
+    concurrent_samples,
+    piece_size,
+    replica_samples,
+    step_cohorts,
+)
+from ..geometry.layout import Placement
 from ..geometry.rank_sizes import RankSizes, rank_sizes
 from ..plan import GenerationBound
 from ..shapes.model import ModelShape
 from .decode_time import DecodeCourse, decode_course
+from .draft_costs import best_token_seconds
 from .join_time import count_joins, join_seconds
 from .layer_time import has_graphs
 from .machine import Machine
-from .pass_time import pipeline_seconds, token_seconds
+from .pass_time import pipeline_seconds
 
 
 class GenerationChunks(NamedTuple):
@@ -60,9 +69,11 @@ def _with_turns(
         # It keeps no cache between turns.
         observed += work.sequences * (episodes.turns - 1) * context / placement.layout.dp
     longest = share * response_lengths(work).longest_of(work.groups) / work.slices
-    alone = float(longest * token_seconds(machine, part, placement.layout, 1, context))
+    alone = float(
+        longest * best_token_seconds(machine, part, placement.layout, 1, context, placement.draft_tokens)
+    )
     if machine.builtin_gpu and has_graphs(machine, part.shape, placement.layout):
-        course = _course(machine, part, work, placement.layout, placement.kv_cache_tokens, placement.queue)
+        course = _course(machine, part, work, placement)
         joins = count_joins(work, placement, course)
         tokens = observed / max(1.0, joins.passes)
         joining = max(1.0, joins.passes) * join_seconds(machine, part, placement, joins.rows, tokens, context)
@@ -88,8 +99,8 @@ def _with_turns(
 def _one_turn_seconds(machine: Machine, part: RankSizes, work: CallWorkload, placement: Placement) -> float:
     prefill = _prefill_seconds(machine, part, work, placement)
     if work.slices == 1 and response_lengths(work).tokens[0] >= longest_lengths(work)[1]:
-        return prefill + _wave_seconds(machine, part, work, placement.layout, placement.kv_cache_tokens)
-    course = _course(machine, part, work, placement.layout, placement.kv_cache_tokens, placement.queue)
+        return prefill + _wave_seconds(machine, part, work, _decoding_options(placement))
+    course = _course(machine, part, work, placement)
     return prefill + float(course.seconds[-1])
 
 
@@ -101,7 +112,7 @@ def generation_chunks(
     scale = work.slowdown
     if work.episodes:
         scale *= generation_seconds(machine, part, work, placement) / whole
-    course = _course(machine, part, work, placement.layout, placement.kv_cache_tokens, placement.queue)
+    course = _course(machine, part, work, placement)
     prefill = max(0.0, whole - float(course.seconds[-1]))
     if not placement.tail_replicas:
         steps = [course.step_at(finished_share(chunk, chunks)) for chunk in range(chunks - 1)]
@@ -126,11 +137,13 @@ def generation_bound(
 ) -> GenerationBound:
     """The limit on decoding whose removal would save the most."""
     machine, part = _on_mesh(machine, shape, placement)
-    course = _course(machine, part, work, placement.layout, placement.kv_cache_tokens, placement.queue)
-    roomy = _course(machine, part, work, placement.layout, None, placement.queue)
+    course = _course(machine, part, work, placement)
+    roomy = _course(machine, part, work, replace(placement, kv_cache_tokens=None))
     cohorts = step_cohorts(work)
     longest = min(cohorts.left.max(), response_lengths(work).longest_of(work.groups))
-    alone = float(longest * token_seconds(machine, part, placement.layout, 1, 0.0))
+    alone = float(
+        longest * best_token_seconds(machine, part, placement.layout, 1, 0.0, placement.draft_tokens)
+    )
     others = float(roomy.seconds[-1]) - roomy.cache_seconds
     weights = alone if response_lengths(work).fixed else 0.0  # no sample is longer than another
     parts = {
@@ -150,17 +163,41 @@ def generation_bound(
     return GenerationBound(name, min(1.0, parts[name] / float(course.seconds[-1])))
 
 
+def draft_schedule(
+    machine: Machine, shape: ModelShape, work: CallWorkload, placement: Placement
+) -> DraftSchedule:
+    """The drafts that the call's price counts on."""
+    if placement.draft_tokens:
+        return ((UNLIMITED, placement.draft_tokens),)
+    machine, part = _on_mesh(machine, shape, placement)
+    return _course(machine, part, work, placement).draft_schedule
+
+
 def _on_mesh(machine: Machine, shape: ModelShape, placement: Placement) -> tuple[Machine, RankSizes]:
     machine = machine.on(placement.devices, placement.layout.tp)
     return machine, rank_sizes(shape, placement.layout, machine.engine.balanced_stages)
 
 
+def _decoding_options(placement: Placement) -> Placement:
+    """With only what decoding depends on, so that placements which differ otherwise share its price."""
+    return Placement(
+        range(placement.layout.size),
+        placement.layout,
+        kv_cache_tokens=placement.kv_cache_tokens,
+        queue=placement.queue,
+        draft_tokens=placement.draft_tokens,
+    )
+
+
+def _course(machine: Machine, part: RankSizes, work: CallWorkload, placement: Placement) -> DecodeCourse:
+    return _cached_course(machine, part, work, _decoding_options(placement))
+
+
 @lru_cache(maxsize=1 << 13)
-def _course(
-    machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, cache: int | None, queue: bool
+def _cached_course(
+    machine: Machine, part: RankSizes, work: CallWorkload, placement: Placement
 ) -> DecodeCourse:
-    placement = Placement(range(layout.size), layout, kv_cache_tokens=cache, queue=queue)
-    return decode_course(machine, part, work, placement, step_cohorts(work), layout.dp)
+    return decode_course(machine, part, work, placement, step_cohorts(work), placement.layout.dp)
 
 
 def _token_shares(
@@ -228,12 +265,12 @@ def _resume_seconds(
 
 
 @lru_cache(maxsize=1 << 16)
-def _wave_seconds(
-    machine: Machine, part: RankSizes, work: CallWorkload, layout: Layout, cache: int | None
-) -> float:
+def _wave_seconds(machine: Machine, part: RankSizes, work: CallWorkload, placement: Placement) -> float:
     """Responses of one length go in whole waves. Prefill gives the first token."""
+    layout = placement.layout
     sequences = replica_samples(work, layout.dp)
     limit = longest_lengths(work)[1]
-    waves = ceil(sequences / concurrent_samples(part.shape, work, sequences, cache))
-    step = token_seconds(machine, part, layout, sequences / waves, work.prompt_tokens + limit / 2)
+    waves = ceil(sequences / concurrent_samples(part.shape, work, sequences, placement.kv_cache_tokens))
+    context = work.prompt_tokens + limit / 2
+    step = best_token_seconds(machine, part, layout, sequences / waves, context, placement.draft_tokens)
     return (waves * limit - 1) * step if limit > 1 else 0.0

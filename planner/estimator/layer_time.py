@@ -19,6 +19,7 @@ SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fu
 ATTENTION_TOUCHES = 4  # of queries and keys, which stand for values and results too, by a GPU's kernel
 SCAN_TOUCHES = 16  # assumed: passes over a recurrent layer's inputs, by other software than ours
 BIAS_TOUCHES = 4  # of an expert's output: its bias is gathered for each row, and added
+FP8_SPEEDUP = 1.5  # assumed, of a product's arithmetic with scales by block, against 16 bits
 
 
 class PassSeconds(NamedTuple):
@@ -33,14 +34,26 @@ class LayerSeconds(NamedTuple):
 
 
 def product_seconds(
-    machine: Machine, tokens: float, inputs: int, outputs: int, matrices: float = 1, stock: bool = False
+    machine: Machine,
+    tokens: float,
+    inputs: int,
+    outputs: int,
+    matrices: float = 1,
+    stock: bool = False,
+    fp8: bool = False,
 ) -> float:
     """Tokens through weight matrices: bound by reading the weights when few, and by arithmetic when many."""
     weights = matrices * inputs * outputs / machine.bandwidth
     activations = tokens * (inputs + outputs) / machine.activation_bandwidth
     stock = stock or inputs * outputs < SMALL_WEIGHT
     flops = machine.flops * (machine.hardware.stock_matmul_share if stock else 1)
-    return machine.hardware.product_seconds + machine.roofline(
+    fixed = machine.hardware.product_seconds
+    if fp8:
+        weights /= machine.dtype_bytes
+        flops *= FP8_SPEEDUP
+        # A kernel before it rounds its inputs.
+        fixed += machine.hardware.product_seconds / 2 + 3 * tokens * inputs / machine.bandwidth
+    return fixed + machine.roofline(
         2 * tokens * inputs * outputs / flops, (weights + activations) * machine.dtype_bytes
     )
 
@@ -73,16 +86,17 @@ def attention_seconds(machine: Machine, share: LayerSizes, tokens: float, pairs:
     return seconds + 2 * flops / machine.flops + SCORE_TOUCHES * scores / machine.bandwidth
 
 
-def decode_attention_seconds(machine: Machine, share: LayerSizes, keys: float) -> float:
-    """One query of each sequence against its cache, which holds `keys` tokens over all of them."""
+def decode_attention_seconds(machine: Machine, share: LayerSizes, keys: float, queries: float = 1) -> float:
+    """So many queries of each sequence against its cache, which holds `keys` tokens over all of them."""
     hardware, query = machine.hardware, share.query
     width = share.cached + 2 * (machine.overheads.grouped_queries - 1) * (share.query - share.key)
     if isinstance(share.spec.mixer, LatentAttention):  # every head reads the whole latent
         query = share.heads * share.cached
     copies = UNFUSED if gathers_cache(machine, share.shape) and not machine.lacks("paged_attention") else 1
+    reads = copies * (1 if machine.engine.shares_cache_reads else queries)
     return hardware.attention_seconds + machine.roofline(
-        4 * keys * query / (machine.peak_flops * hardware.decode_attention_efficiency),
-        copies * keys * width * machine.cache_dtype_bytes / machine.cache_bandwidth,
+        4 * keys * queries * query / (machine.peak_flops * hardware.decode_attention_efficiency),
+        reads * keys * width * machine.cache_dtype_bytes / machine.cache_bandwidth,
     )
 
 
@@ -141,16 +155,24 @@ def layer_seconds(
 
 
 def decode_layer_seconds(
-    machine: Machine, share: LayerSizes, sequences: float, context: float, graphs: bool = True
+    machine: Machine,
+    share: LayerSizes,
+    sequences: float,
+    context: float,
+    graphs: bool = True,
+    drafts: float = 0,
 ) -> float:
-    """One new token of each sequence through a layer, against `context` cached tokens."""
-    attention = decode_attention_seconds(machine, share, sequences * context) if share.cached else 0.0
+    """One new token of each sequence and its `drafts` through a layer, against `context` cached tokens."""
+    rows = sequences * (1 + drafts)
+    attention = 0.0
+    if share.cached:
+        attention = decode_attention_seconds(machine, share, sequences * context, 1 + drafts)
     if machine.gpu and recurrent_costs.runs_own_recurrence(machine, share):
-        attention += recurrent_costs.decode_seconds(machine, share, sequences)
+        attention += recurrent_costs.decode_seconds(machine, share, rows)
     else:  # a recurrent state is read and written
-        attention += 8 * sequences * share.state * (UNFUSED if machine.builtin_gpu else 1) / machine.bandwidth
-    graphed = graphs and has_graphs(machine, share.shape, share.layout) and sequences <= GRAPH_ROWS
-    seconds = sum(_layer_parts(machine, share, sequences, False, graphed)) + attention
+        attention += 8 * rows * share.state * (UNFUSED if machine.builtin_gpu else 1) / machine.bandwidth
+    graphed = graphs and has_graphs(machine, share.shape, share.layout) and rows <= GRAPH_ROWS
+    seconds = sum(_layer_parts(machine, share, rows, False, graphed)) + attention
     if graphed:
         return seconds
     return machine.issued(seconds, _launch_seconds(machine, share, False) * machine.overheads.decode_launch)
@@ -185,10 +207,15 @@ def draw_seconds(machine: Machine, share: RankSizes, sequences: float) -> float:
         logits * (4 if machine.builtin_gpu or not machine.gpu else machine.dtype_bytes),
         _tp_group(machine, share),
     )
-    seconds += LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
-    hardware, overheads = machine.hardware, machine.overheads
-    host = sequences * hardware.sample_seconds * overheads.sampling
-    return seconds + machine.serial(host + hardware.launch_seconds * overheads.scheduling)
+    return seconds + LOGIT_TOUCHES * 4 * logits / machine.bandwidth + _end_seconds(machine)
+
+
+def scheduling_seconds(machine: Machine, sequences: float) -> float:
+    """The host's work between two decode steps."""
+    hardware = machine.hardware
+    overheads = machine.overheads
+    bookkeeping = sequences * hardware.sample_seconds * overheads.sampling
+    return machine.serial(bookkeeping + hardware.launch_seconds * overheads.scheduling)
 
 
 def _attention_backward_passes(machine: Machine, share: LayerSizes) -> float:
@@ -238,11 +265,12 @@ def _layer_parts(
         matrices = share.experts * (
             1 - (1 - ffn.active / ffn.count) ** (tokens * layout.expert_ranks / layout.tp)
         )
+    fp8 = machine.fp8_weights
     products = sum(
-        product_seconds(machine, tokens, *sides, 1, not shape.splittable) for sides in share.products
+        product_seconds(machine, tokens, *sides, 1, not shape.splittable, fp8) for sides in share.products
     )
     products += sum(
-        product_seconds(machine, routed, *sides, matrices, True) for sides in share.expert_products
+        product_seconds(machine, routed, *sides, matrices, True, fp8) for sides in share.expert_products
     )
 
     touched = tokens * halves * HIDDEN_TOUCHES * shape.hidden / (layout.tp if sequence_parallel else 1)
@@ -255,8 +283,11 @@ def _layer_parts(
         touched += routed * (FFN_TOUCHES * inner + (8 if layout.ep > 1 else 4) * outer)
         if "up" in shape.biases and machine.runs_decoder(shape):
             touched += routed * BIAS_TOUCHES * (inner + outer)
-        if layout.ep > 1:
-            group = machine.spread(layout.ep, 1, layout.ep)
+        group = machine.spread(layout.ep, 1, layout.ep)
+        if layout.ep > 1 and machine.engine.gathers_for_experts:
+            gathered = tokens * layout.ep / layout.tp * outer * machine.dtype_bytes
+            traffic = 2 * machine.gather_seconds(gathered, group)
+        elif layout.ep > 1:
             traffic = 2 * machine.all_to_all_seconds(routed * outer * machine.dtype_bytes, group)
             # The counts go first, and the device idles until the host has read them and issued the next kernels.
             traffic += machine.all_to_all_seconds(0, group) + machine.hardware.launch_seconds / 4

@@ -5,6 +5,7 @@ from functools import cached_property
 from math import gcd, inf, log2
 from typing import Literal
 
+from ..dataflow.drafter import Drafter
 from ..engines.builtin import CHUNK_LOGITS
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB, Hardware
@@ -29,6 +30,8 @@ class EngineTraits:
     overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
     virtual_stages: int = 1  # interleaved pipeline stages per device
     balanced_stages: bool = False  # the head counts when layers are dealt to stages
+    shares_cache_reads: bool = False  # a sample's drafts read its cache once, and not once each
+    gathers_for_experts: bool = False  # under EP all ranks get all tokens, so no count is sent or waited for
     overheads: Overheads = BUILTIN_OVERHEADS
 
 
@@ -44,6 +47,8 @@ class Machine:
     engine: EngineTraits = BUILTIN
     usable_share: float = 1.0  # of a device's memory
     fp8_cache: bool = False
+    fp8_weights: bool = False  # of the layers' products
+    drafter: Drafter | None = None
 
     @classmethod
     def of(
@@ -91,18 +96,28 @@ class Machine:
         return self.hardware.kind == "gpu"
 
     @cached_property
+    def is_builtin(self) -> bool:
+        """Whether it has the built-in engines, under any overheads."""
+        return replace(self.engine, overheads=BUILTIN_OVERHEADS) == BUILTIN
+
+    @cached_property
     def builtin_gpu(self) -> bool:
         """Whether the built-in engines drive a GPU."""
-        return self.gpu and self.engine == BUILTIN
+        return self.gpu and self.is_builtin
 
     @cached_property
     def overheads(self) -> Overheads:
         """The software's, unless the hardware's constants hold them already, as a CPU's do."""
         return self.engine.overheads if self.hardware.bare_kernels else NO_OVERHEADS
 
+    @cached_property
+    def phase_overheads(self) -> Overheads:
+        """Those of a change between calls, which no profile times. A CPU has no memory to hand over."""
+        return self.engine.overheads if self.gpu else NO_OVERHEADS
+
     def runs_decoder(self, shape: ModelShape) -> bool:
         """Whether this model runs on the built-in engines' own decoder."""
-        return self.engine == BUILTIN and shape.splittable
+        return self.is_builtin and shape.splittable
 
     def lacks(self, fast_path: str) -> bool:
         """Whether a GPU falls back from it. A CPU's constants are those of the plain paths."""

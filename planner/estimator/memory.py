@@ -14,6 +14,7 @@ from ..geometry.rank_sizes import LayerSizes, RankSizes, StageSizes, rank_sizes,
 from ..shapes.model import ModelShape
 from . import explicit_scores, recurrent_costs
 from .call_time import micro_batches, rank_sequences
+from .draft_costs import drafter_cache_bytes
 from .layer_time import gathers_cache, has_graphs
 from .machine import Machine
 from .pass_time import adds_in_place
@@ -45,6 +46,8 @@ def resident_bytes(
     if at.shards_weights:
         held, trained = sharded_elements(stage, at.layout, False), state
     weights = held * machine.dtype_bytes + averaged * copy * trained
+    if machine.fp8_weights:
+        weights -= sum(layer.weights * count for layer, count in stage.mix) * (machine.dtype_bytes - 1)
     if kind != "train":
         return ResidentBytes(weights, 0.0, 0.0)
     return ResidentBytes(weights, trained * machine.engine.gradient_bytes, state * (8 + copy))
@@ -78,8 +81,11 @@ def offload_seconds(machine: Machine, held: ResidentBytes, weights: bool, optimi
     return 2 * machine.host_seconds(weights * held.weights + optimizer * held.optimizer)
 
 
-def cache_bytes_per_token(machine: Machine, stage: StageSizes, work: CallWorkload) -> float:
-    return kv_bytes_per_token(stage, machine.cache_dtype_bytes, sum(longest_lengths(work)))
+def cache_bytes_per_token(
+    machine: Machine, part: RankSizes, stage: StageSizes, work: CallWorkload, at: Placement
+) -> float:
+    own = kv_bytes_per_token(stage, machine.cache_dtype_bytes, sum(longest_lengths(work)))
+    return own + drafter_cache_bytes(machine, part, at.draft_tokens)
 
 
 def _layer_bytes(
@@ -210,7 +216,7 @@ def working_bytes(
                 sum(share.weights * count for share, count in stage.mix) + stage.last * part.embedding
             )
         cache = at.kv_cache_tokens or worst_case_tokens(shape, work, sequences)
-        items["KV cache"] = cache * cache_bytes_per_token(machine, stage, work)
+        items["KV cache"] = cache * cache_bytes_per_token(machine, part, stage, work, at)
     return items
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Overheads:
-    """Each is a multiple of a time that the device's constants give. The defaults add nothing."""
+    """Most are multiples of a time that the device's constants give. The defaults add nothing."""
 
     products: float = 1.0  # the arithmetic of matrix products, sustained through whole passes
     a100_products: float = 1.0  # the same on an A100, where the same software comes nearer to its kernels
@@ -20,12 +20,25 @@ class Overheads:
     latency: float = 1.0  # of a collective inside a node
     contention: float = 1.0  # a collective's traffic among many nodes, against that between two
 
+    # These show only in whole steps of RL, whose sequences are uneven and whose calls take turns on a device.
+    passes: float = 1.0  # inference and training, against the same passes in a benchmark of pretraining
+    experts: float = 1.0  # a layer with experts in such a pass, beyond that
+    vllm_sampling: float = 1.0  # `sampling` in today's vLLM, for samples with their log-probs
+    transfers: float = 1.0  # moving weights from one layout to another
+    handover_seconds: float = (
+        0.0  # for a call to take over devices: its inputs, and memory that is mapped anew
+    )
+    sleep_seconds: float = (
+        0.0  # for an engine in another process to give its memory back, and to take it again
+    )
+
 
 NO_OVERHEADS = Overheads()
 # The built-in engines have not run on a GPU, so they bear the overheads that `python -m jobs.benchmarks.fit` finds
 # in published runs: the typical ones, and vLLM's where only generation shows them. Products are not put above
 # their kernels' speed, and decoding reads the cache once for each KV head, as the measured kernel does.
 # `scheduling` and `sampling` are twice what `python -m jobs.benchmarks.host_time` measures on the null GPU.
+# Those of whole steps are from `python -m jobs.benchmarks.whole_steps`, but for `handover_seconds`, which is assumed.
 BUILTIN_OVERHEADS = Overheads(
     products=1.26,
     attention=1.36,
@@ -37,9 +50,18 @@ BUILTIN_OVERHEADS = Overheads(
     sampling=0.48,
     latency=1.29,
     contention=1.53,
+    passes=1.17,
+    experts=1.46,
+    vllm_sampling=3.54,
+    transfers=1.98,
+    handover_seconds=0.3,
+    sleep_seconds=3.81,
 )
-# Its attention kernels are the measured ones, and its host's times are those of its published runs.
-VLLM_OVERHEADS = replace(BUILTIN_OVERHEADS, attention=1.0, scheduling=1.84, sampling=4.85)
 # The host's time for FSDP's hooks around a layer, against that to issue the layer, as `host_time` measures both.
 FSDP_FORWARD_LAUNCHES = 2.1
 FSDP_BACKWARD_LAUNCHES = 1.5
+
+
+def vllm_overheads(builtin: Overheads) -> Overheads:
+    """Its attention kernels are the measured ones, and its `scheduling` is that of its published runs."""
+    return replace(builtin, attention=1.0, scheduling=1.84, sampling=builtin.vllm_sampling)

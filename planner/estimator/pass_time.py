@@ -4,7 +4,7 @@ from ..dataflow.workload import MicroBatchSizes
 from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes, sharded_elements
 from ..shapes.model import ModelShape
-from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds
+from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds, scheduling_seconds
 from .machine import Machine
 
 OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
@@ -68,6 +68,8 @@ def pipeline_seconds(
         per_layer[kind] = layer.forward
         if backward:
             per_layer[kind] += layer.recomputed_backward if at.recompute else layer.backward
+        if kind.experts:
+            per_layer[kind] *= machine.overheads.experts
     per_head = head.forward + backward * head.backward
     activation = (
         batches.tokens / layout.cp * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
@@ -103,18 +105,28 @@ def pipeline_seconds(
             apart = 0 if adds_in_place(machine, part.shape, at) else machine.dtype_bytes
             seconds += stage.trained * (apart + 8) / machine.bandwidth
         total, slowest = total + count * seconds, max(slowest, seconds)
-    return batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
+    seconds = batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
+    return seconds * machine.overheads.passes
 
 
 def token_seconds(
-    machine: Machine, part: RankSizes, layout: Layout, sequences: float, context: float, graphs: bool = True
+    machine: Machine,
+    part: RankSizes,
+    layout: Layout,
+    sequences: float,
+    context: float,
+    graphs: bool = True,
+    drafts: float = 0,
 ) -> float:
-    """One more token for every live sequence. A pipeline keeps a group of them in flight per stage."""
+    """A decode step of every live sequence, with its `drafts`. A pipeline keeps a group in flight per stage."""
     groups = min(layout.pp, sequences)
     batch = sequences / groups
-    layers = {kind: decode_layer_seconds(machine, kind, batch, context, graphs) for kind in part.layers}
-    head = draw_seconds(machine, part, batch)
-    hop = _hop_seconds(machine, layout, batch * part.shape.hidden * machine.dtype_bytes)
+    rows = batch * (1 + drafts)
+    layers = {
+        kind: decode_layer_seconds(machine, kind, batch, context, graphs, drafts) for kind in part.layers
+    }
+    head = draw_seconds(machine, part, rows) + scheduling_seconds(machine, batch)
+    hop = _hop_seconds(machine, layout, rows * part.shape.hidden * machine.dtype_bytes)
     stages = [
         (sum(number * layers[kind] for kind, number in stage.mix) + stage.last * head + hop, count)
         for stage, count in part.kinds

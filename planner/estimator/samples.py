@@ -8,6 +8,8 @@ from .machine import Machine
 DECODE_SECONDS = 1e-6
 DEAL_SECONDS = 2e-8
 MAP_SECONDS = 2e-8
+# The same for a sample, of a reward whose time is not given. It is that of verl's checker of maths in RLinf's run.
+REWARD_SECONDS = 2.5e-3
 
 HELPERS_PER_NODE = 8  # the most processes that do such work
 CORES_PER_HELPER = 4

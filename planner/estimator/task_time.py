@@ -54,15 +54,17 @@ class TaskPrices:
     def transfer(self, source: ReplicaSpec, target: ReplicaSpec, routed: bool = True) -> TransferCost:
         shape = self.flow.models[source.model].shape
         engine = ENGINE_COSTS[target.engine]
-        return engine.fill(self.machine, shape, transfer_end(source), transfer_end(target), routed)
+        cost = engine.fill(self.machine, shape, transfer_end(source), transfer_end(target), routed)
+        return cost._replace(seconds=cost.seconds * self.machine.overheads.transfers)
 
     def held(self, call: Call) -> list[ResidentBytes]:
         """What a call keeps in memory, by stage."""
         model = self.flow.models[str(call.model)]
         placement = self.placements[call.name]
-        stages = rank_sizes_for(self.machine, model.shape, placement).stages
+        machine = ENGINE_COSTS[call.engine].machine_for(self.machine, call)
+        stages = rank_sizes_for(machine, model.shape, placement).stages
         return [
-            resident_bytes(self.machine, call.kind, stage, placement, model.follows is not None)
+            resident_bytes(machine, call.kind, stage, placement, model.follows is not None)
             for stage in stages
         ]
 
@@ -78,7 +80,7 @@ class TaskPrices:
             elif task.call:
                 own += self.call_seconds(task, task.call, tasks)
                 if task.devices and not task.waits:
-                    own += self._offload_seconds(task, task.call)
+                    own += self._offload_seconds(task, task.call) + self._handover_seconds(task, task.call)
             seconds.append(own)
         return simulate(schedule, seconds, masks), seconds
 
@@ -149,6 +151,14 @@ class TaskPrices:
         call = self.flow.call(name)
         driven = ENGINE_COSTS[call.engine].machine_for(self.machine, call)
         return generation_chunks(driven, self.flow.shape(call), call.work, self.placements[name], count)
+
+    def _handover_seconds(self, task: Task, call: Call) -> float:
+        """A tail keeps the devices that its call has."""
+        own = device_mask(self.placements[call.name].devices)
+        others = (placement for name, placement in self.placements.items() if name != call.name)
+        if task.round == "tail" or not any(own & device_mask(other.devices) for other in others):
+            return 0.0
+        return self.machine.phase_overheads.handover_seconds
 
     def _offload_seconds(self, task: Task, call: Call) -> float:
         placement = self.placements[call.name]

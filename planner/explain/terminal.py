@@ -13,6 +13,7 @@ from ..dataflow.graph import Dataflow
 from ..geometry.layout import Placement
 from ..hardware.cluster import Cluster, format_devices
 from ..plan import Plan, TimelineSpan
+from .drafts import describe_schedule
 from .figures import PlanFigures, plan_figures
 
 WIDTH = 100
@@ -106,9 +107,13 @@ def summary_lines(plan: Plan) -> list[str]:
     elif plan.lower_bound_seconds:
         lines.append("No symmetric plan fits.")
     if colocated := plan.colocated_step_seconds:
-        lines.append(
-            f"{colocated / seconds:.2f}x as fast as the colocated plan ({format_seconds(colocated)})."
-        )
+        line = f"{colocated / seconds:.2f}x as fast as the colocated plan ({format_seconds(colocated)})"
+        drafted = plan.colocated_drafted_step_seconds
+        if drafted and drafted < 0.995 * colocated:
+            line += f", or {drafted / seconds:.2f}x if that had this drafter too ({format_seconds(drafted)})"
+        lines.append(f"{line}.")
+    for name, schedule in plan.draft_schedules.items():
+        lines.append(f"{name} has {describe_schedule(schedule)}.")
     for name, limit in plan.generation_bounds.items():
         lines.append(f"{name} is bound by {BOUNDS[limit.name]}: {limit.share:.0%} of its decoding.")
     tails = {name: at for name, at in plan.calls.items() if at.tail_replicas}

@@ -16,6 +16,7 @@ from ..engines.paging import BLOCK_TOKENS, worst_case_tokens
 from ..engines.rollouts import replica_samples
 from ..estimator.call_time import call_seconds, micro_batches
 from ..estimator.communicators import COMMUNICATOR_BYTES
+from ..estimator.draft_costs import drafter_cache_bytes, drafter_weight_bytes
 from ..estimator.engine_costs import ENGINE_COSTS
 from ..estimator.machine import Machine
 from ..estimator.memory import (
@@ -52,6 +53,7 @@ class CallOptions:
             (resident_bytes(machine, call.kind, s, base, averaged) for s, _ in self.part.kinds), key=sum
         )
         self.engine_bytes = self.engine.kept_bytes(machine, call, model.shape, base)
+        self.engine_bytes += drafter_weight_bytes(machine, self.part)
         self._within: dict[float, PricedPlacement] = {}
 
     @cached_property
@@ -62,6 +64,10 @@ class CallOptions:
     def alone(self) -> PricedPlacement:
         """The best on devices that hold nothing else."""
         return self.within(self.room)
+
+    @cached_property
+    def staging_bytes(self) -> float:
+        return self.engine.staging_bytes(self.machine, self.shape)
 
     @property
     def room(self) -> float:
@@ -75,7 +81,7 @@ class CallOptions:
         if self.fastest.working_bytes <= free_bytes:
             return self.fastest
         if free_bytes not in self._within:
-            options = [self._with_cache(option, free_bytes) for option in self._frugal]
+            options = [self._with_cache(option, free_bytes) for option in self._frugal + self._undrafted]
             fitting = [option for option in options if option.working_bytes <= free_bytes]
             best = min(fitting, key=_seconds) if fitting else min(options, key=lambda option: option[1::-1])
             self._within[free_bytes] = best
@@ -125,12 +131,23 @@ class CallOptions:
                 front.append(option)
         return front
 
+    @cached_property
+    def _undrafted(self) -> list[PricedPlacement]:
+        """Where a drafter has a cache of its own, the model's may gain more from that memory."""
+        if "draft_tokens" in self.pinned or not drafter_cache_bytes(self.machine, self.part, None):
+            return []
+        placements = [replace(option.placement, draft_tokens=0) for option in self._frugal]
+        return [self._option(self._price(at), at) for at in placements]
+
     def _with_cache(self, option: PricedPlacement, free_bytes: float) -> PricedPlacement:
         """A generate call gives up blocks of its KV cache until it fits."""
         at, over = option.placement, option.working_bytes - free_bytes
         if over <= 0 or not at.kv_cache_tokens or "kv_cache_tokens" in self.pinned:
             return option
-        per_token = max(cache_bytes_per_token(self.machine, s, self.call.work) for s, _ in self.part.kinds)
+        per_token = max(
+            cache_bytes_per_token(self.machine, self.part, stage, self.call.work, at)
+            for stage, _ in self.part.kinds
+        )
         tokens = int((at.kv_cache_tokens - over / per_token) // BLOCK_TOKENS) * BLOCK_TOKENS
         at = replace(at, kv_cache_tokens=max(tokens, sum(longest_lengths(self.call.work))))
         return self._option(self._price(at), at)
@@ -141,7 +158,7 @@ class CallOptions:
     def _option(self, seconds: float, at: Placement) -> PricedPlacement:
         call = self.call
         working = peak_working_bytes(self.machine, call.kind, self.shape, call.work, at)
-        return PricedPlacement(seconds, working + self.engine.staging_bytes(self.machine, self.shape), at)
+        return PricedPlacement(seconds, working + self.staging_bytes, at)
 
 
 def _no_larger(one: Placement, other: Placement) -> bool:

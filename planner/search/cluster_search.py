@@ -91,6 +91,12 @@ class ClusterSearch:
             (self._estimate(scorer.placements(state)) for state in states), key=plan_merit, default=None
         )
 
+    def without_drafters(self) -> "ClusterSearch":
+        flow = self.flow.without_drafters()
+        other = ClusterSearch(flow, self.cluster, self.seed, self.dtype_bytes, self.engine, self.effort)
+        other._scorers = {key: scorer.variant(flow) for key, scorer in self._scorers.items()}
+        return other
+
     def with_queue(self, plan: Plan) -> Plan:
         return self._estimate({name: replace(at, queue=True) for name, at in plan.calls.items()})
 

@@ -66,11 +66,11 @@ def make_plan(
         raise NoFitError(refusal(search, plan, what, bool(pins)))
     baseline = on_policy(flow)
     if baseline != flow:
-        colocated = ClusterSearch(baseline, cluster, seed, dtype_bytes, engine).colocated()
+        whole = ClusterSearch(baseline, cluster, seed, dtype_bytes, engine)
+        colocated = whole.colocated()
     return replace(
-        plan,
+        _with_baselines(plan, whole, colocated),
         symmetric_step_seconds=_comparable_seconds(symmetric, plan),
-        colocated_step_seconds=_comparable_seconds(colocated, plan),
         lower_bound_seconds=search.bound_for(plan),
     )
 
@@ -109,9 +109,8 @@ def sweep(
         smaller = None
         if best.fits:
             smaller = replace(
-                best,
+                _with_baselines(best, search, colocated),
                 symmetric_step_seconds=_comparable_seconds(symmetric, best),
-                colocated_step_seconds=_comparable_seconds(colocated, best),
                 lower_bound_seconds=search.bound_for(best),
             )
         rows.append((resized, smaller))
@@ -165,6 +164,16 @@ def _chunk_counts(flow: Dataflow, how: object, streaming: bool | None) -> tuple[
     if isinstance(how, Plan):
         return (how.chunks,)
     return (1, CHUNKS) if how != "symmetric" and can_gain(flow) else (1,)
+
+
+def _with_baselines(plan: Plan, search: ClusterSearch, colocated: Plan | None) -> Plan:
+    """`colocated` is that search's, and so has the job's drafters."""
+    undrafted = search.without_drafters().colocated() if search.flow.has_drafters else colocated
+    return replace(
+        plan,
+        colocated_step_seconds=_comparable_seconds(undrafted, plan),
+        colocated_drafted_step_seconds=_comparable_seconds(colocated, plan),
+    )
 
 
 def _comparable_seconds(other: Plan | None, plan: Plan) -> float | None:

@@ -81,14 +81,17 @@ class PlanScorer:
         self._scores: dict[SearchState, PlanScore] = {}
 
     def variant(self, flow: Dataflow, dealt: bool = False) -> "PlanScorer":
-        """For the same calls in other chunks, or with their samples `dealt` out in advance. It keeps the prices."""
+        """For the same calls in other chunks, with other drafters, or with their samples `dealt` out in advance.
+
+        It keeps the prices that still hold.
+        """
         other = PlanScorer(
             flow,
             self.machine,
             {call.name: pin for call, pin in zip(self.calls, self.pins, strict=True) if pin},
         )
         other._dealt = dealt
-        if dealt:
+        if dealt or flow.placed != self.calls:
             other._call_options = {
                 key: each for key, each in self._call_options.items() if each.call.kind != "generate"
             }
@@ -188,6 +191,7 @@ class PlanScorer:
         own = [
             option.seconds
             + machine.dispatch_seconds(len(choice.devices))
+            + self._handover_seconds(state, choice)
             + (choice.offload and self._offload_seconds(state, choice, weights))
             for choice, option, weights in zip(state, options, away, strict=True)
         ]
@@ -301,6 +305,12 @@ class PlanScorer:
         call, node = self.calls[index], self.machine.devices_per_node
         return ENGINE_RULES[call.engine].nearest_layout(self.flow.shape(call), devices, layout, node)
 
+    def _handover_seconds(self, state: SearchState, choice: CallChoice) -> float:
+        for other in state:
+            if other.mask & choice.mask and other is not choice:
+                return self.machine.phase_overheads.handover_seconds
+        return 0.0
+
     def _offload_seconds(self, state: SearchState, choice: CallChoice, weights: bool) -> float:
         call_options = choice.call_options
         shared = any(other.mask & choice.mask and other.replica != choice.replica for other in state)
@@ -350,9 +360,8 @@ class PlanScorer:
             devices = (state[source].mask | state[target].mask).bit_count()
             seconds = machine.dispatch_seconds(devices)
             routed = max(end.devices.stop for end in ends) <= 4  # routes are cheap to find
-            seconds += (
-                state[target].call_options.engine.fill(machine, shape, ends[0], ends[1], routed).seconds
-            )
+            cost = state[target].call_options.engine.fill(machine, shape, ends[0], ends[1], routed)
+            seconds += cost.seconds * machine.overheads.transfers
             self._moves[key] = seconds, max(staging_bytes(machine, shape, end) for end in ends)
         return self._moves[key]
 

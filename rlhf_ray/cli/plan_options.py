@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from planner.dataflow.drafter import ASSUMED_ACCEPTANCE, Drafter
 from planner.dataflow.lengths import response_lengths
 from planner.errors import PlanError
 from planner.plan import Plan
@@ -35,6 +36,22 @@ def option_seconds(
             continue
         if seconds:
             yield "\n".join(_as_lines(keys)), seconds
+    seconds = _seconds_with_head(setup, plan)
+    if seconds:
+        yield "generation: {drafter: mtp, or an EAGLE head}", seconds
+
+
+def _seconds_with_head(setup: ExperimentSetup, plan: Plan) -> float | None:
+    """On vLLM, whether or not the model has a head. None if the job has one, or could take none."""
+    if not setup.resolved.samplers or plan.cluster.hardware.kind != "gpu":
+        return None
+    flow = setup.dataflow.on_engines(plan.engines)
+    call = flow.call(setup.resolved.samplers[0].name)
+    if call.drafter and call.drafter.kind == "head":
+        return None
+    head = Drafter("head", setup.workload.draft_acceptance or ASSUMED_ACCEPTANCE["head"])
+    flow = flow.with_call(replace(call, engine="vllm", drafter=head))
+    return quick_step_seconds(flow, plan.cluster, seed=setup.resolved.seed, dtype_bytes=setup.dtype_bytes)
 
 
 def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]]:
@@ -57,11 +74,12 @@ def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]
             yield ["generation.weight_lag=0"]
         elif sampler.carry > 1:
             yield ["generation.weight_lag=1"]
-    if plan.cluster.hardware.kind == "gpu" and sampler.generation.kv_cache_dtype == "auto":
-        keys = ["generation.kv_cache_dtype=fp8"]
-        if sampler.generation.engine == "builtin":
-            keys.append("generation.engine=vllm")
-        yield keys
+    if plan.cluster.hardware.kind != "gpu":
+        return
+    on_vllm = ["generation.engine=vllm"] if sampler.generation.engine == "builtin" else []
+    for key in ("kv_cache_dtype", "weight_dtype"):
+        if getattr(sampler.generation, key) == "auto":
+            yield [f"generation.{key}=fp8", *on_vllm]
 
 
 def _rewards_of_whole_steps(job: Job) -> list[str]:

@@ -14,6 +14,7 @@ import networkx as nx
 from planner.dataflow import tasks
 from planner.dataflow.graph import Dataflow
 from planner.dataflow.selection import without_selection
+from planner.engines.drafting import DraftSchedule
 from planner.estimator.estimate import estimate
 from planner.hardware.profiles import FAST_PATHS, GIB
 from planner.plan import Plan
@@ -34,6 +35,8 @@ log = logging.getLogger(__name__)
 
 
 class DeployedModels:
+    plan: Plan
+
     def __init__(
         self, pool: WorkerPool, prepared: PreparedGraph, flow: Dataflow, plan: Plan, dtype: str
     ) -> None:
@@ -75,6 +78,10 @@ class DeployedModels:
         pool.shrink(plan.calls)
         self._deploy(flow, plan)
         self.set_updates(updates)
+
+    def follow_schedules(self, schedules: dict[str, DraftSchedule]) -> None:
+        """Rounds that start from now on have these drafts."""
+        self.plan = replace(self.plan, draft_schedules=schedules)
 
     def actor_group(self, call: str) -> ActorGroup:
         return ActorGroup(self.pool, self.deployment.replicas[call])
@@ -179,6 +186,10 @@ class DeployedModels:
         for replica in replicas.values():
             if replica.engine == "vllm":
                 engines[replica] = vllm_settings(self.prepared, replica, flow, plan, self._dtype)
+        drafters = {}
+        for call in flow.placed:
+            if call.active_drafter and plan.calls[call.name].draft_tokens != 0:
+                drafters[call.name] = resolved.drafters[call.name]
         return Deployment(
             specs=resolved.specs,
             optimizers=resolved.optimizers,
@@ -189,4 +200,5 @@ class DeployedModels:
             replicas=replicas,
             devices_per_node=plan.cluster.devices_per_node,
             engines=engines,
+            drafters=drafters,
         )

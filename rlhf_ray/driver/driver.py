@@ -308,6 +308,7 @@ class Driver:
             events=ended.record.events,
             waits=summary.episode_waits(sampler, ended),
             lengths=summary.step_lengths(sampler, ended),
+            drafts=ended.record.drafts,
         )
 
     def _evaluate_set(self, evaluation: Evaluation, name: str, rows: Dataset) -> None:

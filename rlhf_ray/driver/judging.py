@@ -48,6 +48,7 @@ class JudgeDispatcher:
             sampling=prepared.samplings[node.name],
             stream=self.stream,
             round=GenerationRound(name=uuid.uuid4().hex[:12], sizes=sizes, replicas=replicas),
+            draft_schedule=self.deployed.plan.draft_schedules.get(node.name, ()),
         )
         inputs = ray.put(CallInputs({node.questions.key: questions}))
         by_replica = dict.fromkeys(replicas or range(placement.layout.dp), inputs)

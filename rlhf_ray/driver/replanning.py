@@ -16,6 +16,7 @@ from planner.plan import Plan
 
 from ..errors import JobError
 from ..experiment.run_lengths import StepLengths, lengths_of, turns_of
+from .draft_tuning import DraftTuner
 from .driver import Driver
 from .events import working_seconds
 from .summary import Step
@@ -34,9 +35,15 @@ class Replanner:
     """Call `observe` after each step. `how` is "search", or the pinned calls, which stay as they are."""
 
     def __init__(
-        self, driver: Driver, how: str | Mapping[str, Any], streaming: bool | None, last_step: int
+        self,
+        driver: Driver,
+        drafts: DraftTuner,
+        how: str | Mapping[str, Any],
+        streaming: bool | None,
+        last_step: int,
     ) -> None:
         self._driver = driver
+        self._drafts = drafts
         self._how = how
         self._streaming = streaming
         self._last_step = last_step
@@ -77,7 +84,7 @@ class Replanner:
         setup = self._driver.setup
         running = self._driver.plan
         try:
-            flow = with_lengths(setup.dataflow, self._lengths)
+            flow = with_lengths(self._drafts.as_measured(setup.dataflow), self._lengths)
             flow = with_turns(flow, self._lengths, measured)
             flow = with_verdicts(flow, measured)
             flow = with_times(flow, setup.plan_again(flow, running, running, None), measured)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from planner.dataflow.graph import SELECT
+from planner.engines.drafting import DraftTally
 
 from ..experiment.resolved_graph import ResolvedGraph
 from ..experiment.run_lengths import StepLengths
@@ -46,6 +47,7 @@ class Step:
     events: list[TaskEvent] = field(default_factory=list)  # when each task ran
     waits: list[float] = field(default_factory=list)  # each episode's seconds in user code
     lengths: StepLengths | None = None
+    drafts: dict[str, DraftTally] = field(default_factory=dict)  # by generate call
 
     @property
     def pending_samples(self) -> StepSamples | None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from planner.dataflow import graph as flow
 from planner.dataflow.lengths import with_quantiles
 from planner.dataflow.selection import with_selection
-from planner.estimator.samples import DEAL_SECONDS, DECODE_SECONDS, MAP_SECONDS
+from planner.estimator.samples import DEAL_SECONDS, DECODE_SECONDS, MAP_SECONDS, REWARD_SECONDS
 
 from ..graph.nodes import (
     BATCH,
@@ -80,18 +80,20 @@ def _input_keys(resolved: ResolvedGraph, node: Node) -> tuple[str, ...]:
 
 
 def _map_work(
-    resolved: ResolvedGraph, node: MapNode, rows: int, lengths: TokenLengths, reward_seconds: float
+    resolved: ResolvedGraph, node: MapNode, rows: int, lengths: TokenLengths, reward_seconds: float | None
 ) -> flow.CallWorkload:
-    work = flow.CallWorkload(seconds=reward_seconds if node.name in resolved.graph.scorers else 0.0)
+    is_scorer = node.name in resolved.graph.scorers
+    work = flow.CallWorkload(seconds=(reward_seconds or 0.0) if is_scorer else 0.0)
     if not node.remote or not resolved.samplers:
         return work
     share, lengths = lengths.of_domains(node.domains)
     sampled = _placed_work(resolved, resolved.samplers[0], rows, lengths).response_tokens
-    tokens = share * rows * node.outputs[0].per_row * sampled
+    samples = share * rows * node.outputs[0].per_row
     tokenized = [*resolved.graph.texts.values(), *(judge.questions for judge in resolved.judges)]
-    return replace(
-        work, helper_seconds=tokens * (DECODE_SECONDS if node.outputs[0] in tokenized else MAP_SECONDS)
-    )
+    sample_seconds = sampled * (DECODE_SECONDS if node.outputs[0] in tokenized else MAP_SECONDS)
+    if is_scorer and reward_seconds is None:
+        sample_seconds += REWARD_SECONDS
+    return replace(work, helper_seconds=samples * sample_seconds)
 
 
 def _judge_work(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from planner.dataflow.drafter import ASSUMED_ACCEPTANCE, Drafter, DrafterKind
+from planner.engines.builtin import can_roll_back
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
@@ -23,7 +24,7 @@ def describe_drafter(given: str, target: ModelSpec, by_name: bool = False) -> Dr
 
     Raises JobError if it cannot draft for that model, as far as the two configs tell.
     """
-    if given == "none":
+    if given == "none" or (given == "auto" and not can_roll_back(target.shape)):
         return None
     if given in ("auto", "suffix"):
         return DrafterSpec("suffix")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ..driver.draft_tuning import DraftTuner
 from ..driver.driver import Driver, StepInterrupted
 from ..driver.replanning import Replanner
 from ..driver.summary import Step
@@ -86,9 +87,10 @@ class StepLoop:
     def _take_steps(self) -> None:
         job = self.job
         driver = self.driver
+        tuner = DraftTuner(driver)
         replanner = None
         if job.replan and (job.plan == "search" or isinstance(job.plan, dict)):
-            replanner = Replanner(driver, job.plan, job.streaming, driver.last_step)
+            replanner = Replanner(driver, tuner, job.plan, job.streaming, driver.last_step)
         stopping = self.should_stop()
         if driver.step < driver.last_step and not stopping:
             seconds = driver.plan.step_seconds
@@ -99,6 +101,8 @@ class StepLoop:
                 stopping = self.should_stop()
                 if stopping or driver.step >= driver.last_step:
                     break
+                if job.replan:
+                    tuner.observe(step)
                 if replanner and replanner.observe(step):
                     self.folder.write_plan(driver.plan)
                     self.folder.note_event(driver.step, "plan")

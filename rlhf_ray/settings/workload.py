@@ -20,8 +20,8 @@ class WorkloadSettings(StrictSettings):
     an earlier run. By default all have `max_new_tokens`, or they are the data's trained tokens."""
     group_correlation: Fraction | None = None
     """The correlation of those lengths within a prompt's group. By default it is the earlier run's, or 0."""
-    reward_seconds: NonNegativeFloat = 0.0
-    """What each function or URL reward takes for one step's samples."""
+    reward_seconds: NonNegativeFloat | None = None
+    """What each function or URL reward takes for one step's samples. By default it is 2.5 ms of a core for each."""
     verdict_tokens: Tokens | None = None
     """The mean length of what a judge on the cluster writes. By default it is a quarter of its `max_tokens`."""
     tied_groups: Annotated[float, Field(ge=0, lt=1)] = 0.5

@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 import numpy as np
+import torch
 
 from planner.dataflow.tasks import ReplicaSpec, Task
 from planner.geometry import transfer
-from planner.geometry.layout import Placement
+from planner.geometry.layout import Layout, Placement
 
 from ..buffer.metrics import MetricTotals
 from ..engines.generation import builtin
+from ..engines.generation.builtin import Drafting
 from ..engines.generation.relay import ReplicaRelay
 from ..engines.infer import infer
 from ..engines.mesh import MeshFactory
@@ -33,27 +35,40 @@ class BuiltinHost:
         """`shards` is the worker's, by a replica's name."""
         self._number = number
         self._shards = shards
+        self._small_models: dict[str, Replica] = {}  # that draft, by call
 
     def deploy(
         self, deployment: Deployment, meshes: MeshFactory, ranks: Mapping[int, int], threads: int
     ) -> None:
         self._deployment = deployment
+        self._small_models = {}
+        for call, drafter in deployment.drafters.items():
+            replica = deployment.replicas[call]
+            if drafter.model and replica.engine == "builtin" and self._leads(replica):
+                alone = meshes.get([ranks[self._number]], Layout())
+                assert alone
+                self._small_models[call] = Replica(
+                    drafter.model, alone, dtype=getattr(torch, deployment.dtype)
+                )
 
     def generate(
         self, replica: ReplicaSpec, request: RoundRequest, columns: Columns
     ) -> Iterator[ChunkResult]:
         shards = self._shards[replica.name]
         placement = self._deployment.placements[request.node.name]
-        draw = partial(builtin.generate, shards, placement=placement)
+        drafting = self._drafting_for(request)
+        draw = partial(builtin.generate, shards, placement=placement, drafting=drafting)
         own_share = shards.mesh.leads / len(request.replicas or range(replica.layout.dp))
         probes: list[Trajectory] = []
         chunks = run_round(draw, request, columns, own_share)
         for number, chunk in enumerate(chunks):
             probes += [each for id, each in chunk.items() if id in request.probes and each.finished]
             metrics = MetricTotals()
-            if number == len(request.chunk_shares) and request.probes:
+            is_last = number == len(request.chunk_shares)
+            if is_last and request.probes:
                 metrics = _measure_gap(shards, placement, request.sampling, probes)
-            yield ChunkResult(trajectory_columns(request.node.name, chunk), metrics)
+            tally = drafting.tally if drafting and is_last and shards.mesh.leads else None
+            yield ChunkResult(trajectory_columns(request.node.name, chunk), metrics, tally)
 
     def end_generation(self, replica: ReplicaSpec) -> None:
         """Its weights stay."""
@@ -69,6 +84,22 @@ class BuiltinHost:
 
     def make_room(self, keep: str | None = None) -> None:
         """Its cache is gone after each round, and the worker offloads its shards where the plan says."""
+
+    def _leads(self, replica: ReplicaSpec) -> bool:
+        """Whether this device is the first of a DP replica."""
+        if self._number not in replica.devices:
+            return False
+        place = replica.layout.coordinates(replica.devices.index(self._number))
+        return place.tp == place.pp == 0
+
+    def _drafting_for(self, request: RoundRequest) -> Drafting | None:
+        call = request.node.name
+        drafter = self._deployment.drafters.get(call)
+        if drafter is None or not request.draft_schedule:
+            return None
+        return Drafting(
+            request.draft_schedule, has_model=drafter.kind == "model", model=self._small_models.get(call)
+        )
 
 
 def _measure_gap(

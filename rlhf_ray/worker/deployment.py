@@ -10,6 +10,7 @@ from planner.geometry.shards import Sharding
 
 from ..engines.messages import AdamWConfig
 from ..engines.vllm.settings import VllmSettings
+from ..models.drafter import DrafterSpec
 from ..models.spec import ModelSpec
 
 
@@ -26,6 +27,7 @@ class Deployment:
     replicas: Mapping[str, tasks.ReplicaSpec]  # by call
     devices_per_node: int
     engines: Mapping[tasks.ReplicaSpec, VllmSettings] = field(default_factory=dict)  # of those on vLLM
+    drafters: Mapping[str, DrafterSpec] = field(default_factory=dict)  # by generate call that may have drafts
 
     @property
     def homes(self) -> dict[str, tasks.ReplicaSpec]:

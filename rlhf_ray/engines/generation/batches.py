@@ -215,10 +215,19 @@ def _cache_slots(sample: SampleState, start: int) -> np.ndarray:
     return blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
-def decode_inputs(samples: Sequence[SampleState], table: np.ndarray) -> np.ndarray:
-    """int64 [samples, FIELDS + blocks]: all that a decode step needs, so that it takes one copy to the device."""
-    rows = [(one.tokens[-1], one.length - 1, one.key, one.step, one.seat + 1) for one in samples]
+def decode_inputs(
+    samples: Sequence[SampleState], table: np.ndarray, drafts: Sequence[Sequence[int]] = ()
+) -> np.ndarray:
+    """int64 [rows, FIELDS + blocks]: all that a decode step needs, so that it takes one copy to the device.
+
+    A sample's row is followed by one for each of its `drafts`.
+    """
+    rows = []
+    for number, sample in enumerate(samples):
+        rows.append((sample.tokens[-1], sample.length - 1, sample.key, sample.step, sample.seat + 1))
+        for ahead, token in enumerate(drafts[number] if drafts else (), 1):
+            rows.append((token, sample.length - 1 + ahead, sample.key, sample.step + ahead, sample.seat + 1))
     fields = np.array(rows, np.int64)
     last_position = fields[:, 1].max()
-    seats = [sample.seat for sample in samples]
+    seats = fields[:, FIELDS - 1] - 1
     return np.concatenate([fields, table[seats, : blocks_for(last_position + 1)]], 1)

@@ -83,6 +83,7 @@ class BlockAllocator:
             self._forget_name(found[-1])
         missing_count = blocks_for(sample.length) - len(found)
         sample.seat = self._seats.pop()
+        sample.drafter_cached = 0
         sample.blocks = found + [self._take_block() for _ in range(missing_count)]
         self.table[sample.seat, : len(sample.blocks)] = sample.blocks
         self._holder_counts[self._table_row(sample)] += 1

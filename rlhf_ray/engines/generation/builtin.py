@@ -2,13 +2,15 @@
 
 Invariants:
 
-- A sample's tokens depend on its key, its prompt and the weights alone.
+- A sample's tokens depend on its key, its prompt and the weights alone, and so not on any drafts.
 - Every rank of a DP replica makes the same calls, and gets the same tokens.
 - A replica runs one engine at a time.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -16,12 +18,14 @@ import torch
 from torch import Tensor
 
 from planner.engines.builtin import STEPS_BETWEEN_JOINS
+from planner.engines.drafting import DraftSchedule, DraftTally
 from planner.engines.paging import BLOCK_TOKENS, blocks_for, group_blocks, tokens_per_state
 from planner.geometry.layout import Placement
 
 from ..messages import Response, SamplingParams
 from ..replica import Replica
 from .blocks import BlockAllocator
+from .draft_model import ModelDrafter, SmallModel
 from .lockstep import ExpertLockstep
 from .protocol import GenerationRequest, SampledToken, check_request
 from .queue import GenerationRound, ReplicaShare
@@ -30,6 +34,7 @@ from .runner import ModelRunner
 from .samples import samples_of
 from .scheduler import BatchScheduler, ScheduledBatch
 from .session import EngineSession
+from .speculation import Speculation, SuffixDrafter, TokenDrafter
 from .stock import StockEngine
 
 # What each sample draws between two looks at the queue.
@@ -37,10 +42,21 @@ TURN_TOKENS = 4
 _ANY_POSITIONS = 2**62
 
 
+@dataclass(frozen=True)
+class Drafting:
+    """How an engine speculates. It adds what it sees of its drafts to `tally`."""
+
+    schedule: DraftSchedule
+    has_model: bool = False  # otherwise it drafts from suffixes
+    model: Replica | None = None  # on the replica's first rank
+    tally: DraftTally = field(default_factory=DraftTally)
+
+
 class BuiltinEngine:
     """Decodes up to `max_samples` at once. Its cache has `cache_tokens`, or room for one longest sample.
 
-    Give a `sampling` if all requests will have it. With a `prefix_cache`, a request reuses what earlier ones left.
+    Give a `sampling` if all requests will have it, which `drafting` needs. With a `prefix_cache`, a request reuses what
+    earlier ones left.
     """
 
     @torch.inference_mode()
@@ -54,12 +70,15 @@ class BuiltinEngine:
         prefill_tokens: int = 4096,
         sampling: SamplingParams | None = None,
         prefix_cache: bool = False,
+        drafting: Drafting | None = None,
     ) -> None:
         shape = replica.spec.shape
         if replica.sharded or shape.labels or not shape.splittable:
             raise ValueError(
                 "Decoding needs a language model of a known family, in a replica that is not sharded."
             )
+        if drafting and (shape.recurrent or sampling is None):
+            raise ValueError("Drafts need one sampling, and a model with no recurrent state to roll back.")
         replica.onload()
         self.replica = replica
         self.max_tokens = min(max_tokens, shape.max_positions or max_tokens)
@@ -77,6 +96,10 @@ class BuiltinEngine:
             prefill_tokens=prefill_tokens,
             steps_between_joins=STEPS_BETWEEN_JOINS if spaces_joins else 0,
         )
+        self._speculation = None
+        if drafting:
+            drafter = self._make_drafter(drafting, blocks, max_samples)
+            self._speculation = Speculation(drafter, drafting.schedule, drafting.tally)
         # By lane, the pass that is crossing the pipeline, with its draws on the last stage.
         self._under_way: dict[int, tuple[ScheduledBatch, Tensor | None]] = {}
         self._lane = 0
@@ -100,10 +123,14 @@ class BuiltinEngine:
     def step(self) -> list[SampledToken]:
         """Starts one lane's pass, and gives the tokens of the next lane's, which has crossed the pipeline."""
         scheduler = self.scheduler
-        batch = scheduler.schedule_pass(self._lane)
-        if batch is not None:
-            draws = self._runner.launch(batch, scheduler.allocator.table)
-            self._under_way[self._lane] = batch, draws
+        speculation = self._speculation
+        start = time.perf_counter()
+        graph_count = self._runner.graph_count
+        started = scheduler.schedule_pass(self._lane)
+        if started is not None:
+            if speculation:
+                started = speculation.add_drafts(started, scheduler)
+            self._under_way[self._lane] = started, self._runner.launch(started, scheduler.allocator.table)
         self._refuse_endless_idling()
 
         self._lane = (self._lane + 1) % len(scheduler.lanes)
@@ -111,6 +138,11 @@ class BuiltinEngine:
         if self._lane in self._under_way:
             batch, draws = self._under_way.pop(self._lane)
             tokens = scheduler.finish_pass(self._lane, batch, self._runner.collect(batch, draws))
+            if speculation and batch.drafts:
+                speculation.count_verdicts(batch)
+        # To record a graph takes as long as hundreds of passes.
+        if speculation and started and started.only_decodes and graph_count == self._runner.graph_count:
+            speculation.count_pass(started, scheduler, time.perf_counter() - start)
         if not self.busy:
             self._runner.wait_for_sends()
         return tokens
@@ -122,6 +154,25 @@ class BuiltinEngine:
     def close(self) -> None:
         """Frees the cache."""
         self._runner.close()
+        if self._speculation:
+            self._speculation.drafter.close()
+
+    def _make_drafter(self, drafting: Drafting, blocks: int, seats: int) -> TokenDrafter:
+        if not drafting.has_model:
+            return SuffixDrafter()
+        small = None
+        if drafting.model:
+            assert self._runner.sampling
+            small = SmallModel(
+                drafting.model,
+                self._runner.sampling,
+                target_vocab=self.replica.spec.shape.vocab,
+                blocks=blocks,
+                seats=seats,
+                max_tokens=self.max_tokens,
+                prefill_tokens=self.scheduler.prefill_tokens,
+            )
+        return ModelDrafter(self.replica.mesh, small)
 
     def _refuse_endless_idling(self) -> None:
         """Every step counts as progress, so steps that do nothing must not follow one another for ever."""
@@ -141,6 +192,7 @@ def generate(
     sampling: SamplingParams,
     placement: Placement,
     round: GenerationRound | None = None,
+    drafting: Drafting | None = None,
 ) -> Iterator[Response]:
     """Yields responses as they end. Each prompt has that many `samples`, and each sample one of the `keys`.
 
@@ -162,7 +214,7 @@ def generate(
     requests = share.possible
     if requests:
         episode_tokens = round.episodes.max_tokens if round.episodes else None
-        with closing(_make_engine(replica, requests, placement, episode_tokens)) as engine:
+        with closing(_make_engine(replica, requests, placement, episode_tokens, drafting)) as engine:
             session = EngineSession(engine)
             relay = ReplicaRelay(mesh)
             turn = partial(session.turn, steps=TURN_TOKENS * mesh.pp.size, eager=round.episodes is not None)
@@ -175,7 +227,11 @@ def generate(
 
 
 def _make_engine(
-    replica: Replica, requests: Sequence[GenerationRequest], placement: Placement, episode_tokens: int | None
+    replica: Replica,
+    requests: Sequence[GenerationRequest],
+    placement: Placement,
+    episode_tokens: int | None,
+    drafting: Drafting | None,
 ) -> BuiltinEngine | StockEngine:
     """One with the plan's cache, or with all that these requests can fill if that is less."""
     shape = replica.spec.shape
@@ -205,4 +261,5 @@ def _make_engine(
         prefill_tokens=placement.micro_batch_tokens,
         sampling=requests[0].sampling,
         prefix_cache=bool(episode_tokens),
+        drafting=drafting,
     )

@@ -30,7 +30,6 @@ from .cuda_graphs import StepResults, graphs_for
 from .draws import DRAW_FIELDS, draw_tokens
 from .lockstep import ExpertLockstep
 from .recurrent_states import RecurrentStates
-from .samples import SampleState
 from .scheduler import ScheduledBatch
 
 
@@ -68,18 +67,22 @@ class ModelRunner:
     def has_graphs(self) -> bool:
         return self._graphs.available
 
+    @property
+    def graph_count(self) -> int:
+        return len(self._graphs.recorded)
+
     def launch(self, work: ScheduledBatch, table: np.ndarray) -> Tensor | None:
         """Starts a pass. The last stage gets the draws, for `collect`."""
         mesh = self.mesh
         samples = work.samples
-        has_prompts = work.prefill or work.joining > 0
+        has_prompts = not work.only_decodes
         self._lockstep.begin_pass()
         if has_prompts:
             output, *routes = self._run_prompts(work, table)
         else:
-            output, *routes = self._run_decode_step(samples, table)
+            output, *routes = self._run_decode_step(work, table)
         if self._routes_before:
-            earlier = self._pipe.receive((len(samples), self._routes_before), torch.long, mesh.pp.rank - 1)
+            earlier = self._pipe.receive((work.row_count, self._routes_before), torch.long, mesh.pp.rank - 1)
             routes.insert(0, earlier)
         if not mesh.last:
             self._pipe.send(output, mesh.pp.rank + 1)
@@ -95,13 +98,13 @@ class ModelRunner:
         return output
 
     def collect(self, work: ScheduledBatch, draws: Tensor | None) -> list[list[Any]]:
-        """Waits for a pass, and gives the arguments of each sample's `accept_draw`.
+        """Waits for a pass, and gives for each row the arguments of its sample's `accept_draw`.
 
         Draws go from the last stage to the first, and on from there.
         """
         stages = self.mesh.pp
         if draws is None:
-            shape = (len(work.samples), DRAW_FIELDS + self._route_width)
+            shape = (work.row_count, DRAW_FIELDS + self._route_width)
             draws = self._pipe.receive(shape, torch.float64, (stages.rank - 1) % stages.size)
             if stages.rank < stages.size - 2:
                 self._pipe.send(draws, stages.rank + 1)
@@ -131,9 +134,9 @@ class ModelRunner:
             batch = MixedBatch(self._cache, decoding, joining, table, self.replica.flash)
         return self._run_stage(batch, self._receive_hidden(len(batch.tokens)))
 
-    def _run_decode_step(self, samples: list[SampleState], table: np.ndarray) -> StepResults:
-        inputs = upload(decode_inputs(samples, table), self.mesh.device)
-        hidden = self._receive_hidden(len(samples))
+    def _run_decode_step(self, work: ScheduledBatch, table: np.ndarray) -> StepResults:
+        inputs = upload(decode_inputs(work.samples, table, work.drafts), self.mesh.device)
+        hidden = self._receive_hidden(work.row_count)
         results = self._graphs.run_step(
             partial(self._decode_rows, static=True), self.sampling, inputs, hidden
         )

@@ -4,12 +4,15 @@ A sample's draws depend on its key and its `step` alone, so it may be preempted 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ..messages import SamplingParams
 from .protocol import FinishReason, GenerationRequest, SampledToken, TokenScores
+from .suffixes import SuffixIndex
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +21,8 @@ class RequestPrompt:
 
     tokens: np.ndarray
     block_names: list[bytes] | None = None  # of its full blocks, once the allocator has hashed them
+    responses: list[list[int]] = field(default_factory=list)  # the `tokens` of each of its samples
+    suffixes: SuffixIndex | None = None  # of those and itself, once one of its samples has had drafts
 
 
 @dataclass(eq=False, slots=True)
@@ -35,6 +40,9 @@ class SampleState:
     blocks: list[int] = field(default_factory=list)  # while it runs
     seat: int = 0  # while it runs: its row of the block table
     scores: TokenScores | None = None  # of its latest draw, if its request asks for them
+    number: int = 0  # among the samples of its request
+    verdicts: Sequence[bool] = ()  # on the drafts of its latest round, up to the first that was wrong
+    drafter_cached: int = 0  # while it runs: its first tokens that are in the cache of a model that drafts
 
     @property
     def sampling(self) -> SamplingParams:
@@ -68,12 +76,25 @@ class SampleState:
             finish = "length"
         return SampledToken(self.id, drawn, logprob, int(kept), finish, route, self.scores)
 
+    def accept_round(self, draws: Sequence[Sequence[Any]], drafts: Sequence[int]) -> list[SampledToken]:
+        """Takes the draws of its row and of its drafts' rows, as far as those followed the right tokens."""
+        tokens = [self.accept_draw(*draws[0])]
+        self.verdicts = []
+        for draft, draw in zip(drafts, draws[1:], strict=True):
+            self.verdicts.append(tokens[-1].token == draft)
+            if tokens[-1].finish or not self.verdicts[-1]:
+                break
+            tokens.append(self.accept_draw(*draw))
+        # What a drafter has cached beyond that is of wrong drafts.
+        self.drafter_cached = min(self.drafter_cached, self.length - 1)
+        return tokens
+
 
 def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
     """Its samples, for an engine whose sequences have up to `max_tokens`."""
     prompt = RequestPrompt(request.prompt)
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
-    samples = []
+    samples: list[SampleState] = []
     for id, key in zip(request.ids, keys, strict=True):
         tokens = request.earlier(id)
         sample = SampleState(
@@ -84,6 +105,8 @@ def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]
             limit=request.limit(id, max_tokens),
             length=len(request.prompt) + len(tokens),
             tokens=tokens,
+            number=len(samples),
         )
+        prompt.responses.append(tokens)
         samples.append(sample)
     return samples

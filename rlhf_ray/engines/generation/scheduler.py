@@ -28,11 +28,23 @@ class ScheduledBatch(NamedTuple):
 
     With an allocator that reuses blocks there is no such prefill. The last `joining` samples run the tokens that the
     cache lacks, and the others decode in the same pass.
+
+    In a pass that only decodes, each sample may have `drafts`, whose rows follow its own.
     """
 
     samples: list[SampleState]
     prefill: bool
     joining: int = 0
+    drafts: Sequence[Sequence[int]] = ()
+
+    @property
+    def only_decodes(self) -> bool:
+        return not self.prefill and not self.joining
+
+    @property
+    def row_count(self) -> int:
+        """Of the pass's draws."""
+        return len(self.samples) + sum(map(len, self.drafts))
 
 
 class _Admission(NamedTuple):
@@ -73,6 +85,10 @@ class BatchScheduler:
     def busy(self) -> bool:
         return bool(self.waiting) or any(self.lanes)
 
+    @property
+    def running_count(self) -> int:
+        return sum(map(len, self.lanes))
+
     def add_samples(self, samples: Sequence[SampleState]) -> None:
         if samples and samples[0].request.sampled:
             # An episode goes on before others can take its blocks.
@@ -110,16 +126,28 @@ class BatchScheduler:
         self._grow_samples(lane)
         return ScheduledBatch(list(lane), prefill=False) if lane else None
 
+    def make_room_for_drafts(self, sample: SampleState, count: int) -> int:
+        """Gives how many of that many drafts a running sample can have. They preempt no other sample."""
+        count = min(count, sample.limit - len(sample.tokens) - 1)
+        while sample.length + count > len(sample.blocks) * BLOCK_TOKENS and self.allocator.free_blocks:
+            self.allocator.grow_sample(sample)
+        return min(count, len(sample.blocks) * BLOCK_TOKENS - sample.length)
+
     def finish_pass(
         self, lane_number: int, batch: ScheduledBatch, draws: Sequence[Sequence[Any]]
     ) -> list[SampledToken]:
         """Takes what the sampler gave for a lane's pass, and releases the samples that it ends."""
         tokens = []
         ended = []
-        for sample, draw in zip(batch.samples, draws, strict=True):
-            token = sample.accept_draw(*draw)
-            tokens.append(token)
-            if token.finish:
+        row = 0
+        for number, sample in enumerate(batch.samples):
+            if batch.drafts:
+                drafts = batch.drafts[number]
+                tokens += sample.accept_round(draws[row : row + 1 + len(drafts)], drafts)
+                row += 1 + len(drafts)
+            else:
+                tokens.append(sample.accept_draw(*draws[number]))
+            if tokens[-1].finish:
                 ended.append(sample)
         self._remove_samples(self.lanes[lane_number], ended)
         for sample in ended:
