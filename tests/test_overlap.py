@@ -134,11 +134,9 @@ def test_a_run_moves_to_a_better_plan_once_and_keeps_its_pins_and_its_result(mod
     slow = {"devices": "0-2", "pp": 3, "micro_batch_tokens": 1}
     pins = {"actor_gen": {"devices": [3]}}
     with harness.start(experiment, pool, pins | {"ref_inf": slow, "actor_train": slow}) as run:
-        replanner, steps, changes = (
-            Replanner(run.driver, DraftTuner(run.driver), pins, None, last_step=10**6),
-            [],
-            [],
-        )
+        replanner = Replanner(run.driver, DraftTuner(run.driver), pins, None, last_step=10**6)
+        steps = []
+        changes = []
         for step in run.steps(9):
             steps.append(step)
             # Each task as long as predicted, so that the load on this machine does not decide the test.

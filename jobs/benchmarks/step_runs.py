@@ -62,6 +62,11 @@ def read_steps(folder: Path) -> list[PublishedStep]:
         steps.append(
             replace(step, source="NeMo-RL 0.4 and 0.5", measured={"step": float(row["step_time_s"])})
         )
+    return steps + steps_with_phases()
+
+
+def steps_with_phases() -> list[PublishedStep]:
+    steps = []
     for model, gpus, response, tp, degrees, seconds in _NEMO_0_3:
         step = _nemo_step(model, gpus, response, tp, degrees)
         measured = dict(zip(("step", *PHASES), seconds, strict=True))

@@ -7,8 +7,8 @@ from ..shapes.model import ModelShape
 
 DrafterKind = Literal["suffix", "head", "model"]
 
-# Of one token, until a run has measured it.
-ASSUMED_ACCEPTANCE: dict[DrafterKind, float] = {"suffix": 0.45, "head": 0.75, "model": 0.7}
+# Of one token, until a run has measured it. That of suffixes is SmolLM2's at temperature 1.
+ASSUMED_ACCEPTANCE: dict[DrafterKind, float] = {"suffix": 0.35, "head": 0.75, "model": 0.7}
 
 
 @dataclass(frozen=True)

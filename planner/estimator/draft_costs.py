@@ -24,7 +24,7 @@ LEAST_SAVING = 0.05
 
 _LENGTHS = (1, 2, 3, 5, 7)
 # A length is not tried if its last draft would be accepted less often than this.
-_LEAST_REACH = 0.08
+_LEAST_REACH = 0.04
 # That a run must have timed, with drafts and without, before their ratio counts.
 _LEAST_PASSES = 8
 _COST_RATIO_LIMITS = (0.1, 20.0)

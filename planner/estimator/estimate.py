@@ -138,8 +138,9 @@ def _peak_memory(
                 stays[f"{replica.name} {engine.kept_label}"] = engine.kept_bytes(
                     driven, call, shape, placement
                 )
-                part = rank_sizes_for(driven, shape, placement)
-                stays[f"{replica.name} drafter"] = drafter_weight_bytes(driven, part)
+            stays[f"{call.name} drafter"] = drafter_weight_bytes(
+                driven, rank_sizes_for(driven, shape, placement)
+            )
             working = working_bytes(driven, call.kind, shape, call.work, placement, index)
             working["staging"] = engine.staging_bytes(driven, shape)
             comes |= {f"{call.name} {name}": size for name, size in working.items()}

@@ -53,7 +53,7 @@ class CallOptions:
             (resident_bytes(machine, call.kind, s, base, averaged) for s, _ in self.part.kinds), key=sum
         )
         self.engine_bytes = self.engine.kept_bytes(machine, call, model.shape, base)
-        self.engine_bytes += drafter_weight_bytes(machine, self.part)
+        self.drafter_bytes = drafter_weight_bytes(machine, self.part)
         self._within: dict[float, PricedPlacement] = {}
 
     @cached_property
@@ -74,7 +74,7 @@ class CallOptions:
         groups = self.engine.communicators(self.call, self.shape, self.base)
         buffers = self.machine.gpu * len(groups) * COMMUNICATOR_BYTES
         processes = self.machine.hardware.reserved_gib * GIB + self.engine_bytes + buffers
-        return self.machine.capacity_bytes - processes - sum(self.held)
+        return self.machine.capacity_bytes - processes - sum(self.held) - self.drafter_bytes
 
     def within(self, free_bytes: float) -> PricedPlacement:
         """The fastest that fits; the smallest if none does."""

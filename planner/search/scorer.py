@@ -245,7 +245,8 @@ class PlanScorer:
             split = split_by_offload(
                 choice.call_options.held, owns_weights, weights_away and gpu, choice.offload and gpu
             )
-            stays.append(sum(split.stays) + owns_weights * choice.call_options.engine_bytes)
+            beside = owns_weights * choice.call_options.engine_bytes + choice.call_options.drafter_bytes
+            stays.append(sum(split.stays) + beside)
             comes.append(sum(split.loaded))
             hosted.append(split.host_bytes)
 

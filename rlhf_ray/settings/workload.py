@@ -28,7 +28,7 @@ class WorkloadSettings(StrictSettings):
     """With dynamic sampling: the share of groups whose rewards are all equal."""
     draft_acceptance: Annotated[float, Field(ge=0, le=1)] | None = None
     """The chance that a [draft](speculation.md) is right if those before it are, until the run has measured it. By
-    default it is 0.45 for suffixes, 0.7 for a small model and 0.75 for a head."""
+    default it is 0.35 for suffixes, 0.7 for a small model and 0.75 for a head."""
     turns: Annotated[float, Field(ge=1, le=4096)] | None = None
     """The mean number of turns in an episode. By default it is the earlier run's, or 4."""
     observation_tokens: Annotated[float, Field(ge=0, le=2**24)] | None = None

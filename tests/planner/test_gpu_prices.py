@@ -9,7 +9,7 @@ from jobs.benchmarks.flows import fixed_work, shape
 from planner.dataflow.graph import Call
 from planner.estimator.call_time import call_seconds
 from planner.estimator.engine_costs import ENGINE_COSTS
-from planner.estimator.layer_time import decode_attention_seconds, draw_seconds
+from planner.estimator.layer_time import decode_attention_seconds, scheduling_seconds
 from planner.estimator.machine import BUILTIN, Machine
 from planner.estimator.overheads import Overheads
 from planner.geometry.layout import Layout, Placement
@@ -122,12 +122,8 @@ def test_training_and_eager_decoding_have_launch_costs_of_their_own():
 
 def test_a_graphed_step_is_charged_the_host_time_of_its_own_engine():
     """`jobs.benchmarks.host_time` measures 0.7 ms for 256 rows, and 1.4 ms on a busy host."""
-    part, instant = rank_sizes(LLAMA_8B, Layout()), replace(H100, launch_seconds=0, sample_seconds=0)
-    ours, vllm = (
-        draw_seconds(driven(engine), part, 256) - draw_seconds(driven(engine, instant), part, 256)
-        for engine in ("builtin", "vllm")
-    )
-    assert 0.7e-3 < ours < 1.5e-3 and vllm > 10e-3
+    assert 0.7e-3 < scheduling_seconds(driven("builtin"), 256) < 1.5e-3
+    assert scheduling_seconds(driven("vllm"), 256) > 5e-3
 
 
 @pytest.mark.parametrize(("kind", "measured_ms"), [("infer", 1.54), ("train", 3.89)])
@@ -140,7 +136,7 @@ def test_small_micro_batches_under_fsdp_take_the_hosts_time(kind, measured_ms):
         )
         for n in (2, 18)
     )
-    assert (deep - shallow) / 16 * 1e3 == pytest.approx(measured_ms, rel=0.17)
+    assert (deep - shallow) / 16 * 1e3 / BUILTIN.overheads.passes == pytest.approx(measured_ms, rel=0.17)
 
 
 def test_contention_slows_only_traffic_among_more_than_two_nodes():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jobs.benchmarks import runs, software_fit, sources
-from planner.estimator.overheads import BUILTIN_OVERHEADS, VLLM_OVERHEADS, Overheads
+from planner.estimator.overheads import BUILTIN_OVERHEADS, Overheads, vllm_overheads
 from planner.hardware.profiles import H100
 
 from .test_published import COMMON, ROWS
@@ -49,6 +49,7 @@ def test_a_known_run_does_not_count_among_the_errors():
 def test_our_engines_bear_the_overheads_of_published_software():
     published = sources.typical(sources.FITTED) | sources.FITTED["llm_inference_bench/vLLM"]
     del published["grouped_queries"]  # that release's kernel read the cache again for each query
-    for key in ("scheduling", "sampling"):  # the built-in engine's own are measured
-        assert getattr(VLLM_OVERHEADS, key) == published.pop(key)
+    # The built-in engine's host times are measured, and vLLM's for a token comes from whole steps.
+    assert vllm_overheads(BUILTIN_OVERHEADS).scheduling == published.pop("scheduling")
+    del published["sampling"]
     assert all(getattr(BUILTIN_OVERHEADS, key) > value - 0.01 for key, value in published.items())
