@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import rlhf_ray as rr
 
+METRICS_OF_SPEED = ("_seconds", "reallocated_bytes", "draft_acceptance")  # which a plan may change
 CLUSTER = rr.Cluster(nodes=2, devices_per_node=2)
 PROMPTS = [
     {"prompt": text, "answer": index}
@@ -74,7 +75,7 @@ def assert_same(found, wanted):
     assert [s["response_ids"] for s in found.samples] == [s["response_ids"] for s in wanted.samples]
     assert [s["row"] for s in found.samples] == [s["row"] for s in wanted.samples]
     for ours, theirs in zip(found.metrics, wanted.metrics, strict=True):
-        for name in (name for name in theirs if not name.endswith(("_seconds", "reallocated_bytes"))):
+        for name in (name for name in theirs if not name.endswith(METRICS_OF_SPEED)):
             assert ours[name] == pytest.approx(theirs[name], rel=1e-3, abs=1e-4, nan_ok=True), name
     torch.testing.assert_close(found.weights, wanted.weights, rtol=0, atol=5e-5)
 

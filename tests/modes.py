@@ -9,7 +9,7 @@ import rlhf_ray as rr
 
 from . import scores
 from .data.families import TEMPLATES
-from .harness import OPTIMIZER, PROMPTS
+from .harness import METRICS_OF_SPEED, OPTIMIZER, PROMPTS
 
 STEPS = 5
 UNEVEN = {
@@ -55,7 +55,7 @@ def digest(result):
     samples = [" ".join(str(sample[name]) for name in columns) for sample in result.samples]
     metrics = {}
     for name in result.metrics[-1]:
-        if not name.endswith(("_seconds", "reallocated_bytes")):
+        if not name.endswith(METRICS_OF_SPEED):
             metrics[name] = [round(line[name], 5) for line in result.metrics]
     weights = {}
     for role, tensors in result.weights.items():

@@ -175,7 +175,8 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
     lengths = "workload.new_tokens={0.5: 465, 0.9: 1041, 0.99: 2711}"
     status, out, _ = command("plan", *job, lengths)
     assert status == 0 and "as fast as the colocated plan" in out and "bound by its longest sample" in out
-    assert "generation: {kv_cache_dtype: fp8}" in out
+    assert "generation: {kv_cache_dtype: fp8}" in out and "generation: {weight_dtype: fp8}" in out
+    assert re.search(r"drafter: mtp, or an EAGLE head} +[\d.]+ s +1\.\d+x", out)
     promised = float(re.findall(r"generation: {partial_rollouts: true} +([\d.]+) s", out)[-1])
     partial = "generation.partial_rollouts=true", "algorithm.max_staleness=4"
     colocated, found = (
@@ -183,7 +184,8 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
         for keys in (["plan=colocated"], partial)
     )
     assert found["step_seconds"] == pytest.approx(promised, rel=0.05)
-    assert found["colocated_step_seconds"] == colocated["step_seconds"] > 1.5 * found["step_seconds"]
+    assert found["colocated_drafted_step_seconds"] == colocated["step_seconds"] > 1.4 * found["step_seconds"]
+    assert found["colocated_step_seconds"] == colocated["colocated_step_seconds"] > colocated["step_seconds"]
 
 
 @pytest.mark.parametrize("name", ["grpo_8b.yaml", "ppo_70b.yaml"])
