@@ -13,8 +13,8 @@ from .errors import PlanError, unknown_name_error
 from .geometry.layout import Layout, Placement
 from .hardware.cluster import Cluster, format_devices
 
-DEGREES = ("dp", "tp", "pp", "cp", "ep")
-SWITCHES = ("recompute", "sequence_parallel", "offload", "queue")
+DEGREES = ("dp", "tp", "pp", "cp", "ep", "vpp")
+SWITCHES = ("recompute", "sequence_parallel", "offload", "queue", "defer_reduction")
 OPTIONS = (
     "zero",
     "micro_batch_tokens",
@@ -71,6 +71,16 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
             raise PlanError(
                 f"plan.{name} has cp: {pin.layout.cp}, but context parallelism is for inference and training. "
                 "Split a generate call's cache with tp or pp instead."
+            )
+        if call.kind == "generate" and pin.layout.vpp > 1:
+            raise PlanError(
+                f"plan.{name} has vpp: {pin.layout.vpp}, but an interleaved pipeline is for inference and training. "
+                "Leave it out."
+            )
+        if pin.options.get("defer_reduction") and (call.kind != "train" or pin.options.get("zero") != 3):
+            raise PlanError(
+                f"plan.{name} has defer_reduction, which is for a train call with zero: 3. "
+                "No other reduces gradients between micro-batches. Pin that too, or leave it out."
             )
         if tail := pin.options.get("tail_replicas"):
             if pin.layout.shares_experts:

@@ -1,4 +1,4 @@
-"""Whole runs under expert and context parallelism, and with the sampler's routing."""
+"""Whole runs under expert and context parallelism, in interleaved pipelines, and with the sampler's routing."""
 
 import numpy as np
 import pytest
@@ -51,6 +51,24 @@ def test_a_checkpoint_resumes_under_another_ep_and_cp(pool, tmp_path, family):
         steps = list(run.steps(2))
         run.save(tmp_path / "checkpoint")
     with harness.start(experiment, pool, OTHER) as run:
+        run.restore(tmp_path / "checkpoint")
+        harness.assert_same(harness.result(run, steps + list(run.steps(1))), wanted)
+
+
+def test_a_checkpoint_resumes_under_another_interleaving(pool, tmp_path):
+    path = tiny.save_model(tmp_path / "model", num_hidden_layers=7, tie_word_embeddings=True)
+    experiment = grpo(path)
+    wanted = harness.train(experiment, pool, steps=3)
+    before = {
+        "actor_gen": ALL | {"dp": 2, "pp": 2},
+        "ref_inf": {"devices": "1-3", "pp": 3, "vpp": 2, "micro_batch_tokens": 12},
+        "actor_train": ALL | {"dp": 2, "pp": 2, "vpp": 2, "zero": 3, "micro_batch_tokens": 12},
+    }
+    after = before | {"actor_train": ALL | {"tp": 2, "pp": 2, "vpp": 3, "micro_batch_tokens": 12}}
+    with harness.start(experiment, pool, before) as run:
+        steps = list(run.steps(2))
+        run.save(tmp_path / "checkpoint")
+    with harness.start(experiment, pool, after) as run:
         run.restore(tmp_path / "checkpoint")
         harness.assert_same(harness.result(run, steps + list(run.steps(1))), wanted)
 

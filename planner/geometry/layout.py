@@ -21,6 +21,7 @@ class Layout:
 
     Ranks count through TP first, then CP, DP and PP, so the axis that talks most stays inside a node. EP adds no
     ranks: each run of `ep` ranks of a stage holds all experts once. With an `ep` of 1, TP splits the experts.
+    Nor does `vpp`, which interleaves the pipeline: each stage holds that many chunks of layers, dealt out in turn.
     """
 
     dp: int = 1
@@ -28,6 +29,7 @@ class Layout:
     pp: int = 1
     cp: int = 1
     ep: int = 1
+    vpp: int = 1
 
     @property
     def size(self) -> int:
@@ -64,9 +66,8 @@ class Layout:
         return ((pp * self.dp + dp) * self.cp + cp) * self.tp + tp
 
     def __str__(self) -> str:
-        extra = "".join(
-            f" {name}{degree}" for name, degree in (("cp", self.cp), ("ep", self.ep)) if degree > 1
-        )
+        optional = {"vpp": self.vpp, "cp": self.cp, "ep": self.ep}
+        extra = "".join(f" {name}{degree}" for name, degree in optional.items() if degree > 1)
         return f"dp{self.dp} tp{self.tp} pp{self.pp}{extra}"
 
 
@@ -90,6 +91,7 @@ class Placement:
     draft_tokens: int | None = (
         None  # of each sample in a round of drafts; None follows the number of live samples
     )
+    defer_reduction: bool = False  # under ZeRO 3, gradients add up whole until an update's last micro-batch
 
     def replica_devices(self, replicas: Iterable[int]) -> tuple[range, ...]:
         """Those of some DP replicas, in runs."""

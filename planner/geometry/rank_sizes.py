@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import log2, prod
 from typing import NamedTuple
 
@@ -12,12 +12,12 @@ from .layout import Layout
 from .shards import (
     ShardPiece,
     end_pieces,
+    held_layers,
     held_units,
     is_trained,
     layer_pieces,
     layer_tensors,
     local_dims,
-    stage_layers,
 )
 
 # Assumed: how much more than its share the busiest rank's experts get, for each doubling of `ep`.
@@ -88,7 +88,7 @@ class RankSizes:
 
 
 def rank_sizes(shape: ModelShape, layout: Layout, balanced: bool = False) -> RankSizes:
-    return _rank_sizes(shape, layout.tp, layout.pp, layout.cp, layout.ep, balanced)
+    return _rank_sizes(shape, layout.tp, layout.pp, layout.cp, layout.ep, layout.vpp, balanced)
 
 
 def sharded_elements(stage: StageSizes, layout: Layout, trained: bool) -> float:
@@ -101,16 +101,19 @@ def sharded_elements(stage: StageSizes, layout: Layout, trained: bool) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _rank_sizes(shape: ModelShape, tp: int, pp: int, cp: int, ep: int, balanced: bool) -> RankSizes:
+def _rank_sizes(shape: ModelShape, tp: int, pp: int, cp: int, ep: int, vpp: int, balanced: bool) -> RankSizes:
     outputs = shape.labels or -(-shape.vocab // tp)
     kinds = {spec: _layer_sizes(shape, spec, tp, cp, ep) for spec in shape.layer_kinds}
     layers = [kinds[spec] for spec in shape.layer_specs]
-    counts = [len(stage_layers(shape, pp, stage)) for stage in range(pp)]
+    numbers = [held_layers(shape, Layout(pp=pp, vpp=vpp), stage) for stage in range(pp)]
     if balanced:
         counts = _balance(shape.layers, pp, shape.hidden * outputs / layers[-1].weights)
+        numbers = [list(range(start, stop)) for start, stop in pairwise([0, *accumulate(counts)])]
     stages = []
-    for index, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True)):
-        first, last, own = index == 0, index == pp - 1, layers[stop - count : stop]
+    for index in range(pp):
+        first = index == 0
+        last = index == pp - 1
+        own = [layers[number] for number in numbers[index]]
         held = end_pieces(shape, Layout(tp=tp, pp=pp), index * tp) if first or last else []
         ends, ends_trained = _elements(shape, held)
         weights, trained, routed, cached, state = (
@@ -119,7 +122,9 @@ def _rank_sizes(shape: ModelShape, tp: int, pp: int, cp: int, ep: int, balanced:
         )
         mix = tuple((kind, own.count(kind)) for kind in kinds.values() if kind in own)
         stages.append(
-            StageSizes(count, first, last, weights + ends, trained + ends_trained, routed, mix, cached, state)
+            StageSizes(
+                len(own), first, last, weights + ends, trained + ends_trained, routed, mix, cached, state
+            )
         )
     distinct = tuple((stage, stages.count(stage)) for stage in dict.fromkeys(stages))
     return RankSizes(shape, tp, outputs, tuple(kinds.values()), tuple(stages), distinct)

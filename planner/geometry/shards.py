@@ -90,6 +90,17 @@ def stage_layers(shape: ModelShape, pp: int, stage: int) -> range:
     return even_split(shape.layers, pp, stage)
 
 
+def stage_chunks(shape: ModelShape, layout: Layout, stage: int) -> list[range]:
+    """A stage's `vpp` runs of layers. Together they have as many as it would hold without interleaving."""
+    return [
+        stage_layers(shape, layout.pp * layout.vpp, chunk * layout.pp + stage) for chunk in range(layout.vpp)
+    ]
+
+
+def held_layers(shape: ModelShape, layout: Layout, stage: int) -> list[int]:
+    return [layer for chunk in stage_chunks(shape, layout, stage) for layer in chunk]
+
+
 def held_units(band: Band, parts: int, part: int) -> range:
     """A KV head may be held by a neighbour too."""
     if not band.readers:
@@ -108,6 +119,10 @@ def layout_problem(shape: ModelShape, layout: Layout) -> str | None:
         return "the model runs on its stock forward pass, so tp and pp must be 1, as must cp and ep"
     if layout.pp > shape.layers:
         return f"pp {layout.pp} is more than the model's {shape.layers} layers"
+    if layout.vpp > 1 and layout.pp == 1:
+        return f"vpp {layout.vpp} interleaves the stages of a pipeline, so pp must be more than 1"
+    if layout.pp * layout.vpp > shape.layers:
+        return f"pp {layout.pp} x vpp {layout.vpp} is more than the model's {shape.layers} layers"
     if layout.ep > max(1, shape.experts):
         return f"ep {layout.ep} is more than the model's {shape.experts} experts"
     if layout.stage_size % layout.ep:
@@ -128,7 +143,7 @@ def rank_pieces(
     }
     return end_pieces(shape, layout, rank, sharded=sharded, trained_only=trained_only) + [
         ShardPiece(layer_tensor(n, piece.tensor), piece.box, piece.at)
-        for n in stage_layers(shape, layout.pp, layout.coordinates(rank).pp)
+        for n in held_layers(shape, layout, layout.coordinates(rank).pp)
         for piece in by_kind[shape.layer_specs[n]]
     ]
 

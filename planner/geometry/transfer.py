@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..shapes.layers import LayerSpec
 from ..shapes.model import ModelShape
 from .layout import Layout
-from .shards import Box, Sharding, ShardPiece, end_pieces, layer_pieces, layer_tensor, stage_layers
+from .shards import Box, Sharding, ShardPiece, end_pieces, held_layers, layer_pieces, layer_tensor
 
 BUCKET_BYTES = 128 * 2**20  # the most that a device stages at once, for sending and again for receiving
 
@@ -118,8 +118,7 @@ def _routes(
         for (have, held), (want, wanted) in product(
             _stages(shape, kind, *source), _stages(shape, kind, *target)
         ):
-            both = range(max(have.start, want.start), min(have.stop, want.stop))
-            if layers := tuple(n for n in both if shape.layer_specs[n] == kind):
+            if layers := tuple(n for n in sorted(have & want) if shape.layer_specs[n] == kind):
                 found += match_pieces(held, wanted, devices_per_node, layers, sent)
     return tuple(found)
 
@@ -133,12 +132,12 @@ def _ends(shape: ModelShape, devices: range, layout: Layout, sharded: bool) -> P
 
 def _stages(
     shape: ModelShape, kind: LayerSpec, devices: range, layout: Layout, sharded: bool
-) -> list[tuple[range, PiecesByDevice]]:
+) -> list[tuple[set[int], PiecesByDevice]]:
     stages: list[dict[int, Sequence[ShardPiece]]] = [{} for _ in range(layout.pp)]
     for rank, device in enumerate(devices):
         pieces = layer_pieces(shape, kind, layout, rank, sharded=sharded, trained_only=True)
         stages[layout.coordinates(rank).pp][device] = pieces
-    return [(stage_layers(shape, layout.pp, stage), held) for stage, held in enumerate(stages)]
+    return [(set(held_layers(shape, layout, stage)), held) for stage, held in enumerate(stages)]
 
 
 class _Grid:

@@ -11,7 +11,6 @@ from ..errors import JobError
 from ..models.layers.block import ForwardOptions
 from .messages import InferOutput, TokenBatch
 from .microbatch import MicroBatches
-from .pipeline import PipelineChannel
 from .replica import Replica
 
 
@@ -45,14 +44,18 @@ def forward_outputs(
     replica: Replica, batches: MicroBatches, options: ForwardOptions, *, keeps: bool, scores: bool = False
 ) -> dict[int, np.ndarray]:
     """Collective: runs the micro-batches forward. A rank that `keeps` gets their outputs, by sequence index."""
-    pipe = PipelineChannel(replica.mesh)
+    mesh = replica.mesh
+    links = batches.links(options, trains=False)
     finished = []
-    for number in range(len(batches)):
-        batch = batches[number]
-        _, result, _ = batch.forward(pipe, options)
-        if keeps and not batch.filler:
+    for step, hidden in links.passes():
+        batch = batches[step.micro_batch]
+        result, _ = batch.forward(step.chunk, hidden, options)
+        if not mesh.has_head(step.chunk):
+            links.send(step, result)
+        elif keeps and not batch.filler:
             finished.append((batch.indices, batch.counts, result[scores]))
-    pipe.drain()
+        if step.chunk == mesh.layout.vpp - 1:
+            batches.release(step.micro_batch)
     replica.reshard()
     found: dict[int, np.ndarray] = {}
     for indices, counts, tensor in finished:  # only now, so that the host never waits for the device above

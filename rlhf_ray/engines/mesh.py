@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import product
 from typing import Any, Literal
 
 import torch
@@ -32,7 +31,7 @@ class Mesh:
     cp: CommGroup
     ep: CommGroup
     expert_copies: CommGroup  # the ranks that hold the same experts
-    pp: CommGroup  # carries what flows towards the last stage
+    pp: CommGroup  # carries what flows towards the last layer
     back: CommGroup  # the same ranks, for what flows the other way: opposing sends never queue behind each other
     stage: CommGroup  # DP, CP and TP together
     ends: CommGroup  # the first and last stage; a group of one elsewhere
@@ -59,6 +58,10 @@ class Mesh:
     def reports(self) -> bool:
         """True on the one rank of each DP replica that returns results."""
         return self.last and self.tp.rank == self.cp.rank == 0
+
+    def has_head(self, chunk: int) -> bool:
+        """Whether that chunk of its stage ends the model."""
+        return self.last and chunk == self.layout.vpp - 1
 
     def connect_groups(self, names: Iterable[str]) -> None:
         """NCCL takes the buffers of each kind of collective at its first use, when torch may have left no room."""
@@ -135,11 +138,17 @@ class MeshFactory:
 
 def _connect(mesh: Mesh) -> None:
     """NCCL connects two ranks at their first message and blocks meanwhile, which mid-pipeline could hang."""
-    stages, token = mesh.pp.size, torch.zeros(1, device=mesh.device)
-    for source, target in product(range(stages), repeat=2):
-        if abs(source - target) == 1 or (source == stages - 1 > target == 0):
-            handle = (mesh.pp if source < target else mesh.back).handle
-            if mesh.pp.rank == source:
-                dist.send(token, group=handle, group_dst=target)
-            elif mesh.pp.rank == target:
-                dist.recv(token, group=handle, group_src=source)
+    stages = mesh.pp.size
+    token = torch.zeros(1, device=mesh.device)
+    links = []
+    for stage in range(stages - 1):
+        links += [(mesh.pp, stage, stage + 1), (mesh.back, stage + 1, stage)]
+    if stages > 2:  # for the tokens that generation draws
+        links.append((mesh.back, stages - 1, 0))
+    if mesh.layout.vpp > 1:
+        links += [(mesh.pp, stages - 1, 0), (mesh.back, 0, stages - 1)]
+    for group, source, target in links:
+        if group.rank == source:
+            dist.send(token, group=group.handle, group_dst=target)
+        elif group.rank == target:
+            dist.recv(token, group=group.handle, group_src=source)

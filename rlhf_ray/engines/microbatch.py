@@ -21,7 +21,7 @@ from .batching import PrefixGroup
 from .dealing import deal_batch, model_input
 from .head import LogprobHead
 from .messages import Outputs, SamplingParams, TokenBatch
-from .pipeline import PipelineChannel
+from .pass_links import PassLinks, pass_links
 from .replica import Replica
 
 _FILLER = TokenBatch([np.zeros(2, np.int32)], [np.array([False, True])], np.zeros(1, int))
@@ -70,26 +70,24 @@ class MicroBatch:
         self.pack.read_at(read)
 
     def forward(
-        self, pipe: PipelineChannel, options: ForwardOptions
-    ) -> tuple[Tensor | None, Any, Tensor | None]:
-        """Receive, compute and send on. Gives the input, the output and the load-balancing loss.
+        self, chunk: int, hidden: Tensor | None, options: ForwardOptions
+    ) -> tuple[Any, Tensor | None]:
+        """Runs a chunk of this stage on what the one before it gave. Gives the output and the load-balancing loss.
 
-        On the last stage the output is (log-probs, entropies), each [tokens], or (values [tokens] or None,
+        At the end of the model the output is (log-probs, entropies), each [tokens], or (values [tokens] or None,
         scores [sequences, labels]).
         """
         replica = self.replica
         mesh = replica.mesh
-        hidden = None
-        if not mesh.first:
-            rows = -(-len(self.pack.tokens) // (mesh.tp.size if options.sequence_parallel else 1))
-            hidden = pipe.receive((rows, replica.spec.shape.hidden), replica.dtype, mesh.pp.rank - 1)
+        if hidden is not None:
             hidden.requires_grad_(torch.is_grad_enabled())
+        if replica.units:
+            replica.units.begin_pass(chunk)
         read = self._scalars if replica.spec.shape.labels else self._logprobs
-        output, balance = replica.model(self.pack, hidden, read, replace(options, replayed=self._replayed()))
-        if not mesh.last:
-            pipe.send(output, mesh.pp.rank + 1)
-        note_progress("micro-batches", mesh.reports and not self.filler)
-        return hidden, output, balance
+        options = replace(options, chunk=chunk, replayed=self._replayed())
+        output, balance = replica.model(self.pack, hidden, read, options)
+        note_progress("micro-batches", mesh.reports and mesh.has_head(chunk) and not self.filler)
+        return output, balance
 
     def outputs(self, output: tuple[Any, Tensor]) -> Outputs:
         """The last stage's output as a loss takes it."""
@@ -171,7 +169,7 @@ class MicroBatch:
 
 
 class MicroBatches:
-    """This DP replica's micro-batches, each built when it is asked for."""
+    """This DP replica's micro-batches, each built when it is first asked for, and kept until it is released."""
 
     def __init__(
         self,
@@ -201,11 +199,30 @@ class MicroBatches:
         self.mine = dealt.micro_batches
         self.count = dealt.passes
         self.running_samples = dealt.running_samples
+        self._built: dict[int, MicroBatch] = {}
 
     def __len__(self) -> int:
         return self.count
 
     def __getitem__(self, number: int) -> MicroBatch:
+        if number not in self._built:
+            self._built[number] = self._build(number)
+        return self._built[number]
+
+    def release(self, number: int) -> None:
+        del self._built[number]
+
+    def links(self, options: ForwardOptions, trains: bool) -> PassLinks:
+        """The passes of this stage over them, with their messages."""
+        replica = self.replica
+        parts = replica.mesh.tp.size if options.sequence_parallel else 1
+
+        def message_size(number: int) -> tuple[int, int]:
+            return -(-len(self[number].pack.tokens) // parts), replica.spec.shape.hidden
+
+        return pass_links(replica.mesh, self.count, trains, message_size, replica.dtype)
+
+    def _build(self, number: int) -> MicroBatch:
         if number < len(self.mine):
             return MicroBatch(self.replica, self.sequences, self.inputs, self.mine[number])
         return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [PrefixGroup((0,))])

@@ -1,7 +1,7 @@
-"""Messages between the stages of a pipeline, and the order of its passes."""
+"""Messages between the stages of a pipeline."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -36,13 +36,3 @@ class PipelineChannel:
         for pending in self._pending.values():
             while pending:
                 pending.popleft()[0].wait()
-
-
-def one_forward_one_backward(count: int, stages: int, stage: int) -> Iterator[tuple[bool, int]]:
-    """(is forward, micro-batch). A stage holds the activations of at most `stages - stage` of them."""
-    ahead = stages - stage - 1
-    for turn in range(count + ahead):
-        if turn < count:
-            yield True, turn
-        if turn >= ahead:
-            yield False, turn - ahead

@@ -16,6 +16,7 @@ from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
 from .mesh import Mesh
 from .offload import CpuOffloader
+from .sharding import ShardedUnits
 
 
 class Replica:
@@ -29,7 +30,8 @@ class Replica:
             raise ValueError(f"{spec.path} cannot run as {mesh.layout}: {problem}.")
         self.spec, self.mesh, self.dtype, self.loaded = spec, mesh, dtype, load
         self.sharded = sharded and mesh.copies.size > 1
-        self.backend, self._units = backend_for(spec), list[Any]()  # FSDP's
+        self.backend = backend_for(spec)
+        self.units: ShardedUnits | None = None
         self.model = self.backend.build(
             spec, mesh.layout, mesh.rank, mesh.tp, mesh.ep, dtype, device, self.shard
         )
@@ -72,9 +74,8 @@ class Replica:
 
     def reshard(self) -> None:
         """Drop what FSDP keeps gathered after a forward pass, or it would outlive the next change of weights."""
-        if self.sharded:
-            for module in self._units:
-                module.reshard()
+        if self.units:
+            self.units.reshard()
 
     def _load(self) -> None:
         shape, wanted = self.spec.shape, []
@@ -87,28 +88,8 @@ class Replica:
             load_pieces(self.spec, wanted, self._weights)
 
     def shard(self, model: LocalModel) -> None:
-        if not self.sharded:
-            return
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-        mesh, policy = self.mesh, MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False)
-        banks = list(getattr(model, "banks", {}).values()) if mesh.ep.size > 1 else []
-        units = [(module, mesh.copies) for module in (*model.blocks, model)]
-        whole = None
-        if mesh.expert_copies.size > 1:
-            units[:0] = [(bank, mesh.expert_copies) for bank in banks]
-        else:
-            whole = {parameter for bank in banks for parameter in bank.parameters()}
-        meshes = {
-            group: DeviceMesh.from_group(group.handle, mesh.device.type)
-            for group in {each for _, each in units}
-        }
-        for module, group in units:
-            unit: Any = fully_shard(module, mesh=meshes[group], mp_policy=policy, ignored_params=whole)
-            self._units.append(unit)
-            unit.set_gradient_divide_factor(1.0)  # losses are already divided by global counts
-            unit.set_force_sum_reduction_for_comms(True)
+        if self.sharded:
+            self.units = ShardedUnits(model, self.mesh)
 
 
 def local_tensor(tensor: Any) -> Tensor:

@@ -11,6 +11,7 @@ from planner.dataflow.lengths import longest_lengths
 from planner.dataflow.tasks import Task
 from planner.estimator.call_time import update_count
 from planner.geometry.layout import Placement
+from planner.geometry.schedule import waves
 from planner.shapes.model import ModelShape
 
 from ..engines.messages import Outputs, SamplingParams
@@ -81,7 +82,10 @@ def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload
     updates = update_count(work) if call.kind == "train" else 1
     given = ceil(work.groups / updates / placement.layout.dp)
     most_passes = placement.layout.pp + 1 if call.kind == "train" else 2
-    passes = min(ceil(given / groups_per_pass), most_passes)
+    passes = ceil(given / groups_per_pass)
+    if placement.layout.vpp > 1:  # a stage holds most once it is into its second wave
+        most_passes = 2 * len(waves(passes, placement.layout.pp)[0])
+    passes = min(passes, most_passes)
     return replace(
         work,
         groups=replicas * passes * min(given, groups_per_pass),

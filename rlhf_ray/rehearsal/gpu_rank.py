@@ -131,12 +131,13 @@ def _time_batch(
 
     placement = script.plan.calls[call.name]
     played = played_work(call, placement, placement.layout.dp)
-    passes *= _load(script, call, call.work, placement.layout.pp - 1) / _load(script, call, played, 0)
+    idle_passes = (placement.layout.pp - 1) / placement.layout.vpp
+    passes *= _load(script, call, call.work, idle_passes) / _load(script, call, played, 0)
     updates = update_count(call.work) if call.kind == "train" else 1
     return float(updates * (passes + spent["_step"]) + spent["leave"] + spent["come_back"])
 
 
-def _load(script: RehearsalScript, call: Call, work: CallWorkload, idle_passes: int) -> float:
+def _load(script: RehearsalScript, call: Call, work: CallWorkload, idle_passes: float) -> float:
     """Of a rank in one mini-batch, in tokens. A token costs about as much as attention between 6 x hidden pairs."""
     shape = script.flow.shape(call)
     sizes = micro_batches(call.kind, shape, work, script.plan.calls[call.name])

@@ -12,7 +12,7 @@ from planner.dataflow.tasks import Task
 from planner.estimator.communicators import COMMUNICATOR_BYTES
 from planner.hardware.profiles import GIB
 
-from ..engines.microbatch import MicroBatches
+from ..engines.microbatch import MicroBatch
 from ..models.fast_paths import FAST_PATH_BY_NAME
 from ..worker.model_worker import ModelWorker
 from .batches import made_up_batch
@@ -95,16 +95,22 @@ def _play_round(script: RehearsalScript, worker: ModelWorker, task: Task, meter:
 
 
 def _play_batch(script: RehearsalScript, worker: ModelWorker, task: Task, meter: Meter) -> np.ndarray | None:
-    """Gives the counts between its last two micro-batches. The whole call stands for a single one."""
+    """Gives the counts between its last two micro-batches. The whole call stands for a single one.
+
+    An interleaved pipeline takes turns among its micro-batches, so there it gives their mean.
+    """
+    assert task.call
     marks = []
-    build = MicroBatches.__getitem__
+    build = MicroBatch.__init__
 
-    def marked(batches: MicroBatches, number: int) -> Any:
+    def marked(*arguments: Any) -> None:
         marks.append(meter())
-        return build(batches, number)
+        build(*arguments)
 
-    with patch.object(MicroBatches, "__getitem__", marked):
+    with patch.object(MicroBatch, "__init__", marked):
         list(worker.run(*made_up_batch(script, task)))
-    if len(marks) == 1:
-        marks.append(meter())
-    return marks[-1] - marks[-2] if marks else None
+    if not marks:
+        return None
+    if len(marks) == 1 or script.plan.calls[task.call.name].layout.vpp > 1:
+        return (meter() - marks[0]) // len(marks)
+    return marks[-1] - marks[-2]

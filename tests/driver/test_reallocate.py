@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -25,6 +26,8 @@ SHAPES = [
 def draw(rng, devices=4):
     degrees = [d for d in itertools.product(range(1, 5), repeat=3) if d[0] * d[1] * d[2] <= devices]
     layout = Layout(*rng.choice(degrees))
+    if layout.pp == 2 and rng.random() < 0.5:
+        layout = replace(layout, vpp=2)
     first = rng.randrange(devices - layout.size + 1)
     return Sharding(range(first, first + layout.size), layout, rng.random() < 0.4)
 

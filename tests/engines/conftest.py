@@ -22,13 +22,16 @@ def model(tmp_path_factory):
     """Gives the spec of a tiny saved model. "hybrid" has convolution layers, and so runs on the stock path."""
 
     @cache
-    def folder(family, labels):
+    def folder(family, labels, layers):
         path = tmp_path_factory.mktemp(family)
-        return save_hybrid(path) if family == "hybrid" else tiny.save_model(path, family, labels=labels)
+        if family == "hybrid":
+            return save_hybrid(path)
+        depth = {"num_hidden_layers": layers} if layers else {}
+        return tiny.save_model(path, family, labels=labels, **depth)
 
-    def spec(family="llama", labels=None, **options):
+    def spec(family="llama", labels=None, layers=None, **options):
         found = describe_model(
-            folder(family, labels), **{"head": "classifier" if labels else "lm", **options}
+            folder(family, labels, layers), **{"head": "classifier" if labels else "lm", **options}
         )
         assert not found.shape.splittable or found.numerics  # so that the ranks need no transformers
         return found

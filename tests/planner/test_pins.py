@@ -7,6 +7,7 @@ from planner.errors import PlanError
 from planner.geometry.layout import Layout
 from planner.hardware.cluster import Cluster
 from planner.pins import parse_pins
+from planner.plan import Plan
 from planner.search.planning import make_plan
 
 from .jobs import GRPO_4B, HOST, TINY, TINY_PPO
@@ -36,6 +37,13 @@ def test_ways_to_write_devices(given, devices):
         ({"actor_gen": {"devices": "0-7", "tp": 8}}, "4 attention heads"),
         ({"actor_gen": {"devices": "0-7", "pp": 8}}, "4 layers"),
         ({"actor_gen": {"devices": "0-1", "dp": 2, "zero": 3}}, "zero: 3"),
+        ({"actor_gen": {"devices": "0-1", "pp": 2, "vpp": 2}}, "for inference and training"),
+        ({"actor_train": {"devices": "0-1", "dp": 2, "vpp": 2}}, "pp must be more than 1"),
+        (
+            {"actor_train": {"devices": "0-1", "pp": 2, "vpp": 3}},
+            "pp 2 x vpp 3 is more than the model's 4 layers",
+        ),
+        ({"actor_train": {"devices": "0-1", "dp": 2, "defer_reduction": True}}, "a train call with zero: 3"),
         ({"actor_gen": {"devices": 0, "kv_cache_tokens": 8}}, "one sequence may need 32"),
         ({"actor_train": {"devices": 0, "zero": 2}}, "0, 1 or 3"),
         ({"actor_train": {"devices": 0, "dp": True}}, "whole number"),
@@ -55,6 +63,16 @@ def test_pinned_calls_are_kept_and_the_options_left_out_are_searched():
     at = plan.calls["actor_train"]
     assert (at.devices, at.layout, at.recompute, at.micro_batch_tokens) == (range(1, 3), Layout(2), True, 777)
     assert at.zero == 3 and plan.fits  # nothing less fits 48 GB
+
+
+def test_interleaving_and_deferred_reduction_are_stored_and_older_plans_have_neither():
+    pin = {"devices": "0-3", "dp": 2, "pp": 2, "vpp": 2, "zero": 3, "defer_reduction": True}
+    stored = make_plan(grpo(TINY, fixed_work(8, 16, 16)), CLUSTER, {"actor_train": pin}).to_dict()
+    placement = Plan.from_dict(stored).calls["actor_train"]
+    assert (placement.layout, placement.defer_reduction) == (Layout(dp=2, pp=2, vpp=2), True)
+    del stored["calls"]["actor_train"]["vpp"], stored["calls"]["actor_train"]["defer_reduction"]
+    placement = Plan.from_dict(stored).calls["actor_train"]
+    assert (placement.layout, placement.defer_reduction) == (Layout(dp=2, pp=2), False)
 
 
 def test_a_plan_for_another_job_or_a_larger_cluster_is_refused():

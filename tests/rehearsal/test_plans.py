@@ -96,6 +96,20 @@ def test_experts_and_contexts_match_and_fit_their_estimate(name, changes, layout
     assert max(found.peak_memory_gib) < 1.05 * max(played.plan.peak_memory_gib)
 
 
+@pytest.mark.parametrize(("layout", "zero"), [(Layout(pp=4, vpp=2), 0), (Layout(dp=2, pp=2, vpp=3), 3)])
+def test_an_interleaved_pipeline_cannot_hang_under_nccls_order(layout, zero):
+    """gloo buffers what is sent, so only this shows that the ring's messages are issued in a safe order."""
+    placement = Placement(range(4), layout, zero, micro_batch_tokens=1024)
+    placements = {"actor_gen": ONE, "ref_inf": placement, "actor_train": placement}
+    model = spec("Qwen/Qwen3-0.6B", num_hidden_layers=8)
+    played = script(
+        model, placements, Cluster(1, 4, "h100"), grpo(model.shape, fixed_work(7, 200, 200, samples=4))
+    )
+    traces = [play_rank(played, device) for device in range(4)]
+    assert find_mismatch(dict(enumerate(trace.log for trace in traces))) is None
+    assert traces[3].counts["actor_train"].launches > 0
+
+
 def test_a_plan_for_cpus_is_refused(tmp_path):
     overrides = ["cluster.device=cpu", "cluster.devices_per_node=1", "models.actor.path=Qwen/Qwen3-0.6B"]
     command = [sys.executable, "-m", "rlhf_ray", "plan", "jobs/grpo_8b.yaml", *overrides, "batch_size=1"]

@@ -57,7 +57,8 @@ class GradientBuffers:
         self.own = {name: tensor for name, tensor in own.items() if tensor.numel()}
         self._pieces = shards.rank_pieces(shape, mesh.layout, mesh.rank, sharded=sharded, trained_only=True)
         self._shared = _shared_rows(replica)
-        self._ready: set[str] | None = None
+        self._ready: set[str] = set()
+        self._completes = False
         self._launched, self._pending = 0, list[Any]()
 
     @contextmanager
@@ -67,7 +68,10 @@ class GradientBuffers:
             self.flat.zero_()
         elif earlier != 1:
             self.flat.mul_(earlier)
-        self._ready, self._launched, self._pending = None, 0, []
+        self._ready = set()
+        self._completes = False
+        self._launched = 0
+        self._pending = []
         hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._add, name))
             for name, parameter in self._parameters.items()
@@ -89,9 +93,9 @@ class GradientBuffers:
         for work in self._pending:
             work.wait()
 
-    def last_pass(self) -> None:
-        """From here on, a bucket is reduced as soon as its gradients are complete."""
-        self._ready = set()
+    def begin_backward(self, completes: bool) -> None:
+        """If the pass `completes` the gradients that it adds to, a bucket is reduced as soon as it has them all."""
+        self._completes = completes
 
     def finish(self) -> Tensor:
         """Sum over TP and tied ends. Gives this rank's part of the squared norm, where each weight counts once."""
@@ -118,13 +122,13 @@ class GradientBuffers:
         if parameter.grad is not None:
             self._sums[name].add_(local_tensor(parameter.grad))
             parameter.grad = None
-        if self._ready is not None:
+        if self._completes:
             self._ready.add(name)
             self._launch()
 
     def _launch(self) -> None:
         """Strictly in order, so that a rank without a backward pass issues the same collectives."""
-        if self.replica.sharded or self._ready is None:
+        if self.replica.sharded:
             return
         while self._launched < len(self._buckets) and self._ready.issuperset(self._buckets[self._launched]):
             dp = self.replica.copies_of(self._buckets[self._launched][0])

@@ -14,6 +14,7 @@ from torch.optim.adam import adam
 
 from planner.geometry import shards
 from planner.geometry.layout import Placement
+from planner.geometry.schedule import StagePass
 
 from ...models.layers.block import ForwardOptions
 from ...models.loading import load_pieces
@@ -23,11 +24,11 @@ from ..infer import forward_outputs
 from ..messages import AdamWConfig, Objective, TokenBatch
 from ..microbatch import MicroBatch, MicroBatches
 from ..offload import CpuOffloader
-from ..pipeline import PipelineChannel, one_forward_one_backward
 from ..replica import Replica
 from .gradients import GradientBuffers, own_rows
 
 MetricSums = dict[str, list[Any]]  # by metric: its sum, and the count that this is divided by
+_Forwarded = tuple[Tensor | None, Tensor, Tensor | None]  # a pass's input, output and load-balancing loss
 
 
 class Trainer:
@@ -186,16 +187,22 @@ class Trainer:
         mesh, spec, whole_groups = replica.mesh, replica.spec, objective.unit == "group"
         batches = MicroBatches(replica, sequences, placement, objective.needed, whole_groups, replicas)
         options = ForwardOptions(
-            True, placement.recompute, placement.sequence_parallel, bool(spec.shape.experts)
+            recompute=placement.recompute,
+            sequence_parallel=placement.sequence_parallel,
+            balance=bool(spec.shape.experts),
         )
-        pipe, waiting = PipelineChannel(mesh), {}
+        links = batches.links(options, trains=True)
+        waiting: dict[tuple[int, int], _Forwarded] = {}  # by micro-batch and chunk
 
-        def forward(batch: MicroBatch) -> tuple[Tensor | None, Tensor, Tensor | None]:
-            hidden, output, balance = batch.forward(pipe, options)
+        def forward(step: StagePass, hidden: Tensor | None) -> _Forwarded:
+            batch = batches[step.micro_batch]
+            output, balance = batch.forward(step.chunk, hidden, options)
             counted, layers = mesh.tp.rank == 0 and not batch.filler, len(spec.shape.expert_layers)
-            reports = mesh.reports and not batch.filler
-            if mesh.last:
+            reports = mesh.reports and mesh.has_head(step.chunk) and not batch.filler
+            if mesh.has_head(step.chunk):
                 output = _loss(batch, output, objective, units, sums_by_metric if reports else None)
+            else:
+                links.send(step, output)
             if options.balance and counted:
                 sums_by_metric["balance_loss"][0] += 0 if balance is None else balance.detach() / layers
                 sums_by_metric["balance_loss"][1] += len(batch.indices) * reports
@@ -204,22 +211,29 @@ class Trainer:
             share = spec.balance_coef / (batches.running_samples * layers * mesh.tp.size)
             return hidden, output, balance * (0.0 if batch.filler else share)
 
-        def backward(hidden: Tensor | None, output: Tensor, balance: Tensor | None) -> None:
-            grad = None if mesh.last else pipe.receive(output.shape, output.dtype, mesh.pp.rank + 1)
-            roots = [output] if balance is None else [output, balance]
-            torch.autograd.backward(roots, [grad, None][: len(roots)])
+        def backward(step: StagePass, grad: Tensor | None) -> None:
+            hidden, output, balance = waiting.pop((step.micro_batch, step.chunk))
+            is_last = step.micro_batch == len(batches) - 1
+            self._gradients.begin_backward(completes=is_last and replicas is None)
+            if replica.units:
+                replica.units.begin_pass(step.chunk)
+                replica.units.set_reducing(step.chunk, is_last or not placement.defer_reduction)
+            # With LoRA, the first layers may have nothing to train.
+            if balance is not None and balance.requires_grad:
+                torch.autograd.backward([output, balance], [grad, None])
+            elif output.requires_grad:
+                output.backward(grad)
             if hidden is not None:
                 assert hidden.grad is not None
-                pipe.send(hidden.grad, mesh.pp.rank - 1)
+                links.send(step, hidden.grad)
+            if step.chunk == 0:
+                batches.release(step.micro_batch)
 
-        for is_forward, number in one_forward_one_backward(len(batches), mesh.pp.size, mesh.pp.rank):
-            if is_forward:
-                waiting[number] = forward(batches[number])
-                continue
-            if number == len(batches) - 1 and replicas is None:
-                self._gradients.last_pass()
-            backward(*waiting.pop(number))
-        pipe.drain()
+        for step, received in links.passes():
+            if step.is_forward:
+                waiting[step.micro_batch, step.chunk] = forward(step, received)
+            else:
+                backward(step, received)
 
     @torch.no_grad()
     def _step(self, lr: float, norm: float) -> None:

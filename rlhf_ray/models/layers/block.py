@@ -49,6 +49,7 @@ class ForwardOptions:
     adapters: bool = True
     recompute: bool = False
     sequence_parallel: bool = False
+    chunk: int | None = None  # of the stage's layers, that the pass runs; None if the stage has only one
     balance: bool = False  # also give the experts' load-balancing loss
     recorded: list[Tensor] | None = (
         None  # gets each expert layer's choices [rows that the head reads, active]

@@ -38,7 +38,7 @@ class DecoderLayer(WeightBlock):
         routed = {name: dims.pop(name) for name in list(dims) if tensors[name].routed}
         super().__init__(spec, dims, dtype)
         self.index, self.feeds, self.activate = index, layer.ffn is not None, ffn_activation(spec)
-        self.mix = _mixer(spec, index, shards.stage_layers(shape, layout.pp, at.pp).start)
+        self.mix = _mixer(spec, index, shards.held_layers(shape, layout, at.pp))
         self.bank = ExpertBank(spec, routed, dtype, index, ep) if isinstance(layer.ffn, Experts) else None
         for name in dims:
             bands = zip(tensors[name].parts, tensors[name].cut, strict=False)
@@ -104,10 +104,11 @@ class PipelineStage(WeightBlock):
         super().__init__(spec, shards.local_dims(shards.end_pieces(shape, layout, rank)), dtype)
         self.tp, self.last = tp, stage == layout.pp - 1
         self.vocab = shards.even_split(shape.vocab, tp.size, tp.rank)
-        self.blocks = [
-            DecoderLayer(spec, layout, rank, n, ep, dtype)
-            for n in shards.stage_layers(shape, layout.pp, stage)
+        self.chunks = [
+            [DecoderLayer(spec, layout, rank, n, ep, dtype) for n in chunk]
+            for chunk in shards.stage_chunks(shape, layout, stage)
         ]
+        self.blocks = [layer for chunk in self.chunks for layer in chunk]
         self.banks = {layer.index: layer.bank for layer in self.blocks if layer.bank}
         self.layers = nn.ModuleDict({str(layer.index): layer for layer in self.blocks})
         self.embedding_scale = torch.tensor(spec.numerics.embedding_scale).to(dtype).item()
@@ -130,6 +131,9 @@ class PipelineStage(WeightBlock):
 
         The second result is the sum of these layers' load-balancing losses.
         """
+        if options.chunk is None and len(self.chunks) > 1:
+            raise ValueError("An interleaved pipeline runs one chunk at a time, and so cannot generate.")
+        layers = self.chunks[options.chunk or 0]
         run = ForwardState(batch, options, self.tp)
         hidden = run.combine(self._embed(batch)) if x is None else x
         for key, (frequencies, factor) in self.rotaries.items():
@@ -137,11 +141,11 @@ class PipelineStage(WeightBlock):
             cos, sin = (angles.cos() * factor).to(hidden.dtype), (angles.sin() * factor).to(hidden.dtype)
             run.rotations[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         total = None
-        for layer in self.blocks:
+        for layer in layers:
             hidden, balance = layer(hidden, run)
             if balance is not None:
                 total = balance if total is None else total + balance
-        if not self.last:
+        if not self.last or layers is not self.chunks[-1]:
             return hidden, total
         hidden = run.spread(hidden)
         features = self.normed(hidden if batch.rows is None else hidden.index_select(0, batch.rows), "norm")
@@ -168,9 +172,10 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
 
-def _mixer(spec: ModelSpec, index: int, first_layer: int) -> MixerFunction | None:
+def _mixer(spec: ModelSpec, index: int, held: list[int]) -> MixerFunction | None:
     mixer, how = spec.shape.layer_specs[index].mixer, spec.numerics.attention[index]
-    earlier = (layer.mixer for layer in spec.shape.layer_specs[first_layer:index] if layer.mixer)
+    before = (spec.shape.layer_specs[n] for n in held if n < index)
+    earlier = (layer.mixer for layer in before if layer.mixer)
     slot = sum(isinstance(other, Recurrence) == isinstance(mixer, Recurrence) for other in earlier)
     if isinstance(mixer, Attention):
         return partial(grouped_attention, mixer, how, slot)
