@@ -20,6 +20,7 @@ FAST_PATHS = {
     "compile": "the steps between matrix products are not fused",
     "grouped_experts": "experts run one after another",
     "float32_products": "logits and weight gradients take extra passes",
+    "tp_overlap": "products wait for the collectives of TP",
 }
 
 
@@ -257,7 +258,7 @@ L40S = replace(
     link_seconds=1.2e-5,
     network_gb_per_s=5.0,
     host_gb_per_s=20.0,
-    lacks=("grouped_experts",),
+    lacks=("grouped_experts", "tp_overlap"),
 )
 # Other cards on PCIe. TFLOP/s are those of dense 16-bit products that accumulate in 32 bits.
 _PCIE_CARDS = {

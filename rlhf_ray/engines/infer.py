@@ -1,6 +1,7 @@
 """Inference: log-probs, values or scores of given sequences."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,7 +36,7 @@ def infer(
     if output == "values" and not getattr(replica.model, "by_token", True):
         raise JobError(f"{spec.path} scores whole sequences only, so it cannot be a critic. Give a decoder.")
     replica.onload()
-    options = ForwardOptions(adapters=not base_only, sequence_parallel=placement.sequence_parallel)
+    options = replace(replica.forward_options(placement), adapters=not base_only)
     batches = MicroBatches(replica, sequences, placement, replicas=replicas)
     return forward_outputs(replica, batches, options, keeps=mesh.reports, scores=output == "scores")
 

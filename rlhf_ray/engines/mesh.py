@@ -1,5 +1,6 @@
 """The process groups of a layout on some ranks of the default world."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -84,6 +85,8 @@ class MeshFactory:
     def __init__(self, device: torch.device | str, timeout: timedelta | None = None) -> None:
         self.device, self.timeout = torch.device(device), timeout
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        # torch would warn that a group's messages run in order, which a pipeline expects.
+        os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
         self._handles: dict[tuple[tuple[int, ...], GroupTraffic], Any] = {}
 
     def get(self, ranks: Sequence[int], layout: Layout) -> Mesh | None:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from planner.geometry import shards
+from planner.geometry.layout import Placement
 
 from ..errors import JobError
 from ..models.backends import LocalModel, backend_for
+from ..models.layers.block import ForwardOptions
 from ..models.loading import load_pieces
 from ..models.ops.flash import FLASH_ATTENTION
 from ..models.parallel.collectives import CommGroup
+from ..models.parallel.symmetric_memory import OVERLAP_GROUPS
 from ..models.spec import ModelSpec
 from .mesh import Mesh
 from .offload import CpuOffloader
@@ -54,6 +57,12 @@ class Replica:
 
     def onload(self) -> None:
         self._offloader.come_back()
+
+    def forward_options(self, placement: Placement) -> ForwardOptions:
+        """Those that a placement decides, for inference and training alike. Collective in TP, the first time."""
+        splits = placement.sequence_parallel
+        overlap = splits and OVERLAP_GROUPS.usable(self.mesh.tp, self.mesh.device)
+        return ForwardOptions(sequence_parallel=splits, overlap=overlap)
 
     def check_tokens(self, tokens: np.ndarray) -> None:
         """Under TP, an id beyond the vocabulary would silently embed as zeros."""

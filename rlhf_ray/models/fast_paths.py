@@ -11,10 +11,10 @@ from .ops.flash import FLASH_ATTENTION
 from .ops.matmul import FLOAT32_PRODUCTS
 from .ops.paged_attention import PAGED_ATTENTION
 from .ops.scan import DELTA_KERNELS, MAMBA_KERNELS
+from .parallel.symmetric_memory import TP_OVERLAP
 
-FAST_PATH_BY_NAME = {
-    path.name: path for path in (FLASH_ATTENTION, PAGED_ATTENTION, COMPILE, GROUPED_EXPERTS, FLOAT32_PRODUCTS)
-}
+_FAST_PATHS = (FLASH_ATTENTION, PAGED_ATTENTION, COMPILE, GROUPED_EXPERTS, FLOAT32_PRODUCTS, TP_OVERLAP)
+FAST_PATH_BY_NAME = {path.name: path for path in _FAST_PATHS}
 
 
 def missing_fast_paths(device: torch.device) -> tuple[str, ...]:

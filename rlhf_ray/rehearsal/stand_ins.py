@@ -15,6 +15,7 @@ from planner.estimator.engine_costs import ENGINE_COSTS
 from planner.estimator.machine import Machine
 from planner.estimator.memory import peak_working_bytes, rank_sizes_for, resident_bytes
 from planner.geometry import shards
+from planner.geometry.overlap import WORKSPACE_BYTES
 
 from ..engines import offload, replica
 from ..engines.cuda_memory import release_cached_memory
@@ -29,7 +30,7 @@ from ..models.devices import upload
 from ..models.layers.decoder import PipelineStage
 from ..models.loading import piece_view, router_corrections
 from ..models.ops.paged_attention import KVCache
-from ..models.parallel import dispatch
+from ..models.parallel import dispatch, overlap, symmetric_memory
 from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
 from .network import NOISE
@@ -96,7 +97,14 @@ class VllmStandIn:
 
 @contextmanager
 def without_values() -> Iterator[None]:
-    """Weights are noise instead of a model's files, and every expert gets an even share of the tokens."""
+    """Weights are noise instead of a model's files, and every expert gets an even share of the tokens.
+
+    No peer maps memory, so products that would overlap run beside plain collectives.
+    """
+    workspaces = []
+
+    def keep_workspace(_: CommGroup, device: torch.device) -> None:
+        workspaces.append(torch.empty(WORKSPACE_BYTES, dtype=torch.uint8, device=device))
 
     def no_corrections(spec: ModelSpec, layers: Any, _: bool) -> dict[int, Tensor]:
         return router_corrections(spec, layers, read=False)
@@ -114,8 +122,20 @@ def without_values() -> Iterator[None]:
         patch.object(trainer, "load_pieces", _load_noise),
         patch.object(backends, "router_corrections", no_corrections),
         patch.object(dispatch, "rows_by_rank", _even_rows),
+        patch.object(symmetric_memory, "share_workspace", keep_workspace),
+        patch.object(overlap, "gather_and_multiply", _gather_then_multiply),
+        patch.object(overlap, "multiply_and_scatter", _multiply_then_scatter),
     ):
         yield
+
+
+def _gather_then_multiply(x: Tensor, matrix: Tensor, group: CommGroup) -> tuple[Tensor, Tensor]:
+    whole = group.gather(x)
+    return whole, whole @ matrix
+
+
+def _multiply_then_scatter(x: Tensor, matrix: Tensor, group: CommGroup) -> Tensor:
+    return group.sum_scatter(x @ matrix)
 
 
 def _pinned_within_memory(pin: Callable, sizes: Mapping[int, int], owner: object) -> dict[int, Tensor]:

@@ -174,7 +174,8 @@ def test_a_gpu_without_fast_paths_is_traced_and_priced_without_them():
     model = spec("Qwen/Qwen3-30B-A3B", num_hidden_layers=2)
     fast, slow = (alone(model, {"like": "h100", "lacks": lacks}) for lacks in ([], list(FAST_PATHS)))
     assert [play_rank(each, 0).counts["actor_train"].host_syncs for each in (fast, slow)] == [0, 2]
-    for name in FAST_PATHS:
+    # The others are not for this model on one GPU.
+    for name in ("flash_attention", "paged_attention", "compile", "grouped_experts", "float32_products"):
         assert alone(model, {"like": "h100", "lacks": [name]}).plan.step_seconds > fast.plan.step_seconds, (
             name
         )

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,6 @@ from planner.geometry import shards
 from planner.geometry.layout import Placement
 from planner.geometry.schedule import StagePass
 
-from ...models.layers.block import ForwardOptions
 from ...models.loading import load_pieces
 from ..allocator import sparing_memory
 from ..dealing import count_units
@@ -41,6 +41,7 @@ class Trainer:
             raise ValueError("A replica must be sharded exactly when its trainer has zero 3.")
         replica.onload()
         self.replica, self.adamw, self.placement, self.updates = replica, adamw, placement, 0
+        self._options = replica.forward_options(placement)
         self._gathers = sharded and not replica.sharded  # ZeRO 1: each rank updates its rows for all
         self._gradients = GradientBuffers(replica, sharded)
         names = ["exp_avg", "exp_avg_sq"] + ["weights"] * (replica.dtype != torch.float32)
@@ -106,8 +107,7 @@ class Trainer:
         replica = self.replica
         replica.onload()
         batches = MicroBatches(replica, sequences, self.placement, needed)
-        options = ForwardOptions(sequence_parallel=self.placement.sequence_parallel)
-        return forward_outputs(replica, batches, options, keeps=replica.mesh.last)
+        return forward_outputs(replica, batches, self._options, keeps=replica.mesh.last)
 
     def accumulate(self, sequences: TokenBatch, objective: Objective, replicas: Sequence[int]) -> None:
         """Computes a part of the next update's mini-batch ahead of it, on these DP replicas alone.
@@ -186,11 +186,7 @@ class Trainer:
         replica, placement = self.replica, self.placement
         mesh, spec, whole_groups = replica.mesh, replica.spec, objective.unit == "group"
         batches = MicroBatches(replica, sequences, placement, objective.needed, whole_groups, replicas)
-        options = ForwardOptions(
-            recompute=placement.recompute,
-            sequence_parallel=placement.sequence_parallel,
-            balance=bool(spec.shape.experts),
-        )
+        options = replace(self._options, recompute=placement.recompute, balance=bool(spec.shape.experts))
         links = batches.links(options, trains=True)
         waiting: dict[tuple[int, int], _Forwarded] = {}  # by micro-batch and chunk
 

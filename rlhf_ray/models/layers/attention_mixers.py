@@ -1,4 +1,4 @@
-"""The attention of a layer. Each function takes [rows, hidden], and gives this TP rank's term of the result."""
+"""Attention. Each function takes this rank's rows of the residual stream, and gives the input of `out`."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ def grouped_attention(
 ) -> Tensor:
     queries, group = even_split(spec.heads, run.tp.size, run.tp.rank), spec.heads // spec.kv_heads
     heads, kv_heads = len(queries), len(read_heads(queries, group))
-    qkv, gate = layer.project(x, "qkv", run).contiguous().view(len(x), -1, spec.head_dim), None
+    qkv = layer.spread_and_project(x, "qkv", run).contiguous().unflatten(1, (-1, spec.head_dim))
+    gate = None
     if spec.gated:
         gate, qkv = qkv[:, 1 : 2 * heads : 2], torch.cat([qkv[:, : 2 * heads : 2], qkv[:, 2 * heads :]], 1)
     if spec.wide_norms:
@@ -40,7 +41,7 @@ def grouped_attention(
         run, slot, (q, k, v), how._replace(sinks=layer.w["sinks"]) if spec.sinks else how, queries, group
     )
     output = output if gate is None else output * gate.sigmoid()
-    return layer.project(output.flatten(1), "out", run, biased=False)
+    return output.flatten(1)
 
 
 def latent_attention(
@@ -53,6 +54,7 @@ def latent_attention(
             part = torch.cat([part[..., ::2], part[..., 1::2]], -1)
         return rotated(part, *run.rotations[how.rotary], 1)
 
+    x = run.spread(x)
     if spec.query_rank:
         q = layer.project(
             rms_norm(layer.project(x, "q_down", run), layer.w["q_down_norm"], _LATENT_NORM), "q_up", run
@@ -74,7 +76,7 @@ def latent_attention(
         width = spec.sizes.query.width  # the fused kernels take one width for all three
         q, k, v = (functional.pad(each, (0, width - each.shape[-1])) for each in qkv)
         output = _attend(run, None, (q, k, v), how, queries, 1)[..., : spec.value_dim]
-    return layer.project(output.flatten(1), "out", run, biased=False)
+    return output.flatten(1)
 
 
 def _attend_to_latents(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from planner.geometry import shards
+from planner.geometry.overlap import is_worth_overlapping
 from planner.shapes.layers import Dims
 
 from ..forward_constants import AttentionConfig
@@ -17,6 +18,7 @@ from ..ops.elementwise import RmsNormConfig, rms_norm
 from ..ops.matmul import linear
 from ..parallel.collectives import CommGroup, gather_over_tp, reduce_over_tp
 from ..parallel.context import ContextSplit
+from ..parallel.overlap import gathered_linear, scattered_linear
 from ..spec import ModelSpec
 
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
@@ -49,6 +51,7 @@ class ForwardOptions:
     adapters: bool = True
     recompute: bool = False
     sequence_parallel: bool = False
+    overlap: bool = False  # under sequence parallelism, the TP group can hide its collectives behind products
     chunk: int | None = None  # of the stage's layers, that the pass runs; None if the stage has only one
     balance: bool = False  # also give the experts' load-balancing loss
     recorded: list[Tensor] | None = (
@@ -108,11 +111,31 @@ class WeightBlock(nn.Module):
         columns = zip(widths, y.split(list(widths.values()), 1), strict=True)
         return torch.cat([self._adapted(part, x, original) for original, part in columns], 1)
 
+    def spread_and_project(self, x: Tensor, name: str, run: ForwardState) -> Tensor:
+        """Every token's projection, from this rank's rows of the residual stream."""
+        if not self._overlaps(x, run):
+            return self.project(run.spread(x), name, run)
+        y = gathered_linear(x, self.w[name], run.tp, len(run.batch.tokens))
+        bias = self.w.get(f"{name}_bias")
+        return y if bias is None else y + bias
+
+    def project_and_combine(self, x: Tensor, name: str, run: ForwardState) -> Tensor:
+        """This rank's rows of the projection's sum over TP, without its bias."""
+        if not self._overlaps(x, run):
+            return run.combine(self.project(x, name, run, biased=False))
+        return scattered_linear(x, self.w[name], run.tp)
+
     def adapter(self, name: str, run: ForwardState) -> tuple[Tensor, Tensor] | None:
         """A projection's A and B, if this pass applies them."""
         if not (run.options.adapters and f"{name}_lora_a" in self.w):
             return None
         return self.w[f"{name}_lora_a"], self.w[f"{name}_lora_b"]
+
+    def _overlaps(self, x: Tensor, run: ForwardState) -> bool:
+        """Adapters read and add to what a fused product never holds."""
+        if not run.options.overlap or (self.lora_scale and run.options.adapters):
+            return False
+        return is_worth_overlapping(len(run.batch.tokens), run.tp.size, self.shape.hidden * x.element_size())
 
     def _adapted(self, y: Tensor, x: Tensor, name: str) -> Tensor:
         a = self.w.get(f"{name}_lora_a")

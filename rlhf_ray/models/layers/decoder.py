@@ -39,6 +39,7 @@ class DecoderLayer(WeightBlock):
         super().__init__(spec, dims, dtype)
         self.index, self.feeds, self.activate = index, layer.ffn is not None, ffn_activation(spec)
         self.mix = _mixer(spec, index, shards.held_layers(shape, layout, at.pp))
+        self.mixer_out = "state_out" if isinstance(layer.mixer, Recurrence) else "out"
         self.bank = ExpertBank(spec, routed, dtype, index, ep) if isinstance(layer.ffn, Experts) else None
         for name in dims:
             bands = zip(tensors[name].parts, tensors[name].cut, strict=False)
@@ -53,14 +54,17 @@ class DecoderLayer(WeightBlock):
         return self._forward(x, run)
 
     def _forward(self, x: Tensor, run: ForwardState) -> tuple[Tensor, Tensor | None]:
-        mixed = self.mix(self, run.spread(self.normed(x, "attention_norm")), run) if self.mix else None
+        mixed = self.mix(self, self.normed(x, "attention_norm"), run) if self.mix else None
         if mixed is None:
             normed = self.normed(x, "ffn_norm")
-        elif self.numerics.parallel_residual:
-            fed, balance = self._ffn(run.spread(self.normed(x, "ffn_norm")), run)
-            return x + self._biased(self._biased(run.combine(mixed + fed), "out_bias"), "down_bias"), balance
+        elif self.numerics.parallel_residual:  # its two terms share one sum over TP
+            fed = dense_ffn(self, run.spread(self.normed(x, "ffn_norm")), run, self.activate)
+            both = run.combine(self.project(mixed, self.mixer_out, run, biased=False) + fed)
+            return x + self._biased(self._biased(both, "out_bias"), "down_bias"), None
         else:
-            update = self._update(run.combine(mixed), "out_bias", "post_attention_norm")
+            combined = self.project_and_combine(mixed, self.mixer_out, run)
+            del mixed
+            update = self._update(combined, "out_bias", "post_attention_norm")
             if not self.feeds:
                 return x + update, None
             if "norm" in self.shape.biases or self.shape.no_pre_norms:
@@ -68,15 +72,16 @@ class DecoderLayer(WeightBlock):
                 normed = self.normed(x, "ffn_norm")
             else:
                 x, normed = add_rms_norm(x, update, self.w["ffn_norm"], self.rms)
-        fed, balance = self._ffn(run.spread(normed), run)
-        return x + self._update(run.combine(fed), "down_bias", "post_ffn_norm"), balance
+        fed, balance = self._ffn(normed, run)
+        return x + self._update(fed, "down_bias", "post_ffn_norm"), balance
 
     def _ffn(self, x: Tensor, run: ForwardState) -> tuple[Tensor, Tensor | None]:
-        return (
-            sparse_ffn(self, self.bank, x, run)
-            if self.bank
-            else (dense_ffn(self, x, run, self.activate), None)
-        )
+        """From this rank's rows to its rows of the sum over TP."""
+        if self.bank:
+            term, balance = sparse_ffn(self, self.bank, run.spread(x), run)
+            return run.combine(term), balance
+        inner = self.activate(self.spread_and_project(x, "up", run))
+        return self.project_and_combine(inner, "down", run), None
 
     def _update(self, y: Tensor, bias: str, norm: str) -> Tensor:
         """What a mixer or an FFN adds to the residual stream."""

@@ -1,4 +1,4 @@
-"""The recurrent mixers. Each takes [rows, hidden], and gives this TP rank's term of the result.
+"""The recurrent mixers. Each takes this rank's rows of the residual stream, and gives the input of `state_out`.
 
 The steps between a mixer's projections would keep some twenty times their inputs for the backward pass, mostly in
 float32. So only those inputs are kept, and the backward pass runs the steps again.
@@ -21,15 +21,14 @@ from .block import ForwardState, WeightBlock
 
 def delta_net(spec: DeltaNet, slot: int, layer: WeightBlock, x: Tensor, run: ForwardState) -> Tensor:
     names = ("in_qkvz", "in_ba") if spec.joint else ("in_qkv", "in_z", "in_b", "in_a")
+    x = run.spread(x)
     projected = [layer.project(x, name, run) for name in names]
-    y = _recomputed(partial(_mix_delta_net, spec, slot, layer, run), projected, run)
-    return layer.project(y, "state_out", run, biased=False)
+    return _recomputed(partial(_mix_delta_net, spec, slot, layer, run), projected, run)
 
 
 def mamba(spec: Mamba, slot: int, layer: WeightBlock, x: Tensor, run: ForwardState) -> Tensor:
-    projected = [layer.project(x, "state_in", run)]
-    y = _recomputed(partial(_mix_mamba, spec, slot, layer, run), projected, run)
-    return layer.project(y, "state_out", run, biased=False)
+    projected = [layer.spread_and_project(x, "state_in", run)]
+    return _recomputed(partial(_mix_mamba, spec, slot, layer, run), projected, run)
 
 
 def _recomputed(mix: Callable[..., Tensor], projected: list[Tensor], run: ForwardState) -> Tensor:

@@ -3,6 +3,7 @@
 // Device memory is addresses with nothing behind them: the host crashes if it reads one, as on a real GPU.
 #include "null_gpu.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 
@@ -111,6 +112,19 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 }
 
 // Memory that another process opens. It stays on the account of its owner.
+
+CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  if (type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) return CUDA_ERROR_NOT_SUPPORTED;
+  *(int*)descriptor = open("/dev/null", O_RDONLY);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                        CUmemAllocationHandleType type) {
+  *handle = 0;
+  return CUDA_SUCCESS;
+}
 
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
   struct region region = find_region(&device, address, false);
