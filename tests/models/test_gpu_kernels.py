@@ -24,13 +24,15 @@ CPU = torch.device("cpu")
 TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64", int: "i32", float: "fp32"}
 
 
-def test_triton_attention_equals_gathering_in_the_interpreter():
+def test_triton_kernels_equal_the_plain_paths_in_the_interpreter():
     """Triton reads the variable when a kernel is defined, hence the new process. Many rows take no splits."""
     pytest.importorskip("triton", "3.9")  # the interpreter of 3.6 fails beside NumPy 2.4
     program = (
         "import torch; from rlhf_ray.models.ops import paged_attention as p; cpu = torch.device('cpu');"
         "p._PROGRAMS = 32; p.check(cpu, torch.float32, 24, (1, 16, 17, 150));"
-        "p._PROGRAMS = 1; p.check(cpu, torch.float32, 64, (2, 130))"
+        "p._PROGRAMS = 1; p.check(cpu, torch.float32, 64, (2, 130));"
+        "from rlhf_ray.models.ops import recurrent_step as r; r.check(cpu, torch.float32);"
+        "r._STATE_TILE = 32; r.check(cpu, torch.float32, 6, 10)"
     )
     subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 

@@ -22,7 +22,8 @@ from ...models.layers.pack import PackedBatch
 from ...models.ops.attention import causal_bias, masked_attention
 from ...models.ops.flash import varlen_attention
 from ...models.ops.paged_attention import KVCache, decode_attention
-from ...models.ops.scan import ScanInputs, scan_step
+from ...models.ops.recurrent_step import convolve_token, scan_token
+from ...models.ops.scan import ScanInputs
 from ...models.parallel.context import ContextSplit
 from ..batching import PrefixGroup, common_prefix_length
 from .recurrent_states import RecurrentStates
@@ -100,17 +101,11 @@ class DecodeBatch:
 
     def convolve(self, slot: int, x: Tensor, weight: Tensor) -> Tensor:
         assert self._states
-        earlier = self._states.read("inputs", slot, self._state_rows)
-        window = torch.cat([earlier, x[:, None]], 1)
-        self._states.write("inputs", slot, self._state_rows, window[:, 1:])
-        return (window * weight.float()).sum(1)
+        return convolve_token(self._states.table("inputs", slot), self._state_rows, x, weight)
 
     def scan(self, slot: int, inputs: ScanInputs) -> Tensor:
         assert self._states
-        state = self._states.read("state", slot, self._state_rows)
-        output = scan_step(state, inputs)
-        self._states.write("state", slot, self._state_rows, state)
-        return output
+        return scan_token(self._states.table("state", slot), self._state_rows, inputs)
 
 
 class MixedBatch:

@@ -13,8 +13,8 @@ class RecurrentStates:
         self._seats = seats
         self._tables: dict[tuple[str, int], Tensor] = {}
 
-    def read(self, kind: str, slot: int, rows: Tensor) -> Tensor:
-        return self._tables[kind, slot].index_select(0, rows)
+    def table(self, kind: str, slot: int) -> Tensor:
+        return self._tables[kind, slot]
 
     def write(self, kind: str, slot: int, rows: Tensor, values: Tensor) -> None:
         if (kind, slot) not in self._tables:

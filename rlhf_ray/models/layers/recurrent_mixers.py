@@ -4,7 +4,7 @@ The steps between a mixer's projections would keep some twenty times their input
 float32. So only those inputs are kept, and the backward pass runs the steps again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from planner.shapes.layers import DeltaNet, Mamba
 
+from ..kernels.compiling import compiled
 from ..ops.elementwise import RmsNormConfig, rms_norm
 from ..ops.scan import ScanInputs
 from .block import ForwardState, WeightBlock
@@ -46,19 +47,21 @@ def _mix_delta_net(
     groups = len(w["log_decay"]) // each
     if spec.joint:
         mixed, z = projected[0].unflatten(1, (groups, -1)).split([sum(widths), values], -1)
-        b, a = projected[1].unflatten(1, (groups, -1)).chunk(2, -1)
+        gates = projected[1].unflatten(1, (groups, -1))
     else:
         mixed = _by_group(projected[0], widths)
-        z, b, a = (part.unflatten(1, (groups, -1)) for part in projected[1:])
-    decay = -w["log_decay"].float().exp() * functional.softplus(a.flatten(1).float() + w["step_offset"])
-    gates = torch.stack([decay, b.flatten(1).sigmoid().float()], -1).unflatten(1, (groups, each))
-    (q, k, v), gates, _ = _convolved(layer, run, slot, mixed, gates, widths)
-    q, k = (_unit_length(part).repeat_interleave(each, 1) for part in (q, k))
-    v = v.unflatten(2, (each, -1)).flatten(1, 2)
-    y = run.batch.scan(slot, ScanInputs(q * keys**-0.5, k, v, *gates.unbind(-1)))
+        z = projected[1]
+        gates = torch.cat([part.unflatten(1, (groups, -1)) for part in projected[2:]], -1)
+    mixed, gates, heads = _convolved(layer, run, slot, mixed, gates, widths)
+    inputs = _fused(_delta_net_inputs, run)(
+        mixed, gates, w["log_decay"][heads], w["step_offset"][heads], keys
+    )
+    del mixed  # it is float32
+    y = run.batch.scan(slot, ScanInputs(*inputs))
     y = run.batch.context.to_rows(y.unflatten(1, (-1, each)), groups)
-    y = rms_norm(y, w["state_norm"], RmsNormConfig(layer.rms.eps)).flatten(1)
-    return (y * functional.silu(z.flatten(1).float())).to(z.dtype)
+    if run.batch.reads_cache:
+        return _delta_net_output(y, z, w["state_norm"], layer.rms.eps)
+    return _gated(rms_norm(y, w["state_norm"], RmsNormConfig(layer.rms.eps)), z)
 
 
 def _mix_mamba(spec: Mamba, slot: int, layer: WeightBlock, run: ForwardState, projected: Tensor) -> Tensor:
@@ -66,23 +69,30 @@ def _mix_mamba(spec: Mamba, slot: int, layer: WeightBlock, run: ForwardState, pr
     w, widths = layer.w, [values, keys, keys]
     groups = len(w["log_decay"]) // each
     z, mixed, step = projected.split([groups * size for size in (values, sum(widths), each)], 1)
-    step = functional.softplus(step.float() + w["step_offset"]).clamp(*layer.numerics.step_limits)
-    gates = torch.stack([-w["log_decay"].float().exp() * step, step], -1).unflatten(1, (groups, each))
-    (v, k, q), gates, mine = _convolved(layer, run, slot, _by_group(mixed, widths), gates, widths)
-    q, k = (part.repeat_interleave(each, 1) for part in (q, k))
-    v = v.unflatten(2, (each, -1)).flatten(1, 2)
-    y = run.batch.scan(slot, ScanInputs(q, k, (v * gates[..., 1:]).to(v.dtype), gates[..., 0], None))
-    y = y + v * w["skip"].view(groups, each)[mine].reshape(-1, 1)
+    mixed, step, heads = _convolved(
+        layer, run, slot, _by_group(mixed, widths), step.unflatten(1, (groups, -1)), widths
+    )
+    by_head = (w[name][heads] for name in ("log_decay", "step_offset", "skip"))
+    q, k, v, decay, skipped = _fused(_mamba_inputs, run)(
+        mixed, step, *by_head, keys, *layer.numerics.step_limits
+    )
+    del mixed  # it is float32
+    y = run.batch.scan(slot, ScanInputs(q, k, v, decay, None)) + skipped
     y = run.batch.context.to_rows(y.unflatten(1, (-1, each)).flatten(2), groups)
-    y = y.float() * functional.silu(z.float()).unflatten(1, (groups, -1))
-    return functional.rms_norm(y, (values,), eps=layer.rms.eps).flatten(1).to(z.dtype) * w["state_norm"]
+    return _fused(_mamba_output, run)(y, z, w["state_norm"], layer.rms.eps)
+
+
+def _fused(function: Callable, run: ForwardState) -> Callable:
+    """In decoding. Whole sequences run alike with and without autograd, so their log-probs agree."""
+    return compiled(function) if run.batch.reads_cache else function
 
 
 def _convolved(
     layer: WeightBlock, run: ForwardState, slot: int, mixed: Tensor, gates: Tensor, widths: list[int]
-) -> tuple[Sequence[Tensor], Tensor, slice]:
-    """For this CP rank's groups, which are the last result: each part [tokens, groups, width], and the heads' gates."""
+) -> tuple[Tensor, Tensor, slice]:
+    """For this CP rank's groups: the float32 convolution and the gates, each [tokens, groups, any], and their heads."""
     context = run.batch.context
+    each = len(layer.w["log_decay"]) // mixed.shape[1]
     shares = context.shares(mixed.shape[1])
     mine = slice(shares[context.group.rank].start, shares[context.group.rank].stop)
     mixed, gates = context.to_heads(mixed, shares), context.to_heads(gates, shares)
@@ -90,7 +100,53 @@ def _convolved(
     y = run.batch.convolve(slot, mixed.flatten(1), weight.flatten(1)).view(mixed.shape)
     if "conv_bias" in layer.w:
         y = y + _by_group(layer.w["conv_bias"][None], widths)[:, mine]
-    return functional.silu(y).to(mixed.dtype).split(widths, -1), gates.flatten(1, 2), mine
+    return y, gates, slice(mine.start * each, mine.stop * each)
+
+
+def _delta_net_inputs(
+    mixed: Tensor, gates: Tensor, log_decay: Tensor, step_offset: Tensor, keys: int
+) -> tuple[Tensor, ...]:
+    """The fields of ScanInputs. A group's `gates` are its heads' strengths, and then their steps."""
+    strength, step = gates.chunk(2, -1)
+    each = step.shape[-1]
+    q, k, v = functional.silu(mixed).to(gates.dtype).split([keys, keys, mixed.shape[-1] - 2 * keys], -1)
+    q, k = (_unit_length(part).repeat_interleave(each, 1) for part in (q, k))
+    v = v.unflatten(2, (each, -1)).flatten(1, 2)
+    decay = -log_decay.float().exp() * functional.softplus(step.flatten(1).float() + step_offset)
+    return q * keys**-0.5, k, v, decay, strength.flatten(1).sigmoid().float()
+
+
+@compiled
+def _delta_net_output(y: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _gated(functional.rms_norm(y.float(), weight.shape, weight.float(), eps).to(y.dtype), z)
+
+
+def _gated(y: Tensor, z: Tensor) -> Tensor:
+    return (y.flatten(1) * functional.silu(z.flatten(1).float())).to(z.dtype)
+
+
+def _mamba_inputs(
+    mixed: Tensor,
+    step: Tensor,
+    log_decay: Tensor,
+    step_offset: Tensor,
+    skip: Tensor,
+    keys: int,
+    least_step: float,
+    most_step: float,
+) -> tuple[Tensor, ...]:
+    """q, k, v and the decay of ScanInputs, and what goes around the scan."""
+    each = step.shape[-1]
+    v, k, q = functional.silu(mixed).to(step.dtype).split([mixed.shape[-1] - 2 * keys, keys, keys], -1)
+    q, k = (part.repeat_interleave(each, 1) for part in (q, k))
+    v = v.unflatten(2, (each, -1)).flatten(1, 2)
+    step = functional.softplus(step.flatten(1).float() + step_offset).clamp(least_step, most_step)
+    return q, k, (v * step[..., None]).to(v.dtype), -log_decay.float().exp() * step, v * skip[:, None]
+
+
+def _mamba_output(y: Tensor, z: Tensor, weight: Tensor, eps: float) -> Tensor:
+    gated = y.float() * functional.silu(z.float()).view(y.shape)
+    return functional.rms_norm(gated, y.shape[-1:], eps=eps).flatten(1).to(z.dtype) * weight
 
 
 def _by_group(x: Tensor, widths: list[int]) -> Tensor:
