@@ -21,6 +21,9 @@ FAST_PATHS = {
     "grouped_experts": "experts run one after another",
     "float32_products": "logits and weight gradients take extra passes",
     "tp_overlap": "products wait for the collectives of TP",
+    "flash_attention_3": "attention over whole sequences runs on FlashAttention-2",
+    "fused_sinks": "attention with sinks is padded and masked",
+    "recurrent_step": "a recurrent layer's decoding copies its states",
 }
 
 
@@ -181,6 +184,7 @@ H100 = Hardware(
     attention_seconds=1.3e-5,
     cache_read_speed=1.03,
     portable_attention_share=0.6,  # it reaches 35% of this card's peak, by FlashAttention-3's abstract
+    lacks=("flash_attention_3",),  # it is no part of a default install
 )
 A100 = replace(
     H100,
@@ -196,7 +200,7 @@ A100 = replace(
     link_seconds=1.26e-5,
     network_gb_per_s=20.0,
     host_gb_per_s=20.0,
-    lacks=("grouped_experts",),
+    lacks=("grouped_experts", "flash_attention_3"),
     product_seconds=6.37e-6,
     attention_seconds=1.86e-5,
     cache_read_speed=1.01,
@@ -258,7 +262,7 @@ L40S = replace(
     link_seconds=1.2e-5,
     network_gb_per_s=5.0,
     host_gb_per_s=20.0,
-    lacks=("grouped_experts", "tp_overlap"),
+    lacks=("grouped_experts", "tp_overlap", "flash_attention_3"),
 )
 # Other cards on PCIe. TFLOP/s are those of dense 16-bit products that accumulate in 32 bits.
 _PCIE_CARDS = {

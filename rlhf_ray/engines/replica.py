@@ -13,7 +13,7 @@ from ..errors import JobError
 from ..models.backends import LocalModel, backend_for
 from ..models.layers.block import ForwardOptions
 from ..models.loading import load_pieces
-from ..models.ops.flash import FLASH_ATTENTION
+from ..models.ops.flash import FLASH_ATTENTION, FUSED_SINKS
 from ..models.parallel.collectives import CommGroup
 from ..models.parallel.symmetric_memory import OVERLAP_GROUPS
 from ..models.spec import ModelSpec
@@ -45,6 +45,8 @@ class Replica:
         if not self.backend.loads_weights:
             self._load()
         self.flash = shape.takes_flash(dtype.itemsize) and FLASH_ATTENTION.usable(device)
+        if shape.has_sinks:
+            self.flash = self.flash and FUSED_SINKS.usable(device)
         self.graphs: Any = None  # recorded decode steps, kept from one generate call to the next
 
     def weights(self) -> dict[str, Tensor]:

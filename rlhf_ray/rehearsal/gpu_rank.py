@@ -18,7 +18,7 @@ from planner.estimator.communicators import COMMUNICATOR_BYTES
 
 from ..engines.offload import CpuOffloader
 from ..engines.training.trainer import Trainer
-from ..models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths
+from ..models.fast_paths import FAST_PATH_BY_NAME, failed_fast_paths, missing_fast_paths
 from ..worker.model_worker import ModelWorker
 from .batches import made_up_batch, played_work
 from .decoding import SampledPasses
@@ -73,9 +73,7 @@ def play_on_device(
     if device.type == "cuda":
         trace.reserved_bytes = torch.cuda.max_memory_reserved(device) + process_bytes
         trace.tensor_bytes = torch.cuda.max_memory_allocated(device)
-        trace.lacks = tuple(
-            name for name, path in FAST_PATH_BY_NAME.items() if path.verdicts.get(device) is False
-        )
+        trace.lacks = failed_fast_paths(device)
     return trace
 
 

@@ -32,7 +32,7 @@ def reserved_and_estimated_gib(name, *overrides):
     script = script_for(setup, plan)
     trace = play_on_device(script, demanding_devices(script)[0], torch.device("cuda", 0))
     assert trace.out_of_memory is None
-    assert trace.lacks == ()
+    assert trace.lacks == ("flash_attention_3",)
     return trace.reserved_bytes / 2**30, max(plan.peak_memory_gib)
 
 

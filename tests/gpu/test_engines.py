@@ -100,4 +100,6 @@ def test_no_fast_path_has_fallen_back(name):
     """Last in this file, since one may also give up while it is in use."""
     if name == "grouped_experts" and torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("torch has no grouped kernel for this GPU")
+    if name == "flash_attention_3":
+        pytest.importorskip("flash_attn_interface")
     assert FAST_PATH_BY_NAME[name].usable(DEVICE)

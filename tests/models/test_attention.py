@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.builtin import generate
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import SamplingParams
@@ -111,6 +112,64 @@ def test_a_kernel_that_ignores_windows_fails_the_check(documented_kernel, monkey
     )
     with pytest.raises(AssertionError, match="not close"):
         flash.check(CPU, torch.float32, 8)
+
+
+@pytest.fixture
+def kernels_by_the_paper():
+    """Puts FlashAttention-2's two algorithms (Dao, 2023) under torch's own wrappers, for the CPU.
+
+    As there, the backward pass knows the softmax only through the output and the log-sum-exp that it is given.
+    """
+
+    def scores_of(q, k, cu_q, cu_k, scale, window_size_left):
+        rows = torch.arange(len(q))
+        sequence = torch.bucketize(rows, cu_q[1:], right=True)
+        behind = (rows - cu_q[1:][sequence] + cu_k[1:][sequence])[:, None] - torch.arange(len(k))
+        hidden = (behind < 0) | (torch.arange(len(k)) < cu_k[sequence, None])
+        if window_size_left >= 0:
+            hidden |= behind > window_size_left
+        return (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf)
+
+    def forward(q, k, v, cu_q, cu_k, *_, scale, window_size_left, **__):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = scores_of(q, k, cu_q, cu_k, scale, window_size_left)
+        output = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).contiguous()
+        return output, scores.logsumexp(-1), torch.empty(0), torch.empty(0), torch.empty(0)
+
+    def backward(grad, q, k, v, output, log_mass, cu_q, cu_k, *_, scale, window_size_left, **__):
+        group = q.shape[1] // k.shape[1]
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        weights = (scores_of(q, k, cu_q, cu_k, scale, window_size_left) - log_mass[..., None]).exp()
+        along = (grad * output).sum(-1).T[..., None]
+        to_scores = weights * (torch.einsum("qhd,khd->hqk", grad, v) - along) * scale
+        to_k = torch.einsum("hqk,qhd->khd", to_scores, q).unflatten(1, (-1, group)).sum(2)
+        to_v = torch.einsum("hqk,qhd->khd", weights, grad).unflatten(1, (-1, group)).sum(2)
+        return torch.einsum("hqk,khd->qhd", to_scores, k), to_k, to_v
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
+
+
+def test_sinks_beside_the_flash_kernel_give_transformers_gradients(tmp_path, kernels_by_the_paper):
+    flash.check(CPU, torch.float32, 8, with_sinks=True)
+    spec = describe_model(tiny.save_model(tmp_path, "gpt_oss"), head="lm")
+    reference = plain.load(tmp_path)
+    plain.weighted_loss(reference, ranks.sequences()).backward()
+    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
+    replica.flash = True
+    result = ranks.run_train(ranks.alone(), spec, ranks.sequences(), replica=replica)
+    moments = ranks.whole(spec, Layout(), [result["exp_avg"]])
+    expected = plain.stored(reference, gradients=True)
+    torch.testing.assert_close(plain.as_stored(spec, moments, factor=2), expected, atol=1e-5, rtol=1e-3)
+
+
+def test_a_backward_kernel_that_misses_the_sinks_fails_the_check(kernels_by_the_paper, monkeypatch):
+    add_sinks = flash._add_sinks
+    monkeypatch.setattr(flash, "_add_sinks", lambda *given: (add_sinks(*given)[0], given[1]))
+    with pytest.raises(AssertionError, match="not close"):
+        flash.check(CPU, torch.float32, 8, with_sinks=True)
 
 
 def test_grouped_experts_equal_a_loop():

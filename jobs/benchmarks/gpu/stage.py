@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rlhf_ray.models.fast_paths import FAST_PATH_BY_NAME
+from rlhf_ray.models.fast_paths import failed_fast_paths
 
 from . import checks, kernels, recurrent, steps
 from .bench import Bench, Stage, random_weights
@@ -33,7 +33,7 @@ def main(name: str, kind: str, file: str, ceilings: str) -> None:
         for figures in STAGES[name](bench):
             rounded = {key: float(f"{x:.4g}") if isinstance(x, float) else x for key, x in figures.items()}
             print(json.dumps(rounded), file=output)
-        lacks = [name for name, path in FAST_PATH_BY_NAME.items() if path.verdicts.get(bench.device) is False]
+        lacks = failed_fast_paths(bench.device)
         if bench.gpu and lacks:
             print(json.dumps({"fell_back_from": lacks}), file=output)
 

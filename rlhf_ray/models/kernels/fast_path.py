@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 
@@ -18,12 +19,20 @@ class FastPath:
     `verdicts` says by device whether it runs. The meta device stands for a GPU on which all of them work.
     """
 
-    def __init__(self, name: str, check: KernelCheck, fallback: str | None = None) -> None:
-        """One that the planner does not know says itself what happens without it."""
+    def __init__(
+        self, name: str, check: KernelCheck, fallback: str | None = None, module: str | None = None
+    ) -> None:
+        """One that the planner does not know says itself what happens without it.
+
+        If it needs a `module` that few have installed, the lack of that is not worth a warning.
+        """
+        self._module = module
         self.name, self.check, self._fallback = name, check, fallback or FAST_PATHS[name]
         self.verdicts = {torch.device("cpu"): False, torch.device("meta"): True}
 
     def usable(self, device: torch.device) -> bool:
+        if device not in self.verdicts and self._module and not find_spec(self._module):
+            self.verdicts[device] = False
         if device not in self.verdicts:
             self.verdicts[device] = True  # so that the check takes the path
             try:
