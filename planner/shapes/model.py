@@ -149,8 +149,7 @@ class ModelShape:
 
     def takes_flash(self, dtype_bytes: int) -> bool:
         """Whether torch's variable-length flash attention can run it, on a GPU that has that."""
-        plain_scores = not self.capped_scores and not self.has_sinks
-        return self.splittable and dtype_bytes == 2 and self._flash_sized and plain_scores
+        return self.splittable and dtype_bytes == 2 and self._flash_sized and not self.capped_scores
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
