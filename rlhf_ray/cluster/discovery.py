@@ -1,6 +1,7 @@
 """What is there: the devices of this machine, or of the Ray cluster that it is connected to."""
 
 import importlib.metadata
+import importlib.util
 import logging
 import re
 import subprocess
@@ -32,6 +33,7 @@ class _Gpus(NamedTuple):
     memory_gib: float | None = None
     host_memory_gib: float | None = None
     recurrent_kernels: bool = False
+    flash_attention_3: bool = False  # it is installed
 
 
 def local_cluster() -> Cluster:
@@ -40,7 +42,9 @@ def local_cluster() -> Cluster:
     if torch.cuda.is_available():
         found = torch.cuda.get_device_properties(0)
         sizes = found.total_memory / GIB, psutil.virtual_memory().total / GIB
-        gpus = _Gpus(torch.cuda.device_count(), found.name, *sizes, _has_recurrent_kernels())
+        gpus = _Gpus(
+            torch.cuda.device_count(), found.name, *sizes, _has_recurrent_kernels(), _has_flash_attention_3()
+        )
         return Cluster(1, gpus.number, _profile(gpus))
     host = profiles.named_hardware("cpu")
     return Cluster(1, min(host.cores, MAX_CPU_DEVICES), host)
@@ -56,7 +60,10 @@ def ray_cluster(cpu: bool = False) -> Cluster:
         kind = max(kinds, key=lambda kind: kind[0] * kinds[kind])
         alike = [gpus for gpus in found if gpus[:2] == kind]
         smallest = min(alike, key=lambda gpus: gpus.memory_gib or 0)
-        smallest = smallest._replace(recurrent_kernels=all(gpus.recurrent_kernels for gpus in alike))
+        smallest = smallest._replace(
+            recurrent_kernels=all(gpus.recurrent_kernels for gpus in alike),
+            flash_attention_3=all(gpus.flash_attention_3 for gpus in alike),
+        )
         return Cluster(len(alike), kind[0], _profile(smallest))
     nodes = [node["Resources"] for node in alive]
     with_cpus = [node for node in nodes if node.get("CPU", 0) >= 1] or [{"CPU": 1, "memory": 2**34}]
@@ -124,15 +131,15 @@ def _ask(nodes: list[Mapping[str, Any]]) -> list[_Gpus]:
                 told = ray.get(answer)
         if told:
             host = (resources["memory"] + resources.get("object_store_memory", 0)) / GIB
-            found.append(_Gpus(int(resources["GPU"]), told[0], told[1], host, told[2]))
+            found.append(_Gpus(int(resources["GPU"]), told[0], told[1], host, *told[2:]))
         else:
             types = (key.partition(":")[2] for key in resources if key.startswith("accelerator_type:"))
             found.append(_Gpus(int(resources["GPU"]), next(types, "")))
     return found
 
 
-def _smallest_gpu() -> tuple[str, float, bool] | None:
-    """Its name, the GiB that CUDA will see, and whether its node has the recurrent kernels.
+def _smallest_gpu() -> tuple[str, float, bool, bool] | None:
+    """Its name, the GiB that CUDA will see, and whether its node has the recurrent kernels and FlashAttention-3.
 
     nvidia-smi needs no GPU to be free, and no import of torch.
     """
@@ -143,7 +150,11 @@ def _smallest_gpu() -> tuple[str, float, bool] | None:
         gib, name = min(((int(total) - int(kept)) / 1024, name) for name, total, kept in rows)
     except (OSError, ValueError, subprocess.SubprocessError):
         return None
-    return name, gib, _has_recurrent_kernels()
+    return name, gib, _has_recurrent_kernels(), _has_flash_attention_3()
+
+
+def _has_flash_attention_3() -> bool:
+    return importlib.util.find_spec("flash_attn_interface") is not None
 
 
 def _has_recurrent_kernels() -> bool:
@@ -164,6 +175,10 @@ def _profile(gpus: _Gpus) -> Hardware:
         )
         known = Hardware.from_dict({"like": "a100-40gb", "name": gpus.name or "gpu"})
     known = replace(known, recurrent_kernels=gpus.recurrent_kernels)
+    if gpus.flash_attention_3 and re.search(
+        r"(?<![a-z])g?h(100|200?|800)", known.name
+    ):  # it is for Hopper alone
+        known = replace(known, lacks=tuple(name for name in known.lacks if name != "flash_attention_3"))
     if gpus.memory_gib is None or gpus.host_memory_gib is None:
         log.warning("nvidia-smi did not tell the GPUs' memory, so %.0f GiB are assumed.", known.memory_gib)
         return known

@@ -27,9 +27,25 @@ def test_the_planner_learns_whether_the_recurrent_kernels_can_run(tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path))
         patch.setattr(sys, "path", [str(tmp_path)])
-        name, memory_gib, recurrent_kernels = discovery._smallest_gpu()
-    hardware = discovery._profile(discovery._Gpus(8, name, memory_gib, 1000.0, recurrent_kernels))
+        name, memory_gib, *kernels = discovery._smallest_gpu()
+    hardware = discovery._profile(discovery._Gpus(8, name, memory_gib, 1000.0, *kernels))
     assert (hardware.name, hardware.recurrent_kernels) == ("h20-3e", expected)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "installed", "lacks"),
+    [("H100 80GB HBM3", True, False), ("H100 80GB HBM3", False, True), ("B200", True, True)],
+)
+def test_flash_attention_3_is_planned_on_hopper_where_it_is_installed(
+    tmp_path, monkeypatch, gpu, installed, lacks
+):
+    if installed:
+        (tmp_path / "flash_attn_interface.py").touch()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        found = discovery._has_flash_attention_3()
+    hardware = discovery._profile(discovery._Gpus(8, f"NVIDIA {gpu}", 80.0, 1000.0, False, found))
+    assert ("flash_attention_3" in hardware.lacks) == lacks
 
 
 def test_a_plan_keeps_off_the_nodes_with_another_kind_of_gpu(monkeypatch):
