@@ -98,7 +98,7 @@ def test_experts_and_contexts_match_and_fit_their_estimate(name, changes, layout
 
 @pytest.mark.parametrize(("layout", "zero"), [(Layout(pp=4, vpp=2), 0), (Layout(dp=2, pp=2, vpp=3), 3)])
 def test_an_interleaved_pipeline_cannot_hang_under_nccls_order(layout, zero):
-    """gloo buffers what is sent, so only this shows that the ring's messages are issued in a safe order."""
+    """gloo lets messages pass each other, so only this shows that the ring's messages are issued in a safe order."""
     placement = Placement(range(4), layout, zero, micro_batch_tokens=1024)
     placements = {"actor_gen": ONE, "ref_inf": placement, "actor_train": placement}
     model = spec("Qwen/Qwen3-0.6B", num_hidden_layers=8)
