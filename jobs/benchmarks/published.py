@@ -9,8 +9,9 @@ priced as NeMo-RL runs it, with a pass for the old log-probs and a fixed 24 s.
 Every row has gpu, gpu_mem_gb, gpus_per_node, n_gpus, tp, pp, and a shape: layers, hidden, heads, kv_heads, head_dim,
 ffn, vocab, gated_mlp, tied_embeddings. It also has one of these sets, whose measured columns may be empty:
 
-    Training    dp, virtual_stages, micro_batch_seqs, micro_batches, seq_len, zero_stage, recompute,
-                sequence_parallel, kernels. Measured: step_time_s, peak_mem_gib
+    Training    dp, cp, virtual_stages, micro_batch_seqs, micro_batches, seq_len, zero_stage, recompute,
+                sequence_parallel, kernels (flash, unfused_attention or transformer_engine).
+                Measured: step_time_s, peak_mem_gib
     Generation  batch_seqs, prompt_len, gen_len. Measured: latency_s
     PPO         Those of generation, system, dp, ppo_minibatches, and the shape as actor_* and critic_*.
                 Measured: step_time_s

@@ -56,8 +56,10 @@ _SCATTERS = (aten.index_copy_, aten.index_add_)  # they write only what they are
 class Roofline(TorchDispatchMode):
     """A compiled function is one kernel, which reads its arguments and writes its results."""
 
-    def __init__(self) -> None:
+    def __init__(self, attention_flops: float = 0.0) -> None:
+        """Those of a flash kernel's forward pass, which meta tensors do not tell: they lack the lengths."""
         super().__init__()
+        self._attention_flops = attention_flops
         self.seconds = 0.0
         self.launches = self.live_bytes = self.peak_bytes = 0
         self._storages: set[int] = set()
@@ -80,6 +82,10 @@ class Roofline(TorchDispatchMode):
             inputs = outputs
         elif operation in _SCATTERS:
             inputs = outputs = inputs[-1:]
+        if "flash_attention" in func.__name__ or "varlen_attn" in func.__name__:
+            self.seconds += (
+                self._attention_flops * (2.5 if "backward" in func.__name__ else 1) / MACHINE.attention_flops
+            )
         self._count(inputs + outputs, _flops(operation, args, result))
         return result
 
@@ -134,7 +140,9 @@ def trace_passes(
     run.options = ForwardOptions(recompute=recompute)
     for weight in layer.parameters():
         weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None))
-    roofline = Roofline()
+    mixer: Any = spec.shape.layer_specs[index].mixer
+    keys_seen = np.minimum(np.arange(1, length + 1), getattr(mixer, "window", None) or length)
+    roofline = Roofline(attention_flops=4.0 * sequences * keys_seen.sum() * mixer.sizes.query.size)
     with torch.set_grad_enabled(train):
         output, _ = roofline.run(lambda: layer(x.requires_grad_(), run))
     forward_seconds, forward_launches, kept_bytes = roofline.seconds, roofline.launches, roofline.live_bytes

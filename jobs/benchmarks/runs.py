@@ -58,8 +58,9 @@ def predict(
             return None
         return _of_plan(_rlhf_plan(row, hardware, engine))
 
-    tp, pp = _whole(row, "tp"), _whole(row, "pp")
-    layout = Layout(_whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp))), tp, pp)
+    tp, pp, cp = (_whole(row, degree) for degree in ("tp", "pp", "cp"))
+    dp = _whole(row, "dp", max(1, _whole(row, "n_gpus") // (tp * pp * cp)))
+    layout = Layout(dp, tp, pp, cp, vpp=_whole(row, "virtual_stages") if pp > 1 else 1)
     at = Placement(range(layout.size), layout)
     kind: CallKind = "generate"
     if table(row) == "generation":
@@ -76,7 +77,6 @@ def predict(
             recompute=recompute == "full",
             sequence_parallel=bool(_whole(row, "sequence_parallel", 0)),
         )
-        engine = replace(engine, virtual_stages=_whole(row, "virtual_stages"))
         if "unfused" in row.get("kernels", ""):
             engine = replace(engine, attention="stored" if recompute in ("none", "full") else "recomputed")
     dtype_bytes = 4 if row.get("dtype") in ("fp32", "float32") else 2

@@ -1,5 +1,6 @@
 """The software behind published runs: what each source says of it, and the overheads that its runs show."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +13,8 @@ from planner.estimator.overheads import Overheads
 Row = Mapping[str, str]
 Fitted = Mapping[str, Mapping[str, float]]  # by software, then by field of `Overheads`
 
-PLAIN = EngineTraits(chunked_head=False, lean_layers=False)
+PLAIN = EngineTraits(chunked_head=False, lean_layers=False, prefetches=False, overlaps_tp=False)
+TRANSFORMER_ENGINE = replace(PLAIN, native_attention=True, overlaps_tp=True)
 # What each source's description states. No number here comes from its runs.
 STATED = {
     "ultrascale": replace(PLAIN, balanced_stages=True, scatters_gradients=False),
@@ -84,6 +86,13 @@ def typical(fitted: Fitted) -> dict[str, float]:
     return {"launch": launch, "decode_launch": launch} | found
 
 
+def _has_transformer_engine(row: Row) -> bool:
+    """Whether its kernels are said to be those, or it is of Megatron's family and recent enough to fuse attention."""
+    kernels = row.get("kernels", "")
+    is_megatron = re.search("megatron|nemo", software_name(row), re.IGNORECASE) is not None
+    return "transformer_engine" in kernels or (is_megatron and "unfused" not in kernels)
+
+
 def software_of(row: Row, fitted: Fitted = FITTED, step_seconds: float = STEP_SECONDS) -> Software:
     """Software that is not among `fitted` gets the overheads of its framework's other runs, or the typical ones."""
     source, name = row.get("source", ""), software_name(row)
@@ -93,7 +102,7 @@ def software_of(row: Row, fitted: Fitted = FITTED, step_seconds: float = STEP_SE
     )
     if not values or source in GENERATORS:
         values = typical(fitted) | values
-    engine = STATED.get(source, PLAIN)
+    engine = STATED.get(source, TRANSFORMER_ENGINE if _has_transformer_engine(row) else PLAIN)
     if engine.native_attention:  # as new as the kernels that were measured alone
         values |= {"attention": 1.0, "grouped_queries": 1.0}
     return Software(replace(engine, overheads=Overheads(**values)), step_seconds)

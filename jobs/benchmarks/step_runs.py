@@ -18,7 +18,7 @@ from planner.estimator.samples import DECODE_SECONDS, REWARD_SECONDS
 from planner.estimator.transfer_time import TransferEnd
 from planner.geometry.layout import Layout, Placement
 from planner.hardware.cluster import Cluster
-from planner.hardware.profiles import GIB
+from planner.hardware.profiles import GIB, GPUS
 from planner.plan import Plan
 from planner.search.call_options import CallOptions
 
@@ -107,7 +107,7 @@ def _json_step(row: Mapping[str, Any]) -> PublishedStep:
     return PublishedStep(
         source="verl, by RLinf" if "RLinf" in row["system"] else "NeMo-RL 0.6",
         model=row["planned_as"],
-        cluster=Cluster(row["gpus"] // row["gpus_per_node"], row["gpus_per_node"], row["gpu"]),
+        cluster=_cluster_of(row["gpu"], row["gpus"], row["gpus_per_node"], is_nemo="NeMo" in row["system"]),
         work=CallWorkload(
             groups=row["prompts"],
             group_size=row["samples_per_prompt"],
@@ -128,12 +128,18 @@ def _nemo_step(model: str, gpus: int, response: int, tp: int, degrees: Mapping[s
     return PublishedStep(
         source="",
         model=model,
-        cluster=Cluster(gpus // 8, 8, "h100"),
+        cluster=_cluster_of("h100", gpus, 8, is_nemo=True),
         work=CallWorkload(64, 32, 110, response, max_response_tokens=3986, minibatches=4),
         generate={"tp": tp, "memory_share": 0.6},
         train={"zero": 1, "recompute": False, "tokens": 4096, "offload": True, **degrees},
         measured={},
     )
+
+
+def _cluster_of(gpu: str, gpus: int, per_node: int, is_nemo: bool) -> Cluster:
+    """No recipe overlaps TP's collectives. NeMo-RL has Transformer Engine's attention, and verl FlashAttention-2."""
+    lacks = ("tp_overlap",) if is_nemo else ("tp_overlap", "flash_attention_3")
+    return Cluster(gpus // per_node, per_node, replace(GPUS[gpu], lacks=lacks))
 
 
 def _flow_of(step: PublishedStep) -> Dataflow:

@@ -7,6 +7,7 @@ from typing import Protocol
 from ..dataflow.graph import Call, Dataflow, EngineName
 from ..engines import vllm
 from ..geometry.layout import Layout, Placement
+from ..geometry.overlap import WORKSPACE_BYTES
 from ..hardware.profiles import GIB
 from ..shapes.model import ModelShape
 from .communicators import CommunicatorKey, communicator_keys
@@ -26,6 +27,7 @@ VLLM_TRAITS = EngineTraits(
     native_attention=True,
     chunked_head=False,
     chunked_prefill=True,
+    overlaps_tp=False,
     shares_cache_reads=True,
     gathers_for_experts=True,
 )
@@ -75,13 +77,14 @@ class EngineCosts(Protocol):
 
 
 class BuiltinCosts:
-    kept_label = "CUDA graphs"
+    kept_label = "CUDA graphs and workspace"
 
     def machine_for(self, machine: Machine, call: Call) -> Machine:
         return _with_options(machine, call)
 
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
-        return graph_bytes(machine, call.kind, shape, call.work, at)
+        overlaps = machine.overlaps_tp and at.layout.tp > 1 and call.kind != "generate"
+        return graph_bytes(machine, call.kind, shape, call.work, at) + (WORKSPACE_BYTES if overlaps else 0)
 
     def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
         return 0.0

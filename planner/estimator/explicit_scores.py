@@ -1,5 +1,6 @@
-"""The time and memory of attention with sinks or a soft cap, whose scores the built-in engines write out in float32.
+"""The time and memory of attention whose scores the built-in engines write out in float32.
 
+That is attention with a soft cap, or with sinks where they have no fused kernel.
 The constants are counted from the real code's operations by `python -m jobs.benchmarks.rooflines`.
 """
 
@@ -15,8 +16,14 @@ _HELD_BYTES = {"forward": 16, "backward": 20}  # for each score of a tile
 
 def has_explicit_scores(machine: Machine, share: LayerSizes) -> bool:
     mixer = share.spec.mixer
-    unusual = isinstance(mixer, Attention) and (mixer.sinks or share.shape.capped_scores)
-    return unusual and machine.runs_decoder(share.shape)
+    if not isinstance(mixer, Attention) or not machine.runs_decoder(share.shape):
+        return False
+    return share.shape.capped_scores or (mixer.sinks and not _fuses_sinks(machine, share))
+
+
+def _fuses_sinks(machine: Machine, share: LayerSizes) -> bool:
+    has_kernel = machine.gpu and not machine.lacks("fused_sinks") and not machine.lacks("flash_attention")
+    return has_kernel and share.shape.takes_flash(machine.dtype_bytes)
 
 
 def forward_seconds(machine: Machine, share: LayerSizes, tokens: float, pairs: float) -> float:

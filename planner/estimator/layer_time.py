@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ..engines.builtin import GRAPH_ROWS, KEPT_LOGITS, SMALL_WEIGHT, is_graphable
 from ..geometry.layout import Layout
+from ..geometry.overlap import is_worth_overlapping
 from ..geometry.rank_sizes import LayerSizes, RankSizes
-from ..shapes.layers import Experts, LatentAttention
+from ..shapes.layers import Attention, DeltaNet, Experts, LatentAttention, Mlp
 from ..shapes.model import ModelShape
 from . import explicit_scores, recurrent_costs
 from .machine import UNFUSED, Machine
@@ -18,7 +19,7 @@ LOGIT_TOUCHES = 4  # float32 passes over the logits, for a softmax or a draw
 SCORE_TOUCHES = 8  # passes over the attention scores, where attention is not fused
 ATTENTION_TOUCHES = 4  # of queries and keys, which stand for values and results too, by a GPU's kernel
 SCAN_TOUCHES = 16  # assumed: passes over a recurrent layer's inputs, by other software than ours
-BIAS_TOUCHES = 4  # of an expert's output: its bias is gathered for each row, and added
+BIAS_TOUCHES = 4  # of a product's output: an expert's bias is gathered for each row, and added
 FP8_SPEEDUP = 1.5  # assumed, of a product's arithmetic with scales by block, against 16 bits
 
 
@@ -76,6 +77,14 @@ def attention_seconds(machine: Machine, share: LayerSizes, tokens: float, pairs:
         )
     if explicit_scores.has_explicit_scores(machine, share):
         return seconds + explicit_scores.forward_seconds(machine, share, tokens, pairs)
+    mixer = share.spec.mixer
+    if (
+        machine.builtin_gpu
+        and isinstance(mixer, Attention)
+        and mixer.window
+        and not _masks_attention(machine, share)
+    ):
+        pairs = min(pairs, tokens * mixer.window)
     flops = 4 * pairs * share.query
     if machine.hardware.bare_kernels:
         touched = ATTENTION_TOUCHES * tokens * (share.query + share.key)
@@ -282,15 +291,15 @@ def _layer_parts(
         outer, inner = share.expert_products[0]
         touched += routed * (FFN_TOUCHES * inner + (8 if layout.ep > 1 else 4) * outer)
         if "up" in shape.biases and machine.runs_decoder(shape):
-            touched += routed * BIAS_TOUCHES * (inner + outer)
+            touched += BIAS_TOUCHES * (routed * inner + tokens * outer)
         group = machine.spread(layout.ep, 1, layout.ep)
         if layout.ep > 1 and machine.engine.gathers_for_experts:
             gathered = tokens * layout.ep / layout.tp * outer * machine.dtype_bytes
             traffic = 2 * machine.gather_seconds(gathered, group)
         elif layout.ep > 1:
             traffic = 2 * machine.all_to_all_seconds(routed * outer * machine.dtype_bytes, group)
-            # The counts go first, and the device idles until the host has read them and issued the next kernels.
-            traffic += machine.all_to_all_seconds(0, group) + machine.hardware.launch_seconds / 4
+            # The gates and the counts go too. The device idles until the host has read those and issued more kernels.
+            traffic += 2 * machine.all_to_all_seconds(0, group) + machine.hardware.launch_seconds / 4
     if shape.lora_rank:  # an adapter reads a product's input, and adds to its output
         touched += tokens * sum(inputs + 4 * outputs for inputs, outputs in share.products)
     rest = touched * machine.dtype_bytes / machine.activation_bandwidth * machine.elementwise_passes
@@ -298,12 +307,25 @@ def _layer_parts(
 
     sent = tokens * shape.hidden * machine.dtype_bytes, machine.spread(layout.tp, 1, layout.tp)
     if sequence_parallel:
-        return (
-            products,
-            rest,
-            traffic + 2 * halves * (machine.scatter_seconds(*sent) + machine.all_gather_seconds(*sent)),
-        )
+        each = (machine.scatter_seconds(*sent) + machine.all_gather_seconds(*sent)) / 2
+        overlapped = _overlapped_collectives(machine, share, tokens)
+        traffic += (4 * halves - overlapped) * each + machine.exposed(overlapped * each, products)
+        return products, rest, traffic
     return products, rest, traffic + 4 * halves * machine.gather_seconds(*sent)
+
+
+def _overlapped_collectives(machine: Machine, share: LayerSizes, tokens: float) -> int:
+    """Of the gather and the reduction around each half of a layer, those that run beside their products."""
+    shape = share.shape
+    tp = share.layout.tp
+    is_able = machine.overlaps_tp and tp <= machine.devices_per_node and not shape.lora_rank
+    if not is_able or not is_worth_overlapping(tokens, tp, shape.hidden * machine.dtype_bytes):
+        return 0
+    mixer, ffn = share.spec
+    count = 2 if isinstance(ffn, Mlp) else 0
+    if mixer:
+        count += 1 if isinstance(mixer, LatentAttention | DeltaNet) else 2
+    return count
 
 
 def _context_seconds(machine: Machine, share: LayerSizes, tokens: float) -> float:

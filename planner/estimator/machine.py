@@ -27,8 +27,9 @@ class EngineTraits:
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
     scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced
-    overlap: float = 0.7  # share of data-parallel traffic that may hide behind compute, on a GPU
-    virtual_stages: int = 1  # interleaved pipeline stages per device
+    overlap: float = 0.7  # share of traffic that may hide behind compute, on a GPU
+    prefetches: bool = True  # under ZeRO 3 it gathers a whole layer ahead, whatever its host waits for
+    overlaps_tp: bool = True  # under sequence parallelism, products run while their inputs and outputs travel
     balanced_stages: bool = False  # the head counts when layers are dealt to stages
     shares_cache_reads: bool = False  # a sample's drafts read its cache once, and not once each
     gathers_for_experts: bool = False  # under EP all ranks get all tokens, so no count is sent or waited for
@@ -115,6 +116,10 @@ class Machine:
         """Those of a change between calls, which no profile times. A CPU has no memory to hand over."""
         return self.engine.overheads if self.gpu else NO_OVERHEADS
 
+    @cached_property
+    def overlaps_tp(self) -> bool:
+        return self.gpu and self.engine.overlaps_tp and not self.lacks("tp_overlap")
+
     def runs_decoder(self, shape: ModelShape) -> bool:
         """Whether this model runs on the built-in engines' own decoder."""
         return self.is_builtin and shape.splittable
@@ -140,7 +145,8 @@ class Machine:
     @cached_property
     def attention_flops(self) -> float:
         """Of a fused kernel over whole sequences."""
-        share = 1.0 if self.engine.native_attention else self.hardware.portable_attention_share
+        is_native = self.engine.native_attention or (self.builtin_gpu and not self.lacks("flash_attention_3"))
+        share = 1.0 if is_native else self.hardware.portable_attention_share
         return self.peak_flops * self.hardware.attention_efficiency * share / self.overheads.attention
 
     @cached_property
@@ -192,9 +198,10 @@ class Machine:
         """Work for one thread, which more cores do not speed up."""
         return seconds / min(1.0, self.speed)
 
-    def exposed(self, traffic_seconds: float, compute_seconds: float) -> float:
+    def exposed(self, traffic_seconds: float, compute_seconds: float, overlap: float | None = None) -> float:
         """What is left of traffic that runs beside compute. On a CPU both need the same cores."""
-        hidden = self.engine.overlap * min(traffic_seconds, compute_seconds) if self.gpu else 0.0
+        overlap = self.engine.overlap if overlap is None else overlap
+        hidden = overlap * min(traffic_seconds, compute_seconds) if self.gpu else 0.0
         return traffic_seconds - hidden
 
     def spread(self, ranks: int, stride: int, mesh: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from ..engines.paging import kv_bytes_per_token, worst_case_tokens
 from ..engines.rollouts import concurrent_samples
 from ..geometry.layout import Placement
 from ..geometry.rank_sizes import LayerSizes, RankSizes, StageSizes, rank_sizes, sharded_elements
+from ..geometry.schedule import held_passes
 from ..shapes.model import ModelShape
 from . import explicit_scores, recurrent_costs
 from .call_time import micro_batches, rank_sequences
@@ -99,7 +100,8 @@ def _layer_bytes(
     ffn = float(share.ffn * widths)
     if share.experts:
         inner, outer = share.expert_products[1]
-        ffn += share.expert_passes * (inner * widths + (3 if at.layout.ep > 1 else 2) * outer)
+        # Each choice keeps its input, and its activation before and after the gate.
+        ffn += share.expert_passes * (inner * (widths + 1) + outer)
     # Each norm keeps its input; unless it is lean, in float32 and again when normalised.
     # The product after it keeps whole sequences.
     stored = halves * hidden * (machine.dtype_bytes + (0 if lean else 4))
@@ -159,15 +161,19 @@ def working_bytes(
 
     items = {"activations": max(layers, default=(0.0,))[0]}
     mixer = max(mixers, default=0.0)
+    if kind == "train" and machine.runs_decoder(shape) and not shape.lora_rank and not at.shards_weights:
+        # A gradient of the experts is whole before it is added to its sum. No mixer runs meanwhile.
+        for share, _ in stage.mix:
+            for inputs, outputs in share.expert_products:
+                mixer = max(mixer, share.experts * inputs * outputs * machine.dtype_bytes)
     if kind == "train" and at.recompute:  # the whole layer runs again before any of it is freed
         items["activations"] += mixer
     else:
         items["activations"] = max(items["activations"], mixer)
     if kind == "train":
-        # Under 1F1B, a stage holds one micro-batch for itself and one for each stage after it.
         inputs = tokens * shape.hidden / (layout.tp if at.sequence_parallel else 1) * machine.dtype_bytes
         kept = stage.layers * inputs if at.recompute else sum(size * count for size, count in layers)
-        items["activations"] += min(layout.pp - index, batches.passes) * kept
+        items["activations"] += held_passes(layout, index, ceil(batches.passes)) * kept / layout.vpp
     sequences = rank_sequences(work.sequences, layout)
     if stage.last and kind == "generate":
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
@@ -196,6 +202,8 @@ def working_bytes(
                 ends * engine.gradient_bytes, max(0, sum(items.values()) - ends * machine.dtype_bytes)
             )
         items["gathered weights"] = gathered
+        if at.defer_reduction:
+            items["whole gradients"] = stage.trained * engine.gradient_bytes
         if machine.builtin_gpu:
             # FSDP gathers on a stream of its own, whose freed memory the allocator keeps for that stream alone.
             largest = max(whole, default=0)
@@ -208,7 +216,8 @@ def working_bytes(
         counted = "head gradient" in items or adds_in_place(machine, shape, at)
         items |= _host_copies(machine, kind, part, stage, at, counted)
     heap = not machine.gpu and not at.recompute
-    items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * sum(items.values())
+    short_lived = sum(items.values()) - items.get("whole gradients", 0.0)
+    items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * short_lived
     if kind == "generate":
         packs = not machine.gpu and machine.dtype_bytes == 4 and longest_lengths(work)[1] >= WORTH_PACKING
         if packs and shape.splittable and not shape.experts:

@@ -50,12 +50,12 @@ BUILTIN_OVERHEADS = Overheads(
     sampling=0.48,
     latency=1.29,
     contention=1.53,
-    passes=1.17,
-    experts=1.46,
-    vllm_sampling=3.54,
-    transfers=1.98,
+    passes=1.2,
+    experts=1.44,
+    vllm_sampling=3.62,
+    transfers=1.99,
     handover_seconds=0.3,
-    sleep_seconds=3.81,
+    sleep_seconds=3.8,
 )
 # The host's time for FSDP's hooks around a layer, against that to issue the layer, as `host_time` measures both.
 FSDP_FORWARD_LAUNCHES = 2.1

@@ -2,13 +2,14 @@
 
 from ..dataflow.workload import MicroBatchSizes
 from ..geometry.layout import Layout, Placement
-from ..geometry.rank_sizes import RankSizes, sharded_elements
+from ..geometry.rank_sizes import RankSizes, StageSizes, sharded_elements
 from ..shapes.model import ModelShape
 from .layer_time import decode_layer_seconds, draw_seconds, head_seconds, layer_seconds, scheduling_seconds
 from .machine import Machine
 
 OPTIMIZER_BYTES = 40  # moved per trained element: the gradient's norm and reset, and AdamW's update
 TENSORS_PER_LAYER = 8
+PREFETCHED_OVERLAP = 0.9  # assumed: NCCL's kernels take the rest from the products beside them
 
 
 def adds_in_place(machine: Machine, shape: ModelShape, at: Placement) -> bool:
@@ -74,7 +75,7 @@ def pipeline_seconds(
     activation = (
         batches.tokens / layout.cp * part.shape.hidden * machine.dtype_bytes / (layout.tp if split else 1)
     )
-    hop = _hop_seconds(machine, layout, activation) * (1 + backward) * machine.engine.virtual_stages
+    hop = _hop_seconds(machine, layout, activation) * (1 + backward) * layout.vpp
 
     total = slowest = 0.0
     for stage, count in part.kinds:
@@ -86,27 +87,54 @@ def pipeline_seconds(
             touches = 4 if stage.last and part.shape.tied else 1
             seconds += touches * part.embedding * machine.dtype_bytes / machine.bandwidth
         if at.shards_weights:
-            # Every pass gathers each layer's weights, and every backward pass scatters its gradients.
-            units, traffic = stage.layers + 1, 0.0
-            for group, elements in _by_copies(machine, layout, stage.weights, stage.routed):
-                traffic += (1 + backward) * machine.all_gather_seconds(
-                    elements * machine.dtype_bytes / units, group
-                )
-            for group, elements in _by_copies(machine, layout, stage.trained, stage.routed_trained):
-                traffic += backward * machine.scatter_seconds(
-                    elements * machine.engine.gradient_bytes / units, group
-                )
-            seconds += machine.exposed(units * traffic, seconds)
+            units = stage.layers + 1
+            seconds += _sharding_seconds(machine, part.shape, stage, at, seconds, batches.passes, backward)
             seconds += (1 + 2 * backward) * 2 * stage.weights * machine.dtype_bytes / machine.bandwidth
             if not machine.gpu:  # FSDP's hooks cost about as much as issuing a layer twice
                 seconds += (1 + 2 * backward) * 2 * units * machine.serial(machine.hardware.launch_seconds)
-        if backward and (not at.shards_weights or not machine.gpu):
+        if backward and (not at.shards_weights or at.defer_reduction or not machine.gpu):
             # Each micro-batch's gradient is added to the float32 sum.
             apart = 0 if adds_in_place(machine, part.shape, at) else machine.dtype_bytes
             seconds += stage.trained * (apart + 8) / machine.bandwidth
         total, slowest = total + count * seconds, max(slowest, seconds)
-    seconds = batches.passes * slowest + (total - slowest) / machine.engine.virtual_stages
-    return seconds * machine.overheads.passes
+    # Interleaving fills a pipeline chunk by chunk, but a micro-batch still crosses all of the model.
+    filled = batches.passes * slowest + (total - slowest) / layout.vpp
+    crossing = total + (batches.passes - 1) * slowest / layout.vpp
+    return max(filled, crossing) * machine.overheads.passes
+
+
+def _sharding_seconds(
+    machine: Machine,
+    shape: ModelShape,
+    stage: StageSizes,
+    at: Placement,
+    compute_seconds: float,
+    passes: float,
+    backward: bool,
+) -> float:
+    """What ZeRO 3's traffic adds to one of that many passes of a stage.
+
+    Every pass gathers each layer's weights. Every backward pass scatters its gradients, or else the last one does.
+    """
+    layout = at.layout
+    units = stage.layers + 1
+    gathering = 0.0
+    for group, elements in _by_copies(machine, layout, stage.weights, stage.routed):
+        gathering += units * machine.all_gather_seconds(elements * machine.dtype_bytes / units, group)
+    scattering = 0.0
+    for group, elements in _by_copies(machine, layout, stage.trained, stage.routed_trained):
+        scattering += units * machine.scatter_seconds(elements * machine.engine.gradient_bytes / units, group)
+    overlap = machine.engine.overlap
+    if machine.engine.prefetches and shape.splittable:
+        # Nothing hides the gather of the embedding and the head, nor that of each chunk's first layer.
+        overlap = PREFETCHED_OVERLAP * max(0.0, 1 - (1 + layout.vpp) / units)
+    if not backward:
+        return machine.exposed(gathering, compute_seconds, overlap)
+    reducing = machine.exposed(2 * gathering + scattering, compute_seconds, overlap)
+    if not at.defer_reduction:
+        return reducing
+    others = machine.exposed(2 * gathering, compute_seconds, overlap)
+    return others + (reducing - others) / max(1.0, passes)
 
 
 def token_seconds(

@@ -13,7 +13,7 @@ from .machine import Machine
 
 # Assumed, for a fused scan: FLOPs for each token and element of its state.
 SCAN_FLOPS = 12
-_FORWARD_MEMORY_SHARE = 0.6  # of the backward pass's peak
+_FORWARD_MEMORY_SHARE = 0.575  # of the backward pass's peak
 _LAUNCHES_PER_LAYER = 50  # plain operations that the host issues in `launch_seconds`
 _BACKWARD_LAUNCHES = 2.8  # for each of the forward pass, which it runs again
 
@@ -48,7 +48,7 @@ _FUSED = {
     Mamba: _Scan(_Bytes(0, 14, 14, 1 / 16), 4.5, _Bytes(12, 12, 28, 0), 70, 0),
     DeltaNet: _Scan(_Bytes(0, 28, 21, 1 / 16), 2.9, _Bytes(12, 12, 32, 0), 80, 0),
 }
-_STATE_PASSES = {Mamba: 9, DeltaNet: 10}  # reads and writes of a state, in a decode step
+_STATE_PASSES = {Mamba: 9, DeltaNet: 10}  # reads and writes of a state, in a decode step that copies it
 
 
 class MixerSeconds(NamedTuple):
@@ -80,7 +80,9 @@ def host_seconds(machine: Machine, share: LayerSizes, scanned: float) -> MixerSe
 
 
 def decode_seconds(machine: Machine, share: LayerSizes, sequences: float) -> float:
-    """Each float32 state is copied out of its table, changed step by step, and copied back."""
+    """One kernel changes each float32 state in place. Without it, a state is copied out of its table and back."""
+    if not machine.lacks("recurrent_step"):
+        return sequences * 4 * 2 * share.state / machine.bandwidth
     kind = type(_mixer(share))
     moved = 4 * _STATE_PASSES[kind] * share.state + _bytes(_AROUND[kind], share) / 2
     return sequences * moved / machine.bandwidth

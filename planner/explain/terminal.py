@@ -192,6 +192,7 @@ def format_options(at: Placement) -> str:
         f"{_count(at.micro_batch_tokens)} tokens/pass": True,
         f"KV cache {_count(at.kv_cache_tokens or 0)}": at.kv_cache_tokens,
         f"zero {at.zero}": at.zero,
+        "deferred reduction": at.defer_reduction,
         "recompute": at.recompute,
         "seq. parallel": at.sequence_parallel,
         "offload": at.offload,

@@ -107,8 +107,18 @@ class CallOptions:
                 }
                 at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
                 found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
+        placements = list(found.values())
+        if (
+            call.kind == "train"
+            and base.shards_weights
+            and self.machine.gpu
+            and "defer_reduction" not in self.pinned
+        ):
+            placements += [
+                replace(at, defer_reduction=True) for (sizes, _), at in found.items() if sizes[0] > 1
+            ]
         priced: list[tuple[float, Placement]] = []
-        for at in found.values():
+        for at in placements:
             seconds = self._price(at)
             smaller = (time for time, other in priced if other.micro_batch_tokens < at.micro_batch_tokens)
             if self.machine.gpu or seconds < (1 - WORTH_MEMORY) * min(smaller, default=inf):
@@ -164,6 +174,7 @@ class CallOptions:
 def _no_larger(one: Placement, other: Placement) -> bool:
     """Whether `one` needs no more memory, as far as their options alone tell."""
     switches = one.recompute >= other.recompute and one.sequence_parallel >= other.sequence_parallel
+    switches = switches and one.defer_reduction <= other.defer_reduction
     return switches and one.micro_batch_tokens <= other.micro_batch_tokens
 
 

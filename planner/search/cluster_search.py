@@ -14,6 +14,7 @@ from ..hardware.cluster import Cluster
 from ..pins import PinnedCall
 from ..plan import Plan
 from .colocated import best_degrees
+from .interleaving import with_interleaving
 from .lower_bound import lower_bound
 from .mcmc import MarkovChain, leanest_state
 from .scorer import PlanScore, PlanScorer, SearchState
@@ -87,9 +88,7 @@ class ClusterSearch:
         if dealt:
             scorer = scorer.variant(self.flow, dealt=True)
         states = best_degrees(scorer, dict.fromkeys(self.flow.models, range(self.cluster.size)), most_zero)
-        return min(
-            (self._estimate(scorer.placements(state)) for state in states), key=plan_merit, default=None
-        )
+        return min((self._plan_of(scorer, state) for state in states), key=plan_merit, default=None)
 
     def without_drafters(self) -> "ClusterSearch":
         flow = self.flow.without_drafters()
@@ -143,9 +142,7 @@ class ClusterSearch:
             return None
         scorer, rest = self.scorer(size), range(-(-size // node // 8) * node, size)
         states = best_degrees(scorer, dict.fromkeys(self.flow.models, rest), generate_on=range(size))
-        return min(
-            (self._estimate(scorer.placements(state)) for state in states), key=plan_merit, default=None
-        )
+        return min((self._plan_of(scorer, state) for state in states), key=plan_merit, default=None)
 
     def symmetric(self) -> Plan:
         scorer = self.scorer(self.cluster.size)
@@ -167,7 +164,7 @@ class ClusterSearch:
                 if not plans or (
                     plan_score.seconds < 1.02 * fastest and (rank == 0 or not plan_score.overflow)
                 ):
-                    plans.append(self._estimate(scorer.placements(state)))
+                    plans.append(self._plan_of(scorer, state))
                     fastest = min(fastest, plans[-1].step_seconds if plans[-1].keeps_headroom else inf)
         return min(plans, key=plan_merit)
 
@@ -188,6 +185,9 @@ class ClusterSearch:
             starts += best_degrees(scorer, dict.fromkeys(self.flow.models, range(size)))[:1]
         chain.run(starts, iterations)
         return chain.best(FINALISTS if size < 64 else 2 if size <= 128 else 1)
+
+    def _plan_of(self, scorer: PlanScorer, state: SearchState) -> Plan:
+        return self._estimate(scorer.placements(with_interleaving(scorer, state)))
 
     def _estimate(self, placements: Mapping[str, Placement]) -> Plan:
         return estimate(self.flow, self.cluster, placements, self.dtype_bytes, self.engine)

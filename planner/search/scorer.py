@@ -108,8 +108,8 @@ class PlanScorer:
             call, pin = self.calls[index], self.pins[index]
             options = pin.options if pin else {}
             devices, layout = (pin.devices, pin.layout) if pin else (devices, layout)
-            if call.kind == "generate" and layout.cp > 1:
-                layout = replace(layout, dp=layout.copies, cp=1)
+            if call.kind == "generate":
+                layout = replace(layout, dp=layout.copies, cp=1, vpp=1)
             zero = options.get("zero", zero if zero in zero_stages(call, layout) else 0)
             offload = options.get("offload", offload and self.machine.gpu)
             layout = self._runnable(index, devices, layout)

@@ -63,7 +63,9 @@ def test_a_layer_that_keeps_nothing_peaks_as_priced(spec, kind, recompute):
 @RECURRENT
 def test_a_decode_step_takes_the_priced_time(spec):
     share = rank_sizes(spec.shape, Layout()).layers[0]
-    seconds = decode_layer_seconds(rooflines.MACHINE, share, 256, 0)
+    # A roofline has no fixed costs.
+    machine = Machine(replace(H100, kernel_seconds=0.0, product_seconds=0.0), 8, 2)
+    seconds = decode_layer_seconds(machine, share, 256, 0)
     assert seconds == pytest.approx(rooflines.trace_decode_step(spec, 0, 256), rel=0.1)
 
 

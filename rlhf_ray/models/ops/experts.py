@@ -2,6 +2,8 @@
 
 In each `mix` function, x is [tokens, hidden], `gates` and `chosen` are [tokens, active], and `up` and `down` are
 this rank's [experts, outputs, inputs]. `chosen` counts from this rank's first expert, so other ids are other ranks'.
+
+A gate scales its expert's activation, which is narrower than the output. So the backward pass needs no output.
 """
 
 from collections.abc import Callable
@@ -46,15 +48,16 @@ def mix_grouped(
     ends = torch.searchsorted(ids, torch.arange(experts, device=x.device), right=True, out_int32=True)
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     order, rows = order[:, None], rows.view(-1, active)
+    # An unwritten row's gradient is garbage, which `where` keeps from its gate.
+    row_gates = torch.where(mine, gates, 0).view(-1, 1).index_select(0, order[:, 0])
 
-    def product(inputs: Tensor, weight: Tensor, which: int) -> Tensor:
-        y = functional.grouped_mm(inputs, weight.mT, offs=ends)
-        return (
-            y + functional.pad(biases[which], (0, 0, 0, 1))[ids] if biases else y
-        )  # unwritten rows get the padding
-
-    outputs = product(act(product(_Dispatch.apply(x, order, rows, mine), up, 0)), down, 1)
-    return _Combine.apply(outputs, gates, order, rows, mine)
+    inner = functional.grouped_mm(_Dispatch.apply(x, order, rows, mine), up.mT, offs=ends)
+    if biases:
+        # Unwritten rows get the padding.
+        inner = inner + functional.pad(biases[0], (0, 0, 0, 1))[ids]
+    outputs = functional.grouped_mm(act(inner) * row_gates, down.mT, offs=ends)
+    mixed = _Combine.apply(outputs, order, rows, mine)
+    return mixed + _expert_weights(gates, chosen, experts) @ biases[1] if biases else mixed
 
 
 def mix_in_turn(
@@ -72,13 +75,16 @@ def mix_in_turn(
     counts = torch.searchsorted(ids, torch.arange(experts + 1, device=x.device)).diff().tolist()
     order = order[: sum(counts)]
     tokens = order // chosen.shape[1]
-    added = [each.unbind() for each in biases] if biases else [[None] * experts] * 2
-    parts = zip(x.index_select(0, tokens).split(counts), up.unbind(), down.unbind(), *added, strict=True)
-    linear = functional.linear
-    outputs = torch.cat(
-        [linear(act(linear(part, first, a)), second, b) for part, first, second, a, b in parts]
-    )
-    return torch.zeros_like(x).index_add(0, tokens, outputs * gates.flatten()[order, None])
+    up_biases = biases[0].unbind() if biases else [None] * experts
+    parts = x.index_select(0, tokens).split(counts)
+    part_gates = gates.flatten()[order, None].split(counts)
+    outputs = []
+    for part, gate, first, second, bias in zip(
+        parts, part_gates, up.unbind(), down.unbind(), up_biases, strict=True
+    ):
+        outputs.append(functional.linear(act(functional.linear(part, first, bias)) * gate, second))
+    mixed = torch.zeros_like(x).index_add(0, tokens, torch.cat(outputs))
+    return mixed + _expert_weights(gates, chosen, experts) @ biases[1] if biases else mixed
 
 
 def mix_dense(
@@ -94,8 +100,7 @@ def mix_dense(
 
     A decode step is bound by reading the weights, and a batch of some size reads nearly all experts anyway.
     """
-    ids = torch.arange(len(up), device=x.device)[:, None, None]
-    weights = ((chosen == ids) * gates).sum(-1, keepdim=True)  # [experts, tokens, 1]
+    weights = _expert_weights(gates, chosen, len(up)).T[..., None]
     inner = torch.bmm(x.expand(len(up), -1, -1), up.mT)
     inner = act((inner + biases[0][:, None] if biases else inner).flatten(0, 1)).unflatten(0, (len(up), -1))
     outputs = torch.bmm(inner, down.mT)
@@ -112,36 +117,33 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
-        return _sum_choices(grads[0], None, *ctx.saved_tensors), None, None, None
+        return _sum_choices(grads[0], *ctx.saved_tensors), None, None, None
 
 
 class _Combine(torch.autograd.Function):
-    """Each token's sum over the rows of its choices, weighted by its gates."""
+    """Each token's sum over the rows of its choices."""
 
     @staticmethod
-    def forward(
-        ctx: Any, outputs: Tensor, gates: Tensor, order: Tensor, rows: Tensor, mine: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(outputs, gates, order, rows, mine)
-        return _sum_choices(outputs, gates, rows, mine)
+    def forward(ctx: Any, outputs: Tensor, order: Tensor, rows: Tensor, mine: Tensor) -> Tensor:
+        ctx.save_for_backward(order)
+        ctx.active = rows.shape[1]
+        return _sum_choices(outputs, rows, mine)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *_combine_backward(grads[0], *ctx.saved_tensors), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        (order,) = ctx.saved_tensors
+        return grads[0].index_select(0, order[:, 0] // ctx.active), None, None, None
 
 
 @compiled
-def _sum_choices(values: Tensor, gates: Tensor | None, rows: Tensor, mine: Tensor) -> Tensor:
-    picked = torch.where(mine[..., None], values[rows], 0)
-    return (picked if gates is None else picked * gates[..., None]).sum(1)
+def _sum_choices(values: Tensor, rows: Tensor, mine: Tensor) -> Tensor:
+    return torch.where(mine[..., None], values[rows], 0).sum(1)
 
 
-@compiled
-def _combine_backward(
-    grad: Tensor, outputs: Tensor, gates: Tensor, order: Tensor, rows: Tensor, mine: Tensor
-) -> tuple[Tensor, Tensor]:
-    to_outputs = grad[order[:, 0] // rows.shape[1]] * gates.flatten()[order]
-    return to_outputs, torch.where(mine, (outputs[rows] * grad[:, None]).sum(-1), 0)
+def _expert_weights(gates: Tensor, chosen: Tensor, experts: int) -> Tensor:
+    """[tokens, experts]: each token's gate for each of this rank's experts, or 0."""
+    ids = torch.arange(experts, device=gates.device)
+    return ((chosen[..., None] == ids) * gates[..., None]).sum(1)
 
 
 def _check(device: torch.device) -> None:

@@ -30,10 +30,10 @@ def mix_across_ranks(
     local = (
         torch.arange(mine, device=x.device).repeat(ep.size).repeat_interleave(arriving, output_size=len(rows))
     )
-    results = all_to_all(mix(rows, gates.new_ones(len(rows), 1), local[:, None]), ep, received, sent)
-    return (results.index_select(0, order.argsort()).view(len(x), active, x.shape[1]) * gates[..., None]).sum(
-        1
-    )
+    # The gates go along, so that no rank has to keep what comes back for their gradient.
+    row_gates = all_to_all(gates.reshape(-1, 1).index_select(0, order), ep, sent, received)
+    results = all_to_all(mix(rows, row_gates, local[:, None]), ep, received, sent)
+    return results.index_select(0, order.argsort()).view(len(x), active, x.shape[1]).sum(1)
 
 
 def rows_by_rank(
