@@ -1,7 +1,7 @@
 """Bytes on one rank of each pipeline stage: what a model keeps between calls, and what a call adds."""
 
 from functools import lru_cache
-from math import ceil, inf
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 from ..dataflow.graph import CallKind, CallWorkload
@@ -164,8 +164,8 @@ def working_bytes(
     if kind == "train" and machine.runs_decoder(shape) and not shape.lora_rank and not at.shards_weights:
         # A gradient of the experts is whole before it is added to its sum. No mixer runs meanwhile.
         for share, _ in stage.mix:
-            for inputs, outputs in share.expert_products:
-                mixer = max(mixer, share.experts * inputs * outputs * machine.dtype_bytes)
+            for sides in share.expert_products:
+                mixer = max(mixer, share.experts * prod(sides) * machine.dtype_bytes)
     if kind == "train" and at.recompute:  # the whole layer runs again before any of it is freed
         items["activations"] += mixer
     else:

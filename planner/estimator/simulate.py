@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from heapq import heappop, heappush
 
 import networkx as nx
@@ -89,6 +90,13 @@ def device_mask(devices: range) -> int:
     return (1 << devices.stop) - (1 << devices.start)
 
 
+@lru_cache(maxsize=1 << 10)
+def _rivals(masks: tuple[int, ...]) -> list[list[int]]:
+    """For each task, those that share a device with it."""
+    by_mask = {own: [task for task, other in enumerate(masks) if own & other] for own in set(masks)}
+    return [by_mask[own] for own in masks]
+
+
 def simulate(schedule: UnrolledTasks, seconds: Sequence[float], masks: Sequence[int]) -> SimulatedRun:
     """Runs tasks of those durations on those devices (bit masks). Ties go to transfers, then the earlier step."""
     count = len(seconds)
@@ -97,7 +105,7 @@ def simulate(schedule: UnrolledTasks, seconds: Sequence[float], masks: Sequence[
         lasts[first] = len(later)
         for task in later:
             holds[first], masks[task] = holds[first] + seconds[task], 0
-    rivals = [[other for other in range(count) if own & masks[other]] for own in masks]
+    rivals = _rivals(tuple(masks))
     busy_until, last_run = [0.0] * count, [-1] * count
     successors, waits = schedule.successors, schedule.waits.copy()
     ends, causes = [0.0] * len(waits), [-1] * len(waits)

@@ -87,6 +87,17 @@ class CallOptions:
             self._within[free_bytes] = best
         return self._within[free_bytes]
 
+    def with_deferred_reduction(self, option: PricedPlacement, free_bytes: float) -> PricedPlacement:
+        """That option with `defer_reduction`, if it is a GPU's, fits, and gains. It is tried for a final plan alone."""
+        at = option.placement
+        is_free = self.machine.gpu and "defer_reduction" not in self.pinned
+        if self.call.kind != "train" or not at.shards_weights or not is_free:
+            return option
+        at = replace(at, defer_reduction=True)
+        deferred = self._option(self._price(at), at)
+        gains = deferred.seconds < 0.99 * option.seconds
+        return deferred if gains and deferred.working_bytes <= free_bytes else option
+
     @cached_property
     def _plain(self) -> list[tuple[float, Placement]]:
         """Those without recomputation, fastest first. Of budgets that pack alike, the smallest stands."""
@@ -107,18 +118,8 @@ class CallOptions:
                 }
                 at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
                 found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
-        placements = list(found.values())
-        if (
-            call.kind == "train"
-            and base.shards_weights
-            and self.machine.gpu
-            and "defer_reduction" not in self.pinned
-        ):
-            placements += [
-                replace(at, defer_reduction=True) for (sizes, _), at in found.items() if sizes[0] > 1
-            ]
         priced: list[tuple[float, Placement]] = []
-        for at in placements:
+        for at in found.values():
             seconds = self._price(at)
             smaller = (time for time, other in priced if other.micro_batch_tokens < at.micro_batch_tokens)
             if self.machine.gpu or seconds < (1 - WORTH_MEMORY) * min(smaller, default=inf):
@@ -174,7 +175,6 @@ class CallOptions:
 def _no_larger(one: Placement, other: Placement) -> bool:
     """Whether `one` needs no more memory, as far as their options alone tell."""
     switches = one.recompute >= other.recompute and one.sequence_parallel >= other.sequence_parallel
-    switches = switches and one.defer_reduction <= other.defer_reduction
     return switches and one.micro_batch_tokens <= other.micro_batch_tokens
 
 

@@ -147,8 +147,9 @@ class MarkovChain:
         if mesh not in self._members[index] or mesh == old.devices:
             return
         if self.rng.random() < 0.5:
+            alike = replace(old.layout, dp=len(mesh) * old.layout.dp // old.layout.size)
             for layout, zero in self.scorer.ranked(index, mesh):
-                if replace(layout, dp=old.layout.dp) == old.layout and zero >= min(old.zero, 1):
+                if layout == alike and zero >= min(old.zero, 1):
                     state[index] = self.scorer.choice(index, mesh, layout, zero, old.offload)
                     return
         state[index] = self._on(index, mesh, old.offload)

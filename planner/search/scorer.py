@@ -282,6 +282,8 @@ class PlanScorer:
                 64 if choice.call_options.call.kind == "generate" and room > capacity / 8 else 256
             )
             option = choice.call_options.within(room if exact else room - room % grain)
+            if exact:
+                option = choice.call_options.with_deferred_reduction(option, room)
             if option.working_bytes > room:
                 overflow += (option.working_bytes - room) / capacity
             options.append(option)

@@ -6,7 +6,7 @@ import pytest
 
 from jobs.benchmarks.device_fit import BARE, kernel_ratios
 from jobs.benchmarks.flows import fixed_work, shape
-from planner.dataflow.graph import Call
+from planner.dataflow.graph import Call, Dataflow, DataflowModel
 from planner.estimator.call_time import call_seconds
 from planner.estimator.engine_costs import ENGINE_COSTS
 from planner.estimator.layer_time import decode_attention_seconds, scheduling_seconds
@@ -14,11 +14,14 @@ from planner.estimator.machine import BUILTIN, Machine
 from planner.estimator.overheads import Overheads
 from planner.geometry.layout import Layout, Placement
 from planner.geometry.rank_sizes import rank_sizes
+from planner.geometry.schedule import pipeline_timeline
 from planner.geometry.shards import parameter_count
+from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import A100, H20, H100, Hardware
+from planner.search.planning import make_plan
 from planner.shapes.model import ModelShape
 
-from .jobs import HOST, LLAMA_8B
+from .jobs import HOST, LLAMA_8B, LLAMA_70B
 
 ONE = Placement(range(1))
 
@@ -163,3 +166,55 @@ def test_constants_that_hold_the_softwares_overheads_get_none_on_top():
             for engine in (BUILTIN, without)
         )
         assert ours == pytest.approx(bare, rel=0.001)
+
+
+def training_seconds(model, at, work, lacks=()):
+    return call_seconds(Machine(replace(H100, lacks=lacks), 8, 2), "train", model, work, at)
+
+
+@pytest.mark.parametrize(("vpp", "micro_batches"), [(1, 8), (2, 8), (4, 8), (4, 2)])
+def test_a_pipeline_takes_as_long_as_its_schedule(vpp, micro_batches):
+    """With a head too small to unbalance the stages, and against many micro-batches, which hide the bubble."""
+    model = replace(LLAMA_8B, vocab=64)
+    layout = Layout(pp=4, vpp=vpp)
+    at = Placement(range(4), layout)
+    counts = (micro_batches, 64)
+    few, many = (training_seconds(model, at, fixed_work(count, 1, 4095)) for count in counts)
+    ticks = [max(stage[-1].end for stage in pipeline_timeline(layout, count, True)) for count in counts]
+    assert few / many == pytest.approx(ticks[0] / ticks[1], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fast_path", "model", "layout", "tokens", "least", "most"),
+    [
+        ("tp_overlap", LLAMA_8B, Layout(tp=8), 16384, 0.07, 0.25),
+        ("tp_overlap", LLAMA_8B, Layout(tp=8), 1024, 0, 0),
+        ("flash_attention_3", LLAMA_8B, Layout(), 16384, 0.1, 0.25),
+        ("flash_attention_3", LLAMA_8B, Layout(), 512, 0, 0.02),
+        ("fused_sinks", shape("openai/gpt-oss-20b"), Layout(), 8192, 0.4, 0.85),
+    ],
+)
+def test_a_fast_path_saves_time_only_where_it_runs(fast_path, model, layout, tokens, least, most):
+    at = Placement(range(layout.size), layout, micro_batch_tokens=tokens, sequence_parallel=True)
+    work = fixed_work(8, 1, tokens - 1)
+    saving = 1 - training_seconds(model, at, work) / training_seconds(model, at, work, lacks=(fast_path,))
+    assert least <= saving <= most
+
+
+def test_the_search_interleaves_a_pipeline_and_defers_a_reduction_where_those_gain():
+    def plan_of(model, nodes, work, how="search", **changes):
+        flow = Dataflow({"actor": DataflowModel(model)}, (Call("train", "train", "actor", work=work),))
+        return make_plan(flow, Cluster(nodes, 8, replace(H100, **changes)), how)
+
+    interleaved = plan_of(LLAMA_70B, 4, fixed_work(16, 1, 4095), network_gb_per_s=10)
+    at = interleaved.calls["train"]
+    plain = {"train": replace(at, layout=replace(at.layout, vpp=1))}
+    slower = plan_of(LLAMA_70B, 4, fixed_work(16, 1, 4095), plain, network_gb_per_s=10)
+    assert at.layout.vpp > 1 and interleaved.step_seconds < 0.95 * slower.step_seconds
+
+    sharded = {"devices": "0-15", "dp": 16, "zero": 3, "micro_batch_tokens": 1024}
+    deferred = plan_of(LLAMA_8B, 2, fixed_work(128, 1, 1023), {"train": sharded})
+    eager = plan_of(LLAMA_8B, 2, fixed_work(128, 1, 1023), {"train": sharded | {"defer_reduction": False}})
+    assert deferred.calls["train"].defer_reduction and deferred.step_seconds < 0.8 * eager.step_seconds
+    more_gib = max(deferred.peak_memory_gib) - max(eager.peak_memory_gib)
+    assert more_gib == pytest.approx(4 * parameter_count(LLAMA_8B) / 2**30, rel=0.05)

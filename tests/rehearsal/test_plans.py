@@ -162,7 +162,7 @@ def test_a_world_bound_to_its_device_would_hang_beside_vllm(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "token", "micro_batch"),
-    [("meta-llama/Llama-3.1-8B", 400, 1400), ("Qwen/Qwen3-30B-A3B", 1600, 4800)],
+    [("meta-llama/Llama-3.1-8B", 400, 1400), ("Qwen/Qwen3-30B-A3B", 1650, 4800)],
 )
 def test_launches_and_host_syncs_of_whole_models(name, token, micro_batch):
     counts = play_rank(alone(spec(name)), 0).counts

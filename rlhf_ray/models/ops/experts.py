@@ -48,14 +48,12 @@ def mix_grouped(
     ends = torch.searchsorted(ids, torch.arange(experts, device=x.device), right=True, out_int32=True)
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
     order, rows = order[:, None], rows.view(-1, active)
-    # An unwritten row's gradient is garbage, which `where` keeps from its gate.
-    row_gates = torch.where(mine, gates, 0).view(-1, 1).index_select(0, order[:, 0])
 
     inner = functional.grouped_mm(_Dispatch.apply(x, order, rows, mine), up.mT, offs=ends)
     if biases:
         # Unwritten rows get the padding.
         inner = inner + functional.pad(biases[0], (0, 0, 0, 1))[ids]
-    outputs = functional.grouped_mm(act(inner) * row_gates, down.mT, offs=ends)
+    outputs = functional.grouped_mm(_Gate.apply(act(inner), gates, order, rows, mine), down.mT, offs=ends)
     mixed = _Combine.apply(outputs, order, rows, mine)
     return mixed + _expert_weights(gates, chosen, experts) @ biases[1] if biases else mixed
 
@@ -120,6 +118,19 @@ class _Dispatch(torch.autograd.Function):
         return _sum_choices(grads[0], *ctx.saved_tensors), None, None, None
 
 
+class _Gate(torch.autograd.Function):
+    """Scales each row by the gate of its choice."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, gates: Tensor, order: Tensor, rows: Tensor, mine: Tensor) -> Tensor:
+        ctx.save_for_backward(values, gates, order, rows, mine)
+        return _scale_rows(values, gates, order)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *_gate_backward(grads[0], *ctx.saved_tensors), None, None, None
+
+
 class _Combine(torch.autograd.Function):
     """Each token's sum over the rows of its choices."""
 
@@ -138,6 +149,18 @@ class _Combine(torch.autograd.Function):
 @compiled
 def _sum_choices(values: Tensor, rows: Tensor, mine: Tensor) -> Tensor:
     return torch.where(mine[..., None], values[rows], 0).sum(1)
+
+
+@compiled
+def _scale_rows(values: Tensor, gates: Tensor, order: Tensor) -> Tensor:
+    return values * gates.flatten()[order]
+
+
+@compiled
+def _gate_backward(
+    grad: Tensor, values: Tensor, gates: Tensor, order: Tensor, rows: Tensor, mine: Tensor
+) -> tuple[Tensor, Tensor]:
+    return grad * gates.flatten()[order], torch.where(mine, (values * grad).sum(-1)[rows], 0)
 
 
 def _expert_weights(gates: Tensor, chosen: Tensor, experts: int) -> Tensor:
