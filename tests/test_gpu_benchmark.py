@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jobs.benchmarks.gpu.__main__ import CHECKS, LIMITS, chosen_stages, run_stage
+from jobs.benchmarks.gpu.__main__ import CHECKS, LIMITS, PARTS, chosen_stages, run_stage
 
 from .conftest import ROOT
 
@@ -31,7 +31,7 @@ def test_every_stage_runs_on_a_cpu_without_ray_vllm_or_pydantic(tmp_path):
     assert stages["grpo_small"]["logprob_gap"] < 1e-5 and stages["grpo_small"]["step_seconds"] > 0
 
 
-@pytest.mark.parametrize("part", ["checks", "kernels", "steps", "memory"])
+@pytest.mark.parametrize("part", PARTS)
 def test_a_part_ends_within_nine_minutes_even_if_every_stage_takes_its_limit(part):
     stages = chosen_stages([part])
     side_by_side = max((LIMITS[name] for name in stages if name in CHECKS), default=0)

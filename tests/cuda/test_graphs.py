@@ -9,7 +9,7 @@ import torch
 from jobs.benchmarks.gpu.bench import Bench, random_weights
 from planner.engines.builtin import STEPS_BETWEEN_JOINS
 from planner.geometry.layout import Layout
-from rlhf_ray.engines.generation.builtin import BuiltinEngine
+from rlhf_ray.engines.generation.builtin import BuiltinEngine, Drafting
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.generation.session import EngineSession
 from rlhf_ray.engines.mesh import MeshFactory
@@ -63,3 +63,16 @@ def test_turns_that_come_one_by_one_share_a_pass(replica):
         for _ in range(STEPS_BETWEEN_JOINS):
             engine.step()
     assert passes == [len(PROMPT), 1 + 3 * len(PROMPT)]
+
+
+def test_a_round_of_drafts_is_one_graph(replica):
+    sampling, passes = SamplingParams(20, vocab=1), eager_passes(replica)
+    drafting = Drafting(((4, 3),))
+    engine = BuiltinEngine(
+        replica, max_samples=4, max_tokens=64, cache_tokens=256, sampling=sampling, drafting=drafting
+    )
+    with closing(engine):
+        request = GenerationRequest(np.zeros(9, np.int32), range(2), range(2), sampling)
+        responses = EngineSession(engine).turn([request], 10)
+    assert [len(response.tokens) for response in responses] == [20, 20]
+    assert passes == [9] and drafting.tally.accepted == drafting.tally.tried > 20

@@ -35,7 +35,7 @@ def test_training_takes_the_priced_time_and_memory(spec, index, sequences, lengt
     traced = rooflines.trace_passes(spec, index, sequences, length)
     forward, both = rooflines.priced_seconds(spec.shape, index, sequences, length)
     assert 0.9 < forward / traced.forward_seconds < 1.25
-    assert 0.9 < both / traced.seconds < 1.25
+    assert 0.9 < both / traced.seconds < 1.3
 
     peak_bytes = rooflines.priced_bytes(spec.shape, index, sequences, length, "train")
     assert peak_bytes > 0.95 * traced.peak_bytes

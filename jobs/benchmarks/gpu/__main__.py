@@ -27,6 +27,7 @@ CHECKS = {"tests": 500, "two_ranks": 500, "shared_weights": 200, "recurrent": 50
 PARTS = {
     "checks": CHECKS,
     "kernels": {"training": 230, "decoding": 190, "attention": 80},
+    "speculation": {"drafting": 190},
     "steps": {"grpo_small": 220, "grpo_large": 280},
     "memory": {"rank_of_70b": 250, "full_card": 250},
 }

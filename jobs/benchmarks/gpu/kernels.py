@@ -13,7 +13,7 @@ from planner.engines.paging import BLOCK_TOKENS
 from planner.geometry.layout import Layout, Placement
 from planner.geometry.shards import parameter_count
 from planner.shapes.model import ModelShape
-from rlhf_ray.engines.generation.builtin import BuiltinEngine
+from rlhf_ray.engines.generation.builtin import BuiltinEngine, Drafting
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.mesh import MeshFactory
 from rlhf_ray.engines.messages import AdamWConfig, Objective, SamplingParams, TokenBatch
@@ -132,6 +132,34 @@ def decoding(bench: Bench) -> Figures:
         )
 
     yield {"speedup_8": (theirs(1 + new) - theirs(1)) / new / ours[8]}
+
+
+def drafting(bench: Bench) -> Figures:
+    """A round of three drafts against a plain step. With two tokens to draw from, suffixes always have drafts."""
+    spec = bench.spec(DENSE)
+    replica = _replica(bench, spec)
+    prompt_tokens = bench.size(2048, 32)
+    passes = bench.size(20, 3)
+    sampling = SamplingParams(16 * passes, vocab=2)
+    longest = prompt_tokens + sampling.max_new_tokens
+    for rows in (1, 8):
+        seconds = []
+        for drafts in (None, Drafting(((rows, 3),))):
+            engine = BuiltinEngine(
+                replica,
+                max_samples=rows,
+                max_tokens=longest,
+                cache_tokens=rows * (longest + 32),
+                sampling=sampling,
+                drafting=drafts,
+            )
+            for row, tokens in enumerate(np.random.default_rng(0).integers(2, size=(rows, prompt_tokens))):
+                engine.add(GenerationRequest(tokens, [row], [row], sampling))
+            while engine.scheduler.waiting:
+                engine.step()
+            seconds.append(bench.seconds(engine.step, passes))
+            engine.close()
+        yield {f"round_in_steps_{rows}": seconds[1] / seconds[0]}
 
 
 def _replica(bench: Bench, spec: ModelSpec) -> Replica:

@@ -16,6 +16,7 @@ STAGES: dict[str, Stage] = {
     "attention": kernels.attention,
     "training": kernels.training,
     "decoding": kernels.decoding,
+    "drafting": kernels.drafting,
     "grpo_small": steps.grpo_small,
     "grpo_large": steps.grpo_large,
     "rank_of_70b": steps.rank_of_70b,
