@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 DraftSchedule = tuple[tuple[int, int], ...]
 
 MAX_DRAFT_TOKENS = 8
+# Of a round's samples and drafts together, in any schedule that the planner chooses. It bounds their logits' memory.
+MAX_DRAFTED_ROWS = 1100
 
 
 def draft_length(schedule: DraftSchedule, rows: float) -> int:

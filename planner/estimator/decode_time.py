@@ -179,7 +179,7 @@ def _chosen_steps(
     batches, plain, per_key = np.stack(tables, 1)
     nearness = 1 / (0.1 + np.log2(batches[0, :, None] / load) ** 2) ** 2
     contexts = nearness @ context / nearness.sum(1)
-    chosen = choose_lengths(plain + per_key * contexts)
+    chosen = choose_lengths(plain + per_key * contexts, lengths, batches[0])
     columns = np.arange(len(chosen))
     schedule = schedule_of(batches[0].tolist(), [lengths[row] for row in chosen])
     return _StepPrices(batches[0], plain[chosen, columns], per_key[chosen, columns], schedule)

@@ -7,7 +7,7 @@ from math import log2
 import numpy as np
 
 from ..dataflow.drafter import Drafter
-from ..engines.drafting import DraftSchedule, DraftTally, PassTotals, tokens_per_round
+from ..engines.drafting import MAX_DRAFTED_ROWS, DraftSchedule, DraftTally, PassTotals, tokens_per_round
 from ..geometry.layout import Layout
 from ..geometry.rank_sizes import LayerSizes, RankSizes, rank_sizes
 from .layer_time import decode_layer_seconds, draw_seconds
@@ -24,7 +24,9 @@ LEAST_SAVING = 0.05
 
 _LENGTHS = (1, 2, 3, 5, 7)
 # A length is not tried if its last draft would be accepted less often than this.
-_LEAST_REACH = 0.04
+_LEAST_CHANCE = 0.04
+# The length that suits a batch size serves up to that many times as many samples.
+_REACH = 2**0.5
 # That a run must have timed, with drafts and without, before their ratio counts.
 _LEAST_PASSES = 8
 _COST_RATIO_LIMITS = (0.1, 20.0)
@@ -37,11 +39,15 @@ def candidate_lengths(machine: Machine, pinned: int | None) -> tuple[int, ...]:
     if pinned is not None:
         return (pinned,)
     acceptance = machine.drafter.acceptance
-    return (0, *(length for length in _LENGTHS if acceptance**length >= _LEAST_REACH))
+    return (0, *(length for length in _LENGTHS if acceptance**length >= _LEAST_CHANCE))
 
 
-def choose_lengths(seconds: np.ndarray) -> np.ndarray:
-    """For each column of [candidate lengths, batch sizes], the row to take."""
+def choose_lengths(seconds: np.ndarray, lengths: Sequence[int], batches: np.ndarray) -> np.ndarray:
+    """For each column of `seconds` [lengths, batches], the row to take."""
+    rows = np.outer(np.add(lengths, 1), np.floor(batches * _REACH))
+    is_allowed = rows <= MAX_DRAFTED_ROWS
+    is_allowed[0] = True
+    seconds = np.where(is_allowed, seconds, np.inf)
     pays = seconds.min(0) < (1 - LEAST_SAVING) * seconds[0]
     return np.where(pays, seconds.argmin(0), 0)
 
@@ -52,7 +58,7 @@ def schedule_of(batches: Sequence[float], lengths: Sequence[int]) -> DraftSchedu
     for batch, length in zip(batches, lengths, strict=True):
         if schedule and schedule[-1][1] == length:
             schedule.pop()
-        schedule.append((int(batch * 2**0.5), int(length)))
+        schedule.append((int(batch * _REACH), int(length)))
     if not schedule[-1][1]:
         schedule.pop()
     return tuple(schedule)
@@ -74,11 +80,12 @@ def best_token_seconds(
     machine: Machine, part: RankSizes, layout: Layout, sequences: float, context: float, pinned: int | None
 ) -> float:
     """As `token_seconds`, with the drafts that suit this batch."""
-    seconds = [
-        drafted_token_seconds(machine, part, layout, sequences, context, drafts)
-        for drafts in candidate_lengths(machine, pinned)
-    ]
-    return seconds[int(choose_lengths(np.array(seconds)))]
+    lengths = candidate_lengths(machine, pinned)
+    seconds = [drafted_token_seconds(machine, part, layout, sequences, context, drafts) for drafts in lengths]
+    if len(lengths) == 1:
+        return seconds[0]
+    (chosen,) = choose_lengths(np.array(seconds)[:, None], lengths, np.array([sequences]))
+    return seconds[chosen]
 
 
 def round_seconds(

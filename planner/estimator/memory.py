@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..dataflow.graph import CallKind, CallWorkload
 from ..dataflow.lengths import longest_lengths
 from ..engines.builtin import GATHERED_TOKENS, GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
+from ..engines.drafting import MAX_DRAFT_TOKENS, MAX_DRAFTED_ROWS
 from ..engines.paging import kv_bytes_per_token, worst_case_tokens
 from ..engines.rollouts import concurrent_samples
 from ..geometry.layout import Placement
@@ -177,7 +178,7 @@ def working_bytes(
     sequences = rank_sequences(work.sequences, layout)
     if stage.last and kind == "generate":
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
-        items["logits"] = _draw_bytes(machine, shape, rows)
+        items["logits"] = _draw_bytes(machine, shape, _rows_with_drafts(machine, at, rows))
     elif stage.last and shape.splittable:
         scored = tokens * min(1.0, batches.scored / batches.tokens)
         items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)
@@ -235,7 +236,17 @@ def graph_bytes(
     """What the built-in engine's CUDA graphs keep between calls: the tensors of their largest step."""
     if kind != "generate" or not machine.builtin_gpu or not has_graphs(machine, shape, at.layout):
         return 0.0
-    return _draw_bytes(machine, shape, min(GRAPH_ROWS, rank_sequences(work.sequences, at.layout)))
+    rows = _rows_with_drafts(machine, at, rank_sequences(work.sequences, at.layout))
+    return _draw_bytes(machine, shape, min(GRAPH_ROWS, rows))
+
+
+def _rows_with_drafts(machine: Machine, at: Placement, samples: int) -> int:
+    """The most rows of a decode step with up to that many samples."""
+    if machine.drafter is None or at.draft_tokens == 0:
+        return samples
+    if at.draft_tokens:
+        return samples * (1 + at.draft_tokens)
+    return max(samples, min(samples * (1 + MAX_DRAFT_TOKENS), MAX_DRAFTED_ROWS))
 
 
 def _draw_bytes(machine: Machine, shape: ModelShape, rows: int) -> float:
