@@ -96,6 +96,7 @@ class Call:
     selection: Selection | None = None  # of the call SELECT
     fp8_cache: bool = False  # of a generate call on vLLM
     fp8_weights: bool = False  # likewise
+    records_routes: bool = False  # of a generate call, for routing replay
     drafter: Drafter | None = None  # of a generate call, as the job gives it
 
     @property

@@ -77,7 +77,7 @@ def _nemotron(pattern: str, **sizes: Any) -> dict[str, Any]:
     return {"hybrid_override_pattern": pattern, **sizes}
 
 
-_UNGROUPED = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+_UNGROUPED = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_nextn_predict_layers": 0}
 _MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # it decides the engine under LoRA
 # What differs from the family's defaults, beside the sizes above.
 _EXTRAS: dict[str, dict[str, Any]] = {

@@ -125,6 +125,7 @@ def _as_placed(
             staleness=node.staleness,
             fp8_cache=node.generation.kv_cache_dtype == "fp8",
             fp8_weights=node.generation.weight_dtype == "fp8",
+            records_routes=node.generation.routing_replay,
         )
     if isinstance(node, TrainNode):
         # The load-balancing loss cannot be scaled afterwards with the rest.
