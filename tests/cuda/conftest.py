@@ -20,6 +20,9 @@ EXPECTED = re.compile(
             "Using default (MoE|LoRA kernel) config",
             # A default install lacks it, and a recurrent model says so.
             "flash-linear-attention does not work.*ModuleNotFoundError",
+            # vLLM's own messages between pipeline stages cause these.
+            "An unbatched P2P op",
+            "The given buffer is not writable",
             # test_vllm.py asks for these.
             "Enforce eager set",
             "Inductor compilation was disabled by user settings",

@@ -56,13 +56,21 @@ def outline(family, **changes):
     return ModelSpec(family, ModelShape.from_config(config), json.dumps(config))
 
 
-def save_model(folder, family, lora=None, **changes):
-    """Gives its spec. The weights' file is one large hole, and so takes no time to write."""
+def save_model(folder, family, lora=None, more_tensors=None, **changes):
+    """Gives its spec. `more_tensors` takes the dimensions of the stored tensors, and gives those of others."""
     spec = outline(family, **changes)
     stored = dict.fromkeys(correction_names(spec).values(), (spec.shape.experts,))
     for name, dims in logical_tensors(spec.shape).items():
         for key, tensor in checkpoint_tensors(spec, name, torch.empty(dims, device="meta")):
             stored[key] = tuple(tensor.shape)
+    architectures = [spec.family.classes.removesuffix("Text") + "ForCausalLM"]
+    config = spec.config | {"architectures": architectures, "dtype": "bfloat16"}
+    save_zeros(folder, config, stored | (more_tensors(stored) if more_tensors else {}))
+    return describe_model(str(folder), head="lm", lora=lora)
+
+
+def save_zeros(folder, config, stored):
+    """The weights' file is one large hole, and so takes no time to write."""
     header = {}
     size = 0
     for key, dims in stored.items():
@@ -72,10 +80,7 @@ def save_model(folder, family, lora=None, **changes):
     text += b" " * (-len(text) % 8)
 
     folder.mkdir(exist_ok=True)
-    architectures = [spec.family.classes.removesuffix("Text") + "ForCausalLM"]
-    config = spec.config | {"architectures": architectures, "dtype": "bfloat16"}
     (folder / "config.json").write_text(json.dumps(config))
     with (folder / "model.safetensors").open("wb") as file:
         file.write(struct.pack("<Q", len(text)) + text)
         file.truncate(8 + len(text) + size)
-    return describe_model(str(folder), head="lm", lora=lora)

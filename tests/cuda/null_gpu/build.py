@@ -23,6 +23,7 @@ def null_gpu_environment():
         "NULL_GPU": str(LIBRARY),
         "LD_PRELOAD": str(LIBRARY),
         "LD_LIBRARY_PATH": str(BUILT),
+        "VLLM_NCCL_SO_PATH": str(LIBRARY),
         "TRITON_LIBCUDA_PATH": str(BUILT),
         "PATH": in_front("PATH", HERE / "bin"),
         "PYTHONPATH": in_front("PYTHONPATH", HERE / "site"),

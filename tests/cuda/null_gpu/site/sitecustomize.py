@@ -35,15 +35,34 @@ def patch_sleep(cumem):
 
 def patch_sampler(sampler):
     """A kernel counts the tokens that each request has drawn. With a count of 0 none would ever end."""
-    sample = sampler.Sampler.__call__
+    sampler.Sampler.__call__ = counting_tokens(sampler.Sampler.__call__)
 
+
+def counting_tokens(sample):
     def sample_and_count(self, logits, batch, *more, **options):
         output = sample(self, logits, batch, *more, **options)
         computed = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
         output.num_sampled.on_host = (computed >= batch.prefill_len_np).astype("int32")
         return output
 
-    sampler.Sampler.__call__ = sample_and_count
+    return sample_and_count
+
+
+def patch_rejection_sampler(rejection_sampler):
+    """Likewise. Every draft is wrong, so a round gives one token."""
+    sample = counting_tokens(rejection_sampler.RejectionSampler.__call__)
+
+    def reject_all(self, logits, batch, *more, **options):
+        output = sample(self, logits, batch, *more, **options)
+        output.num_rejected.on_host = batch.num_draft_tokens_per_req
+        return output
+
+    rejection_sampler.RejectionSampler.__call__ = reject_all
+
+
+def patch_links(cuda):
+    """Ranks that share the one card have no NVLink between them."""
+    cuda.NvmlCudaPlatform.is_fully_connected = staticmethod(lambda _: False)
 
 
 def patch_copies(async_utils):
@@ -79,8 +98,10 @@ PATCHES = {
     "torch._inductor.config": patch_inductor_tuning,
     "cutlass.cute": patch_cute,
     "torch": patch_torch,
+    "vllm.platforms.cuda": patch_links,
     "vllm.device_allocator.cumem": patch_sleep,
     "vllm.v1.worker.gpu.sample.sampler": patch_sampler,
+    "vllm.v1.worker.gpu.spec_decode.rejection_sampler": patch_rejection_sampler,
     "vllm.v1.worker.gpu.async_utils": patch_copies,
 }
 
