@@ -69,8 +69,8 @@ def refuse_other_tokenizer(small: ModelSpec, target: ModelSpec, tokenizer: Any) 
 def _describe_files(path: str, target: ModelSpec) -> DrafterSpec:
     file = config_file(path)
     config = read_json(file)
-    if draft_heads.is_head(config):
-        commit = None if Path(path).is_dir() else file.parent.name
+    commit = None if Path(path).is_dir() else file.parent.name
+    if draft_heads.is_head(path, commit, config):
         return draft_heads.describe_head(path, commit, config, target)
     small = describe_model(path, head="lm")
     return DrafterSpec("model", small.path, small.commit, model=small)

@@ -27,6 +27,7 @@ from ..graph.reward_nodes import missing_rewards
 from ..models.checkpoint.files import generation_config, stated_stop_ids
 from ..models.checkpoint.identity import ModelIdentity, identify_model
 from ..models.describe import describe_model
+from ..models.draft_heads import check_head_weights
 from ..models.drafter import DrafterSpec
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
 from ..settings import EvaluationSettings, Generation, Model
@@ -313,9 +314,12 @@ class ResolvedGraph:
             check_weights(spec)
             if spec.notice and self.models[role].head != "classifier":
                 log.warning("%s: %s", role, spec.notice)
-        for drafter in self.drafters.values():
-            if drafter.model:
+        for node in self.generators:
+            drafter = self.drafters.get(node.name)
+            if drafter and drafter.model:
                 check_weights(drafter.model)
+            if drafter and drafter.is_head:
+                check_head_weights(drafter, self.specs[node.role])
         return self.specs
 
     def checked_models(self) -> CheckedModels:
