@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from ..dataflow.graph import EngineName
+from ..dataflow.graph import Call, EngineName
 from ..geometry import shards
 from ..geometry.layout import Layout
 from ..shapes.model import ModelShape
@@ -12,31 +12,33 @@ from . import vllm
 class EngineRules(Protocol):
     always_offloads: bool  # it leaves its devices whenever another call needs them
 
-    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
-        """Why it cannot run a model there, with `node` devices in a node. None if it can."""
+    def layout_problem(self, call: Call, shape: ModelShape, layout: Layout) -> str | None:
+        """Why it cannot run a call of that model so. None if it can."""
 
-    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
-        """The layout most like `layout` that it can run."""
+    def nearest_layout(self, call: Call, shape: ModelShape, layout: Layout, node: int) -> Layout:
+        """The layout most like `layout` that the search may give it, with `node` devices in a node."""
 
 
 class BuiltinRules:
     always_offloads = False
 
-    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
+    def layout_problem(self, call: Call, shape: ModelShape, layout: Layout) -> str | None:
         return shards.layout_problem(shape, layout)
 
-    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
+    def nearest_layout(self, call: Call, shape: ModelShape, layout: Layout, node: int) -> Layout:
         return layout
 
 
 class VllmRules:
     always_offloads = True
 
-    def layout_problem(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> str | None:
-        return shards.layout_problem(shape, layout) or vllm.layout_problem(shape, devices, layout, node)
+    def layout_problem(self, call: Call, shape: ModelShape, layout: Layout) -> str | None:
+        return shards.layout_problem(shape, layout) or vllm.layout_problem(
+            shape, layout, vllm.CallNeeds.of(call)
+        )
 
-    def nearest_layout(self, shape: ModelShape, devices: range, layout: Layout, node: int) -> Layout:
-        return vllm.nearest_layout(shape, devices, layout, node)
+    def nearest_layout(self, call: Call, shape: ModelShape, layout: Layout, node: int) -> Layout:
+        return vllm.nearest_layout(shape, layout, vllm.CallNeeds.of(call), node)
 
 
 ENGINE_RULES: dict[EngineName, EngineRules] = {"builtin": BuiltinRules(), "vllm": VllmRules()}

@@ -1,20 +1,32 @@
-"""The layouts that vLLM can run, and the order and routes in which it gets its weights."""
+"""The layouts that vLLM can run, and the ranks that form each of its engines."""
 
+from collections.abc import Iterator
 from functools import lru_cache
-from math import gcd, prod
+from typing import NamedTuple
 
-from ..geometry import shards, transfer
+from ..dataflow.graph import Call
+from ..geometry import shards
 from ..geometry.layout import Layout
-from ..geometry.shards import Sharding
-from ..geometry.transfer import BUCKET_BYTES, TransferRoute
-from ..shapes.layers import Attention
+from ..shapes.layers import Attention, Experts, Mlp
 from ..shapes.model import ModelShape
 
 VOCAB_PADDING = 64
-MAX_COUNTED_TOP_K = (
-    128  # up to this top-k, the tokens that top-p keeps can be counted among the top log-probs
-)
+# Up to this top-k, the tokens that top-p keeps can be counted among the top log-probs.
+MAX_COUNTED_TOP_K = 128
 ADAPTER_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # to one of which vLLM pads a LoRA adapter
+
+
+class CallNeeds(NamedTuple):
+    """What of a call narrows its layouts."""
+
+    drafts: bool = False
+    small_model: ModelShape | None = None  # that drafts
+    records_routes: bool = False
+
+    @classmethod
+    def of(cls, call: Call) -> "CallNeeds":
+        drafter = call.active_drafter
+        return cls(drafter is not None, drafter.shape if drafter else None, call.records_routes)
 
 
 def counts_by_logprobs(top_k: int, top_p: float) -> bool:
@@ -22,91 +34,88 @@ def counts_by_logprobs(top_k: int, top_p: float) -> bool:
     return top_p < 1 and 0 < top_k <= MAX_COUNTED_TOP_K
 
 
-def layout_problem(shape: ModelShape, devices: range, layout: Layout, devices_per_node: int) -> str | None:
-    """Why vLLM cannot run a model there; None if it can. Unlike the built-in engine, it only splits evenly."""
-    for name in ("pp", "cp", "ep"):
-        if getattr(layout, name) > 1:
-            return f"vLLM runs with dp and tp only, so {name} must be 1"
-    vocab = shape.vocab + -shape.vocab % VOCAB_PADDING
-    counts = [("padded vocabulary rows", vocab)]
-    for mixer, ffn in shape.layer_kinds:
-        if isinstance(mixer, Attention) and layout.tp % mixer.kv_heads:
-            counts.append(("KV heads", mixer.kv_heads))
-        counts[:0] = [("FFN units", ffn.width)] if ffn else []
-        counts[:0] = [(mixer.sizes.unit_name, mixer.sizes.query.units)] if mixer else []
-    for name, count in counts:
+def engine_layout(layout: Layout) -> Layout:
+    """That of one engine: a DP replica, or all those that share their experts."""
+    replicas = layout.ep // layout.tp if layout.shares_experts else 1
+    return Layout(dp=replicas, tp=layout.tp, pp=layout.pp, ep=layout.ep)
+
+
+def engine_devices(devices: range, layout: Layout) -> list[tuple[int, ...]]:
+    """The devices of each engine, in the order of its own ranks."""
+    width = engine_layout(layout).stage_size
+    engines = []
+    for first in range(0, layout.stage_size, width):
+        starts = range(first, layout.size, layout.stage_size)
+        engines.append(tuple(device for start in starts for device in devices[start : start + width]))
+    return engines
+
+
+def deals_whole_experts(shape: ModelShape, layout: Layout) -> bool:
+    """Whether vLLM runs with its expert parallelism. Beside LoRA it cuts each expert instead, as it does by default."""
+    return bool(shape.experts) and layout.expert_ranks > 1 and not shape.lora_rank
+
+
+def padded_vocab(shape: ModelShape) -> int:
+    return shape.vocab + -shape.vocab % VOCAB_PADDING
+
+
+def layout_problem(shape: ModelShape, layout: Layout, needs: CallNeeds) -> str | None:
+    """Why vLLM cannot run a model so; None if it can. Unlike the built-in engine, it only splits evenly."""
+    if layout.cp > 1:
+        return "vLLM has no context parallelism here, so cp must be 1"
+    if layout.pp > 1 and needs.drafts:
+        return "vLLM drafts only with a pp of 1"
+    if layout.pp > 1 and needs.records_routes:
+        return "vLLM records routes only with a pp of 1"
+    for name, count in _cut_by_tp(shape, layout):
         if count % layout.tp:
             return f"vLLM needs tp to divide the model's {count} {name}"
-    one_node = devices.start // devices_per_node == devices[-1] // devices_per_node
-    if not one_node and gcd(devices.start, devices_per_node) % layout.tp:
-        return (
-            f"vLLM keeps tp inside a node, so tp must divide {devices_per_node} and the first device's number"
-        )
-    return None
+    if needs.small_model:
+        for name, count in _cut_by_tp(needs.small_model, layout):
+            if count % layout.tp:
+                return f"vLLM needs tp to divide the drafter's {count} {name}"
+    return _expert_problem(shape, layout, needs)
 
 
 @lru_cache(maxsize=1 << 14)
-def nearest_layout(shape: ModelShape, devices: range, layout: Layout, devices_per_node: int) -> Layout:
-    """The widest TP that vLLM can run, up to the number of parts that `layout` cuts the model into."""
-    size = len(devices)
-    ways = (Layout(size // tp, tp) for tp in range(layout.tp * layout.pp, 0, -1) if size % tp == 0)
+def nearest_layout(shape: ModelShape, layout: Layout, needs: CallNeeds, devices_per_node: int) -> Layout:
+    """What the search takes for `layout`. Only a model whose TP fills a node gets stages, or TP across nodes."""
+    fills_node = layout.tp >= devices_per_node
+    ways = [layout] if fills_node or layout.pp == 1 else []
+    if layout.ep > 1:
+        ways.append(Layout(dp=layout.size // layout.tp, tp=layout.tp, ep=layout.ep))
+    widest = layout.tp * layout.pp
+    if not fills_node:
+        widest = min(widest, devices_per_node)
+    ways += [Layout(layout.size // tp, tp) for tp in range(widest, 0, -1) if layout.size % tp == 0]
     return next(
-        way
-        for way in ways
-        if not (shards.layout_problem(shape, way) or layout_problem(shape, devices, way, devices_per_node))
+        way for way in ways if not (shards.layout_problem(shape, way) or layout_problem(shape, way, needs))
     )
 
 
-@lru_cache(maxsize=16)
-def weight_buckets(shape: ModelShape, dtype_bytes: int) -> tuple[tuple[str, ...], ...]:
-    """The trained logical tensors, none of them cut, in the order of sending. With LoRA those are the adapters."""
-    sizes = _elements(shape)
-    found: list[list[str]] = [[]]
-    used = 0
-    for name, size in sizes.items():
-        if found[-1] and (used + size) * dtype_bytes > BUCKET_BYTES:
-            found.append([])
-            used = 0
-        found[-1].append(name)
-        used += size
-    return tuple(map(tuple, found))
+def _cut_by_tp(shape: ModelShape, layout: Layout) -> Iterator[tuple[str, int]]:
+    for mixer, ffn in shape.layer_kinds:
+        if mixer:
+            yield mixer.sizes.unit_name, mixer.sizes.query.units
+        if isinstance(mixer, Attention) and layout.tp % mixer.kv_heads:
+            yield "KV heads", mixer.kv_heads
+        if isinstance(ffn, Mlp) or (ffn and not deals_whole_experts(shape, layout)):
+            yield "FFN units", ffn.width
+        if isinstance(ffn, Experts):
+            yield "units of a shared expert", ffn.shared
+    yield "padded vocabulary rows", padded_vocab(shape)
 
 
-def weight_routes(
-    shape: ModelShape, source: Sharding, devices: range, devices_per_node: int
-) -> dict[str, list[TransferRoute]]:
-    """By logical tensor, the routes that bring all of it to each of `devices`."""
-    found: dict[str, list[TransferRoute]] = {}
-    whole = Sharding(devices, Layout(dp=len(devices)))
-    for route in transfer.find_routes(shape, source, whole, devices_per_node):
-        for name in route.tensors():
-            found.setdefault(name, []).append(route._replace(tensor=name, layers=None))
-    return found
-
-
-@lru_cache(maxsize=16)
-def _elements(shape: ModelShape) -> dict[str, int]:
-    tensors = shards.logical_tensors(shape)
-    return {name: prod(dims) for name, dims in tensors.items() if shards.is_trained(shape, name)}
-
-
-@lru_cache(maxsize=16)
-def sent_elements(shape: ModelShape) -> int:
-    return sum(_elements(shape).values())
-
-
-@lru_cache(maxsize=16)
-def sent_matrices(shape: ModelShape) -> int:
-    """As a checkpoint counts them: each projection of each expert is one."""
-    specs = shards.tensor_specs(shape)
-    count = 0
-    for name in _elements(shape):
-        spec = specs[name]
-        count += max(1, len(spec.parts)) * (spec.dims[0] if spec.routed else 1)
-    return count
-
-
-@lru_cache(maxsize=16)
-def largest_bucket_elements(shape: ModelShape, dtype_bytes: int) -> int:
-    sizes = _elements(shape)
-    return max(sum(sizes[name] for name in names) for names in weight_buckets(shape, dtype_bytes))
+def _expert_problem(shape: ModelShape, layout: Layout, needs: CallNeeds) -> str | None:
+    if layout.ep > 1 and shape.lora_rank:
+        return "vLLM takes LoRA adapters only with an ep of 1"
+    if layout.ep > 1 and layout.ep % layout.tp:
+        return "vLLM spreads experts over whole DP replicas, so ep must be a multiple of tp"
+    if deals_whole_experts(shape, layout) and shape.experts % layout.expert_ranks:
+        degree = "ep" if layout.ep > 1 else "tp"
+        return f"vLLM needs {degree} to divide the model's {shape.experts} experts"
+    if layout.shares_experts and layout.pp > 1:
+        return "on vLLM, an ep wider than tp needs a pp of 1"
+    if layout.shares_experts and needs.small_model:
+        return "on vLLM, a small model drafts only with an ep of at most tp"
+    return None

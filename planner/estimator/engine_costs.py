@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Protocol
 
 from ..dataflow.graph import Call, Dataflow, EngineName
-from ..engines import vllm
-from ..geometry.layout import Layout, Placement
+from ..engines import vllm_weights
+from ..geometry.layout import Placement
 from ..geometry.overlap import WORKSPACE_BYTES
 from ..hardware.profiles import GIB
 from ..shapes.model import ModelShape
@@ -21,6 +21,8 @@ from .transfer_time import (
     piece_seconds,
     rough_transfer_seconds,
     routed_transfer,
+    shard_bytes,
+    stagewise_seconds,
 )
 
 VLLM_TRAITS = EngineTraits(
@@ -37,6 +39,9 @@ VLLM_OWN_BYTES = (
 # On a GPU each byte goes straight from the bucket into place. The CPU build copies it out of the bucket and into a
 # new layer, repacks it, and puts it in place.
 VLLM_LOAD_COPIES = {"gpu": 1, "cpu": 4}
+# Rounding a layer of experts, which fills 1.5 buckets, holds two copies of it and one in FP8: 4.8 buckets in all on
+# the null GPU. An update that begins in the middle of a layer holds that part too.
+VLLM_FP8_BUCKETS = 6
 # Host time, measured with the makers' vLLM on the null GPU: for each matrix of the checkpoint, and each bucket.
 VLLM_MATRIX_SECONDS = 40e-6
 VLLM_BUCKET_SECONDS = 0.5e-3
@@ -52,7 +57,7 @@ class EngineCosts(Protocol):
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         """What the engine holds between calls, beside the weights."""
 
-    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
+    def staging_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         """What taking new weights adds to the call's own peak."""
 
     def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
@@ -86,7 +91,7 @@ class BuiltinCosts:
         overlaps = machine.overlaps_tp and at.layout.tp > 1 and call.kind != "generate"
         return graph_bytes(machine, call.kind, shape, call.work, at) + (WORKSPACE_BYTES if overlaps else 0)
 
-    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
+    def staging_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return 0.0
 
     def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
@@ -128,13 +133,15 @@ class VllmCosts:
     def kept_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
         return machine.hardware.reserved_gib * GIB + VLLM_OWN_BYTES
 
-    def staging_bytes(self, machine: Machine, shape: ModelShape) -> float:
-        """The bucket that both processes see. The CPU build copies it, and builds a layer from the copy.
+    def staging_bytes(self, machine: Machine, call: Call, shape: ModelShape, at: Placement) -> float:
+        """The bucket that both processes see. With FP8 weights, and on the CPU build, vLLM copies it and builds a
+        layer from the copy.
 
         An engine that never sleeps keeps its cache meanwhile.
         """
-        bucket = vllm.largest_bucket_elements(shape, machine.dtype_bytes) * machine.dtype_bytes
-        return bucket if machine.gpu else 3 * bucket
+        bucket = vllm_weights.largest_bucket_elements(shape, at.layout, machine.dtype_bytes)
+        buckets = VLLM_FP8_BUCKETS if call.fp8_weights else 1 if machine.gpu else 3
+        return buckets * bucket * machine.dtype_bytes
 
     def communicators(self, call: Call, shape: ModelShape, at: Placement) -> frozenset[CommunicatorKey]:
         return frozenset()  # its own are part of its process
@@ -160,17 +167,20 @@ class VllmCosts:
     def fill(
         self, machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd, routed: bool
     ) -> TransferCost:
-        """vLLM cuts tensors itself, so each device gets all of each trained one."""
-        whole = TransferEnd(target.devices, Layout(dp=len(target.devices)))
-        move = BuiltinCosts().fill(machine, shape, source, whole, routed)
-        size = vllm.sent_elements(shape) * machine.dtype_bytes
+        """Each device is sent its shard, bucket by bucket."""
+        layout = vllm_weights.sent_layout(shape, target.layout)
+        awake = TransferEnd(target.devices, layout)
+        move = BuiltinCosts().fill(machine, shape, source, awake, routed)
+        moving = max(move.seconds, stagewise_seconds(machine, shape, source, awake))
+        size = shard_bytes(machine, shape, awake)
         if shape.lora_rank:
             loading = size / VLLM_ADAPTER_BYTES_PER_SECOND
         else:
             loading = 2 * VLLM_LOAD_COPIES[machine.hardware.kind] * size / machine.bandwidth
-        loading += vllm.sent_matrices(shape) * VLLM_MATRIX_SECONDS
-        loading += len(vllm.weight_buckets(shape, machine.dtype_bytes)) * VLLM_BUCKET_SECONDS
-        return TransferCost(move.seconds + loading, move.bytes)
+        buckets = len(vllm_weights.bucket_names(shape, layout, machine.dtype_bytes))
+        loading += vllm_weights.sent_matrices(shape, layout) * VLLM_MATRIX_SECONDS
+        loading += buckets * VLLM_BUCKET_SECONDS
+        return TransferCost(moving + loading, move.bytes)
 
 
 ENGINE_COSTS: dict[EngineName, EngineCosts] = {"builtin": BuiltinCosts(), "vllm": VllmCosts()}

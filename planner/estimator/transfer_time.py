@@ -72,6 +72,20 @@ def rough_transfer_seconds(
     return _device_seconds(machine, 0, 0, busiest)
 
 
+def stagewise_seconds(machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd) -> float:
+    """The least that it takes if each DP replica gets one layer at a time. Too few of them leave senders idle."""
+    turns = source.layout.pp / target.layout.pp / target.layout.dp
+    if turns <= 1:
+        return 0.0
+    node = machine.devices_per_node
+    sent = shard_bytes(machine, shape, target) * len(target.devices) / len(source.devices) * turns
+    first = min(source.devices.start, target.devices.start)
+    last = max(source.devices[-1], target.devices[-1])
+    if first // node == last // node:
+        return _device_seconds(machine, 0, sent, 0)
+    return _device_seconds(machine, 0, 0, sent)
+
+
 def piece_seconds(machine: Machine, shape: ModelShape, source: TransferEnd, target: TransferEnd) -> float:
     """The busiest host's, for cutting tensors into pieces and issuing their messages. ZeRO 3 makes very many."""
     senders = -(-_parts(source) // source.layout.pp // (_parts(target) // target.layout.pp))

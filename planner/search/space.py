@@ -1,17 +1,20 @@
 """The search space: the meshes of a cluster, the layouts of a mesh, and the options of a call."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from ..dataflow.graph import Call, Dataflow
 from ..dataflow.lengths import longest_lengths
 from ..geometry.layout import Layout
-from ..geometry.shards import layout_problem
+from ..geometry.shards import layout_problem, parameter_count
 from ..hardware.cluster import Cluster
 from ..shapes.model import ModelShape
 
 # On a CPU, larger micro-batches outgrow the caches, and only take more memory.
 BUDGETS = {"cpu": (128, 256, 512, 1024, 2048), "gpu": (1024, 2048, 4096, 8192, 16384, 32768)}
 CONTEXT_TOKENS = 16384  # of the longest sequence, that the search leaves each CP rank at the least
+WIDE_PARAMETERS = 8e9  # on each device of a node, from which the search lets a replica on vLLM span nodes
+WIDE_NODES = (2, 4)  # that it then spans
 
 
 def candidate_meshes(cluster: Cluster) -> list[range]:
@@ -45,6 +48,8 @@ def candidate_layouts(shape: ModelShape, size: int, devices_per_node: int) -> tu
 def call_layouts(flow: Dataflow, call: Call, size: int, devices_per_node: int) -> tuple[Layout, ...]:
     """Those that the search tries. `cp` pays only for long sequences, and `ep` only if it is wider than `tp`."""
     shape = flow.shape(call)
+    if call.engine == "vllm":
+        return _vllm_layouts(shape, size, devices_per_node, flow.extra_axes)
     longest = sum(longest_lengths(call.work))
     if not flow.extra_axes or not shape.splittable:
         return candidate_layouts(shape, size, devices_per_node)
@@ -63,6 +68,26 @@ def _with_extra_axes(shape: ModelShape, size: int, devices_per_node: int, most_c
                 degrees = sorted({1, *in_node[-1:], *spreads[-2:]})
                 found += [Layout(plain.dp // cp, plain.tp, plain.pp, cp, ep) for ep in degrees]
     return tuple(found)
+
+
+@lru_cache(maxsize=4096)
+def _vllm_layouts(shape: ModelShape, size: int, devices_per_node: int, with_ep: bool) -> tuple[Layout, ...]:
+    """TP in a node, alone or with an `ep` of whole nodes. A large model may also span nodes, by TP or by PP."""
+    node = devices_per_node
+    plain = [layout for layout in candidate_layouts(shape, size, node) if layout.pp == 1]
+    found = list(plain)
+    if with_ep and shape.experts:
+        spreads = [ep for ep in _divisors(size) if shape.experts % ep == 0]
+        in_node = [ep for ep in spreads if node % ep == 0]
+        across = [ep for ep in spreads if ep > node and ep % node == 0]
+        for layout in plain:
+            found += [replace(layout, ep=ep) for ep in in_node[-1:] + across[-4:] if ep > layout.tp]
+    if parameter_count(shape) / node >= WIDE_PARAMETERS:
+        for nodes in WIDE_NODES:
+            dp, left = divmod(size, nodes * node)
+            if not left:
+                found += [Layout(dp, tp=nodes * node), Layout(dp, tp=node, pp=nodes)]
+    return tuple(layout for layout in found if layout_problem(shape, layout) is None)
 
 
 def zero_stages(call: Call, layout: Layout) -> tuple[int, ...]:

@@ -16,9 +16,9 @@ def importance_cap_for(
 ) -> float | None:
     """Returns the job's own `cap` or, if it has none and its samples are off-policy, a cap of 2.
 
-    They are off-policy if they may be stale, or if `generation` quantises its cache.
+    They are off-policy if they may be stale, or if `generation` quantises its cache or its weights.
     """
-    off_policy = max_staleness or (generation and generation.kv_cache_dtype != "auto")
+    off_policy = max_staleness or (generation and generation.fp8_keys)
     return IMPORTANCE_CAP if cap is None and off_policy else cap
 
 

@@ -56,7 +56,7 @@ class UpdateWatch:
                     f"The log-probs of {sampler} differ from the trainer's by {gap:.2g} a token, so the weights "
                     "did not arrive in vLLM, or it builds this model differently. Use generation.engine=builtin."
                 )
-            if gap > MAX_LOGPROB_GAP and not call.fp8_cache:
+            if gap > MAX_LOGPROB_GAP and not (call.fp8_cache or call.fp8_weights):
                 log.warning(
                     "The sampler's log-probs differ from the trainer's by %.2g, which is more than rounding. "
                     "If the engine is vLLM, try generation.engine=builtin.",

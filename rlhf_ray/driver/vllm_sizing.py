@@ -4,11 +4,14 @@ import math
 
 from planner.dataflow.graph import CallWorkload, Dataflow
 from planner.dataflow.tasks import ReplicaSpec
+from planner.engines.drafting import longest_draft
 from planner.engines.rollouts import concurrent_samples, replica_samples
+from planner.engines.vllm import engine_layout
 from planner.geometry.layout import Placement
 from planner.plan import Plan
 
 from ..engines.vllm.settings import VllmSettings
+from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.prepared_graph import PreparedGraph
 
@@ -33,19 +36,26 @@ def vllm_settings(
             may_stop_early
         ):  # responses may be far shorter than the plan assumed, and vLLM preempts if they are not
             sequences = max(sequences, min(VLLM_SEQUENCES, most))
+    call = flow.call(replica.name)
+    if call.fp8_weights and dtype == "float32":
+        raise JobError("generation.weight_dtype is fp8, but the job computes in float32. Use bfloat16.")
+    schedules = [plan.draft_schedules.get(name, ()) for name in replica.calls]
     return VllmSettings(
         spec=spec,
         dtype=dtype,
-        tp=replica.layout.tp,
+        layout=engine_layout(replica.layout),
         vocab=samplings[0].vocab or spec.shape.vocab,
         max_tokens=min(tokens, spec.shape.max_positions or tokens),
         max_sequences=sequences,
         kv_cache_tokens=max(placement.kv_cache_tokens or sequences * tokens for placement in placements),
         micro_batch_tokens=max(placement.micro_batch_tokens for placement in placements),
         trained=replica.model in resolved.trained,
-        fp8_cache=flow.call(replica.name).fp8_cache,
+        fp8_cache=call.fp8_cache,
         records_routes=any(sampling.records_routes for sampling in samplings),
         returns_masks=any(engine_choice.needs_masks(resolved, name) for name in replica.calls),
+        fp8_weights=call.fp8_weights,
+        drafter=resolved.drafters[replica.name] if call.active_drafter else None,
+        draft_schedule=max(schedules, key=longest_draft),
     )
 
 

@@ -1,15 +1,19 @@
 """Which engine each generate call runs on. Nothing here imports vLLM, which takes many seconds."""
 
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from planner.dataflow.graph import Dataflow, EngineName
+from planner.dataflow.graph import Call, Dataflow, EngineName
+from planner.dataflow.lengths import longest_lengths
 from planner.engines import vllm
 from planner.errors import NoFitError, PlanError
 from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
+from planner.hardware.profiles import Hardware
 from planner.pins import PinnedCall
 from planner.plan import Plan
 from planner.shapes.layers import Attention, DeltaNet, LatentAttention
@@ -29,6 +33,7 @@ GPU_HEAD_SIZES = range(32, 257, 8)
 # vLLM has no LoRA for the first, and its CPU build cannot load the second with its vision tower.
 WITHOUT_ADAPTERS = ("gpt2", "gemma3")
 LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
+WITHOUT_FP8 = re.compile(r"(?<![a-z0-9])(a\d+g?|rtx ?3090)(?![a-z0-9])")  # the names of Ampere's cards
 
 
 class EngineChoice(NamedTuple):
@@ -49,18 +54,24 @@ def choose_engines(
     for node, evaluated in zip(resolved.generators, resolved.eval_generators, strict=True):
         asked = node.generation.engine
         shape = flow.models[node.role].shape
+        call = replace(flow.call(node.name), engine="vllm")
         problem = (
             _sampling_problem(node, resolved.is_scored(node.name))
             or _sampling_problem(evaluated, scored=False)
             or _mask_problem(resolved, node.role, cluster.hardware.kind)
             or _model_problem(node, flow, cluster.hardware.kind)
             or _adapter_problem(resolved, node.role)
+            or _small_model_problem(call, shape)
         )
+        if call.fp8_weights:
+            _refuse_fp8_weights(resolved, node.role, cluster.hardware)
         if asked == "vllm" and problem:
             raise JobError(f"generation.engine is vllm, but {problem}. Change that, or use engine: builtin.")
-        if node.generation.kv_cache_dtype == "fp8":
+        needing = _setting_that_needs_vllm(resolved, node)
+        if needing:
+            problem = "generation.engine is builtin" if asked == "builtin" else problem
             if problem:
-                raise JobError(f"generation.kv_cache_dtype is fp8, which needs vLLM, but {problem}.")
+                raise JobError(f"generation.{needing}, which needs vLLM, but {problem}.")
             asked = "vllm"
         if asked != "auto":
             found[node.name] = EngineChoice(asked, "the job asks for it")
@@ -68,9 +79,7 @@ def choose_engines(
         problem = install_problem(cluster.hardware.kind) or unchecked_release() or problem or _untested(shape)
         placement = placed.get(node.name)
         if placement and not problem:
-            problem = vllm.layout_problem(
-                shape, placement.devices, placement.layout, cluster.devices_per_node
-            )
+            problem = vllm.layout_problem(shape, placement.layout, vllm.CallNeeds.of(call))
         if problem:
             found[node.name] = EngineChoice("builtin", problem)
         else:
@@ -101,7 +110,7 @@ def plan_within_memory(
 def _without_vllm(resolved: ResolvedGraph, choices: EngineChoices, reason: str) -> EngineChoices:
     leaner = dict(choices)
     for node in resolved.generators:
-        is_free = node.generation.engine == "auto" and node.generation.kv_cache_dtype == "auto"
+        is_free = node.generation.engine == "auto" and not _setting_that_needs_vllm(resolved, node)
         if is_free and choices[node.name].engine == "vllm":
             leaner[node.name] = EngineChoice("builtin", reason)
     return leaner
@@ -114,13 +123,13 @@ def with_engines(flow: Dataflow, choices: Mapping[str, EngineChoice]) -> Dataflo
 def require_installed(resolved: ResolvedGraph, kind: str | None = None) -> None:
     """A job can be planned for vLLM anywhere, but it runs only where vLLM does."""
     for node in resolved.generators:
-        fp8 = node.generation.kv_cache_dtype == "fp8"
-        if not fp8 and node.generation.engine != "vllm":
+        needing = _setting_that_needs_vllm(resolved, node)
+        if not needing and node.generation.engine != "vllm":
             continue
         problem = install_problem(kind)
         if problem:
-            asked = "kv_cache_dtype is fp8" if fp8 else "engine is vllm"
-            remedy = "leave that key out" if fp8 else "use engine: builtin"
+            asked = needing or "engine is vllm"
+            remedy = "leave that key out" if needing else "use engine: builtin"
             raise JobError(
                 f"generation.{asked}, but {problem}. For GPUs, run `{INSTALL}` in a clone of rlhf-ray, on every "
                 f"node. Or {remedy}."
@@ -141,6 +150,44 @@ def takes_adapters(spec: ModelSpec) -> bool:
     """Whether the tests show, for its family, that vLLM applies every adapter. It passes over some in silence."""
     plain = all(isinstance(layer.mixer, Attention | None) for layer in spec.shape.layer_kinds)
     return plain and spec.config["model_type"] not in WITHOUT_ADAPTERS
+
+
+def _setting_that_needs_vllm(resolved: ResolvedGraph, node: GenerateNode) -> str | None:
+    for key in node.generation.fp8_keys:
+        return f"{key} is fp8"
+    drafter = resolved.drafter_outline(node)
+    if drafter and drafter.is_head:
+        return "drafter is mtp" if drafter.kind == "mtp" else "drafter is a head"
+    return None
+
+
+def _refuse_fp8_weights(resolved: ResolvedGraph, role: str, hardware: Hardware) -> None:
+    spec = resolved.outline(role)
+    if hardware.kind == "cpu" or WITHOUT_FP8.search(hardware.name):
+        problem = f"{hardware.name} has no FP8 products. They need a GPU from Ada or Hopper on"
+    elif spec.lora:
+        problem = "LoRA's adapters would be added to other weights than those that they are trained on"
+    elif not spec.shape.splittable or spec.shape.has_sinks:
+        problem = f"rounding a {spec.config['model_type']} model on vLLM is not known to work"
+    elif "quantization_config" in spec.config and role not in resolved.trained:
+        problem = f"vLLM reads {role} from its files, which are quantised already"
+    else:
+        return
+    raise JobError(f"generation.weight_dtype is fp8, but {problem}. Leave that key out.")
+
+
+def _small_model_problem(call: Call, target: ModelShape) -> str | None:
+    small = call.active_drafter.shape if call.active_drafter else None
+    if small is None:
+        return None
+    if call.records_routes:
+        return "vLLM records no experts for generation.routing_replay while a small model drafts"
+    if small.vocab != target.vocab:
+        return f"vLLM needs a drafter with the model's {target.vocab} embedding rows, and not {small.vocab}"
+    longest = min(sum(longest_lengths(call.work)), target.max_positions or small.max_positions)
+    if 0 < small.max_positions < longest:
+        return f"vLLM would cut samples of {longest} tokens at the drafter's {small.max_positions} positions"
+    return None
 
 
 def _mask_problem(resolved: ResolvedGraph, role: str, kind: str) -> str | None:
@@ -178,8 +225,6 @@ def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
     model = flow.models[node.role]
     if model.follows:
         return f"vLLM cannot hold {node.role}, which is a moving average"
-    if kind == "cpu" and model.shape.experts and flow.trainer(node.role):
-        return "vLLM's CPU build does not repack experts after an update, and so would misread them"
     if node.generation.routing_replay and (kind == "cpu" or model.shape.recurrent):
         return (
             "vLLM records experts for generation.routing_replay only on a GPU, and without recurrent layers"

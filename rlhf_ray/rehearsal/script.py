@@ -9,6 +9,7 @@ import networkx as nx
 from planner.dataflow import tasks
 from planner.dataflow.graph import Call, Dataflow
 from planner.dataflow.lengths import longest_lengths
+from planner.engines.vllm import engine_layout
 from planner.estimator.call_time import rank_sequences
 from planner.plan import Plan
 
@@ -92,7 +93,7 @@ class RehearsalScript:
         return VllmSettings(
             spec=spec,
             dtype=self.dtype,
-            tp=placement.layout.tp,
+            layout=engine_layout(placement.layout),
             vocab=spec.shape.vocab,
             max_tokens=sum(longest_lengths(work)),
             max_sequences=rank_sequences(work.sequences, placement.layout),

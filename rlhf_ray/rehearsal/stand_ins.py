@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from planner.engines import vllm
+from planner.engines.vllm_weights import Bucket
 from planner.estimator.engine_costs import ENGINE_COSTS
 from planner.estimator.machine import Machine
 from planner.estimator.memory import peak_working_bytes, rank_sizes_for, resident_bytes
@@ -41,14 +41,14 @@ from .tracer import Tracer
 class VllmStandIn:
     """Takes new weights by the real transfer. It holds the bytes that the planner expects vLLM to hold."""
 
-    failed = False
+    leads = False
 
     def __init__(
         self,
         script: RehearsalScript,
         device: torch.device,
         settings: VllmSettings,
-        devices: range,
+        devices: tuple[int, ...],
         peers: CommGroup,
         *_: Any,
     ) -> None:
@@ -60,12 +60,11 @@ class VllmStandIn:
         machine = costs.machine_for(
             Machine.of(script.plan.cluster, getattr(torch, script.dtype).itemsize), call
         )
+        stage = rank_sizes_for(machine, shape, at).stages[settings.layout.coordinates(peers.rank).pp]
         self._sizes = {
-            "weights": resident_bytes(
-                machine, "generate", rank_sizes_for(machine, shape, at).stages[0], at
-            ).weights,
+            "weights": resident_bytes(machine, "generate", stage, at).weights,
             "cache": peak_working_bytes(machine, "generate", shape, call.work, at),
-            "staging": costs.staging_bytes(machine, shape),
+            "staging": costs.staging_bytes(machine, call, shape, at),
         }
         self._process = self._bytes(costs.kept_bytes(machine, call, shape, at))
         self._held: dict[str, Tensor] = {}
@@ -74,12 +73,16 @@ class VllmStandIn:
         self._wake("weights", "cache")
         yield from ()
 
-    def fill(self, gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype) -> None:
+    def take_drafts(self) -> None:
+        return None
+
+    def fill(
+        self, buckets: list[Bucket], gather: Callable[[Mapping[str, Tensor]], None], dtype: torch.dtype
+    ) -> None:
         self._wake("weights")
-        shape, staging = self.settings.spec.shape, self._bytes(self._sizes["staging"]).view(dtype)
-        dims = shards.logical_tensors(shape)
-        for names in vllm.weight_buckets(shape, dtype.itemsize):
-            gather(bucket_views(staging, {name: dims[name] for name in names}))
+        staging = self._bytes(self._sizes["staging"]).view(dtype)
+        for bucket in buckets:
+            gather(bucket_views(staging, bucket))
 
     def sleep(self) -> None:
         if self._held:

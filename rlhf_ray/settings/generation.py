@@ -80,7 +80,7 @@ class Generation(StrictSettings):
     """`auto` is the weights' type. [`fp8`](rollouts.md#an-fp8-cache) takes half the memory of 16 bits, and needs
     vLLM."""
     weight_dtype: Literal["auto", "fp8"] = "auto"
-    """`auto` is the trainer's type. [`fp8`](rollouts.md#an-fp8-cache) generates with rounded weights, which changes the
+    """`auto` is the trainer's type. [`fp8`](rollouts.md#fp8-weights) generates with rounded weights, which changes the
     result, and needs vLLM."""
     drafter: Annotated[str, BeforeValidator(_drafter_name), Field(min_length=1)] = "auto"
     """What guesses tokens for [speculative decoding](speculation.md): `none`, `suffix`, `mtp` for the model's own
@@ -152,6 +152,11 @@ class Generation(StrictSettings):
         )
 
     @property
+    def fp8_keys(self) -> list[str]:
+        """Those that make the sampler round to 8 bits, and so differ from the trainer."""
+        return [key for key in ("kv_cache_dtype", "weight_dtype") if getattr(self, key) == "fp8"]
+
+    @property
     def has_episodes(self) -> bool:
         """Whether a sample has turns, in any domain."""
         return any(each.tools or each.reward_source for each in self.by_domain.values())
@@ -202,6 +207,7 @@ class Generation(StrictSettings):
             raise ValueError(
                 f"min_new_tokens ({self.min_new_tokens}) is more than max_new_tokens ({self.max_new_tokens})"
             )
-        if self.kv_cache_dtype == "fp8" and self.engine == "builtin":
-            raise ValueError("kv_cache_dtype is fp8, which only vLLM has, but engine is builtin")
+        for key in self.fp8_keys:
+            if self.engine == "builtin":
+                raise ValueError(f"{key} is fp8, which only vLLM has, but engine is builtin")
         return self

@@ -5,7 +5,7 @@ At most one is awake, and none while the device does other work.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from planner.dataflow.tasks import ReplicaSpec, Task
-from planner.engines import vllm
+from planner.engines import vllm, vllm_weights
 
 from ..buffer.metrics import MetricTotals
 from ..engines.mesh import MeshFactory
@@ -30,14 +30,14 @@ if TYPE_CHECKING:
     from .vllm_replica import VllmReplica
 
 # Takes an engine's settings, its devices, their workers and a number of threads.
-StartEngine = Callable[[VllmSettings, range, CommGroup, int], "VllmReplica"]
+StartEngine = Callable[[VllmSettings, tuple[int, ...], CommGroup, int], "VllmReplica"]
 
-_weight_routes = lru_cache(maxsize=4)(vllm.weight_routes)
+_weight_rounds = lru_cache(maxsize=4)(vllm_weights.weight_rounds)
 
 
 class _EnginePlace(NamedTuple):
     settings: VllmSettings
-    devices: range
+    devices: tuple[int, ...]
     peers: CommGroup
 
 
@@ -58,19 +58,14 @@ class VllmHost:
         self._deployment = deployment
         places: dict[str, _EnginePlace] = {}
         for replica, settings in deployment.engines.items():
-            for first in replica.devices[:: settings.tp]:
-                devices = range(first, first + settings.tp)
+            for devices in vllm.engine_devices(replica.devices, replica.layout):
                 # A wait in NCCL would spin on the very GPU that vLLM is using.
                 peers = meshes.group([ranks[device] for device in devices], "objects")
                 if self._number in devices:
                     places[replica.name] = _EnginePlace(settings, devices, peers)
         for name, engine in list(self._engines.items()):
             place = places.get(name)
-            if (
-                place
-                and (place.settings, place.devices) == (engine.settings, engine.devices)
-                and not engine.failed
-            ):
+            if place and place.devices == engine.devices and engine.can_serve(place.settings):
                 engine.peers = place.peers
             else:
                 self._engines.pop(name).close()
@@ -82,11 +77,12 @@ class VllmHost:
     def generate(
         self, replica: ReplicaSpec, request: RoundRequest, columns: Columns
     ) -> Iterator[ChunkResult]:
-        leads = replica.layout.coordinates(replica.devices.index(self._number)).tp == 0
-        own_share = leads / len(request.replicas or range(replica.layout.dp))
-        draw = partial(self._engines[replica.name].generate, replica=replica)
+        engine = self._engines[replica.name]
+        own_share = engine.leads / len(request.replicas or range(replica.layout.dp))
+        draw = partial(engine.generate, replica=replica, schedule=request.draft_schedule)
         for chunk in run_round(draw, request, columns, own_share):
-            yield ChunkResult(trajectory_columns(request.node.name, chunk), MetricTotals())
+            drawn = trajectory_columns(request.node.name, chunk)
+            yield ChunkResult(drawn, MetricTotals(), engine.take_drafts())
 
     def end_generation(self, replica: ReplicaSpec) -> None:
         self._engines[replica.name].end_generation()
@@ -97,18 +93,21 @@ class VllmHost:
         assert source and target
         shape = self._deployment.specs[target.model].shape
         dtype = getattr(torch, self._deployment.dtype)
-        routes = _weight_routes(shape, source, target.devices, self._deployment.devices_per_node)
+        rounds = _weight_rounds(shape, source, target, self._deployment.devices_per_node, dtype.itemsize)
+        waiting = iter(rounds)
         sent = 0
 
-        def gather(into: Mapping[str, Tensor], names: Sequence[str] = ()) -> None:
+        def gather_next(into: Mapping[str, Tensor]) -> None:
             nonlocal sent
-            sent += send([route for name in names or into for route in routes[name]], target=into)
+            sent += send(next(waiting), target=into)
 
         if self._number in target.devices:
-            self._engines[target.name].fill(gather, dtype)
+            rank = target.devices.index(self._number)
+            buckets = vllm_weights.rank_buckets(shape, target.layout, rank, dtype.itemsize, source.layout.pp)
+            self._engines[target.name].fill(buckets, gather_next, dtype)
         else:
-            for names in vllm.weight_buckets(shape, dtype.itemsize):
-                gather({}, names)
+            for _ in rounds:
+                gather_next({})
         return sent
 
     def make_room(self, keep: str | None = None) -> None:

@@ -3,97 +3,22 @@
 `test_train.py` has it compile and capture graphs. Here it does neither, which would take minutes for each family.
 """
 
-import multiprocessing
-import tempfile
 from collections import Counter
-from contextlib import contextmanager
-from multiprocessing.connection import Listener
-from pathlib import Path
-from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 
-from planner.engines import vllm
 from planner.geometry.shards import is_trained, logical_tensors, parameter_count
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.messages import SamplingParams, StopStrings
-from rlhf_ray.engines.vllm import engine as engine_module
-from rlhf_ray.engines.vllm.engine import VllmEngine
-from rlhf_ray.engines.vllm.settings import VllmSettings, llm_arguments
-from rlhf_ray.engines.vllm.weights import send_weights
 from rlhf_ray.models.exporting.export import adapted_modules, write_adapter
 from rlhf_ray.models.spec import LoraSpec
 
 from .conftest import ON_NULL_GPU
 from .processes import in_new_process
-from .real_widths import save_model
-
-# More than a pass may have, so that it is cut into chunks.
-PROMPT = np.arange(1, 301)
-DEVICE = torch.device("cuda", 0)
+from .vllm_engines import DEVICE, PROMPT, generate, started, used_bytes
 
 pytestmark = pytest.mark.timeout(1500)
-
-
-def send_zeros(connection, spec, updates, has_buffer):
-    def gather(into):
-        for tensor in into.values():
-            tensor.zero_()
-        has_buffer.set()
-
-    buckets = vllm.weight_buckets(spec.shape, 2)
-    for _ in range(updates):
-        send_weights(
-            connection, spec, buckets, gather, dtype=torch.bfloat16, device=DEVICE, timeout_seconds=1200
-        )
-    # Its buffer must outlast the receiver's view of it.
-    connection.poll(1200)
-
-
-@contextmanager
-def started(family, updates=1, lora=None, **options):
-    """An engine with random weights, and a process that sends it that many updates."""
-
-    from vllm.model_executor.models import registry
-
-    # It would import vLLM once more, in another process, just to look at the model's class.
-    registry._run_in_subprocess = lambda function: function()
-
-    def eager(*arguments):
-        return llm_arguments(*arguments) | {"enforce_eager": True}
-
-    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights") as listener:
-        spec = save_model(Path(folder, "model"), family, lora)
-        settings = VllmSettings(spec, "bfloat16", 1, spec.shape.vocab - 5, 512, 8, 8192, 256, True, **options)
-        context = multiprocessing.get_context("fork")
-        has_buffer = context.Event()
-        sender = context.Process(
-            target=lambda: send_zeros(listener.accept(), spec, updates, has_buffer), daemon=True
-        )
-        # Before this process has touched the GPU.
-        sender.start()
-        engine = VllmEngine()
-        try:
-            with patch.object(engine_module, "llm_arguments", eager):
-                engine.start(settings, [listener.address], ["0"], 1)
-            # Until then, the sender changes what is free on the card.
-            assert not updates or has_buffer.wait(300)
-            yield engine, spec
-        finally:
-            sender.kill()
-        torch.distributed.destroy_process_group()
-
-
-def used_bytes():
-    free, total = torch.cuda.mem_get_info()
-    return total - free
-
-
-def generate(engine, sampling, **options):
-    request = GenerationRequest(PROMPT, [0, 1], [10, 20], sampling, **options)
-    return engine.turn([request], steps=100)
 
 
 def count_loader_calls(model, calls):

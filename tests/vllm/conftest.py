@@ -1,3 +1,6 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 
 from .. import tiny
@@ -15,3 +18,10 @@ EVEN = {
 @pytest.fixture(scope="session")
 def actor(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("vllm") / "actor", tie_word_embeddings=True, **EVEN)
+
+
+@pytest.fixture(scope="session")
+def process():
+    """One process for all engines without Ray, since importing vLLM is most of the cost."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        yield executor

@@ -38,14 +38,32 @@ def test_sampling_that_training_could_not_score_is_refused(actor, generation, me
         experiment(actor, engine="vllm", **generation).plan(CLUSTER)
 
 
-def test_the_cpu_build_may_not_follow_experts(tmp_path):
-    with pytest.raises(JobError, match="does not repack experts"):
-        experiment(tiny.save_model(tmp_path, "mixtral", **EVEN), engine="vllm").plan(CLUSTER)
+def test_a_pinned_pipeline_is_refused_with_a_drafter(actor):
+    assert experiment(actor, engine="vllm").plan(CLUSTER, PIPELINE).calls["actor_gen"].layout.pp == 2
+    with pytest.raises(PlanError, match="drafts only with a pp of 1"):
+        experiment(actor, engine="vllm", drafter="suffix").plan(CLUSTER, PIPELINE)
 
 
-def test_a_pinned_pipeline_is_refused(actor):
-    with pytest.raises(PlanError, match="pp must be 1"):
-        experiment(actor, engine="vllm").plan(CLUSTER, PIPELINE)
+@pytest.mark.parametrize(
+    "model, generation, device, message",
+    [
+        ({}, {}, "cpu", "cpu has no FP8 products"),
+        ({}, {}, "a100", "a100 has no FP8 products"),
+        ({}, {}, "rtx3090", "rtx3090 has no FP8 products"),
+        ({}, {"engine": "builtin"}, "h100", "only vLLM has"),
+        ({}, {"temperature": 0.001}, "h100", "weight_dtype is fp8, which needs vLLM, but"),
+        ({"lora": {"rank": 4}}, {}, "h100", "LoRA's adapters"),
+    ],
+)
+def test_fp8_weights_are_refused_where_they_cannot_run(actor, model, generation, device, message):
+    with pytest.raises(JobError, match=message):
+        experiment({"path": actor, **model}, weight_dtype="fp8", **generation).plan(rr.Cluster(1, 1, device))
+
+
+def test_fp8_weights_take_vllm_and_importance_weights(actor):
+    graph = rr.algorithms.grpo(actor, [vowels], {"max_new_tokens": 4, "weight_dtype": "fp8"})
+    assert graph.definition.nodes["actor_train"].loss.importance_cap == 2
+    assert rr.Experiment(graph, PROMPTS).plan(rr.Cluster(1, 1, "l40s")).engines == {"actor_gen": "vllm"}
 
 
 def test_planning_for_vllm_does_not_import_it(actor):
@@ -73,7 +91,7 @@ def test_without_vllm(actor, caplog):
         ({}, CLUSTER, "search", "vllm engine: it is installed"),
         ({"top_p": 0.9}, CLUSTER, "search", "builtin engine: training must know"),
         ({"top_p": 0.9, "top_k": 50}, CLUSTER, "search", "vllm engine: it is installed"),
-        ({}, CLUSTER, PIPELINE, "builtin engine: vLLM runs with dp and tp only"),
+        ({"drafter": "suffix"}, CLUSTER, PIPELINE, "builtin engine: vLLM drafts only with a pp of 1"),
         ({}, rr.Cluster(1, 2, "h100"), "search", "builtin engine: the installed vLLM runs only on a CPU"),
     ],
 )

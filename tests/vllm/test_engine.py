@@ -16,6 +16,7 @@ from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.errors import RunError, WorkerLostError
 
 from .. import harness, plain, scores, tiny
+from . import heads
 from .conftest import EVEN
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
@@ -42,6 +43,10 @@ def engines():
     return sorted(name for name in ray.util.list_named_actors() if name.startswith("vLLM"))
 
 
+def pid_of(rank):
+    return ray.get(ray.get_actor(rank).__ray_call__.remote(lambda _: psutil.Process().pid), timeout=60)
+
+
 def follow(run, actor, folder, steps=3):
     """Runs large updates, each of which vLLM must have taken in whole by the next step."""
     for step in run.steps(steps):
@@ -58,8 +63,8 @@ def follow(run, actor, folder, steps=3):
     assert (after - before).abs().mean() > 0.1
 
 
-@pytest.mark.parametrize("degree", ["dp", "tp"])
-def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor, tmp_path, degree):
+@pytest.mark.parametrize("degree", ["dp", "tp", "pp"])
+def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor, tmp_path, capfd, degree):
     graph = rr.algorithms.grpo({"path": actor, "lr": 0.01}, [scores.vowels], GENERATION, importance_cap=2.0)
     experiment = rr.Experiment(graph, {"train": PROMPTS, "eval": PROMPTS[:1]}, batch_size=3)
 
@@ -79,28 +84,70 @@ def test_it_follows_training_on_shared_and_then_on_disjoint_devices(pool, actor,
         follow(run, actor, tmp_path / "shared")
 
         started = engines()
-        assert len(started) == (2 if degree == "dp" else 1)
+        assert len(started) == 2 and len({name.split()[1] for name in started}) == (
+            2 if degree == "dp" else 1
+        )
         run.apply(experiment.plan(CLUSTER, pins("2-5")))
         assert engines() == started
         follow(run, tmp_path / "shared", tmp_path / "disjoint")
 
-        # Under TP, one of the processes that the engine has started dies, and otherwise the engine itself.
-        pid = ray.get(ray.get_actor(started[0]).__ray_call__.remote(lambda _: psutil.Process().pid))
-        ranks = [child for child in psutil.Process(pid).children() if "Worker" in child.name()]
-        (ranks[-1] if degree == "tp" else psutil.Process(pid)).kill()
+        ranks = [psutil.Process(pid_of(name)) for name in started]
+        # A killed process could not remove a file there.
+        mapped = [each.path for rank in ranks for each in rank.memory_maps()]
+        assert not [path for path in mapped if path.startswith("/dev/shm/") and Path(path).exists()]
+        ranks[-1].kill()
         with pytest.raises(WorkerLostError, match=r"step \d+: The vLLM engine on devices"):
             list(run.steps(1))
-        assert not psutil.wait_procs(ranks, timeout=30)[1]
+        assert degree == "dp" or not psutil.wait_procs(ranks, timeout=30)[1]
     pool.close()
+    assert "ShmRingBuffer" not in capfd.readouterr().err
+
+
+def test_replicas_that_share_experts_follow_training_while_some_have_nothing_to_decode(pool, tmp_path):
+    """Its MTP head drafts, and its episodes wait for their environment. One row leaves a replica without samples."""
+    actor = heads.save_target_with_mtp(tmp_path / "actor", n_routed_experts=8)
+    episodes = {"environment": "tests.episodes.games:Echo", "max_turn_tokens": 6, "max_new_tokens": 20}
+    generation = GENERATION | episodes | {"drafter": "mtp"}
+    graph = rr.algorithms.grpo({"path": actor, "lr": 0.003}, [scores.vowels], generation)
+    experiment = rr.Experiment(graph, {"train": PROMPTS, "eval": PROMPTS[:1]}, batch_size=3)
+    pins = {
+        "actor_gen": {"devices": "0-3", "dp": 2, "tp": 2, "ep": 4, "draft_tokens": 2},
+        "actor_train": {"devices": "0-2", "dp": 3, "ep": 3},
+    }
+    with start(experiment, pool, pins) as run:
+        assert len({name.split()[1] for name in engines()}) == 1
+        for step in run.steps(2):
+            assert step.metrics["logprob_gap"] < 1e-4 and step.metrics["grad_norm"]
+            assert step.metrics["turns"] > 1 and step.metrics["draft_acceptance"] > 0.5
+        assert "eval_reward" in run.evaluate()
+        # The replicas have different numbers of samples, and must still draft alike.
+        for schedule in (((3, 2), (6, 1)), ()):
+            run.driver.deployed.follow_schedules({"actor_gen": schedule})
+            (step,) = run.steps(1)
+            assert step.metrics["logprob_gap"] < 1e-4 and ("draft_acceptance" in step.metrics) == bool(
+                schedule
+            )
+
+
+def test_a_head_keeps_its_acceptance_through_sleep_and_updates(pool, tmp_path):
+    actor = heads.save_target(tmp_path / "actor")
+    drafting = {"drafter": heads.save_eagle(tmp_path / "head"), "max_new_tokens": 40, "stop_token_ids": [20]}
+    graph = rr.algorithms.grpo({"path": actor, "lr": 3e-4}, [scores.vowels], GENERATION | drafting)
+    pins = {"actor_gen": ONE | {"draft_tokens": 3}, "actor_train": ONE}
+    with start(rr.Experiment(graph, PROMPTS, batch_size=3), pool, pins) as run:
+        metrics = [step.metrics for step in run.steps(4)]
+    assert all(each["logprob_gap"] < 1e-5 and each["grad_norm"] for each in metrics)
+    assert min(each["draft_acceptance"] for each in metrics) > 0.6
 
 
 def test_lora_and_two_calls_on_one_engine(pool, actor, tmp_path):
     """ReMax also decodes greedily."""
     model = {"path": actor, "lr": 0.03, "lora": {"rank": 4}}
     experiment = rr.Experiment(rr.algorithms.remax(model, [scores.vowels], GENERATION), PROMPTS, batch_size=3)
-    pins = harness.one_device(experiment) | {"actor_train": {"devices": "0-1", "dp": 2, "zero": 3}}
+    pins = {name: {"devices": "0-1", "tp": 2} for name in harness.one_device(experiment)}
+    pins["actor_train"] = {"devices": "0-1", "dp": 2, "zero": 3}
     with start(experiment, pool, pins) as run:
-        assert len(engines()) == 1
+        assert len(engines()) == 2  # the ranks of one
         follow(run, actor, tmp_path / "lora")
 
 

@@ -1,37 +1,30 @@
 """Each family's weights, sent to an engine that starts with random ones, against plain transformers."""
 
-import gc
 import importlib.util
-import multiprocessing
-import tempfile
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from multiprocessing.connection import Listener
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 
-from planner.engines import vllm
-from planner.geometry import shards
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
 from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.vllm.engine import VllmEngine
+from rlhf_ray.engines.vllm.process import RankPlace
 from rlhf_ray.engines.vllm.settings import VllmSettings
-from rlhf_ray.engines.vllm.weights import send_weights
 from rlhf_ray.experiment.engine_choice import takes_adapters
 from rlhf_ray.models.describe import describe_model
 from rlhf_ray.models.exporting.export import write_adapter
-from rlhf_ray.models.loading import load_pieces
 from rlhf_ray.models.spec import LoraSpec
 
 from .. import plain, tiny
 from ..engines import ranks, small_updates
 from ..engines.plain import load
 from .conftest import EVEN
+from .lone_engine import forget_last_engine, start_and_fill
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
 
@@ -66,50 +59,10 @@ SHAPES = {
 }
 
 
-@pytest.fixture(scope="module")
-def process():
-    """One process for all, since importing vLLM is most of the cost."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        yield executor
-
-
-def repack_experts(model):
-    """The CPU build leaves this out after an update, so jobs refuse it. Here it checks the experts' names."""
-    for module in model.modules():
-        if hasattr(module, "w13_weight"):
-            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
-
-
-def forget_last_engine():
-    """A model with experts cannot use the process groups of the engine before it."""
-    from vllm.distributed import cleanup_dist_env_and_memory
-    from vllm.model_executor.models import registry
-
-    # It would import vLLM once more, in another process, just to look at the model's class.
-    registry._run_in_subprocess = lambda function: function()
-    gc.collect()
-    cleanup_dist_env_and_memory()
-
-
 def respond(path, stock, dtype="float32"):
-    forget_last_engine()
-    spec, engine = describe_model(path, head="lm", stock=stock), VllmEngine()
-    settings = VllmSettings(
-        spec, dtype, 1, tiny.TOKENS, 64, 4, 256, 16, trained=True
-    )  # a budget below the prompt
-    whole = shards.rank_pieces(spec.shape, Layout(), 0)
-
-    def gather(into):
-        load_pieces(spec, [piece for piece in whole if piece.tensor in into], into)
-
-    with tempfile.TemporaryDirectory() as folder, Listener(f"{folder}/weights") as listener:
-        engine.start(settings, [listener.address], [], 1)
-        connection = listener.accept()
-    with ThreadPoolExecutor(1) as threads:
-        options = {"dtype": getattr(torch, dtype), "device": torch.device("cpu"), "timeout_seconds": 60}
-        threads.submit(send_weights, connection, spec, vllm.weight_buckets(spec.shape, 4), gather, **options)
-        engine.update_weights()
-    engine._llm.apply_model(repack_experts)
+    spec = describe_model(path, head="lm", stock=stock)
+    # Its budget is below the prompt.
+    engine = start_and_fill(VllmSettings(spec, dtype, Layout(), tiny.TOKENS, 64, 4, 256, 16, trained=True))
     requests = [GenerationRequest(np.array(PROMPT), [0, 1], [10, 20], SamplingParams(12, temperature=0.7))]
     return engine.turn(requests)
 
@@ -152,7 +105,9 @@ def start_with_adapter(spec, dtype, folder):
     forget_last_engine()
     engine = VllmEngine()
     with patch.object(experts, "select_unquantized_moe_backend", as_without_lora):
-        engine.start(VllmSettings(spec, dtype, 1, tiny.TOKENS, 96, 8, 1024, 96, trained=True), [], [], 1)
+        engine.start(
+            VllmSettings(spec, dtype, Layout(), tiny.TOKENS, 96, 8, 1024, 96, trained=True), RankPlace()
+        )
     engine.update_adapter(str(folder))
     return engine
 

@@ -1,43 +1,31 @@
-"""One data-parallel replica of a generate call on vLLM. It takes over its process, so give it a new one."""
+"""One rank of an engine on vLLM. It takes over its process, so give it a new one.
 
-import logging
+Every rank runs vLLM's scheduler itself, so all ranks of a DP replica must get the same requests and turns.
+"""
+
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
+from planner.engines.drafting import DraftSchedule, DraftTally
+from planner.geometry.shards import stage_layers
+
 from ...util.signals import end_at_sigterm
 from ..generation.protocol import GenerationRequest, SampledToken, check_request
 from ..generation.session import EngineSession
 from ..messages import Response
+from .drafts import DraftControl
+from .lockstep import ReplicaLockstep
+from .process import RankPlace, adapt_vllm, set_environment
 from .samples import VllmSample
 from .settings import VllmSettings, llm_arguments, model_folder
 
-ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    # An engine never leaves its node. vLLM would find its address by way of a public DNS server's.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # this process is the engine's own already
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-    "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # standard output is kept for results
-    "VLLM_RELOAD_MODE": "auto",
-}
 TURN_STEPS = 16  # between two answers to the worker, each of which leaves the device idle for a moment
 EPISODE_STEPS = 4  # the same for episodes, whose tools and next turns wait for it
 _STEPS_PER_TOKEN = 4  # more than vLLM ever takes for its oldest sample
-# vLLM warns of these, one with a traceback, though they follow from what it is asked for: no tokenizer,
-# no second process, and log-probs, whose kernel it compiles at first use.
-_HARMLESS_WARNINGS = {
-    "vllm.renderers.base": ("Chat template warmup failed", "Using None for EOS token id"),
-    "vllm.engine.arg_utils": ("The global random seed is set",),
-    "vllm.utils.jit_monitor": ("Triton kernel JIT compilation during inference",),
-}
 
 
 class VllmEngine:
@@ -46,30 +34,23 @@ class VllmEngine:
     def __init__(self) -> None:
         end_at_sigterm()
 
-    def start(self, settings: VllmSettings, addresses: list[str], gpus: list[str], threads: int) -> None:
-        """Each TP rank gets the GPU of that number, if any, and takes any new weights from that address."""
-        os.environ.update(ENVIRONMENT)
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING" if gpus else "ERROR")
-        if gpus:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        else:  # its cores are shared with the workers, and a CPU node may have no compiler
-            os.environ.update(
-                VLLM_CPU_OMP_THREADS_BIND="nobind", OMP_NUM_THREADS=str(threads), TORCHDYNAMO_DISABLE="1"
-            )
-        from vllm import LLM, envs
-
-        for logger, starts in _HARMLESS_WARNINGS.items():
-            logging.getLogger(logger).addFilter(partial(_is_news, starts))
-        torch.set_num_threads(threads)
+    def start(self, settings: VllmSettings, place: RankPlace) -> None:
+        """Where the engine has several ranks, they must be torch.distributed's world already."""
+        layout = settings.layout
         self.max_tokens = settings.max_tokens
         self._settings = settings
-        self._gpu = bool(gpus)
-        self._llm = LLM(
-            model_folder(settings, Path(envs.VLLM_CACHE_ROOT)), **llm_arguments(settings, self._gpu)
-        )
+        self._gpu = bool(place.gpus)
+        self._leads = place.rank == layout.rank(layout.coordinates(place.rank).dp, 0, 0)
+        self._llm = _start_vllm(settings, place)
+        llm_engine = self._llm.llm_engine
+        core = llm_engine.engine_core.engine_core
+        if layout.pp > 1:
+            core.model_executor.end_start(llm_engine)
         self._llm.collective_rpc("hide_spare_rows", args=(settings.vocab,))
         if settings.takes_weights:
-            self._llm.init_weight_transfer_engine({"init_info": {"addresses": addresses}})
+            self._llm.init_weight_transfer_engine({"init_info": {"address": place.weights_socket}})
+        self._drafts = DraftControl(core, settings.max_sequences) if settings.active_drafter else None
+        self._lockstep = ReplicaLockstep(llm_engine, self._drafts) if layout.shares_experts else None
         self._running: dict[str, VllmSample] = {}  # by the id of its request
         self._silent_steps = 0
         self._adapter: Any = None  # the newest, as a LoRARequest
@@ -97,7 +78,7 @@ class VllmEngine:
             self._awake = "weights"
 
     def update_weights(self) -> None:
-        """Ends once every rank has had all its buckets."""
+        """Ends once this rank has had all its buckets."""
         self._llm.start_weight_update()
         self._llm.update_weights({"update_info": {}})
         self._llm.finish_weight_update()
@@ -115,12 +96,38 @@ class VllmEngine:
         self._llm.llm_engine.add_lora(self._adapter)
         self._end_update()
 
+    def begin_round(self, schedule: DraftSchedule, forget_prompts: bool = False) -> None:
+        """Sleep empties a rank's prefix cache, and then the others must `forget_prompts` too."""
+        if self._drafts:
+            self._drafts.follow(schedule)
+        if forget_prompts:
+            self._forget_prompts()
+
     def turn(self, requests: Sequence[GenerationRequest], steps: int = TURN_STEPS) -> list[Response]:
-        """The steps run here, so only whole responses cross to the worker."""
-        return self._session.turn(requests, steps)
+        """The steps run here, so only whole responses cross to the worker, from a replica's first rank."""
+        if self._drafts:
+            self._drafts.begin_turn()
+        if self._lockstep:
+            steps = self._lockstep.steps_left(steps)
+        responses = self._session.turn(requests, steps)
+        return responses if self._leads else []
 
     def withdraw(self) -> list[Response]:
-        return self._session.withdraw()
+        responses = self._session.withdraw()
+        return responses if self._leads else []
+
+    def serve_idle_passes(self) -> None:
+        """In place of a turn, while this replica waits for an episode and others need its experts."""
+        assert self._lockstep
+        self._wake()
+        self._lockstep.serve_idle_passes(EPISODE_STEPS)
+
+    def end_round(self) -> DraftTally | None:
+        """Returns once no other replica needs this one's experts."""
+        if self._lockstep:
+            self._wake()
+            self._lockstep.serve_until_all_finish()
+        return self._drafts.take_tally() if self._drafts else None
 
     def end_call(self) -> None:
         self._unused_updates = max(0, self._unused_updates - 1)
@@ -131,11 +138,7 @@ class VllmEngine:
 
     def add(self, request: GenerationRequest) -> None:
         check_request(request, self.max_tokens)
-        if not self._has_weights:
-            raise RuntimeError("vLLM was asked to generate with no update since it dropped its weights.")
-        if self._awake != "all":
-            self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
-            self._awake = "all"
+        self._wake()
         for id, key in zip(request.ids, request.keys, strict=True):
             sample = VllmSample(id, request, request.earlier(id))
             self._submit(
@@ -143,6 +146,10 @@ class VllmEngine:
             )
 
     def step(self) -> list[SampledToken]:
+        if self._lockstep:
+            self._lockstep.begin_pass()
+        elif self._drafts:
+            self._drafts.begin_step()
         outputs = self._llm.llm_engine.step()
         # Every step counts as progress, so one must not follow another forever.
         self._silent_steps = 0 if outputs else self._silent_steps + 1
@@ -165,9 +172,19 @@ class VllmEngine:
             sample.wants_routes_alone = True
             self._submit(f"{id} routes", sample, sample.tokens[:-1], sample.routes_params())
 
-    def _end_update(self) -> None:
+    def _wake(self) -> None:
+        if not self._has_weights:
+            raise RuntimeError("vLLM was asked to generate with no update since it dropped its weights.")
+        if self._awake != "all":
+            self._llm.wake_up(["kv_cache"] if self._awake == "weights" else None)
+            self._awake = "all"
+
+    def _forget_prompts(self) -> None:
         if not self._llm.reset_prefix_cache():
-            raise RuntimeError("vLLM kept cached prompts from the weights before.")
+            raise RuntimeError("vLLM kept cached prompts that are out of date.")
+
+    def _end_update(self) -> None:
+        self._forget_prompts()
         self._has_weights = True
         self._unused_updates += 1
 
@@ -197,5 +214,21 @@ class VllmEngine:
         return tokens
 
 
-def _is_news(harmless_starts: tuple[str, ...], record: logging.LogRecord) -> bool:
-    return not record.getMessage().startswith(harmless_starts)
+def _start_vllm(settings: VllmSettings, place: RankPlace) -> Any:
+    set_environment(place)
+    stages = settings.layout.pp
+    layers = [len(stage_layers(settings.spec.shape, stages, stage)) for stage in range(stages)]
+    if stages > 1:
+        os.environ["VLLM_PP_LAYER_PARTITION"] = ",".join(map(str, layers))
+    from vllm import LLM, envs
+
+    adapt_vllm(settings, place)
+    torch.set_num_threads(place.threads)
+    arguments = llm_arguments(settings, gpu=bool(place.gpus), tp_spans_nodes=place.tp_spans_nodes)
+    llm = LLM(model_folder(settings, Path(envs.VLLM_CACHE_ROOT)), **arguments)
+    positions = llm.llm_engine.model_config.max_model_len
+    if positions < settings.max_tokens:
+        raise RuntimeError(
+            f"vLLM would cut samples of {settings.max_tokens} tokens at the drafter's {positions} positions."
+        )
+    return llm

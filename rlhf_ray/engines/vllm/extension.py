@@ -11,7 +11,6 @@ from multiprocessing.connection import Client
 from typing import Any
 
 from torch import Tensor
-from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -21,12 +20,12 @@ from vllm.distributed.weight_transfer.base import (
 
 from ..cuda_memory import release_cached_memory
 from .loaders import InPlaceLoader, LayerwiseLoader
-from .settings import TRANSFER_BACKEND
+from .settings import FP8_SCHEME, TRANSFER_BACKEND
 from .weights import receive_buckets
 
 
 class WorkerExtension:
-    """vLLM mixes this into each of its workers, and calls its methods on all of them at once."""
+    """vLLM mixes this into its worker."""
 
     get_model: Callable[[], Any]
 
@@ -34,7 +33,6 @@ class WorkerExtension:
         """Embeddings often have more rows than there are tokens, and vLLM would draw those too."""
 
         def hide(_module: Any, _inputs: Any, logits: Tensor | None) -> None:
-            # Only the rank that samples has logits.
             if logits is not None and logits.shape[-1] > vocab:
                 logits[..., vocab:] = -math.inf
 
@@ -44,8 +42,8 @@ class WorkerExtension:
 
 
 @dataclass
-class SenderAddresses(WeightTransferInitInfo):
-    addresses: list[str]  # by TP rank
+class SenderAddress(WeightTransferInitInfo):
+    address: str
 
 
 @dataclass
@@ -53,13 +51,14 @@ class WholeModel(WeightTransferUpdateInfo):
     """An update has all weights, and the sender says how they come."""
 
 
-class BucketTransferEngine(WeightTransferEngine[SenderAddresses, WholeModel]):
-    init_info_cls = SenderAddresses
+class BucketTransferEngine(WeightTransferEngine[SenderAddress, WholeModel]):
+    init_info_cls = SenderAddress
     update_info_cls = WholeModel
 
-    def init_transfer_engine(self, init_info: SenderAddresses) -> None:
-        self._sender = Client(init_info.addresses[get_tensor_model_parallel_rank()], "AF_UNIX")
-        loader = InPlaceLoader if self.device.type == "cuda" else LayerwiseLoader
+    def init_transfer_engine(self, init_info: SenderAddress) -> None:
+        self._sender = Client(init_info.address, "AF_UNIX")
+        in_place = self.device.type == "cuda" and self.model_config.quantization != FP8_SCHEME
+        loader = InPlaceLoader if in_place else LayerwiseLoader
         self._loader = loader(self.model, self.model_config, self.device)
 
     def start_weight_update(self) -> None:

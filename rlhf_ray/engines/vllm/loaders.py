@@ -1,15 +1,18 @@
 """Two ways to put an update's buckets into vLLM's model, both through vLLM's own reloading."""
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pp_group
 from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader import reload
 
 from ...models.loading import correction_names, router_corrections
 from ...models.spec import ModelSpec
+from .cpu_build import repack_experts
 from .model_view import tied_embedding, vllm_tensors
 from .weights import WeightsNotice
 
@@ -34,12 +37,16 @@ class InPlaceLoader:
     def load_buckets(self, notice: WeightsNotice, buckets: Iterable[dict[str, Tensor]]) -> None:
         spec = notice.spec
         corrections = _router_corrections(spec, self._device)
-        if self._plan is None:
+        is_first = self._plan is None
+        if is_first:
             self._plan = reload.plan_loads(self._model, _describe(notice, corrections))
         loaded = self._load(corrections)
+        first_experts = notice.first_experts
         for bucket in buckets:
-            loaded |= self._load(list(vllm_tensors(spec, bucket)))
+            loaded |= self._load(list(vllm_tensors(spec, bucket, first_experts)))
         self._refuse_missing(loaded)
+        if is_first:
+            self._refuse_unsent(loaded)
 
     def finish_update(self) -> None:
         reload.finish_reload(self._model, self._model_config, self._device)
@@ -65,6 +72,9 @@ class InPlaceLoader:
         """vLLM holds an update only to the one before, so what the first leaves out would stay random for good."""
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
         written = {id(parameters[name]) for name in loaded if name in parameters}
+        if get_pp_group().world_size > 1:
+            # Some families build the embedding or the last norm on every stage, though only one uses it.
+            parameters = {name: each for name, each in parameters.items() if re.search(r"\.\d+\.", name)}
         # vLLM marks those that a checkpoint must bring. It derives the others from them.
         missing = [
             name
@@ -77,9 +87,18 @@ class InPlaceLoader:
                 "Use generation.engine=builtin."
             )
 
+    def _refuse_unsent(self, loaded: set[str]) -> None:
+        """In the first update, all of a tensor but this rank's shard is NaN."""
+        for name, parameter in self._model.named_parameters():
+            if name in loaded and parameter.sum().isnan():
+                raise RuntimeError(
+                    f"vLLM's {name} has NaN, so it cuts that otherwise than this rlhf-ray expects. "
+                    "Use a tp of 1 for generation, or generation.engine=builtin."
+                )
+
 
 class LayerwiseLoader:
-    """On the CPU build, which repacks its weights. vLLM collects each layer's tensors, and builds it anew."""
+    """With FP8 weights, and on the CPU build. vLLM collects each layer's tensors, and rounds or repacks them."""
 
     def __init__(self, model: Any, model_config: Any, device: torch.device) -> None:
         self._model = model
@@ -92,21 +111,27 @@ class LayerwiseLoader:
         self._sinks = []
 
     def load_buckets(self, notice: WeightsNotice, buckets: Iterable[dict[str, Tensor]]) -> None:
-        self._model.load_weights(self._tensors(notice.spec, buckets))
+        self._model.load_weights(self._tensors(notice, buckets))
 
     def finish_update(self) -> None:
         reload.finalize_layerwise_reload(self._model, self._model_config)
         if self._sinks:
             self._model.load_weights(self._sinks)
+        if self._device.type == "cpu":
+            repack_experts(self._model)
 
-    def _tensors(self, spec: ModelSpec, buckets: Iterable[dict[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def _tensors(
+        self, notice: WeightsNotice, buckets: Iterable[dict[str, Tensor]]
+    ) -> Iterator[tuple[str, Tensor]]:
+        spec = notice.spec
+        first_experts = notice.first_experts
         modules = dict(self._model.named_modules(remove_duplicate=False))
         embedding = tied_embedding(spec) if any(name.endswith("lm_head") for name in modules) else None
         yield from _router_corrections(spec, self._device)
         for bucket in buckets:
             # vLLM keeps what it is given until a layer is complete, so it must never see the buffer itself.
             copies = {name: view.clone() for name, view in bucket.items()}
-            for name, tensor in vllm_tensors(spec, copies):
+            for name, tensor in vllm_tensors(spec, copies, first_experts):
                 # gpt-oss's sinks, and its experts when they come whole, pass by the loaders that this reload records.
                 if name.endswith(".sinks"):
                     self._sinks.append((name, tensor))
@@ -128,9 +153,9 @@ def _router_corrections(spec: ModelSpec, device: torch.device) -> NamedTensors:
 
 def _describe(notice: WeightsNotice, corrections: NamedTensors) -> list[ParamMeta]:
     logical = {
-        name: torch.empty(dims, dtype=notice.dtype, device="meta")
+        name: torch.empty(slot.dims, dtype=notice.dtype, device="meta")
         for bucket in notice.buckets
-        for name, dims in bucket.items()
+        for name, slot in bucket.items()
     }
-    tensors = [*corrections, *vllm_tensors(notice.spec, logical)]
+    tensors = [*corrections, *vllm_tensors(notice.spec, logical, notice.first_experts)]
     return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors]

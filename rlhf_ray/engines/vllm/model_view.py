@@ -9,6 +9,7 @@ from planner.geometry import shards
 from planner.shapes.layers import LatentAttention
 from planner.shapes.model import text_config
 
+from ...models.checkpoint.naming import stored_parts
 from ...models.exporting.export import checkpoint_tensors
 from ...models.spec import ModelSpec
 
@@ -36,10 +37,12 @@ def config_overrides(spec: ModelSpec) -> dict[str, Any]:
     return overrides
 
 
-def vllm_tensors(spec: ModelSpec, logical: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """From whole logical tensors, and mostly as views of them."""
-    for logical_name, whole in logical.items():
-        for name, tensor in checkpoint_tensors(spec, logical_name, whole):
+def vllm_tensors(
+    spec: ModelSpec, logical: Mapping[str, Tensor], first_experts: Mapping[str, int]
+) -> Iterator[tuple[str, Tensor]]:
+    """From logical tensors, and mostly as views of them. One of experts may have only a run of them."""
+    for logical_name, held in logical.items():
+        for name, tensor in _stored_tensors(spec, logical_name, held, first_experts[logical_name]):
             if spec.shape.splittable and spec.family.text_type:
                 name = name.replace(spec.family.base, "model", 1).replace(spec.family.head, "lm_head", 1)
             yield name, tensor
@@ -52,3 +55,16 @@ def tied_embedding(spec: ModelSpec) -> str | None:
         name for name, dims in shards.logical_tensors(shape).items() if dims == (shape.vocab, shape.hidden)
     ]
     return alike[0] if shape.tied and alike and "lm_head.weight" not in alike else None
+
+
+def _stored_tensors(
+    spec: ModelSpec, name: str, held: Tensor, first_expert: int
+) -> Iterator[tuple[str, Tensor]]:
+    dims = shards.tensor_specs(spec.shape)[name].dims
+    if held.shape == dims:
+        yield from checkpoint_tensors(spec, name, held)
+        return
+    for part in stored_parts(spec, name, dims):
+        assert part.expert is not None
+        if 0 <= part.expert - first_expert < len(held):
+            yield part.name, held[part.expert - first_expert, part.rows.start : part.rows.stop]

@@ -4,31 +4,42 @@ import hashlib
 import importlib.util
 import json
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from planner.engines.drafting import DraftSchedule, longest_draft
 from planner.engines.paging import kv_bytes_per_token, tokens_per_state
-from planner.engines.vllm import ADAPTER_RANKS, MAX_COUNTED_TOP_K
+from planner.engines.vllm import ADAPTER_RANKS, MAX_COUNTED_TOP_K, deals_whole_experts
 from planner.geometry.layout import Layout
 from planner.geometry.rank_sizes import rank_sizes
 
 from ...models.checkpoint.files import weight_files
+from ...models.drafter import DrafterSpec
 from ...models.exporting.export import adapted_modules
 from ...models.spec import ModelSpec
+from .draft_settings import drafter_cache_bytes, speculative_config
 from .model_view import config_overrides, language_config
 
 TRANSFER_BACKEND = "rlhf_ray"
 CPU_BLOCK_TOKENS = 32
 # On a GPU vLLM picks the size of a block with the attention kernel. This is the largest that those ask for.
 GPU_BLOCK_TOKENS = 128
+# A scale for each row of a matrix and each token. Blocks of 128 would not survive every cut that TP makes.
+FP8_SCHEME = "fp8_per_channel"
+# Routers, where rounding would change the choice of experts, and other gates with a few outputs. Then latent
+# attention's first projections, for which vLLM has a kernel that takes no FP8.
+_KEPT_IN_16_BITS = [
+    r"re:.*\.(gate|router|shared_expert_gate|in_proj_ba|in_proj_b|in_proj_a|conv1d)$",
+    r"re:.*\.(fused_qkv_a_proj|q_a_proj|kv_a_proj_with_mqa)$",
+]
 
 
 @dataclass(frozen=True)
 class VllmSettings:
     spec: ModelSpec
     dtype: str
-    tp: int
+    layout: Layout  # of one engine
     vocab: int  # the tokenizer's size
     max_tokens: int  # of a prompt with its response
     max_sequences: int  # that decode at once
@@ -38,6 +49,19 @@ class VllmSettings:
     fp8_cache: bool = False
     records_routes: bool = False
     returns_masks: bool = False  # each token comes with all those that top-k and top-p have kept
+    fp8_weights: bool = False
+    drafter: DrafterSpec | None = None
+    draft_schedule: DraftSchedule = ()  # with none, the engine does not even load its drafter
+
+    @property
+    def active_drafter(self) -> DrafterSpec | None:
+        return self.drafter if longest_draft(self.draft_schedule) else None
+
+    def serves(self, wanted: "VllmSettings") -> bool:
+        """Whether an engine that was started so can stay. Its drafts can become shorter, but never longer."""
+        if longest_draft(wanted.draft_schedule) > longest_draft(self.draft_schedule):
+            return False
+        return replace(self, draft_schedule=wanted.draft_schedule) == wanted
 
     @property
     def takes_adapter(self) -> bool:
@@ -62,7 +86,8 @@ def model_folder(settings: VllmSettings, cache: Path) -> str:
     spec = settings.spec
     if not settings.replaced:
         return str(weight_files(spec.path, spec.commit)[0].parent.resolve())
-    config = json.dumps(language_config(spec)).encode()
+    # An MTP head reads this file too, but gets no overrides.
+    config = json.dumps(language_config(spec) | config_overrides(spec)).encode()
     folder = cache.resolve() / "rlhf-ray" / hashlib.sha256(config).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     # Other engines may be reading it.
@@ -72,22 +97,22 @@ def model_folder(settings: VllmSettings, cache: Path) -> str:
     return str(folder)
 
 
-def llm_arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
+def llm_arguments(settings: VllmSettings, gpu: bool, tp_spans_nodes: bool) -> dict[str, Any]:
     spec = settings.spec
     cache = _cache_arguments(settings, gpu)
-    budget = max(settings.micro_batch_tokens, settings.max_sequences)
+    # A pass takes each sample's last token and its drafts, and a small model wants room for one more.
+    drafts = longest_draft(settings.draft_schedule) + 1 if settings.active_drafter else 0
+    budget = max(settings.micro_batch_tokens, settings.max_sequences * (1 + drafts))
     budget = min(budget, cache["max_num_seqs"] * settings.max_tokens)
     if not gpu:
         # The CPU build fails on a seeded request whose prompt it has cut into chunks.
-        budget = max(budget, settings.max_tokens)
+        budget = max(budget, settings.max_tokens + settings.max_sequences * drafts)
     arguments = {
         "hf_overrides": config_overrides(spec),
         "language_model_only": "vision_config" in spec.config and not settings.replaced,
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",
         "dtype": settings.dtype,
-        "tensor_parallel_size": settings.tp,
-        "distributed_executor_backend": "uni" if settings.tp == 1 else "mp",
         "worker_extension_cls": f"{__package__}.extension.WorkerExtension",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # the job alone sets the sampling
@@ -106,12 +131,25 @@ def llm_arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         **cache,
+        **_parallel_arguments(settings, tp_spans_nodes),
     }
     if gpu and not importlib.util.find_spec("flashinfer_cubin"):
         # Without `vllm download-kernels`, its first choice would download these kernels, and fail where it cannot.
         arguments["gdn_prefill_backend"] = "triton"
         if settings.replaced or "quantization_config" not in spec.config:
             arguments["moe_backend"] = "triton"
+    if settings.fp8_weights:
+        arguments["quantization"] = FP8_SCHEME
+        arguments["quantization_config"] = {"ignore": _KEPT_IN_16_BITS}
+    if settings.active_drafter:
+        arguments["speculative_config"] = speculative_config(
+            settings.active_drafter,
+            settings.draft_schedule,
+            gpu=gpu,
+            replaced=settings.replaced,
+        )
+        # No update brings a drafter's weights, so they wait in host memory while the rest are dropped.
+        arguments["sleep_preserve_parameter_names"] = ["draft.*"]
     if settings.takes_weights:
         arguments["weight_transfer_config"] = {"backend": TRANSFER_BACKEND}
     if settings.takes_adapter:
@@ -119,6 +157,30 @@ def llm_arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         arguments["max_lora_rank"] = min(rank for rank in ADAPTER_RANKS if rank >= spec.shape.lora_rank)
         # Otherwise it would keep adapters for every expert too.
         arguments["lora_target_modules"] = sorted({name.rpartition(".")[2] for name in adapted_modules(spec)})
+    return arguments
+
+
+def _parallel_arguments(settings: VllmSettings, tp_spans_nodes: bool) -> dict[str, Any]:
+    layout = settings.layout
+    executor: Any = "uni" if layout.size == 1 else "external_launcher"
+    if layout.pp > 1:
+        from .pipeline import StageExecutor
+
+        executor = StageExecutor
+    arguments = {
+        "distributed_executor_backend": executor,
+        "tensor_parallel_size": layout.tp,
+        "pipeline_parallel_size": layout.pp,
+        "data_parallel_size": layout.dp,
+        "enable_expert_parallel": deals_whole_experts(settings.spec.shape, layout),
+    }
+    if layout.shares_experts:
+        # It needs nothing but NCCL.
+        arguments["all2all_backend"] = "allgather_reducescatter"
+    if tp_spans_nodes:
+        # Both go through memory that the ranks share. vLLM is not told of the nodes, as it starts no process.
+        arguments["disable_custom_all_reduce"] = True
+        arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
     return arguments
 
 
@@ -133,10 +195,16 @@ def _cache_arguments(settings: VllmSettings, gpu: bool) -> dict[str, Any]:
         # vLLM grows its blocks until one holds a state, and each sample then fills a part of one.
         tokens += 2 * (settings.max_tokens + block)
     element_bytes = 1 if settings.fp8_cache else 4 if settings.dtype == "float32" else 2
-    stage = rank_sizes(shape, Layout(tp=settings.tp)).stages[0]
+    layout = settings.layout
+    stages = rank_sizes(shape, layout).stages
+    token_bytes = max(kv_bytes_per_token(stage, element_bytes, settings.max_tokens) for stage in stages)
+    if settings.active_drafter:
+        token_bytes += drafter_cache_bytes(
+            settings.active_drafter, shape, layout.tp, element_bytes, settings.max_tokens
+        )
     arguments = {
         "max_num_seqs": sequences,
-        "kv_cache_memory_bytes": int(tokens * kv_bytes_per_token(stage, element_bytes, settings.max_tokens)),
+        "kv_cache_memory_bytes": int(tokens * token_bytes),
         "kv_cache_dtype": "fp8" if settings.fp8_cache else "auto",
     }
     if not gpu:

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from planner.geometry import shards
-from planner.shapes.model import Dims
+from planner.engines.vllm_weights import Bucket
 
 from ...models.spec import ModelSpec
 from ..cuda_memory import fixed_segments
@@ -30,27 +29,39 @@ class WeightsNotice(NamedTuple):
 
     spec: ModelSpec
     dtype: torch.dtype
-    buckets: list[dict[str, Dims]]
+    buckets: list[Bucket]
+
+    @property
+    def first_experts(self) -> dict[str, int]:
+        """By logical tensor: the number of the first expert that it has here, if it has any."""
+        return {name: slot.first_expert for bucket in self.buckets for name, slot in bucket.items()}
 
 
 def send_weights(
     connection: Connection,
     spec: ModelSpec,
-    buckets: Sequence[Sequence[str]],
+    buckets: Sequence[Bucket],
     gather: Callable[[Mapping[str, Tensor]], None],
     *,
     dtype: torch.dtype,
     device: torch.device,
     timeout_seconds: float,
+    mark_unsent: bool = False,
 ) -> None:
-    """`gather` fills whole logical tensors, which lie in the shared buffer."""
-    dims = shards.logical_tensors(spec.shape)
-    contents = [{name: dims[name] for name in names} for names in buckets]
-    connection.send(WeightsNotice(spec, dtype, contents))
-    elements = max(sum(map(math.prod, bucket.values())) for bucket in contents)
+    """`gather` is called once for each bucket. It fills this rank's shards of tensors that lie in the shared buffer.
+
+    With `mark_unsent` the rest of each tensor is NaN, which shows if vLLM reads more than it was sent.
+    """
+    connection.send(WeightsNotice(spec, dtype, [bucket for bucket in buckets if bucket]))
+    elements = max(sum(math.prod(slot.dims) for slot in bucket.values()) for bucket in buckets)
     buffer = _share(connection, elements, dtype, device)
-    for bucket in contents:
-        gather(bucket_views(buffer, bucket))
+    for bucket in buckets:
+        views = bucket_views(buffer, bucket)
+        for view in views.values() if mark_unsent else ():
+            view.fill_(math.nan)
+        gather(views)
+        if not bucket:
+            continue
         _synchronize(device)
         connection.send_bytes(b"full")
         if not connection.poll(timeout_seconds):
@@ -70,10 +81,10 @@ def receive_buckets(
         connection.send_bytes(b"empty")
 
 
-def bucket_views(buffer: Tensor, bucket: Mapping[str, Dims]) -> dict[str, Tensor]:
-    sizes = [math.prod(dims) for dims in bucket.values()]
+def bucket_views(buffer: Tensor, bucket: Bucket) -> dict[str, Tensor]:
+    sizes = [math.prod(slot.dims) for slot in bucket.values()]
     flats = buffer[: sum(sizes)].split(sizes)
-    return {name: flat.view(dims) for (name, dims), flat in zip(bucket.items(), flats, strict=True)}
+    return {name: flat.view(slot.dims) for (name, slot), flat in zip(bucket.items(), flats, strict=True)}
 
 
 def _share(connection: Connection, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
