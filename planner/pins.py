@@ -58,9 +58,7 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 f"({format_devices(range(cluster.size))}). Choose among those, or enlarge the cluster."
             )
         rules = ENGINE_RULES[call.engine]
-        if problem := rules.layout_problem(
-            flow.shape(call), pin.devices, pin.layout, cluster.devices_per_node
-        ):
+        if problem := rules.layout_problem(call, flow.shape(call), pin.layout):
             raise PlanError(f"plan.{name} cannot run {call.model} as {pin.layout}: {problem.rstrip('.')}.")
         if call.kind == "generate" and pin.options.get("zero") == 3:
             raise PlanError(

@@ -34,7 +34,7 @@ def random_placements(flow: Dataflow, cluster: Cluster, seed: int) -> dict[str, 
             devices, layout = siblings[0].devices, siblings[0].layout
         layout = _random_axes(extra, flow.shape(call), call, layout)
         rules = ENGINE_RULES[call.engine]
-        layout = rules.nearest_layout(flow.shape(call), devices, layout, cluster.devices_per_node)
+        layout = rules.nearest_layout(call, flow.shape(call), layout, cluster.devices_per_node)
         tokens = sum(longest_lengths(call.work))
         slots = rng.randint(1, rank_sequences(call.work.sequences, layout))
         placements[call.name] = Placement(

@@ -142,7 +142,7 @@ def _peak_memory(
                 driven, rank_sizes_for(driven, shape, placement)
             )
             working = working_bytes(driven, call.kind, shape, call.work, placement, index)
-            working["staging"] = engine.staging_bytes(driven, shape)
+            working["staging"] = engine.staging_bytes(driven, call, shape, placement)
             comes |= {f"{call.name} {name}": size for name, size in working.items()}
             for device in placement.devices[index * width : (index + 1) * width]:
                 groups[device].update(keys)

@@ -67,7 +67,7 @@ class CallOptions:
 
     @cached_property
     def staging_bytes(self) -> float:
-        return self.engine.staging_bytes(self.machine, self.shape)
+        return self.engine.staging_bytes(self.machine, self.call, self.shape, self.base)
 
     @property
     def room(self) -> float:

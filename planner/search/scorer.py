@@ -112,7 +112,7 @@ class PlanScorer:
                 layout = replace(layout, dp=layout.copies, cp=1, vpp=1)
             zero = options.get("zero", zero if zero in zero_stages(call, layout) else 0)
             offload = options.get("offload", offload and self.machine.gpu)
-            layout = self._runnable(index, devices, layout)
+            layout = self._runnable(index, layout)
             if ENGINE_RULES[call.engine].always_offloads:
                 offload = self.machine.gpu
             base = Placement(devices, layout, zero)
@@ -156,7 +156,7 @@ class PlanScorer:
             pinned_zero = [pin.options["zero"]] if pin and "zero" in pin.options else []
             options_by_way = {}
             for layout in layouts:
-                if layout != self._runnable(index, devices, layout):
+                if layout != self._runnable(index, layout):
                     continue
                 for zero in pinned_zero or zero_stages(call, layout):
                     options_by_way[layout, zero] = self.call_options(index, devices, layout, zero)
@@ -303,10 +303,12 @@ class PlanScorer:
             )
         return self._judge_chunks[key]
 
-    def _runnable(self, index: int, devices: range, layout: Layout) -> Layout:
-        """The nearest layout that the call's engine can run."""
+    def _runnable(self, index: int, layout: Layout) -> Layout:
+        """The nearest layout that the call's engine can run. A pinned one has been checked."""
+        if self.pins[index]:
+            return layout
         call, node = self.calls[index], self.machine.devices_per_node
-        return ENGINE_RULES[call.engine].nearest_layout(self.flow.shape(call), devices, layout, node)
+        return ENGINE_RULES[call.engine].nearest_layout(call, self.flow.shape(call), layout, node)
 
     def _handover_seconds(self, state: SearchState, choice: CallChoice) -> float:
         for other in state:

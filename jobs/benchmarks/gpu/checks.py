@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from planner.engines import vllm
+from planner.engines.vllm_weights import rank_buckets
 from planner.geometry import shards
 from planner.geometry.layout import Layout, Placement
 from planner.hardware.cluster import Cluster
@@ -67,7 +67,7 @@ def shared_weights(bench: Bench) -> Figures:
             tensor.fill_(len(sent) % 7 + 1)
             sent.append(tensor.numel() * (len(sent) % 7 + 1))
 
-    buckets = vllm.weight_buckets(spec.shape, bench.dtype.itemsize)
+    buckets = rank_buckets(spec.shape, Layout(), 0, bench.dtype.itemsize)
     send_weights(ours, spec, buckets, gather, dtype=bench.dtype, device=bench.device, timeout_seconds=50)
     intact = ours.recv() == sum(sent) and len(sent) == len(shards.logical_tensors(spec.shape))
     yield {"buckets": len(buckets), "intact": intact}
