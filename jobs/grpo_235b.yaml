@@ -6,7 +6,7 @@ models:
 rewards:
   - function: rewards.py:correct
 data: {train: data/sums_train.jsonl, chat: true, max_prompt_tokens: 2048}
-generation: {samples_per_prompt: 8, max_new_tokens: 8192}
+generation: {engine: vllm, samples_per_prompt: 8, max_new_tokens: 8192}
 workload: {prompt_tokens: 512, new_tokens: 3000}
 batch_size: 256
 steps: 500

@@ -1,4 +1,4 @@
-# GRPO with DeepSeek-V3 on 512 H100s. Planned and rehearsed, but not run, on that hardware.
+# GRPO with DeepSeek-V3 on 256 H100s. Planned and rehearsed, but not run, on that hardware.
 # Give your own prompts as data.train.
 algorithm: {name: grpo, kl_coef: 0.001, minibatches: 4}
 models:
@@ -6,10 +6,10 @@ models:
 rewards:
   - function: rewards.py:correct
 data: {train: data/sums_train.jsonl, chat: true, max_prompt_tokens: 2048}
-generation: {samples_per_prompt: 8, max_new_tokens: 8192}
+generation: {engine: vllm, samples_per_prompt: 8, max_new_tokens: 8192}
 workload: {prompt_tokens: 512, new_tokens: 3000}
 batch_size: 512
 steps: 500
 checkpoint_every: 20
-cluster: {nodes: 64, devices_per_node: 8, device: h100}
+cluster: {nodes: 32, devices_per_node: 8, device: h100}
 output: runs/grpo_671b
