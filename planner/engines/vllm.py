@@ -61,8 +61,8 @@ def padded_vocab(shape: ModelShape) -> int:
 
 def layout_problem(shape: ModelShape, layout: Layout, needs: CallNeeds) -> str | None:
     """Why vLLM cannot run a model so; None if it can. Unlike the built-in engine, it only splits evenly."""
-    if layout.cp > 1:
-        return "vLLM has no context parallelism here, so cp must be 1"
+    if layout.cp * layout.vpp > 1:
+        return "on vLLM, cp and vpp must be 1"
     if layout.pp > 1 and needs.drafts:
         return "vLLM drafts only with a pp of 1"
     if layout.pp > 1 and needs.records_routes:

@@ -48,7 +48,7 @@ def bucket_names(shape: ModelShape, layout: Layout, dtype_bytes: int) -> tuple[t
 
 
 def rank_buckets(
-    shape: ModelShape, layout: Layout, rank: int, dtype_bytes: int, source_stages: int = 1
+    shape: ModelShape, layout: Layout, rank: int, dtype_bytes: int, source_chunks: int = 1
 ) -> list[Bucket]:
     """What one rank is sent in each round of an update. That is nothing where the bucket is another stage's."""
     layout = sent_layout(shape, layout)
@@ -61,7 +61,7 @@ def rank_buckets(
             expert = held[name].box[0][0] if _comes_by_expert(shape, specs[name]) else 0
             bucket[name] = BucketSlot(_slot_dims(shape, specs[name], layout.expert_ranks), expert)
         buckets.append(bucket)
-    first = _first_bucket(layout, rank, len(buckets), source_stages)
+    first = _first_bucket(layout, rank, len(buckets), source_chunks)
     return buckets[first:] + buckets[:first]
 
 
@@ -73,7 +73,7 @@ def weight_rounds(
     buckets = bucket_names(shape, target.layout, dtype_bytes)
     numbers = {name: number for number, names in enumerate(buckets) for name in names}
     firsts = {
-        device: _first_bucket(target.layout, rank, len(buckets), source.layout.pp)
+        device: _first_bucket(target.layout, rank, len(buckets), source.layout.pp * source.layout.vpp)
         for rank, device in enumerate(target.devices)
     }
     rounds: list[list[TransferRoute]] = [[] for _ in buckets]
@@ -93,10 +93,9 @@ def sent_matrices(shape: ModelShape, layout: Layout) -> float:
     return _all_matrices(shape, layout.expert_ranks) / sent_layout(shape, layout).pp
 
 
-def _first_bucket(layout: Layout, rank: int, buckets: int, source_stages: int) -> int:
-    """DP replicas begin at different layers, so that all stages of the source send at once."""
-    starts = min(layout.dp, source_stages)
-    return layout.coordinates(rank).dp % starts * buckets // starts
+def _first_bucket(layout: Layout, rank: int, buckets: int, source_chunks: int) -> int:
+    """DP replicas begin at different runs of the source's layers, so that all its stages send at once."""
+    return layout.coordinates(rank).dp % source_chunks * buckets // source_chunks
 
 
 def _shard_routes(
@@ -125,7 +124,7 @@ def _shard_routes(
 
 
 def _stage_of(shape: ModelShape, layout: Layout, layer: int) -> int:
-    return next(stage for stage in range(layout.pp) if layer in shards.stage_layers(shape, layout.pp, stage))
+    return next(stage for stage in range(layout.pp) if layer in shards.held_layers(shape, layout, stage))
 
 
 def _stage_pieces(

@@ -103,7 +103,8 @@ class VllmHost:
 
         if self._number in target.devices:
             rank = target.devices.index(self._number)
-            buckets = vllm_weights.rank_buckets(shape, target.layout, rank, dtype.itemsize, source.layout.pp)
+            chunks = source.layout.pp * source.layout.vpp
+            buckets = vllm_weights.rank_buckets(shape, target.layout, rank, dtype.itemsize, chunks)
             self._engines[target.name].fill(buckets, gather_next, dtype)
         else:
             for _ in rounds:

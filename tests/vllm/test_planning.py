@@ -164,15 +164,18 @@ def test_an_update_is_priced_by_the_matrices_of_its_checkpoint():
     assert estimate(flow, NODE, placements(range(8), range(8))).transfers[0].seconds > 48 * 64 * 3 * 20e-6
 
 
-def test_a_device_of_deepseek_is_sent_little_more_than_its_share_and_all_stages_send_at_once():
+@pytest.mark.parametrize("vpp", [1, 2])
+def test_a_device_of_deepseek_is_sent_little_more_than_its_share_and_all_stages_send_at_once(vpp):
     shape = ModelShape.from_config(known_config("deepseek-ai/DeepSeek-V3") | {"num_hidden_layers": 16})
-    source = Sharding(range(32), Layout(tp=8, pp=4))
+    source = Sharding(range(32), Layout(tp=8, pp=4, vpp=vpp))
     target = Sharding(range(32), Layout(dp=8, tp=4, ep=32))
     rounds = vllm_weights.weight_rounds(shape, source, target, 8, 2)
     sent = sum(route.elements for routes in rounds for route in routes if route.target == 5)
     held = shards.local_dims(shards.rank_pieces(shape, target.layout, 5))
     assert 1 <= sent / sum(map(math.prod, held.values())) < 1.1 and sent < shards.parameter_count(shape) / 20
     assert min(len({route.source // 8 for route in routes}) for routes in rounds) >= 3
+    has = [shards.local_dims(shards.rank_pieces(shape, source.layout, rank)) for rank in range(32)]
+    assert all(route.tensor in has[route.source] for routes in rounds for route in routes)
 
 
 def test_the_buckets_carry_the_checkpoint(actor):
