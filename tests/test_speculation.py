@@ -74,8 +74,13 @@ def test_a_drafter_that_is_not_there_is_named(models):
         grpo(models.actor, drafter="/no/such/model").plan(CLUSTER)
 
 
-def test_by_default_a_recurrent_model_has_no_drafts(tmp_path):
-    assert grpo(tiny.save_model(tmp_path, "nemotron_h")).plan(CLUSTER).draft_schedules == {}
+def test_a_recurrent_model_has_no_drafts_on_the_built_in_engine(models, tmp_path):
+    recurrent = tiny.save_model(tmp_path, "nemotron_h")
+    assert grpo(recurrent).plan(CLUSTER).draft_schedules == {}
+    with pytest.raises(rr.JobError, match="actor has recurrent layers"):
+        grpo(recurrent, drafter="suffix", engine="builtin").plan(CLUSTER)
+    with pytest.raises(rr.JobError, match="the drafter has recurrent layers"):
+        grpo(models.actor, drafter=recurrent, engine="builtin").plan(CLUSTER)
 
 
 @pytest.mark.parametrize(

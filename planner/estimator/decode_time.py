@@ -18,7 +18,13 @@ from ..engines.paging import tokens_per_state
 from ..engines.rollouts import Cohorts, cache_demand, piece_size, prompt_footprint
 from ..geometry.layout import Layout, Placement
 from ..geometry.rank_sizes import RankSizes
-from .draft_costs import candidate_lengths, choose_lengths, drafted_token_seconds, schedule_of
+from .draft_costs import (
+    candidate_lengths,
+    choose_lengths,
+    drafted_token_seconds,
+    drafting_machine,
+    schedule_of,
+)
 from .machine import Machine
 
 WAVES = 6  # into which the samples that must wait for the cache are put
@@ -170,6 +176,7 @@ def _chosen_steps(
 ) -> _StepPrices:
     """Each batch size takes the drafts that suit the contexts which samples have while that many are live."""
     bits = int(load.max()).bit_length()
+    machine = drafting_machine(machine, placement.draft_tokens)
     lengths = candidate_lengths(machine, placement.draft_tokens)
     tables = [_step_table(machine, part, placement.layout, bits, drafts) for drafts in lengths]
     if lengths == (0,):

@@ -1,6 +1,7 @@
 """What speculative decoding costs in time and in memory, and so how many drafts pay at each batch size."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import log2
 
@@ -30,6 +31,11 @@ _REACH = 2**0.5
 # That a run must have timed, with drafts and without, before their ratio counts.
 _LEAST_PASSES = 8
 _COST_RATIO_LIMITS = (0.1, 20.0)
+
+
+def drafting_machine(machine: Machine, pinned: int | None) -> Machine:
+    """A call that is to have no drafts loads no drafter."""
+    return _without_drafter(machine) if pinned == 0 and machine.drafter else machine
 
 
 def candidate_lengths(machine: Machine, pinned: int | None) -> tuple[int, ...]:
@@ -70,8 +76,15 @@ def drafted_token_seconds(
     """As `token_seconds`, in rounds of that many drafts."""
     plain = _plain_seconds(machine, part, layout, sequences, context)
     drafter = machine.drafter
-    if not drafts or not drafter:
+    if drafter is None:
         return plain
+    if not drafts:
+        # vLLM runs a drafter in every pass, to keep its cache.
+        return (
+            plain
+            if machine.is_builtin
+            else plain + _drafting_seconds(machine, part, layout, sequences, context)
+        )
     added = round_seconds(machine, part, layout, sequences, context, drafts) - plain
     return (plain + _cost_ratio(drafter, sequences) * added) / tokens_per_round(drafter.acceptance, drafts)
 
@@ -80,6 +93,7 @@ def best_token_seconds(
     machine: Machine, part: RankSizes, layout: Layout, sequences: float, context: float, pinned: int | None
 ) -> float:
     """As `token_seconds`, with the drafts that suit this batch."""
+    machine = drafting_machine(machine, pinned)
     lengths = candidate_lengths(machine, pinned)
     seconds = [drafted_token_seconds(machine, part, layout, sequences, context, drafts) for drafts in lengths]
     if len(lengths) == 1:
@@ -100,13 +114,7 @@ def round_seconds(
         return (checking + machine.serial(sequences * SUFFIX_SECONDS)) * (
             1.0 if machine.is_builtin else ROUND_OVERHEAD
         )
-    if drafter.shape:
-        own_layout = _small_model_layout(machine, layout.tp)
-        small = rank_sizes(drafter.shape, own_layout)
-        drafting = _plain_seconds(machine, small, own_layout, sequences, context)
-    else:
-        drafting = decode_layer_seconds(machine, _head_layer(part), sequences, context)
-        drafting += draw_seconds(machine, part, sequences)
+    drafting = _drafting_seconds(machine, part, layout, sequences, context)
     return (checking + drafts * drafting) * (ROUND_OVERHEAD if machine.gpu else 1.0)
 
 
@@ -155,7 +163,27 @@ def measured_cost_ratios(
     return tuple(ratios)
 
 
+@lru_cache(maxsize=64)
+def _without_drafter(machine: Machine) -> Machine:
+    return replace(machine, drafter=None)
+
+
 _plain_seconds = lru_cache(maxsize=1 << 14)(token_seconds)
+
+
+def _drafting_seconds(
+    machine: Machine, part: RankSizes, layout: Layout, sequences: float, context: float
+) -> float:
+    """One pass of a head or a small model."""
+    drafter = machine.drafter
+    assert drafter
+    if drafter.kind == "suffix":
+        return 0.0
+    if drafter.shape:
+        own_layout = _small_model_layout(machine, layout.tp)
+        return _plain_seconds(machine, rank_sizes(drafter.shape, own_layout), own_layout, sequences, context)
+    layer = decode_layer_seconds(machine, _head_layer(part), sequences, context)
+    return layer + draw_seconds(machine, part, sequences)
 
 
 def _mean_load(totals: PassTotals) -> tuple[float, float]:

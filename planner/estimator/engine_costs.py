@@ -33,9 +33,8 @@ VLLM_TRAITS = EngineTraits(
     shares_cache_reads=True,
     gathers_for_experts=True,
 )
-VLLM_OWN_BYTES = (
-    GIB  # assumed, beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps
-)
+# Assumed, beyond a worker's process: CUDA graphs and buffers, which stay while it sleeps.
+VLLM_OWN_BYTES = GIB
 # On a GPU each byte goes straight from the bucket into place. The CPU build copies it out of the bucket and into a
 # new layer, repacks it, and puts it in place.
 VLLM_LOAD_COPIES = {"gpu": 1, "cpu": 4}

@@ -88,9 +88,7 @@ class Placement:
     )
     tail_replicas: int = 0  # its first so many take over the stragglers, and the others are freed; 0 is never
     tail_share: float = 0.1  # of its samples, that are unfinished then
-    draft_tokens: int | None = (
-        None  # of each sample in a round of drafts; None follows the number of live samples
-    )
+    draft_tokens: int | None = None  # of each sample in a round; None follows the live batch size
     defer_reduction: bool = False  # under ZeRO 3, gradients add up whole until an update's last micro-batch
 
     def replica_devices(self, replicas: Iterable[int]) -> tuple[range, ...]:

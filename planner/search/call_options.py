@@ -81,7 +81,7 @@ class CallOptions:
         if self.fastest.working_bytes <= free_bytes:
             return self.fastest
         if free_bytes not in self._within:
-            options = [self._with_cache(option, free_bytes) for option in self._frugal + self._undrafted]
+            options = [self._with_cache(option, free_bytes) for option in self._frugal]
             fitting = [option for option in options if option.working_bytes <= free_bytes]
             best = min(fitting, key=_seconds) if fitting else min(options, key=lambda option: option[1::-1])
             self._within[free_bytes] = best
@@ -118,8 +118,12 @@ class CallOptions:
                 }
                 at = Placement(base.devices, base.layout, **{**values, "zero": base.zero, **self.pinned})
                 found.setdefault((micro_batches(call.kind, self.shape, call.work, at)[:2], split), at)
+        placements = list(found.values())
+        if "draft_tokens" not in self.pinned and drafter_cache_bytes(self.machine, self.part, None):
+            # Such a drafter costs memory and time even while it has no drafts to make.
+            placements[:0] = [replace(at, draft_tokens=0) for at in placements]
         priced: list[tuple[float, Placement]] = []
-        for at in found.values():
+        for at in placements:
             seconds = self._price(at)
             smaller = (time for time, other in priced if other.micro_batch_tokens < at.micro_batch_tokens)
             if self.machine.gpu or seconds < (1 - WORTH_MEMORY) * min(smaller, default=inf):
@@ -141,14 +145,6 @@ class CallOptions:
             if not front or option.working_bytes < front[-1].working_bytes:
                 front.append(option)
         return front
-
-    @cached_property
-    def _undrafted(self) -> list[PricedPlacement]:
-        """Where a drafter has a cache of its own, the model's may gain more from that memory."""
-        if "draft_tokens" in self.pinned or not drafter_cache_bytes(self.machine, self.part, None):
-            return []
-        placements = [replace(option.placement, draft_tokens=0) for option in self._frugal]
-        return [self._option(self._price(at), at) for at in placements]
 
     def _with_cache(self, option: PricedPlacement, free_bytes: float) -> PricedPlacement:
         """A generate call gives up blocks of its KV cache until it fits."""
@@ -175,6 +171,7 @@ class CallOptions:
 def _no_larger(one: Placement, other: Placement) -> bool:
     """Whether `one` needs no more memory, as far as their options alone tell."""
     switches = one.recompute >= other.recompute and one.sequence_parallel >= other.sequence_parallel
+    switches = switches and (one.draft_tokens == 0 or other.draft_tokens != 0)
     return switches and one.micro_batch_tokens <= other.micro_batch_tokens
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..errors import PlanError
@@ -88,7 +88,7 @@ class ModelShape:
         if family and (stack := FAMILIES[kind].stack):
             dense = Mlp(_size(value, "intermediate_size"), shape.gated)
             shape = shape.with_layers(stack(value, shape.attention, dense))
-        return replace(shape, lora_targets=_targets(shape, kind, lora_targets))
+        return _interned(replace(shape, lora_targets=_targets(shape, kind, lora_targets)))
 
     def with_layers(self, stack: Sequence[LayerSpec]) -> "ModelShape":
         sparse = [layer.ffn for layer in stack if isinstance(layer.ffn, Experts)]
@@ -150,6 +150,12 @@ class ModelShape:
     def takes_flash(self, dtype_bytes: int) -> bool:
         """Whether torch's variable-length flash attention can run it, on a GPU that has that."""
         return self.splittable and dtype_bytes == 2 and self._flash_sized and not self.capped_scores
+
+
+@lru_cache(maxsize=256)
+def _interned(shape: ModelShape) -> ModelShape:
+    """One object for equal shapes, so that the caches that are keyed on one need not compare its layers."""
+    return shape
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from planner.dataflow.graph import Call, Dataflow, EngineName
 from planner.dataflow.lengths import longest_lengths
 from planner.engines import vllm
+from planner.engines.builtin import can_roll_back
 from planner.errors import NoFitError, PlanError
 from planner.geometry.layout import Placement
 from planner.hardware.cluster import Cluster
@@ -84,6 +85,14 @@ def choose_engines(
             found[node.name] = EngineChoice("builtin", problem)
         else:
             found[node.name] = EngineChoice("vllm", "it is installed")
+    for node in resolved.generators:
+        choice = found[node.name]
+        problem = _builtin_draft_problem(resolved, node)
+        if problem and choice.engine == "builtin":
+            raise JobError(
+                f"generation.drafter: {node.name} runs on the built-in engine, since {choice.reason}. But {problem}. "
+                "Leave that key out."
+            )
     return found
 
 
@@ -111,7 +120,7 @@ def _without_vllm(resolved: ResolvedGraph, choices: EngineChoices, reason: str) 
     leaner = dict(choices)
     for node in resolved.generators:
         is_free = node.generation.engine == "auto" and not _setting_that_needs_vllm(resolved, node)
-        if is_free and choices[node.name].engine == "vllm":
+        if is_free and choices[node.name].engine == "vllm" and not _builtin_draft_problem(resolved, node):
             leaner[node.name] = EngineChoice("builtin", reason)
     return leaner
 
@@ -174,6 +183,17 @@ def _refuse_fp8_weights(resolved: ResolvedGraph, role: str, hardware: Hardware) 
     else:
         return
     raise JobError(f"generation.weight_dtype is fp8, but {problem}. Leave that key out.")
+
+
+def _builtin_draft_problem(resolved: ResolvedGraph, node: GenerateNode) -> str | None:
+    drafter = resolved.drafter_outline(node)
+    if drafter is None:
+        return None
+    for whose, spec in ((node.role, resolved.outline(node.role)), ("the drafter", drafter.model)):
+        if spec and not can_roll_back(spec.shape):
+            cause = "has recurrent layers" if spec.shape.recurrent else "is on its stock forward pass"
+            return f"{whose} {cause}, and so cannot forget a wrong draft there"
+    return None
 
 
 def _small_model_problem(call: Call, target: ModelShape) -> str | None:

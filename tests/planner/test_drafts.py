@@ -60,6 +60,9 @@ def test_the_schedule_beats_each_fixed_length_and_a_useless_drafter_gets_none(en
     assert generation_seconds(None) < 0.9 * generation_seconds(0)
     useless = make_plan(job(replace(drafter, acceptance=0.05), engine), ONE_GPU)
     assert useless.draft_schedules == {"actor_gen": ()}
+    assert useless.step_seconds == pytest.approx(
+        make_plan(job(None, engine), ONE_GPU).step_seconds, rel=0.002
+    )
 
 
 def test_the_baseline_stays_that_with_no_drafter_and_a_plan_keeps_its_schedule():
