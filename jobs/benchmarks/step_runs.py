@@ -138,8 +138,9 @@ def _nemo_step(model: str, gpus: int, response: int, tp: int, degrees: Mapping[s
 
 def _cluster_of(gpu: str, gpus: int, per_node: int, is_nemo: bool) -> Cluster:
     """No recipe overlaps TP's collectives. NeMo-RL has Transformer Engine's attention, and verl FlashAttention-2."""
-    lacks = ("tp_overlap",) if is_nemo else ("tp_overlap", "flash_attention_3")
-    return Cluster(gpus // per_node, per_node, replace(GPUS[gpu], lacks=lacks))
+    return Cluster(
+        gpus // per_node, per_node, replace(GPUS[gpu], lacks=("tp_overlap",), flash_attention_3=is_nemo)
+    )
 
 
 def _flow_of(step: PublishedStep) -> Dataflow:

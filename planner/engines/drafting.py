@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 DraftSchedule = tuple[tuple[int, int], ...]
 
 MAX_DRAFT_TOKENS = 8
+DRAFT_LENGTHS = (1, 2, 3, 5, 7)  # among which the planner chooses
 # Of a round's samples and drafts together, in any schedule that the planner chooses. It bounds their logits' memory.
 MAX_DRAFTED_ROWS = 1100
 

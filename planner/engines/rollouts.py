@@ -18,6 +18,7 @@ PROMPTS_PER_PIECE = (
 )
 PIECES_PER_REPLICA = 4  # or more, unless they divide evenly
 OVERBOOKING = 1.1  # a few samples too many only wait in their replica, while too few leave its cache idle
+VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
 class Cohorts(NamedTuple):
@@ -130,3 +131,16 @@ def concurrent_samples(
 def replica_samples(work: CallWorkload, replicas: int) -> int:
     """A replica's share of the samples that a step draws on."""
     return max(1, ceil((work.sequences if work.slices == 1 else step_cohorts(work).samples.sum()) / replicas))
+
+
+def vllm_sequences(shape: ModelShape, work: CallWorkload, at: Placement, may_stop_early: bool = True) -> int:
+    """The most samples that a replica on vLLM is started to decode at once."""
+    # With partial rollouts the count changes from step to step.
+    headroom = 2 if work.slices > 1 else 1
+    most = replica_samples(work, at.layout.dp) * headroom
+    if at.tail_replicas:
+        stragglers = at.tail_share * replica_samples(work, 1) * headroom
+        most = max(most, ceil(stragglers / at.tail_replicas))
+    fitting = concurrent_samples(shape, work, most, at.kv_cache_tokens)
+    # Responses may be far shorter than the plan assumed, and vLLM preempts if they are not.
+    return max(fitting, min(VLLM_SEQUENCES, most)) if may_stop_early else fitting

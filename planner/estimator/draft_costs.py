@@ -8,7 +8,14 @@ from math import log2
 import numpy as np
 
 from ..dataflow.drafter import Drafter
-from ..engines.drafting import MAX_DRAFTED_ROWS, DraftSchedule, DraftTally, PassTotals, tokens_per_round
+from ..engines.drafting import (
+    DRAFT_LENGTHS,
+    MAX_DRAFTED_ROWS,
+    DraftSchedule,
+    DraftTally,
+    PassTotals,
+    tokens_per_round,
+)
 from ..geometry.layout import Layout
 from ..geometry.rank_sizes import LayerSizes, RankSizes, rank_sizes
 from .layer_time import decode_layer_seconds, draw_seconds
@@ -23,7 +30,6 @@ SUFFIX_SECONDS = 1e-4
 # Drafts must save this share of the time, since their price is less sure than a plain step's.
 LEAST_SAVING = 0.05
 
-_LENGTHS = (1, 2, 3, 5, 7)
 # A length is not tried if its last draft would be accepted less often than this.
 _LEAST_CHANCE = 0.04
 # The length that suits a batch size serves up to that many times as many samples.
@@ -45,7 +51,7 @@ def candidate_lengths(machine: Machine, pinned: int | None) -> tuple[int, ...]:
     if pinned is not None:
         return (pinned,)
     acceptance = machine.drafter.acceptance
-    return (0, *(length for length in _LENGTHS if acceptance**length >= _LEAST_CHANCE))
+    return (0, *(length for length in DRAFT_LENGTHS if acceptance**length >= _LEAST_CHANCE))
 
 
 def choose_lengths(seconds: np.ndarray, lengths: Sequence[int], batches: np.ndarray) -> np.ndarray:
@@ -118,10 +124,10 @@ def round_seconds(
     return (checking + drafts * drafting) * (ROUND_OVERHEAD if machine.gpu else 1.0)
 
 
-def drafter_weight_bytes(machine: Machine, part: RankSizes) -> float:
+def drafter_weight_bytes(machine: Machine, part: RankSizes, pinned: int | None) -> float:
     """On the rank that drafts. A head has a layer, a projection into it, and may have its own output layer."""
     drafter = machine.drafter
-    if drafter is None or drafter.kind == "suffix":
+    if drafter is None or drafter.kind == "suffix" or pinned == 0:
         return 0.0
     if drafter.shape:
         small = rank_sizes(drafter.shape, _small_model_layout(machine, part.tp))
@@ -139,6 +145,13 @@ def drafter_cache_bytes(machine: Machine, part: RankSizes, pinned: int | None) -
         small = rank_sizes(drafter.shape, _small_model_layout(machine, part.tp))
         return small.stages[0].cached * machine.cache_dtype_bytes
     return _head_layer(part).cached * machine.cache_dtype_bytes
+
+
+def draft_logit_bytes(machine: Machine, vocab: int, samples: int, pinned: int | None) -> float:
+    """On a GPU, vLLM keeps its drafter's float32 logits for every draft of as many samples as it can run."""
+    if machine.is_builtin or machine.drafter is None or machine.drafter.kind == "suffix":
+        return 0.0
+    return 4 * samples * max(candidate_lengths(machine, pinned)) * vocab
 
 
 def measured_cost_ratios(

@@ -139,7 +139,7 @@ def _peak_memory(
                     driven, call, shape, placement
                 )
             stays[f"{call.name} drafter"] = drafter_weight_bytes(
-                driven, rank_sizes_for(driven, shape, placement)
+                driven, rank_sizes_for(driven, shape, placement), placement.draft_tokens
             )
             working = working_bytes(driven, call.kind, shape, call.work, placement, index)
             working["staging"] = engine.staging_bytes(driven, call, shape, placement)

@@ -187,6 +187,14 @@ def decode_layer_seconds(
     return machine.issued(seconds, _launch_seconds(machine, share, False) * machine.overheads.decode_launch)
 
 
+def expert_rows(machine: Machine, share: LayerSizes) -> float:
+    """The rows that a token has around a rank's experts. Grouped products under TP leave one for every choice."""
+    ffn = share.spec.ffn
+    if isinstance(ffn, Experts) and machine.builtin_gpu and share.layout.ep == 1 and not _ungrouped(machine):
+        return ffn.active
+    return share.expert_passes
+
+
 def has_graphs(machine: Machine, shape: ModelShape, layout: Layout) -> bool:
     """Whether decode steps are recorded as CUDA graphs."""
     able = machine.gpu and machine.engine.cuda_graphs and not machine.lacks("paged_attention")
@@ -289,9 +297,10 @@ def _layer_parts(
     traffic = 0.0
     if share.experts:  # tokens are gathered for their experts, and scattered back
         outer, inner = share.expert_products[0]
-        touched += routed * (FFN_TOUCHES * inner + (8 if layout.ep > 1 else 4) * outer)
+        rows = max(routed, tokens * expert_rows(machine, share))
+        touched += rows * (FFN_TOUCHES * inner + (8 if layout.ep > 1 else 4) * outer)
         if "up" in shape.biases and machine.runs_decoder(shape):
-            touched += BIAS_TOUCHES * (routed * inner + tokens * outer)
+            touched += BIAS_TOUCHES * (rows * inner + tokens * outer)
         group = machine.spread(layout.ep, 1, layout.ep)
         if layout.ep > 1 and machine.engine.gathers_for_experts:
             gathered = tokens * layout.ep / layout.tp * outer * machine.dtype_bytes

@@ -126,7 +126,7 @@ class Machine:
 
     def lacks(self, fast_path: str) -> bool:
         """Whether a GPU falls back from it. A CPU's constants are those of the plain paths."""
-        return self.builtin_gpu and fast_path in self.hardware.lacks
+        return self.builtin_gpu and not self.hardware.counts_on(fast_path)
 
     @cached_property
     def capacity_bytes(self) -> float:

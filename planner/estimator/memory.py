@@ -9,15 +9,15 @@ from ..dataflow.lengths import longest_lengths
 from ..engines.builtin import GATHERED_TOKENS, GRAPH_ROWS, KEPT_LOGITS, WORTH_PACKING
 from ..engines.drafting import MAX_DRAFT_TOKENS, MAX_DRAFTED_ROWS
 from ..engines.paging import kv_bytes_per_token, worst_case_tokens
-from ..engines.rollouts import concurrent_samples
+from ..engines.rollouts import concurrent_samples, vllm_sequences
 from ..geometry.layout import Placement
 from ..geometry.rank_sizes import LayerSizes, RankSizes, StageSizes, rank_sizes, sharded_elements
 from ..geometry.schedule import held_passes
 from ..shapes.model import ModelShape
 from . import explicit_scores, recurrent_costs
 from .call_time import micro_batches, rank_sequences
-from .draft_costs import drafter_cache_bytes
-from .layer_time import gathers_cache, has_graphs
+from .draft_costs import draft_logit_bytes, drafter_cache_bytes
+from .layer_time import expert_rows, gathers_cache, has_graphs
 from .machine import Machine
 from .pass_time import adds_in_place
 
@@ -102,7 +102,7 @@ def _layer_bytes(
     if share.experts:
         inner, outer = share.expert_products[1]
         # Each choice keeps its input, and its activation before and after the gate.
-        ffn += share.expert_passes * (inner * (widths + 1) + outer)
+        ffn += expert_rows(machine, share) * (inner * (widths + 1) + outer)
     # Each norm keeps its input; unless it is lean, in float32 and again when normalised.
     # The product after it keeps whole sequences.
     stored = halves * hidden * (machine.dtype_bytes + (0 if lean else 4))
@@ -179,6 +179,9 @@ def working_bytes(
     if stage.last and kind == "generate":
         rows = ceil(concurrent_samples(shape, work, sequences, at.kv_cache_tokens) / layout.pp)
         items["logits"] = _draw_bytes(machine, shape, _rows_with_drafts(machine, at, rows))
+        if machine.drafter:
+            seats = vllm_sequences(shape, work, at)
+            items["draft logits"] = draft_logit_bytes(machine, shape.vocab, seats, at.draft_tokens)
     elif stage.last and shape.splittable:
         scored = tokens * min(1.0, batches.scored / batches.tokens)
         items["logits"] = _logit_bytes(machine, kind, scored * part.outputs)

@@ -62,6 +62,7 @@ class Hardware:
     pass_seconds: float = 0.0  # per micro-batch and direction: packing it, and compiling kernels for its size
     lacks: tuple[str, ...] = ()  # among FAST_PATHS
     recurrent_kernels: bool = False  # flash-linear-attention's, from the extra `recurrent`, run on it
+    flash_attention_3: bool = False  # it is installed, and runs on it
 
     bare_kernels: bool = False  # software's overheads come on top of these constants, and are not within them
     product_seconds: float = 0.0  # the fixed cost of a matrix product's kernel
@@ -80,7 +81,7 @@ class Hardware:
             raise unknown_name_error("kind of hardware", self.kind, ("cpu", "gpu"))
         if self.origin not in ORIGINS:
             raise unknown_name_error("origin of a hardware profile", self.origin, ORIGINS)
-        for key in ("bare_kernels", "recurrent_kernels"):
+        for key in ("bare_kernels", "recurrent_kernels", "flash_attention_3"):
             if not isinstance(getattr(self, key), bool):
                 raise PlanError(f"The hardware's {key} is {getattr(self, key)!r}, and must be true or false.")
         numeric_keys = [field.name for field in fields(self) if field.type in (int, float)]
@@ -96,6 +97,10 @@ class Hardware:
     def like_a100(self) -> bool:
         """Whether it takes the A100's measurements. Every other GPU takes the H100's."""
         return self.tflops == A100.tflops
+
+    def counts_on(self, fast_path: str) -> bool:
+        """Whether a plan for this device is priced with that fast path."""
+        return fast_path not in self.lacks and (fast_path != "flash_attention_3" or self.flash_attention_3)
 
     def to_dict(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self), "lacks": list(self.lacks)}
@@ -184,7 +189,6 @@ H100 = Hardware(
     attention_seconds=1.3e-5,
     cache_read_speed=1.03,
     portable_attention_share=0.6,  # it reaches 35% of this card's peak, by FlashAttention-3's abstract
-    lacks=("flash_attention_3",),  # it is no part of a default install
 )
 A100 = replace(
     H100,
@@ -200,7 +204,7 @@ A100 = replace(
     link_seconds=1.26e-5,
     network_gb_per_s=20.0,
     host_gb_per_s=20.0,
-    lacks=("grouped_experts", "flash_attention_3"),
+    lacks=("grouped_experts",),
     product_seconds=6.37e-6,
     attention_seconds=1.86e-5,
     cache_read_speed=1.01,
@@ -262,7 +266,7 @@ L40S = replace(
     link_seconds=1.2e-5,
     network_gb_per_s=5.0,
     host_gb_per_s=20.0,
-    lacks=("grouped_experts", "tp_overlap", "flash_attention_3"),
+    lacks=("grouped_experts", "tp_overlap"),
 )
 # Other cards on PCIe. TFLOP/s are those of dense 16-bit products that accumulate in 32 bits.
 _PCIE_CARDS = {

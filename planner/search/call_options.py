@@ -53,7 +53,7 @@ class CallOptions:
             (resident_bytes(machine, call.kind, s, base, averaged) for s, _ in self.part.kinds), key=sum
         )
         self.engine_bytes = self.engine.kept_bytes(machine, call, model.shape, base)
-        self.drafter_bytes = drafter_weight_bytes(machine, self.part)
+        self.drafter_bytes = drafter_weight_bytes(machine, self.part, None)
         self._within: dict[float, PricedPlacement] = {}
 
     @cached_property
@@ -165,6 +165,9 @@ class CallOptions:
     def _option(self, seconds: float, at: Placement) -> PricedPlacement:
         call = self.call
         working = peak_working_bytes(self.machine, call.kind, self.shape, call.work, at)
+        if at.draft_tokens == 0:
+            # Its drafter is not loaded after all.
+            working -= self.drafter_bytes
         return PricedPlacement(seconds, working + self.staging_bytes, at)
 
 

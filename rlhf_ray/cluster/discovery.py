@@ -174,11 +174,12 @@ def _profile(gpus: _Gpus) -> Hardware:
             "No profile for the GPU %r, so it is priced as an A100. Describe it in cluster.device.", gpus.name
         )
         known = Hardware.from_dict({"like": "a100-40gb", "name": gpus.name or "gpu"})
-    known = replace(known, recurrent_kernels=gpus.recurrent_kernels)
-    if gpus.flash_attention_3 and re.search(
-        r"(?<![a-z])g?h(100|200?|800)", known.name
-    ):  # it is for Hopper alone
-        known = replace(known, lacks=tuple(name for name in known.lacks if name != "flash_attention_3"))
+    is_hopper = re.search(r"(?<![a-z])g?h(100|200?|800)", known.name) is not None
+    known = replace(
+        known,
+        recurrent_kernels=gpus.recurrent_kernels,
+        flash_attention_3=gpus.flash_attention_3 and is_hopper,
+    )
     if gpus.memory_gib is None or gpus.host_memory_gib is None:
         log.warning("nvidia-smi did not tell the GPUs' memory, so %.0f GiB are assumed.", known.memory_gib)
         return known

@@ -134,11 +134,13 @@ class DeployedModels:
         hardware = plan.cluster.hardware
         lacks = self.pool.find_missing_fast_paths(hardware.lacks)
         found = hardware
-        new = [name for name in lacks if name not in hardware.lacks]
+        if self.pool.device_type == "cuda":
+            found = replace(found, flash_attention_3="flash_attention_3" not in lacks)
+        new = [name for name in lacks if hardware.counts_on(name)]
         if new:
             for name in new:
                 log.warning("%s does not work on these GPUs, so %s.", name, FAST_PATHS[name])
-            found = replace(found, lacks=lacks)
+            found = replace(found, lacks=(*hardware.lacks, *new))
         shapes = [model.shape for model in flow.models.values()]
         recurrent = [shape for shape in shapes if shape.recurrent and shape.splittable]
         if recurrent and hardware.kind == "gpu" and self._dtype != "float32":

@@ -1,21 +1,16 @@
 """The settings of a replica's vLLM engine, large enough for each call that shares it."""
 
-import math
-
-from planner.dataflow.graph import CallWorkload, Dataflow
+from planner.dataflow.graph import Dataflow
 from planner.dataflow.tasks import ReplicaSpec
 from planner.engines.drafting import longest_draft
-from planner.engines.rollouts import concurrent_samples, replica_samples
+from planner.engines.rollouts import vllm_sequences
 from planner.engines.vllm import engine_layout
-from planner.geometry.layout import Placement
 from planner.plan import Plan
 
 from ..engines.vllm.settings import VllmSettings
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.prepared_graph import PreparedGraph
-
-VLLM_SEQUENCES = 256  # that may always decode at once; their logits fit in what is set aside for its process
 
 
 def vllm_settings(
@@ -27,15 +22,10 @@ def vllm_settings(
     placements = [plan.calls[name] for name in replica.calls]
     tokens = _longest_sequence(prepared, replica)
     may_stop_early = any(sampling.min_new_tokens < sampling.max_new_tokens for sampling in samplings)
-    sequences = 0
-    for name, placement in zip(replica.calls, placements, strict=True):
-        work = flow.call(name).work
-        most = _most_samples(work, placement)
-        sequences = max(sequences, concurrent_samples(spec.shape, work, most, placement.kv_cache_tokens))
-        if (
-            may_stop_early
-        ):  # responses may be far shorter than the plan assumed, and vLLM preempts if they are not
-            sequences = max(sequences, min(VLLM_SEQUENCES, most))
+    sequences = max(
+        vllm_sequences(spec.shape, flow.call(name).work, plan.calls[name], may_stop_early)
+        for name in replica.calls
+    )
     call = flow.call(replica.name)
     if call.fp8_weights and dtype == "float32":
         raise JobError("generation.weight_dtype is fp8, but the job computes in float32. Use bfloat16.")
@@ -69,13 +59,3 @@ def _longest_sequence(prepared: PreparedGraph, replica: ReplicaSpec) -> int:
         if judge.name in replica.calls:
             lengths.append(prepared.max_question_tokens(judge) + judge.generation.max_new_tokens)
     return max(lengths)
-
-
-def _most_samples(work: CallWorkload, placement: Placement) -> int:
-    """That one replica may get. With partial rollouts the count changes from step to step."""
-    headroom = 2 if work.slices > 1 else 1
-    most = replica_samples(work, placement.layout.dp) * headroom
-    if not placement.tail_replicas:
-        return most
-    stragglers = placement.tail_share * replica_samples(work, 1) * headroom
-    return max(most, math.ceil(stragglers / placement.tail_replicas))

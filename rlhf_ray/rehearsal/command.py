@@ -135,7 +135,7 @@ def _explain_on_gpu(played: GpuRehearsal, script: RehearsalScript) -> Renderable
             Text(f"vLLM did not run. {name} held its planned memory, and was timed on the built-in engine.")
         )
     for name in played.lacks:
-        if name not in plan.cluster.hardware.lacks:
+        if plan.cluster.hardware.counts_on(name):
             parts.append(Text(f"{name} was not used, so {FAST_PATHS[name]}."))
     return Group(*parts)
 

@@ -66,7 +66,7 @@ def test_grpo_runs_with_every_fast_path(tmp_path, engine, actor, chosen):
     plan = json.loads((tmp_path / "run/plan.json").read_text())
     assert plan["engines"] == {"actor_gen": chosen}
     assert "H100" in plan["cluster"]["device"]["name"].upper() or not ON_NULL_GPU
-    assert set(plan["cluster"]["device"]["lacks"]) <= {"flash_attention_3"}
+    assert plan["cluster"]["device"]["lacks"] == []
     lines = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
     steps = [line for line in lines if "loss" in line]
     assert [line["step"] for line in steps] == [1, 2, 3]

@@ -209,6 +209,11 @@ def follow_two_schedules(spec, drafter, eager):
     with started(spec, eager=eager, **options) as (engine, _):
         engine.update_weights()
         drafts_by_schedule = []
+        graphed = []
+        if not eager:
+            runner = engine._llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
+            graphed = [desc.uniform_token_count for desc in runner.cudagraph_manager.graphs]
+        assert eager or {1, 2, 3, 4} <= set(graphed), graphed
         for schedule in (SCHEDULE, ((4, 1),)):
             engine.begin_round(schedule)
             responses = generate(engine, SamplingParams(12, top_p=0.9))

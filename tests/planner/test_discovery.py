@@ -45,7 +45,7 @@ def test_flash_attention_3_is_planned_on_hopper_where_it_is_installed(
         patch.setattr(sys, "path", [str(tmp_path)])
         found = discovery._has_flash_attention_3()
     hardware = discovery._profile(discovery._Gpus(8, f"NVIDIA {gpu}", 80.0, 1000.0, False, found))
-    assert ("flash_attention_3" in hardware.lacks) == lacks
+    assert hardware.flash_attention_3 != lacks
 
 
 def test_a_plan_keeps_off_the_nodes_with_another_kind_of_gpu(monkeypatch):

@@ -88,6 +88,8 @@ def test_a_small_model_takes_memory_and_gives_its_cache_up_where_it_does_not_pay
     plain = make_plan(job(None, samples=4), ONE_GPU)
     drafted = estimate(job(small, samples=4), ONE_GPU, plain.calls)
     assert drafted.fullest_device_gib["actor_gen drafter"] == pytest.approx(0.596e9 * 2 / 2**30, rel=0.01)
+    off = plain.calls | {"actor_gen": replace(plain.calls["actor_gen"], draft_tokens=0)}
+    assert estimate(job(small, samples=4), ONE_GPU, off).peak_memory_gib == plain.peak_memory_gib
     crowded = make_plan(job(replace(small, acceptance=0.3), samples=2048), ONE_GPU)
     assert crowded.calls["actor_gen"].draft_tokens == 0
 

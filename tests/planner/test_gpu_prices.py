@@ -169,7 +169,9 @@ def test_constants_that_hold_the_softwares_overheads_get_none_on_top():
 
 
 def training_seconds(model, at, work, lacks=()):
-    return call_seconds(Machine(replace(H100, lacks=lacks), 8, 2), "train", model, work, at)
+    return call_seconds(
+        Machine(replace(H100, lacks=lacks, flash_attention_3=True), 8, 2), "train", model, work, at
+    )
 
 
 @pytest.mark.parametrize(("vpp", "micro_batches"), [(1, 8), (2, 8), (4, 8), (4, 2)])
@@ -199,6 +201,15 @@ def test_a_fast_path_saves_time_only_where_it_runs(fast_path, model, layout, tok
     work = fixed_work(8, 1, tokens - 1)
     saving = 1 - training_seconds(model, at, work) / training_seconds(model, at, work, lacks=(fast_path,))
     assert least <= saving <= most
+
+
+def test_switching_one_fast_path_off_turns_no_other_on():
+    work = fixed_work(8, 1, 16383)
+    without = Hardware.from_dict({"like": "h100", "lacks": ["grouped_experts"]})
+    plain, changed = (
+        call_seconds(Machine(each, 8, 2), "train", LLAMA_8B, work, ONE) for each in (H100, without)
+    )
+    assert changed == plain
 
 
 def test_the_search_interleaves_a_pipeline_and_defers_a_reduction_where_those_gain():

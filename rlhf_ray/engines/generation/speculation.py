@@ -68,7 +68,9 @@ class Speculation:
             return batch
         counts = [scheduler.make_room_for_drafts(sample, length) for sample in batch.samples]
         drafts = self.drafter.draft_tokens(batch.samples, counts, scheduler.allocator.table)
-        return batch._replace(drafts=drafts) if any(drafts) else batch
+        # The planner expects drafts for every sample, so to find none counts as a wrong one.
+        self._tally.tried += sum(count > 0 and not own for count, own in zip(counts, drafts, strict=True))
+        return batch._replace(drafts=drafts)
 
     def count_verdicts(self, batch: ScheduledBatch) -> None:
         """Call it once the pass's samples have their new tokens."""
@@ -78,6 +80,9 @@ class Speculation:
 
     def count_pass(self, batch: ScheduledBatch, scheduler: BatchScheduler, seconds: float) -> None:
         """`seconds` are those of one lane. The tally has a round of all lanes, as the schedule does."""
+        if batch.drafts and not any(batch.drafts):
+            # It has looked for drafts in vain, and so is of neither kind.
+            return
         lanes = max(1, sum(map(bool, scheduler.lanes)))
         self._tally.add_pass(
             rows=lanes * len(batch.samples),

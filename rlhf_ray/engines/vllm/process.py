@@ -5,8 +5,11 @@ import os
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
+from typing import Any
 
 import psutil
+
+from planner.engines.drafting import DRAFT_LENGTHS, longest_draft
 
 from .cpu_build import mend_cpu_build
 from .settings import VllmSettings
@@ -83,6 +86,8 @@ def adapt_vllm(settings: VllmSettings, place: RankPlace) -> None:
         _keep_routes_on_every_rank()
     if drafter and settings.layout.shares_experts:
         _keep_draft_schedule()
+    if drafter and place.gpus:
+        _record_every_draft_length(longest_draft(settings.draft_schedule))
     if drafter and drafter.model and place.gpus:
         _give_small_model_float32_logits()
     if drafter and drafter.kind == "mtp":
@@ -118,6 +123,25 @@ def _keep_draft_schedule() -> None:
     from vllm.config import VllmConfig
 
     VllmConfig._maybe_disable_dynamic_sd_for_data_parallel = lambda _: None  # noqa: SLF001
+
+
+def _record_every_draft_length(longest: int) -> None:
+    """vLLM has CUDA graphs only for the lengths that it starts with. A run may come to want shorter ones, or none."""
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.gpu.spec_decode.autoregressive import cudagraph_utils
+
+    lengths = [0, *(length for length in DRAFT_LENGTHS if length < longest), longest]
+    planned_queries = VllmConfig.get_decode_cudagraph_query_lens
+
+    def query_lengths(config: Any, widest: int) -> dict[int, int]:
+        """By the rows of each request, the most requests."""
+        if widest <= longest:
+            # That is a drafter's own pass.
+            return planned_queries(config, widest)
+        return {widest - longest + length: config.scheduler_config.max_num_seqs for length in lengths}
+
+    VllmConfig.get_decode_cudagraph_query_lens = query_lengths
+    cudagraph_utils.build_dynamic_sd_schedule_lookup = lambda *_, **__: lengths
 
 
 def _give_small_model_float32_logits() -> None:
