@@ -95,6 +95,8 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                     f"plan.{name}.tail_replicas is {tail}, which frees none of its {pin.layout.dp} DP replicas. "
                     "Lower it, or leave it out."
                 )
+        if pin.options.get("draft_tokens") and call.kind != "generate":
+            raise PlanError(f"plan.{name} has draft_tokens, which is for a generate call. Leave it out.")
         if pin.options.get("draft_tokens") and not call.active_drafter:
             raise PlanError(
                 f"plan.{name} has draft_tokens, but nothing drafts for that call on the {call.engine} engine. "

@@ -66,6 +66,11 @@ def command(monkeypatch, capsys):
         ("algorithm.kl_estimator=low_var_kl", "Here that is `algorithm.kl_estimator: k3`"),
         ("models.actor.lora={r: 16}", "Here that is `models.actor.lora.rank`"),
         ("generation.num_generations=8", "Here that is `generation.samples_per_prompt`"),
+        ("generation.num_speculative_tokens=3", "pin `draft_tokens` under `plan`"),
+        ("generation.speculative_config.method=eagle3", "Here that is `generation.drafter`"),
+        ("generation.quantization=fp8", "Here that is `generation.weight_dtype: fp8`"),
+        ("generation.drafter=ngram", "Here that is `suffix`"),
+        ("plan.actor_train={devices: 0, draft_tokens: 2}", "which is for a generate call"),
         ("per_device_train_batch_size=8", "the planner chooses it"),
         ("evaluation.pass_at=4", "pass@4 needs as many samples_per_prompt"),
         ("evaluation.temprature=0", "Did you mean 'temperature'?"),
@@ -176,7 +181,7 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
     status, out, _ = command("plan", *job, lengths)
     assert status == 0 and "as fast as the colocated plan" in out and "bound by its longest sample" in out
     assert "generation: {kv_cache_dtype: fp8}" in out and "generation: {weight_dtype: fp8}" in out
-    assert re.search(r"drafter: mtp, or an EAGLE head} +[\d.]+ s +1\.\d+x", out)
+    assert re.search(r"drafter: <an EAGLE head>} +[\d.]+ s", out)
     promised = float(re.findall(r"generation: {partial_rollouts: true} +([\d.]+) s", out)[-1])
     partial = "generation.partial_rollouts=true", "algorithm.max_staleness=4"
     colocated, found = (
@@ -193,6 +198,15 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
 def test_the_gpu_recipes_plan_with_no_data_and_no_download(name, command):
     status, out, _ = command("plan", ROOT / "jobs" / name, "--json")
     assert status == 0 and max(json.loads(out)["peak_memory_gib"]) < 80
+
+
+def test_check_names_the_drafter_and_refuses_what_cannot_generate(job, command, models):
+    status, out, _ = command("check", job, f"generation.drafter={models.actor}")
+    assert status == 0 and "drafter of actor_gen: a small model" in out
+    status, _, err = command("check", job, "generation.drafter=mtp")
+    assert status == 2 and "has no MTP head" in err
+    status, _, err = command("check", job, "generation.weight_dtype=fp8")
+    assert status == 2 and "no FP8 products" in err
 
 
 def test_check_reads_the_data_and_tries_the_rewards(job, command):

@@ -118,12 +118,15 @@ def _peak_memory(
     samples = sample_bytes(flow)
     hosts = [samples if node in used else 0.0 for node in range(cluster.nodes)]
     groups: list[set[CommunicatorKey]] = [set() for _ in range(cluster.size)]
+    keepers: dict[tuple[str, bool], str] = {}
     for call in flow.placed:
         placement = placements[call.name]
         replica = copies[call.name]
         shape = flow.shape(call)
         engine = ENGINE_COSTS[call.engine]
         owns_weights = call.name == replica.name
+        # A replica that both generates and trains keeps what each of the two needs.
+        keeper = keepers.setdefault((replica.name, call.kind == "generate"), call.name)
         driven = engine.machine_for(machine, call)
         width = len(placement.devices) // placement.layout.pp
         keys = engine.communicators(call, shape, placement) if machine.builtin_gpu else ()
@@ -134,10 +137,8 @@ def _peak_memory(
             )
             stays = _label_items(split.stays, replica, call)
             comes = _label_items(split.loaded, replica, call)
-            if owns_weights:
-                stays[f"{replica.name} {engine.kept_label}"] = engine.kept_bytes(
-                    driven, call, shape, placement
-                )
+            if keeper == call.name:
+                stays[f"{call.name} {engine.kept_label}"] = engine.kept_bytes(driven, call, shape, placement)
             stays[f"{call.name} drafter"] = drafter_weight_bytes(
                 driven, rank_sizes_for(driven, shape, placement), placement.draft_tokens
             )

@@ -113,7 +113,10 @@ def summary_lines(plan: Plan) -> list[str]:
             line += f", or {drafted / seconds:.2f}x if that had this drafter too ({format_seconds(drafted)})"
         lines.append(f"{line}.")
     for name, schedule in plan.draft_schedules.items():
-        lines.append(f"{name} has {describe_schedule(schedule)}.")
+        if schedule:
+            lines.append(f"{name} has {describe_schedule(schedule)}.")
+        else:
+            lines.append(f"{name} has no drafts: they would not pay in this layout, or are pinned off.")
     for name, limit in plan.generation_bounds.items():
         lines.append(f"{name} is bound by {BOUNDS[limit.name]}: {limit.share:.0%} of its decoding.")
     tails = {name: at for name, at in plan.calls.items() if at.tail_replicas}

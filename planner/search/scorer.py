@@ -237,7 +237,7 @@ class PlanScorer:
         capacity, reserved = machine.capacity_bytes, machine.hardware.reserved_gib * GIB
         kept = {choice.replica for choice in state if not choice.offload}
         away = [choice.replica not in kept for choice in state]
-        stays, comes, hosted, seen = [], [], [], set()
+        stays, comes, hosted, seen, engines = [], [], [], set(), set()
         for choice, weights_away in zip(state, away, strict=True):
             owns_weights = choice.replica not in seen
             seen.add(choice.replica)
@@ -245,7 +245,12 @@ class PlanScorer:
             split = split_by_offload(
                 choice.call_options.held, owns_weights, weights_away and gpu, choice.offload and gpu
             )
-            beside = owns_weights * choice.call_options.engine_bytes + choice.call_options.drafter_bytes
+            # A replica that both generates and trains keeps what each of the two needs.
+            engine = (choice.replica, choice.call_options.call.kind == "generate")
+            beside = choice.call_options.drafter_bytes
+            if engine not in engines:
+                beside += choice.call_options.engine_bytes
+            engines.add(engine)
             stays.append(sum(split.stays) + beside)
             comes.append(sum(split.loaded))
             hosted.append(split.host_bytes)

@@ -115,6 +115,10 @@ _SAME_SHAPE = {
 }
 
 
+def known_names() -> list[str]:
+    return list(_SHAPES)
+
+
 def known_config(name: str) -> dict[str, Any] | None:
     """By Hub name. Base, chat and instruct models have one shape."""
     endings = r"(-(instruct|chat|base|hf|it|pt|thinking|bf16|8k|0324|0528))+$"

@@ -14,6 +14,7 @@ from ..errors import JobError
 from ..experiment.setup import ExperimentSetup
 from ..graph.reward_nodes import takes_parts
 from ..jobfile import Job, load_job
+from ..models.draft_heads import may_have_own_head
 
 PARTIAL = "generation.partial_rollouts=true"
 
@@ -38,7 +39,9 @@ def option_seconds(
             yield "\n".join(_as_lines(keys)), seconds
     seconds = _seconds_with_head(setup, plan)
     if seconds:
-        yield "generation: {drafter: mtp, or an EAGLE head}", seconds
+        has_own = may_have_own_head(setup.resolved.outline(setup.resolved.samplers[0].role))
+        drafter = "mtp" if has_own else "<an EAGLE head>"
+        yield f"generation: {{drafter: {drafter}}}", seconds
 
 
 def _seconds_with_head(setup: ExperimentSetup, plan: Plan) -> float | None:

@@ -18,6 +18,15 @@ from ..models.describe import describe_model
 from ..models.drafter import DrafterSpec
 from ..models.spec import ModelSpec
 
+MOST_PADDING = 4096  # rows by which the embeddings of two models with one tokenizer may differ
+# What peers call a method, in the place where we take a drafter.
+_METHODS = {
+    "ngram": "Here that is `suffix`",
+    "eagle": "Give the head's path or Hub name",
+    "eagle3": "Give the head's path or Hub name",
+    "draft_model": "Give the small model's path or Hub name",
+}
+
 
 def describe_drafter(given: str, target: ModelSpec, by_name: bool = False) -> DrafterSpec | None:
     """None if nothing drafts. `by_name` takes a well-known small model without its files, which serves to plan.
@@ -31,11 +40,9 @@ def describe_drafter(given: str, target: ModelSpec, by_name: bool = False) -> Dr
     try:
         if given == "mtp":
             return draft_heads.describe_own_head(target)
-        known = known_config(given) if by_name and not Path(given).exists() else None
-        if known:
-            small = ModelSpec(given, ModelShape.from_config(known), json.dumps(known))
-            return DrafterSpec("model", given, model=small)
-        return _describe_files(given, target)
+        if given.lower() in _METHODS and not Path(given).exists():
+            raise JobError(f"{given} is the name of a method. {_METHODS[given.lower()]}.")
+        return _describe_outline(given, target) if by_name else _describe_files(given, target)
     except JobError as error:
         raise JobError(f"generation.drafter: {error}") from None
 
@@ -60,10 +67,28 @@ def refuse_other_tokenizer(small: ModelSpec, target: ModelSpec, tokenizer: Any) 
         raise JobError(f"generation.drafter: {error}") from None
     difference = _first_difference(own.get_vocab(), tokenizer.get_vocab())
     if difference:
-        raise JobError(
-            f"generation.drafter: {small.path} has another tokenizer than {target.path}: {difference}. "
-            "Choose a small model of the same family, or `suffix`."
-        )
+        raise JobError(f"generation.drafter: {_other_tokenizer(small, target, difference)}")
+
+
+def _describe_outline(given: str, target: ModelSpec) -> DrafterSpec:
+    """No tokenizer is at hand, so only a vocabulary of quite another size shows the wrong one."""
+    known = None if Path(given).exists() else known_config(given)
+    if known:
+        small = ModelSpec(given, ModelShape.from_config(known), json.dumps(known))
+        drafter = DrafterSpec("model", given, model=small)
+    else:
+        drafter = _describe_files(given, target)
+    if drafter.model and abs(drafter.model.shape.vocab - target.shape.vocab) > MOST_PADDING:
+        difference = f"it has {drafter.model.shape.vocab:,} tokens, and not {target.shape.vocab:,}"
+        raise JobError(_other_tokenizer(drafter.model, target, difference))
+    return drafter
+
+
+def _other_tokenizer(small: ModelSpec, target: ModelSpec, difference: str) -> str:
+    return (
+        f"{small.path} has another tokenizer than {target.path}: {difference}. "
+        "Choose a small model of the same family, or `suffix`."
+    )
 
 
 def _describe_files(path: str, target: ModelSpec) -> DrafterSpec:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from textwrap import indent
 
 import numpy as np
@@ -33,6 +34,7 @@ from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import runs_on
 from ..graph.trajectory import Trajectory
 from ..jobfile import Job
+from ..models.draft_heads import check_head_weights
 from ..rewards.account import RewardAccount
 from ..rewards.conventions import RewardInput
 from ..rewards.judge_question import JudgeQuestion
@@ -52,8 +54,11 @@ def check_job(job: Job, console: Console, response: str | None = None, call_tool
     setup = job.experiment().setup
     resolved = setup.resolved
     refuse_unfit_judges(setup.prepared, setup.rows_by_domain)
-    for line in _describe_inputs(setup):
+    for line in (*_describe_inputs(setup), *_checked_drafters(setup)):
         _say(console, line)
+    if job.cluster.device:
+        # It refuses what no engine can do there. Without a device, the job may be meant for another machine.
+        setup.flow_on(job.cluster.resolve())
     if response is not None and not (resolved.samplers and "reward" in resolved.graph.logs):
         raise JobError("--response: this job has no rewards.")
     if response is not None:
@@ -163,6 +168,19 @@ def _describe_inputs(setup: ExperimentSetup) -> Iterator[str]:
         if spec.notice:
             line += f". {spec.notice}"
         yield line
+
+
+def _checked_drafters(setup: ExperimentSetup) -> Iterator[str]:
+    """A line on each drafter with weights. Those of a head are checked if that takes no download."""
+    resolved = setup.resolved
+    for node in resolved.generators:
+        drafter = resolved.drafters.get(node.name)
+        if drafter is None or drafter.kind == "suffix":
+            continue
+        if drafter.is_head and Path(drafter.path).is_dir():
+            check_head_weights(drafter, resolved.specs[node.role])
+        kind = "a head" if drafter.is_head else "a small model"
+        yield f"drafter of {node.name}: {kind}, from {drafter.path}"
 
 
 def _trial_scores(

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from planner.shapes.catalog import known_config
+from planner.shapes.catalog import known_config, known_names
 from planner.shapes.layers import Dims
 from planner.shapes.model import ModelShape, text_config
 
@@ -32,7 +32,7 @@ MTP_TYPES = (
 )
 _MTP_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
 _FIRST_EAGLE_TYPES = ("llama", "mistral", "deepseek_v3")  # of the layers that vLLM has for such a head
-_OTHER_METHODS = re.compile(r"medusa|dflash|dspark|peagle|mlpspeculator", re.IGNORECASE)
+_OTHER_METHODS = re.compile(r"medusa|dflash|domino|dspark|peagle|mlpspeculator", re.IGNORECASE)
 _FUSING_MATRIX = "fc.weight"  # takes the target's hidden states in, and no whole model has it
 _OTHER_DRAFTERS = "Give a head that was trained for this model, a small model of its family, or `suffix`."
 
@@ -72,10 +72,18 @@ def describe_head(path: str, commit: str | None, config: Config, target: ModelSp
     return DrafterSpec("head", path, commit, json.dumps(config))
 
 
-def describe_own_head(target: ModelSpec) -> DrafterSpec:
-    """The model's MTP head. Not every config tells of one, so only `check_head_weights` shows that it is there."""
+def may_have_own_head(target: ModelSpec) -> bool:
+    """Not every config tells of an MTP head, so only `check_head_weights` shows that it is there."""
     config = text_config(target.config)
-    if config["model_type"] not in MTP_TYPES or any(config.get(key) == 0 for key in _MTP_COUNTS):
+    if config["model_type"] == "nemotron_h":
+        # Most of these have none, and vLLM looks for it only where the config says so.
+        return bool(config.get("num_nextn_predict_layers"))
+    return config["model_type"] in MTP_TYPES and all(config.get(key) != 0 for key in _MTP_COUNTS)
+
+
+def describe_own_head(target: ModelSpec) -> DrafterSpec:
+    """The model's MTP head."""
+    if not may_have_own_head(target):
         raise JobError(f"it is mtp, but {target.path} has no MTP head. {_OTHER_DRAFTERS}")
     return DrafterSpec("mtp", target.path, target.commit)
 
@@ -130,6 +138,23 @@ def _first_difference(config: Config, target: ModelShape) -> str | None:
         stated = ModelShape.from_config(known)
         if (stated.layers, stated.ffn, stated.experts) != (target.layers, target.ffn, target.experts):
             return f"it was trained for {verifier}"
+        return None
+    sibling = _sibling_of_width(layer.get("intermediate_size"), target)
+    return f"its layer has the sizes of {sibling}" if sibling else None
+
+
+def _sibling_of_width(ffn: int | None, target: ModelShape) -> str | None:
+    """A well-known model that differs from the target by having that MLP.
+
+    A head for a dense model nearly always copies its layer. One for a model with experts has any width.
+    """
+    if target.experts or ffn == target.ffn:
+        return None
+    for name in known_names():
+        config = known_config(name) or {}
+        sizes = (config.get("hidden_size"), config.get("vocab_size"), config.get("intermediate_size"))
+        if sizes == (target.hidden, target.vocab, ffn):
+            return name
     return None
 
 

@@ -56,6 +56,10 @@ _OURS = {
     "`generation.samples_per_prompt`": "n num_generations n_samples_per_prompt",
     "`generation.max_new_tokens`": "max_response_length response_length max_completion_length generate_max_len",
     "`generation.engine: vllm`": "use_vllm",
+    "`generation.drafter`": "speculative_config speculative_model draft_model assistant_model mtp",
+    "not needed, since the planner chooses it. To fix it yourself, pin `draft_tokens` under `plan`":
+        "num_speculative_tokens speculative_num_steps draft_tokens",
+    "`generation.weight_dtype: fp8`": "quantization",
     "`generation.stop`": "stop_strings",
     "`generation.tools`": "tool_config_path function_tool_path",
     "`generation.environment`": "environment_factory agent_func_path",
@@ -85,7 +89,8 @@ _OURS = {
     "`cluster.devices_per_node`": "n_gpus_per_node",
     _PLANNED: "ppo_micro_batch_size_per_gpu per_device_train_batch_size micro_train_batch_size use_dynamic_bsz "
         "gradient_accumulation_steps tensor_model_parallel_size vllm_tensor_parallel_size gpu_memory_utilization "
-        "vllm_gpu_memory_utilization gradient_checkpointing enable_gradient_checkpointing zero_stage fsdp_config",
+        "vllm_gpu_memory_utilization gradient_checkpointing enable_gradient_checkpointing zero_stage fsdp_config "
+        "virtual_pipeline_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size",
 }
 # fmt: on
 _BY_PEER = {theirs: ours for ours, names in _OURS.items() for theirs in names.split()}

@@ -73,11 +73,27 @@ def test_a_published_head_suits_its_own_model_alone(tmp_path, config):
         (SPECFORGE | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [2, 16, 29]}}, "layer 29, of 16"),
         (SPECULATORS | {"speculators_model_type": "dflash"}, "a kind of head that does not run"),
         ({"medusa_num_heads": 4}, "a kind of head that does not run"),
+        (LLAMA_LAYER | {"architectures": ["DominoDraftModel"]}, "a kind of head that does not run"),
     ],
 )
 def test_other_heads_are_refused(tmp_path, config, message):
     with pytest.raises(JobError, match=message):
         describe(tmp_path, config, named(LLAMA, num_hidden_layers=16))
+
+
+def test_a_head_for_a_sibling_of_the_same_width_is_refused(tmp_path):
+    config = SPECFORGE | {"hidden_size": 5120, "vocab_size": 151936, "intermediate_size": 25600}
+    assert describe(tmp_path, config, named("Qwen/Qwen3-32B")).kind == "head"
+    with pytest.raises(JobError, match="the sizes of qwen/qwen3-32b"):
+        describe(tmp_path, config, named("Qwen/Qwen3-14B"))
+    like_8b = config | {"hidden_size": 4096, "intermediate_size": 12288}
+    assert describe(tmp_path, like_8b, named("Qwen/Qwen3-235B-A22B")).kind == "head"
+
+
+def test_a_small_model_of_another_family_is_refused_by_its_name():
+    assert describe_drafter("Qwen/Qwen2.5-0.5B", named("Qwen/Qwen2.5-7B"), by_name=True).kind == "model"
+    with pytest.raises(JobError, match=r"another tokenizer .* 128,256 tokens, and not 151,936"):
+        describe_drafter("meta-llama/Llama-3.2-1B", named("Qwen/Qwen3-8B"), by_name=True)
 
 
 def test_its_weights_tell_a_first_eagle_head_from_a_model_of_one_layer(target, tmp_path):
@@ -91,7 +107,7 @@ def test_mtp_plans_by_the_name_of_a_model_that_has_it(name):
     assert describe_drafter("mtp", named(name)).kind == "mtp"
 
 
-@pytest.mark.parametrize("name", ["Qwen/Qwen3-235B-A22B", "moonshotai/Kimi-K2"])
+@pytest.mark.parametrize("name", ["Qwen/Qwen3-235B-A22B", "moonshotai/Kimi-K2", "nvidia/Nemotron-H-8B"])
 def test_mtp_is_refused_for_a_model_without_one(name):
     with pytest.raises(JobError, match=r"generation\.drafter: it is mtp, but .* has no MTP head"):
         describe_drafter("mtp", named(name))
