@@ -68,6 +68,7 @@ def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload
     work = call.work
     budget = placement.micro_batch_tokens
     prompt, response = longest_lengths(work)
+    longest_group = prompt + work.group_size * response
     groups_per_pass = 1
     if prompt + response < budget:
         # Mean lengths, shortened so that whole groups or samples fill a micro-batch.
@@ -78,9 +79,10 @@ def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload
         room = budget // groups_per_pass - prompt
         samples = work.group_size if groups_per_pass > 1 else min(work.group_size, ceil(room / response))
         response = max(1, room // samples)
-    # Any rank may be the one that gets the most.
+    # Any rank may be the one that gets the most groups, and the longest. Those have the tokens of more played ones.
     updates = update_count(work) if call.kind == "train" else 1
     given = ceil(work.groups / updates / placement.layout.dp)
+    given = max(given, given * longest_group // (prompt + work.group_size * response))
     most_passes = placement.layout.pp + 1 if call.kind == "train" else 2
     passes = ceil(given / groups_per_pass)
     if placement.layout.vpp > 1:  # a stage holds most once it is into its second wave
