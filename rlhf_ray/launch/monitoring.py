@@ -9,6 +9,7 @@ from contextlib import suppress
 import ray
 from ray.util.metrics import Gauge
 
+from planner.geometry.layout import Placement
 from planner.plan import Plan
 
 from ..driver import probes
@@ -50,7 +51,7 @@ class RayGauges:
         self._questions: dict[ray.ObjectRef, int] = {}
         self._asked = -math.inf
         self._values: dict[tuple[str, str], float] = {}  # the newest, by name and label
-        self._plan: Plan | None = None
+        self._placements: Mapping[str, Placement] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._repeater = threading.Thread(target=self._repeat, daemon=True)
@@ -62,8 +63,8 @@ class RayGauges:
 
     def publish(self, metrics: Mapping[str, float], events: Sequence[TaskEvent], plan: Plan) -> None:
         """Never waits: a worker answers about its memory between two tasks, and a later step passes that on."""
-        if plan is not self._plan:  # another plan has other devices and reallocations
-            self._plan, self._questions = plan, {}
+        if plan.calls != self._placements:  # those have other devices and reallocations
+            self._placements, self._questions = plan.calls, {}
             with self._lock:
                 self._values = {at: value for at, value in self._values.items() if not GAUGES[at[0]][1]}
         speed = metrics.get("tokens", math.nan) / metrics["step_seconds"]

@@ -28,7 +28,8 @@ def sent(monkeypatch):
 
 
 def plan_on(devices):
-    return SimpleNamespace(devices=devices, call_seconds={}, peak_memory_gib=dict.fromkeys(devices, 1.0))
+    peaks = dict.fromkeys(devices, 1.0)
+    return SimpleNamespace(calls={"train": devices}, devices=devices, call_seconds={}, peak_memory_gib=peaks)
 
 
 def repeated(sent):
@@ -50,14 +51,15 @@ def test_a_loss_that_turns_nan_is_not_shown_at_its_last_good_value(pool, sent):
 
 def test_a_device_that_leaves_the_plan_loses_its_gauges(pool, sent, monkeypatch):
     monkeypatch.setattr(monitoring, "MEMORY_SECONDS", 0.0)
-    metrics, smaller = {"step": 1, "step_seconds": 1.0}, plan_on([0])
+    metrics = {"step": 1, "step_seconds": 1.0}
     with closing(monitoring.RayGauges("run", pool, 0)) as gauges:
         gauges.publish(metrics, [], plan_on([0, 1]))
         # A worker answers in order, so the first plan's answers are there after this.
         assert probes.peak_memory_now(pool, 1)
 
         def has_measured():
-            gauges.publish(metrics, [], smaller)
+            # Each step brings a new plan object, as it does when a run tunes its drafts.
+            gauges.publish(metrics, [], plan_on([0]))
             return ("rlhf_peak_memory_bytes", "0") in {(name, device) for name, device, _ in list(sent)}
 
         wait_for(has_measured)
