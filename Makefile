@@ -66,7 +66,7 @@ $(UV_VENV)/ready:
 
 # verifiers 0.3 asks for mcp 1, for a part that no test uses. Peers that cannot share the environment get folders of
 # their own, which a test puts on the path of the processes that need them.
-$(VENV)/ready: pyproject.toml | $(UV_VENV)/ready
+$(VENV)/ready: pyproject.toml rlhf_ray/version.py | $(UV_VENV)/ready
 	$(PYTHON) -m venv $(@D)
 	echo 'mcp>=2' > $(@D)/overrides.txt
 	$(INSTALL) $(LOCAL_WHEELS) --overrides $(@D)/overrides.txt "$(TORCH)" --editable ".[dev]"

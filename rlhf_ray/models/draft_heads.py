@@ -6,19 +6,18 @@ An MTP head lies in the model's files. Importing this loads no torch.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Literal
 
 from planner.shapes.catalog import known_config, known_names
 from planner.shapes.layers import Dims
 from planner.shapes.model import ModelShape, text_config
+from planner.shapes.stacks import Config
 
 from ..errors import JobError
 from .checkpoint.files import weight_files
 from .drafter import DrafterSpec
 from .spec import ModelSpec
-
-Config = Mapping[str, Any]
 
 # The types of model whose MTP head vLLM can run.
 MTP_TYPES = (
