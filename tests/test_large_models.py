@@ -43,34 +43,32 @@ def grpo(path, algorithm=None, **generation):
     return rr.Experiment(graph, PROMPTS, batch_size=3)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
-def test_a_checkpoint_resumes_under_another_ep_and_cp(pool, tmp_path, family):
-    experiment = grpo(tiny.save_model(tmp_path / "model", family))
+def assert_resumes(experiment, pool, tmp_path, before, after):
     wanted = harness.train(experiment, pool, steps=3)
-    with harness.start(experiment, pool, SPREAD) as run:
-        steps = list(run.steps(2))
-        run.save(tmp_path / "checkpoint")
-    with harness.start(experiment, pool, OTHER) as run:
-        run.restore(tmp_path / "checkpoint")
-        harness.assert_same(harness.result(run, steps + list(run.steps(1))), wanted)
-
-
-def test_a_checkpoint_resumes_under_another_interleaving(pool, tmp_path):
-    path = tiny.save_model(tmp_path / "model", num_hidden_layers=7, tie_word_embeddings=True)
-    experiment = grpo(path)
-    wanted = harness.train(experiment, pool, steps=3)
-    before = {
-        "actor_gen": ALL | {"dp": 2, "pp": 2},
-        "ref_inf": {"devices": "1-3", "pp": 3, "vpp": 2, "micro_batch_tokens": 12},
-        "actor_train": ALL | {"dp": 2, "pp": 2, "vpp": 2, "zero": 3, "micro_batch_tokens": 12},
-    }
-    after = before | {"actor_train": ALL | {"tp": 2, "pp": 2, "vpp": 3, "micro_batch_tokens": 12}}
     with harness.start(experiment, pool, before) as run:
         steps = list(run.steps(2))
         run.save(tmp_path / "checkpoint")
     with harness.start(experiment, pool, after) as run:
         run.restore(tmp_path / "checkpoint")
         harness.assert_same(harness.result(run, steps + list(run.steps(1))), wanted)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
+def test_a_checkpoint_resumes_under_another_ep_and_cp(pool, tmp_path, family):
+    experiment = grpo(tiny.save_model(tmp_path / "model", family))
+    assert_resumes(experiment, pool, tmp_path, SPREAD, OTHER)
+
+
+def test_a_checkpoint_resumes_under_another_interleaving(pool, tmp_path):
+    path = tiny.save_model(tmp_path / "model", num_hidden_layers=7, tie_word_embeddings=True)
+    experiment = grpo(path)
+    before = {
+        "actor_gen": ALL | {"dp": 2, "pp": 2},
+        "ref_inf": {"devices": "1-3", "pp": 3, "vpp": 2, "micro_batch_tokens": 12},
+        "actor_train": ALL | {"dp": 2, "pp": 2, "vpp": 2, "zero": 3, "micro_batch_tokens": 12},
+    }
+    after = before | {"actor_train": ALL | {"tp": 2, "pp": 2, "vpp": 3, "micro_batch_tokens": 12}}
+    assert_resumes(experiment, pool, tmp_path, before, after)
 
 
 class Echo:

@@ -237,7 +237,11 @@ class PlanScorer:
         capacity, reserved = machine.capacity_bytes, machine.hardware.reserved_gib * GIB
         kept = {choice.replica for choice in state if not choice.offload}
         away = [choice.replica not in kept for choice in state]
-        stays, comes, hosted, seen, engines = [], [], [], set(), set()
+        stays = []
+        comes = []
+        hosted = []
+        seen = set()
+        engines = set()
         for choice, weights_away in zip(state, away, strict=True):
             owns_weights = choice.replica not in seen
             seen.add(choice.replica)

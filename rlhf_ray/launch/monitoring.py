@@ -64,7 +64,8 @@ class RayGauges:
     def publish(self, metrics: Mapping[str, float], events: Sequence[TaskEvent], plan: Plan) -> None:
         """Never waits: a worker answers about its memory between two tasks, and a later step passes that on."""
         if plan.calls != self._placements:  # those have other devices and reallocations
-            self._placements, self._questions = plan.calls, {}
+            self._placements = plan.calls
+            self._questions = {}
             with self._lock:
                 self._values = {at: value for at, value in self._values.items() if not GAUGES[at[0]][1]}
         speed = metrics.get("tokens", math.nan) / metrics["step_seconds"]
