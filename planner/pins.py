@@ -65,6 +65,8 @@ def check_pins(pins: Mapping[str, PinnedCall], flow: Dataflow, cluster: Cluster)
                 f"plan.{name} has zero: 3, which would gather every weight for every token. "
                 "Split a generate call with tp or pp instead."
             )
+        if call.is_tower and pin.options.get("zero") == 3:
+            raise PlanError(f"plan.{name} has zero: 3, but a tower is held whole. Leave it out.")
         if call.kind == "generate" and pin.layout.cp > 1:
             raise PlanError(
                 f"plan.{name} has cp: {pin.layout.cp}, but context parallelism is for inference and training. "

@@ -61,7 +61,9 @@ class Experiment:
             epochs=settings.parse_settings(settings.Steps | None, epochs, "epochs"),
             dtype=settings.parse_settings(settings.Dtype, dtype, "dtype"),
             workload=settings.parse_settings(settings.WorkloadSettings, workload or {}, "workload"),
-            resolved=ResolvedGraph(graph.definition, seed, data.chat_template, evaluated),
+            resolved=ResolvedGraph(
+                graph.definition, seed, data.chat_template, evaluated, data.max_image_pixels
+            ),
         )
 
     def plan(

@@ -32,6 +32,17 @@ class EpisodeShape:
 
 
 @dataclass(frozen=True)
+class ImageLoad:
+    """The images in a call's prompts. Their tokens count among the prompts' own."""
+
+    per_row: float  # mean
+    tokens: float  # mean, of one image
+    max_tokens: int
+    encoded: bool = True  # a tower's own call has given their features
+    unforeseen: bool = False  # episodes may bring more, which the call then encodes
+
+
+@dataclass(frozen=True)
 class CallWorkload:
     """What one call processes in one step. The sequences of a group share their prompt."""
 
@@ -56,6 +67,7 @@ class CallWorkload:
     # In a step's loop: how often it is expected to run again, as a batch is not full.
     extra_rounds: float = 0.0
     extra_groups: int = 0  # in each of those rounds
+    images: ImageLoad | None = None
 
     @property
     def sequences(self) -> int:
@@ -98,6 +110,9 @@ class Call:
     fp8_weights: bool = False  # likewise
     records_routes: bool = False  # of a generate call, for routing replay
     drafter: Drafter | None = None  # of a generate call, as the job gives it
+    is_tower: bool = (
+        False  # an infer call that encodes the rows' images, for the calls of models with that tower
+    )
 
     @property
     def active_drafter(self) -> Drafter | None:

@@ -13,6 +13,7 @@ from ..shapes.model import ModelShape
 from .generation_time import generation_seconds
 from .machine import Machine
 from .pass_time import pipeline_seconds, update_seconds
+from .tower_costs import image_seconds
 
 # Assumed: a rank's host copies recorded routes some five times between the device and Ray's object store.
 ROUTE_BYTES_PER_SECOND = 1e9
@@ -40,8 +41,11 @@ def _round_seconds(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, placement: Placement
 ) -> float:
     machine = machine.on(placement.devices, placement.layout.tp)
+    host = image_seconds(machine, kind, shape, work, placement)
+    if shape.is_tower:
+        return work.slowdown * host
     part = rank_sizes(shape, placement.layout, machine.engine.balanced_stages)
-    host = machine.serial(work.all_route_bytes / placement.layout.dp / ROUTE_BYTES_PER_SECOND)
+    host += machine.serial(work.all_route_bytes / placement.layout.dp / ROUTE_BYTES_PER_SECOND)
     if placement.layout.dp > 1:
         host += machine.serial(work.helper_seconds)
     if kind == "generate":

@@ -20,6 +20,7 @@ from .draft_costs import draft_logit_bytes, drafter_cache_bytes
 from .layer_time import expert_rows, gathers_cache, has_graphs
 from .machine import Machine
 from .pass_time import adds_in_place
+from .tower_costs import image_bytes
 
 LOGIT_BYTES = 12  # per logit: float32 logits, probabilities and their gradient
 STATE_COPIES = 10  # of a recurrent layer's inputs, kept for the backward pass by other software than ours
@@ -145,6 +146,8 @@ def working_bytes(
     machine: Machine, kind: CallKind, shape: ModelShape, work: CallWorkload, at: Placement, index: int
 ) -> dict[str, float]:
     """What a call holds on stage `index` only while it runs, by name."""
+    if shape.is_tower:
+        return image_bytes(machine, kind, shape, work.images, tokens=0)
     layout, engine = at.layout, machine.engine
     part = rank_sizes_for(machine, shape, at)
     stage = part.stages[index]
@@ -219,6 +222,8 @@ def working_bytes(
     if not machine.gpu:
         counted = "head gradient" in items or adds_in_place(machine, shape, at)
         items |= _host_copies(machine, kind, part, stage, at, counted)
+    if stage.first:
+        items |= image_bytes(machine, kind, shape, work.images, tokens)
     heap = not machine.gpu and not at.recompute
     short_lived = sum(items.values()) - items.get("whole gradients", 0.0)
     items["allocator slack"] = (HEAP_SLACK if heap else SLACK) * short_lived

@@ -1,6 +1,6 @@
 """What a step's samples cost beside the devices: host memory on each node that runs a call, and CPU time."""
 
-from ..dataflow.graph import CallWorkload, Dataflow
+from ..dataflow.graph import Call, CallWorkload, Dataflow
 from ..engines.rollouts import step_cohorts
 from .machine import Machine
 
@@ -43,7 +43,16 @@ def sample_bytes(flow: Dataflow) -> float:
         total += (work.sequences * each + 2 * work.all_route_bytes) * held_steps + _paused_episodes(
             work
         ) * _PAUSED_EPISODE_BYTES
-    return total
+    held_steps = 1 + max((call.staleness + call.work.slices for call in generated), default=1)
+    return total + held_steps * sum(_feature_bytes(flow, call) for call in flow.placed if call.is_tower)
+
+
+def _feature_bytes(flow: Dataflow, call: Call) -> float:
+    """What a tower's call gives in one step, in 16 bits. It may run a step ahead."""
+    images = call.work.images
+    tower = flow.shape(call).tower
+    assert images and tower
+    return 2 * call.work.groups * images.per_row * images.tokens * tower.feature_width
 
 
 def _paused_episodes(work: CallWorkload) -> float:

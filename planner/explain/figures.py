@@ -76,6 +76,8 @@ def _trained_parameters(shape: ModelShape) -> int:
 
 
 def _flops(shape: ModelShape, call: Call) -> float:
+    if call.is_tower:
+        return 0.0
     work, sizes = call.work, rank_sizes(shape, Layout())
     weights = sum(
         count * (sum(map(prod, kind.products)) + kind.expert_passes * sum(map(prod, kind.expert_products)))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..shapes.layers import Band, Dims, Experts, LayerSpec, Mlp, TensorSpec
 from ..shapes.model import ModelShape
+from ..shapes.towers import TOWER_PREFIX
 from .layout import Layout
 
 Box = tuple[tuple[int, int], ...]  # (start, stop) along each dimension
@@ -47,9 +48,8 @@ def logical_tensors(shape: ModelShape) -> dict[str, Dims]:
 @lru_cache(maxsize=64)
 def tensor_specs(shape: ModelShape) -> dict[str, TensorSpec]:
     ends = dict(_ends(shape))
-    found: dict[str, TensorSpec] = {
-        name: ends.pop(name) for name in ("embedding", "positions") if name in ends
-    }
+    inputs = (*_tower_tensors(shape), "embedding", "positions")
+    found: dict[str, TensorSpec] = {name: ends.pop(name) for name in inputs if name in ends}
     for n, layer in enumerate(shape.layer_specs):
         found |= {layer_tensor(n, name): tensor for name, tensor in layer_tensors(shape, layer).items()}
     return found | ends
@@ -66,7 +66,9 @@ def layer_tensor(layer: int, name: str) -> str:
 
 
 def is_trained(shape: ModelShape, tensor: str) -> bool:
-    """LoRA trains its adapters and a scalar head, and nothing else."""
+    """LoRA trains its adapters and a scalar head. A vision tower is trained whole, or not at all."""
+    if tensor.startswith((TOWER_PREFIX, *shape.stock_tower)):
+        return shape.trains_tower
     if not shape.lora_rank or tensor.endswith(("lora_a", "lora_b")):
         return True
     return bool(shape.labels) and tensor.split(".")[0] in ("head", "score", "classifier", "pre_classifier")
@@ -168,6 +170,7 @@ def end_pieces(
     stage = layout.coordinates(rank).pp
     first, last = stage == 0, stage == layout.pp - 1
     here = {"embedding": first or (last and shape.tied and not shape.labels), "positions": first}
+    here |= dict.fromkeys(_tower_tensors(shape), first)
     held = {name: tensor for name, tensor in _ends(shape).items() if here.get(name, last)}
     return _pieces(shape, held, layout, rank, sharded, trained_only)
 
@@ -280,7 +283,8 @@ def _adapters(shape: ModelShape, tensors: dict[str, TensorSpec]) -> dict[str, Te
 def _ends(shape: ModelShape) -> dict[str, TensorSpec]:
     if shape.stock_tensors:
         return {name: TensorSpec(dims) for name, dims in shape.stock_tensors}
-    found = {"embedding": TensorSpec((shape.vocab, shape.hidden), (Band(shape.vocab),))}
+    found = _tower_tensors(shape)
+    found["embedding"] = TensorSpec((shape.vocab, shape.hidden), (Band(shape.vocab),))
     if shape.learned_positions:
         found["positions"] = TensorSpec((shape.max_positions, shape.hidden))
     found |= _norm(shape, "norm")
@@ -289,6 +293,11 @@ def _ends(shape: ModelShape) -> dict[str, TensorSpec]:
     elif not shape.tied:
         found["head"] = found["embedding"]
     return found
+
+
+def _tower_tensors(shape: ModelShape) -> dict[str, TensorSpec]:
+    """Of a trained tower, which every rank of the first stage holds whole."""
+    return {name: TensorSpec(dims) for name, dims in shape.tower.tensors} if shape.tower else {}
 
 
 def _norm(shape: ModelShape, name: str) -> dict[str, TensorSpec]:

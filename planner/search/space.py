@@ -91,7 +91,7 @@ def _vllm_layouts(shape: ModelShape, size: int, devices_per_node: int, with_ep: 
 
 
 def zero_stages(call: Call, layout: Layout) -> tuple[int, ...]:
-    if layout.copies == 1 or call.kind == "generate":
+    if layout.copies == 1 or call.kind == "generate" or call.is_tower:
         return (0,)
     return (0, 1, 3) if call.kind == "train" else (0, 3)
 

@@ -26,6 +26,15 @@ _SHAPES = {
     "qwen/qwen2.5-14b": ("qwen2", 48, 5120, 40, 8, 128, 13824, 152064, 32768, False),
     "qwen/qwen2.5-32b": ("qwen2", 64, 5120, 40, 8, 128, 27648, 152064, 32768, False),
     "qwen/qwen2.5-72b": ("qwen2", 80, 8192, 64, 8, 128, 29568, 152064, 32768, False),
+    "qwen/qwen2.5-vl-3b": ("qwen2_5_vl", 36, 2048, 16, 2, 128, 11008, 151936, 128000, True),
+    "qwen/qwen2.5-vl-7b": ("qwen2_5_vl", 28, 3584, 28, 4, 128, 18944, 152064, 128000, False),
+    "qwen/qwen2.5-vl-32b": ("qwen2_5_vl", 64, 5120, 40, 8, 128, 27648, 152064, 128000, False),
+    "qwen/qwen2.5-vl-72b": ("qwen2_5_vl", 80, 8192, 64, 8, 128, 29568, 152064, 128000, False),
+    "qwen/qwen3-vl-2b": ("qwen3_vl", 28, 2048, 16, 8, 128, 6144, 151936, 262144, True),
+    "qwen/qwen3-vl-4b": ("qwen3_vl", 36, 2560, 32, 8, 128, 9728, 151936, 262144, True),
+    "qwen/qwen3-vl-8b": ("qwen3_vl", 36, 4096, 32, 8, 128, 12288, 151936, 262144, False),
+    "qwen/qwen3-vl-32b": ("qwen3_vl", 64, 5120, 64, 8, 128, 25600, 151936, 262144, False),
+    "qwen/qwen3-vl-30b-a3b": ("qwen3_vl_moe", 48, 2048, 32, 4, 128, 6144, 151936, 262144, False),
     "qwen/qwen3-0.6b": ("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, 40960, True),
     "qwen/qwen3-1.7b": ("qwen3", 28, 2048, 16, 8, 128, 6144, 151936, 40960, True),
     "qwen/qwen3-4b": ("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, 40960, True),
@@ -83,6 +92,7 @@ _MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}  # it decides the en
 _EXTRAS: dict[str, dict[str, Any]] = {
     "qwen/qwen3-30b-a3b": _experts(128, 8, 768),
     "qwen/qwen3-235b-a22b": _experts(128, 8, 1536),
+    "qwen/qwen3-vl-30b-a3b": _experts(128, 8, 768),
     "qwen/qwen3.5-27b": {"linear_num_value_heads": 48},
     "qwen/qwen3.5-122b-a10b": _experts(
         256, 8, 1024, shared_expert_intermediate_size=1024, linear_num_value_heads=64
@@ -109,6 +119,21 @@ _EXTRAS: dict[str, dict[str, Any]] = {
         **{"moe_shared_expert_intermediate_size": 3712, "mamba_num_heads": 64},
     ),
 }
+_QWEN2_5_TOWER = {"depth": 32, "hidden_size": 1280, "num_heads": 16, "fullatt_block_indexes": [7, 15, 23, 31]}
+_SMALL_QWEN3_TOWER = {"depth": 24, "hidden_size": 1024, "num_heads": 16, "intermediate_size": 4096}
+_QWEN3_TOWER = {"depth": 27, "hidden_size": 1152, "num_heads": 16, "intermediate_size": 4304}
+# Their `vision_config`.
+_TOWERS: dict[str, dict[str, Any]] = {
+    "qwen/qwen2.5-vl-3b": _QWEN2_5_TOWER | {"intermediate_size": 3420},
+    "qwen/qwen2.5-vl-7b": _QWEN2_5_TOWER | {"intermediate_size": 3420},
+    "qwen/qwen2.5-vl-32b": _QWEN2_5_TOWER | {"intermediate_size": 3456},
+    "qwen/qwen2.5-vl-72b": _QWEN2_5_TOWER | {"intermediate_size": 3456},
+    "qwen/qwen3-vl-2b": _SMALL_QWEN3_TOWER | {"deepstack_visual_indexes": [5, 11, 17]},
+    "qwen/qwen3-vl-4b": _SMALL_QWEN3_TOWER | {"deepstack_visual_indexes": [5, 11, 17]},
+    "qwen/qwen3-vl-8b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
+    "qwen/qwen3-vl-32b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
+    "qwen/qwen3-vl-30b-a3b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
+}
 _SAME_SHAPE = {
     "deepseek-ai/deepseek-r1": "deepseek-ai/deepseek-v3",
     "deepseek-ai/deepseek-v3.1": "deepseek-ai/deepseek-v3",
@@ -127,4 +152,9 @@ def known_config(name: str) -> dict[str, Any] | None:
     if key not in _SHAPES:
         return None
     stated = {name: value for name, value in zip(_KEYS, _SHAPES[key], strict=True) if value is not None}
-    return stated | _EXTRAS.get(key, {})
+    stated |= _EXTRAS.get(key, {})
+    if key not in _TOWERS:
+        return stated
+    outer = {name: stated.pop(name) for name in ("model_type", "tie_word_embeddings")}
+    tower = _TOWERS[key] | {"out_hidden_size": stated["hidden_size"]}
+    return outer | {"text_config": stated, "vision_config": tower}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from . import stacks
+from .towers import VisionFamily
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class ModelFamily:
         tuple[str, str], ...
     ] = ()  # other starts that a checkpoint's names may have, and ours for them
     text_type: str | None = None  # it has a vision tower, and its `text_config` is of this type
+    vision: VisionFamily | None = None
     native_type: str | None = (
         None  # transformers runs it as this type, so the code that it brings is not needed
     )
@@ -315,15 +317,42 @@ FAMILIES = {
 }
 _QWEN_VISION: dict[str, Any] = {
     "base": "model.language_model",
-    "renames": tuple((f"model.{name}", f"model.language_model.{name}") for name in ("layers", "embed_tokens", "norm")),
+    "renames": (
+        *((f"model.{name}", f"model.language_model.{name}") for name in ("layers", "embed_tokens", "norm")),
+        ("visual.", "model.visual."),
+    ),
 }
+_QWEN2_TOWER = VisionFamily("qwen", {"visual": "model.visual."}, "blocks", (16, 24, 24))
+_QWEN3_TOWER = _QWEN2_TOWER._replace(axes="interleaved", sections=(24, 20, 20))
+_QWEN3_5_TOWER = _QWEN3_TOWER._replace(sections=(11, 11, 10))
+_GEMMA_TOWER = VisionFamily(
+    "gemma", {"vision_tower": "vision_tower.vision_model.", "multi_modal_projector": "multi_modal_projector."},
+    bidirectional=True,
+)
+_IDEFICS_TOWER = VisionFamily("idefics", {"vision_model": "model.vision_model.", "connector": "model.connector."})
 FAMILIES |= {
     "kimi_k2": FAMILIES["deepseek_v3"],
-    "qwen3_5": _with_vision("qwen3_5_text", "Qwen3_5", **_QWEN_VISION),
-    "qwen3_5_moe": _with_vision("qwen3_5_moe_text", "Qwen3_5Moe", **_QWEN_VISION),
+    "qwen3_5": _with_vision("qwen3_5_text", "Qwen3_5", vision=_QWEN3_5_TOWER, **_QWEN_VISION),
+    "qwen3_5_moe": _with_vision("qwen3_5_moe_text", "Qwen3_5Moe", vision=_QWEN3_5_TOWER, **_QWEN_VISION),
+    "qwen2_vl": _with_vision("qwen2", "Qwen2VL", vision=_QWEN2_TOWER, **_QWEN_VISION),
+    "qwen2_5_vl": _with_vision("qwen2", "Qwen2_5_VL", vision=_QWEN2_TOWER, **_QWEN_VISION),
+    "qwen3_vl": _with_vision("qwen3", "Qwen3VL", vision=_QWEN3_TOWER, **_QWEN_VISION),
+    "qwen3_vl_moe": _with_vision(
+        "qwen3_moe", "Qwen3VLMoe", vision=_QWEN3_TOWER, modules=_LLAMA | {"router": "mlp.gate"},
+        parameters={"up": "mlp.experts.gate_up_proj", "down": "mlp.experts.down_proj"},
+        unimplemented=("mlp_only_layers",), **_QWEN_VISION,
+    ),
+    "idefics3": _with_vision("llama", "Idefics3", "model.text_model", vision=_IDEFICS_TOWER),
+    "smolvlm": _with_vision("llama", "SmolVLM", "model.text_model", vision=_IDEFICS_TOWER),
     "gemma3": _with_vision(
         "gemma3_text", "Gemma3", "language_model.model", head="language_model.lm_head",
-        loaded_base="model.language_model", renames=(("model.language_model.", "language_model.model."),),
+        loaded_base="model.language_model", vision=_GEMMA_TOWER,
+        renames=(
+            ("model.language_model.", "language_model.model."),
+            *((f"{start}vision_tower.{inner}", "vision_tower.vision_model.")
+              for start in ("", "model.") for inner in ("vision_model.", "")),
+            ("model.multi_modal_projector.", "multi_modal_projector."),
+        ),
     ),
 }
 # fmt: on

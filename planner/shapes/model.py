@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import PlanError
 from .families import FAMILIES
 from .layers import Attention, Dims, Experts, LayerSpec, Mlp, Recurrence
+from .towers import TowerShape
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class ModelShape:
     capped_scores: bool = False  # attention scores pass through a soft cap
     stock_tensors: tuple[tuple[str, Dims], ...] = ()  # a stock model's own parameters, where they are known
     stack: tuple[LayerSpec, ...] = field(default=(), hash=False)
+    tower: TowerShape | None = None
+    is_tower: bool = False  # it is a frozen tower alone, which has a call of its own
+    stock_tower: tuple[str, ...] = ()  # how the names of a stock model's tower start
 
     @classmethod
     def from_config(
@@ -83,6 +87,7 @@ class ModelShape:
             splittable=why_stock(config) is None,
             biases=biases,
             capped_scores=may_cap and given.get("attn_logit_softcapping", "by default") is not None,
+            tower=TowerShape.from_config(config, hidden),
             **traits,
         )
         if family and (stack := FAMILIES[kind].stack):
@@ -96,6 +101,28 @@ class ModelShape:
         return replace(
             self, stack=tuple(stack), layers=len(stack), experts=counts[0], active_experts=counts[1]
         )
+
+    def tower_alone(self) -> "ModelShape":
+        """The model of the call that encodes this one's images."""
+        assert self.tower
+        return ModelShape(
+            layers=self.tower.layers,
+            hidden=self.tower.hidden,
+            heads=self.tower.heads,
+            kv_heads=self.tower.heads,
+            head_dim=self.tower.hidden // self.tower.heads,
+            ffn=self.tower.ffn,
+            vocab=0,
+            labels=1,
+            splittable=False,
+            stock_tensors=(("tower", (self.tower.weights,)),),
+            tower=self.tower,
+            is_tower=True,
+        )
+
+    @property
+    def trains_tower(self) -> bool:
+        return self.tower is not None and self.tower.trained
 
     @property
     def attention(self) -> Attention:
@@ -164,7 +191,31 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if not (inner or (family and family.text_type)):
         return {**config, "model_type": (family and family.native_type) or config.get("model_type")}
     outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-    return {**(inner or {}), **outer, **({"model_type": family.text_type} if family else {})}
+    if not (family and family.vision):
+        return {**(inner or {}), **outer, **({"model_type": family.text_type} if family else {})}
+    if family.vision.axes == "blocks" and not inner:  # Qwen2-VL's makers keep these keys at the top
+        inner = {key: value for key, value in config.items() if key not in ("vision_config", "architectures")}
+    found = {**(inner or {}), **outer, "model_type": family.text_type}
+    for key in ("rope_scaling", "rope_parameters"):
+        if family.vision.axes and family.text_type in _PLAIN_ROPE_TYPES and found.get(key):
+            found[key] = _for_text_alone(found[key])
+    return found
+
+
+def rotary_sections(config: Mapping[str, Any]) -> tuple[int, ...]:
+    """How many rotary frequencies go to time, height and width. Empty if positions have one axis."""
+    vision = FAMILIES[config["model_type"]].vision
+    if vision is None:
+        return ()
+    (rope, *_) = _ropes(config.get("text_config") or config)
+    return tuple(rope.get("mrope_section") or vision.sections) if vision.axes else ()
+
+
+def _for_text_alone(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """Text has the same position on all three axes, so its rotation is the plain one."""
+    kept = {key: value for key, value in rope.items() if key != "type" and not key.startswith("mrope_")}
+    kind = _rope_type(rope)
+    return kept | {"rope_type": "default" if kind == "mrope" else kind}
 
 
 def quantization_problem(config: Mapping[str, Any]) -> str | None:
@@ -182,7 +233,11 @@ def why_stock(config: Mapping[str, Any]) -> str | None:
         return f"its architecture, {kind}, is not in the family table"
     if problem := quantization_problem(config):
         return problem
-    family, config = FAMILIES[kind], text_config(config)
+    family = FAMILIES[kind]
+    decoder = (config.get("text_config") or {}).get("model_type", "llama")
+    if family.vision and family.vision.kind == "idefics" and decoder != "llama":
+        return f"its decoder is a {decoder}"
+    config = text_config(config)
     for key in (*_UNIMPLEMENTED, *family.unimplemented):
         if config.get(key):
             return f"its config sets {key}"
@@ -243,6 +298,7 @@ def _targets(shape: ModelShape, kind: str, targets: Sequence[str]) -> tuple[str,
     return tuple(name for name in shape.projections if name in wanted)
 
 
+_PLAIN_ROPE_TYPES = ("qwen2", "qwen3", "qwen3_moe")  # whose configs know of no axes
 _TRAITS = ("qk_norm", "post_norms", "no_pre_norms", "learned_positions", "joint_qkv")
 # fmt: off
 _ALIASES = {

@@ -30,6 +30,7 @@ class Group:
     values: dict[str, Entries] = field(default_factory=dict)  # by key: what later tasks may read
     taken: dict[str, set[int]] = field(default_factory=dict)  # by node, the samples that it has been given
     first_chunk: int = 0  # the earliest that may take it
+    features: dict[str, list] = field(default_factory=dict)  # by frozen tower, of each of its row's images
 
     def __post_init__(self) -> None:
         sequences = self.example.sequences

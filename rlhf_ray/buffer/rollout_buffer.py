@@ -119,6 +119,11 @@ class RolloutBuffer:
             if not self.policy.picks_rows:
                 self._close_step(step, plan.new_rows)
 
+    def groups_at_hand(self, step: int) -> list[Group]:
+        """A closed step's batch, or else all groups that have begun and are in no batch."""
+        with self._lock:
+            return list(self._groups_of(step).values())
+
     def samples_to_draw(self, node: GenerateNode, step: int) -> tuple[SampleSet, dict[SampleId, int]]:
         """What is left of the round for that call, and the most tokens that each sample may still draw."""
         with self._lock:

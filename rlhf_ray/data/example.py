@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import JobError
+from ..images.tokens import ImageInput
 
 DataKind = Literal["prompts", "texts", "pairs"]
 Messages = list[dict[str, Any]]
@@ -43,6 +44,7 @@ class DataOptions:
     tools_of_row: Callable[[Row], Sequence[Mapping[str, Any]] | None] | None = None
     chat_implied: bool = False  # a plain prompt becomes a message, but rewards get it as it was
     prompt_optional: bool = False  # an environment or an agent may bring it
+    why_blind: str = "the model reads only text"  # if its tokenizer has no markup for images
 
     def __post_init__(self) -> None:
         if self.overlong not in ("error", "drop", "truncate"):
@@ -75,7 +77,10 @@ class Example:
     prompt: str | Messages
     prompt_text: str  # the prompt as rendered
     sequences: tuple[MaskedTokens, ...]  # one; for a pair, chosen then rejected
-    columns: dict[str, Any]  # the row's other columns, untouched
+    columns: dict[
+        str, Any
+    ]  # the row's other columns, untouched but for an ImageFile in the place of each image
+    images: tuple[ImageInput, ...] = ()  # in its sequences, each once
     source: Row = field(default_factory=dict)  # for episodes: the whole row, as its file has it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for episodes
     plain_prompt: str = ""  # for episodes: the row's, if only they have made it a message

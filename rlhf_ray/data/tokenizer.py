@@ -1,10 +1,13 @@
 """Loads a model's tokenizer."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import JobError
+from ..images.processors import ImageProcessor
+from .templates.image_markup import ImageMarkup
 
 
 def load_tokenizer(
@@ -35,6 +38,12 @@ def load_tokenizer(
     if chat_template is not None:
         tokenizer.chat_template = _template_text(chat_template)
     return tokenizer
+
+
+def teach_images(tokenizer: Any, processor: ImageProcessor, config: Mapping[str, Any]) -> None:
+    """From now on it encodes conversations with images. `config` has the ids of the model's tokens for them."""
+    if 0 <= config.get("image_token_id", -1) < len(tokenizer):
+        tokenizer.image_markup = ImageMarkup(tokenizer, processor, config)
 
 
 def _template_text(template: str) -> str:

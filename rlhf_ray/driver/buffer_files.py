@@ -23,6 +23,7 @@ from ..experiment.setup import ExperimentSetup
 from ..graph.columns import Columns, from_tables, to_table
 from ..graph.nodes import BATCH, GenerateNode, SampleId
 from ..graph.trajectory import Trajectory, read_trajectories, trajectory_columns
+from ..images.tokens import pack_images
 from ..worker.object_store import load_columns, store_columns
 from ..worker.state_files import seal_file
 from .episode_replay import EpisodeReplayer
@@ -188,5 +189,7 @@ def _read_samples(path: Path, call: str, file: Mapping[str, Any]) -> dict[Sample
     for (row, number), trajectory in read_trajectories(call, from_tables([table])).items():
         if trajectory.environment:
             trajectory = replace(trajectory, environment=b"")
+        if trajectory.episode is not None and trajectory.images is None:  # up to version 0.5
+            trajectory = replace(trajectory, images=pack_images(()))
         trajectories[file["rows"][row] if "rows" in file else row, number] = trajectory
     return trajectories

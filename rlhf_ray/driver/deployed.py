@@ -22,6 +22,7 @@ from planner.plan import Plan
 from ..errors import JobError
 from ..experiment import engine_choice
 from ..experiment.prepared_graph import PreparedGraph
+from ..experiment.towers import tower_specs
 from ..models.exporting.export import export_files, finish_export
 from ..models.exporting.export_listing import refuse_to_replace, write_listing
 from ..util.files import atomic_folder
@@ -193,7 +194,7 @@ class DeployedModels:
             if call.active_drafter and plan.calls[call.name].draft_tokens != 0:
                 drafters[call.name] = resolved.drafters[call.name]
         return Deployment(
-            specs=resolved.specs,
+            specs=resolved.specs | tower_specs(resolved),
             optimizers=resolved.optimizers,
             emas=emas,
             dtype=self._dtype,

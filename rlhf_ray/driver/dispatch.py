@@ -30,6 +30,7 @@ from .deployed import DeployedModels
 from .events import TaskEvent
 from .failures import FailureWatch
 from .helpers import HelperPool
+from .images import images_for, start_encoding
 from .judging import JudgeDispatcher
 from .record import EndedStep, StepRecord
 from .rounds import RoundDispatcher
@@ -71,6 +72,8 @@ class Dispatcher:
             return partial(self.buffer.begin_round, step)
         if task.call.name == SELECT:
             return partial(self._select_rows, task, record)
+        if task.call.is_tower:
+            return start_encoding(self.deployed, task.call.name, self.buffer.groups_at_hand(step), record)
         node = self.nodes[task.call.name]
         if isinstance(node, GenerateNode):
             return self._start_generation(node, task, record)
@@ -170,6 +173,7 @@ class Dispatcher:
                 request, columns, self.resolved.specs[node.role].shape, placement
             )
         inputs = dict(zip(replicas, shares, strict=True))
+        request = replace(request, images=images_for(self.deployed, node.role, samples.groups))
         wait_for_chunk = self.deployed.actor_group(node.name).submit_call(request, record.step, inputs)
 
         def wait_for_outputs() -> None:

@@ -174,7 +174,7 @@ def _with_eval_samplers(resolved: ResolvedGraph) -> dict[str, Node]:
                 node, inputs=tuple(map(resized, node.inputs)), outputs=tuple(map(resized, node.outputs))
             )
         elif isinstance(node, JudgeNode):
-            nodes[name] = replace(node, questions=resized(node.questions))
+            nodes[name] = replace(node, questions=resized(node.questions), images=resized(node.images))
         elif isinstance(node, InferNode):
             fields = {
                 key: resized(value) for key, value in vars(node.sequences).items() if isinstance(value, Value)

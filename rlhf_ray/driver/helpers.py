@@ -66,6 +66,7 @@ class HelperPool:
         self._spreads_rewards = any(config.all_nodes for config in resolved.graph.reward_functions.values())
         self.is_remote = self._is_large or self._spreads_rewards
         scorers = {} if self.is_remote else self._scorers.enter_context(started_scorers(setup))
+        self.has_images = setup.prepared.sees_images(resolved.lead)
         self._shared = HelperSetup(
             resolved.specs, resolved.tokenizers, setup.prepared.decoders, known_secrets()
         )

@@ -15,7 +15,7 @@ from ..engines.generation.queue import GenerationRound
 from ..graph.columns import Columns
 from ..graph.judge_nodes import split_questions
 from ..graph.nodes import JudgeNode
-from ..worker.requests import CallInputs, RoundRequest
+from ..worker.requests import PACKED_IMAGES, CallInputs, RoundRequest
 from .deployed import DeployedModels
 from .record import StepRecord
 from .scheduler import WaitForTask
@@ -50,7 +50,9 @@ class JudgeDispatcher:
             round=GenerationRound(name=uuid.uuid4().hex[:12], sizes=sizes, replicas=replicas),
             draft_schedule=self.deployed.plan.draft_schedules.get(node.name, ()),
         )
-        inputs = ray.put(CallInputs({node.questions.key: questions}))
+        images = samples.columns([node.images])[node.images.key]
+        packed = {id: images[sample_id] for id, sample_id in sample_ids.items()}
+        inputs = ray.put(CallInputs({node.questions.key: questions, PACKED_IMAGES: packed}))
         by_replica = dict.fromkeys(replicas or range(placement.layout.dp), inputs)
         wait_for_chunk = self.deployed.actor_group(node.name).submit_call(request, record.step, by_replica)
 

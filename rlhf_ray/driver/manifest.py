@@ -150,14 +150,17 @@ def _is_state_of(spec: ModelSpec, tensors: dict[str, list[int]]) -> bool:
     """A known family also takes the state that it had on the stock path."""
     if tensors == trained_tensors(spec.shape):
         return True
-    if not spec.shape.splittable or any(name.startswith("layers.") for name in tensors):
+    if spec.shape.trains_tower or any(name.startswith("layers.") for name in tensors):
         return False
-    from ..models.stock import list_tensors
+    from ..models.stock import stock_shape
 
     try:
-        return tensors == trained_tensors(replace(spec.shape, stock_tensors=list_tensors(spec)))
+        shape = stock_shape(spec)
     except JobError:
         return False
+    # Up to version 0.5 a stock model's tower had a state, though no image ever reached it.
+    kept = {name: dims for name, dims in tensors.items() if not name.startswith(shape.stock_tower)}
+    return kept == trained_tensors(shape)
 
 
 def trained_tensors(shape: ModelShape) -> dict[str, list[int]]:

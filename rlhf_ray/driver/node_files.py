@@ -11,6 +11,7 @@ from planner.plan import Plan
 from ..cluster.hosts import host_name
 from ..errors import JobError
 from ..experiment.resolved_graph import ResolvedGraph
+from ..experiment.towers import tower_specs
 from ..models.checkpoint.identity import file_stamps, identify_model, is_same_model
 from .pool import WorkerPool
 
@@ -57,8 +58,9 @@ def refuse_unreadable_models(pool: WorkerPool, resolved: ResolvedGraph, flow: Da
 
 
 def _files_of_calls(resolved: ResolvedGraph, flow: Dataflow) -> Iterator[tuple[str, _ModelFiles]]:
+    specs = resolved.specs | tower_specs(resolved)
     for call in flow.placed:
-        spec = resolved.specs[str(call.model)]
+        spec = specs[str(call.model)]
         yield call.name, _ModelFiles(spec.path, spec.commit)
         drafter = resolved.drafters[call.name] if call.active_drafter else None
         if drafter and drafter.path:

@@ -147,7 +147,7 @@ def with_lengths(flow: Dataflow, steps: Sequence[StepLengths]) -> Dataflow:
     quantiles, correlation = lengths_of(steps)
     calls = []
     for call in flow.calls:
-        if call.model and not call.is_judge:
+        if call.model and not (call.is_judge or call.is_tower):
             call = replace(call, work=with_quantiles(call.work, quantiles, correlation))
         calls.append(call)
     return replace(flow, calls=tuple(calls))

@@ -27,6 +27,7 @@ from ..worker.requests import CallInputs, RoundRequest
 from .actor_group import WaitForChunk
 from .deployed import DeployedModels
 from .episode_runners import EpisodeRunners
+from .images import images_for
 from .record import EndedStep, StepRecord
 from .scheduler import WaitForTask
 
@@ -119,6 +120,7 @@ class RoundDispatcher:
             chunk_shares=_chunk_shares(task),
             probes=probes,
             draft_schedule=self._deployed.plan.draft_schedules.get(node.name, ()),
+            images=images_for(self._deployed, node.role, samples.groups),
         )
         inputs = ray.put(CallInputs(_round_inputs(node, samples)))
         group = self._deployed.actor_group(node.name)

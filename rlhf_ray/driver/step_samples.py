@@ -1,6 +1,7 @@
 """A step's samples as a table, which helpers build and write while the next step runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,8 @@ class StepSamples:
     ) -> None:
         self._helpers = helpers
         pieces = helpers.split_samples(ended.samples_of(sampler))
-        self._requests = [_table_request(graph, sampler, ended, step, piece) for piece in pieces]
+        requests = (_table_request(graph, sampler, ended, step, piece) for piece in pieces)
+        self._requests = [replace(request, has_images=helpers.has_images) for request in requests]
         self._table: pa.Table | None = None
         self.is_written = False
 
@@ -53,7 +55,7 @@ def _table_request(
 
     names = ["response", "truncated"]
     if sampler.generation.has_episodes:
-        names += ["tokens", "trained", "episode"]
+        names += ["tokens", "trained", "episode", "images"]
     if sampler.generation.reward_source:
         names.append("starts")
     outputs = {name: sampler.output(name) for name in names}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
+from ..images.tokens import ImageInput
 from .batching import PrefixGroup
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class SamplingParams:
     stop_ids: tuple[int, ...] = ()
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
     stop_strings: StopStrings | None = field(default=None, compare=False)
+    placeholder_ids: tuple[int, ...] = ()  # in a job with images, the tokens that stand for one; never drawn
     records_routes: bool = False  # responses say which experts each token's position took
 
     def stops(
@@ -85,6 +87,7 @@ class EpisodeState:
     environment: bytes = b""  # a pickled copy, for rewards that ask for one
     stop_strings: StopStrings | None = None  # of its turn, beside the job's
     begun: int = 0  # the last of its tokens, which its turn has drawn already
+    images: tuple[ImageInput, ...] = ()  # among its tokens, but for those of its row
 
     @property
     def context(self) -> np.ndarray:
@@ -130,6 +133,7 @@ class TokenBatch:
         None  # as in Response, flattened: the experts that those positions take
     )
     dealt: DealtBatches | None = None  # where these sequences are one replica's part
+    images: Sequence[ImageInput] = ()  # that any of them has
 
     def __len__(self) -> int:
         return len(self.tokens)

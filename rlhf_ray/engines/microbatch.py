@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from planner.geometry.layout import Placement
+from planner.geometry.schedule import StagePass
 
 from ..errors import JobError
+from ..images.tokens import ImageIndex
 from ..models.devices import upload
 from ..models.layers.block import ForwardOptions
+from ..models.layers.decoder import PipelineStage
 from ..models.layers.pack import PackedBatch
 from ..util.progress import note_progress
 from . import batching
@@ -36,6 +39,7 @@ class MicroBatch:
         sequences: TokenBatch,
         inputs: Sequence[np.ndarray],
         prefix_groups: Sequence[PrefixGroup],
+        images: ImageIndex,
     ) -> None:
         self.replica = replica
         self.sequences = sequences
@@ -57,6 +61,7 @@ class MicroBatch:
             flash=replica.flash,
             common_prefix=common_prefix,
             cp=replica.mesh.cp,
+            images=images,
         )
         self.trained = [np.flatnonzero(sequences.mask[index]) for index in self.indices]
         self.counts = np.array([len(positions) for positions in self.trained])
@@ -199,6 +204,7 @@ class MicroBatches:
         self.mine = dealt.micro_batches
         self.count = dealt.passes
         self.running_samples = dealt.running_samples
+        self._images = ImageIndex(sequences.images)
         self._built: dict[int, MicroBatch] = {}
 
     def __len__(self) -> int:
@@ -217,15 +223,18 @@ class MicroBatches:
         replica = self.replica
         parts = replica.mesh.tp.size if options.sequence_parallel else 1
 
-        def message_size(number: int) -> tuple[int, int]:
-            return -(-len(self[number].pack.tokens) // parts), replica.spec.shape.hidden
+        def message_size(step: StagePass) -> tuple[int, int]:
+            assert isinstance(replica.model, PipelineStage)
+            pack = self[step.micro_batch].pack
+            width = replica.model.carried_width(pack, step.chunk, leaving=not step.is_forward)
+            return -(-len(pack.tokens) // parts), width
 
         return pass_links(replica.mesh, self.count, trains, message_size, replica.dtype)
 
     def _build(self, number: int) -> MicroBatch:
         if number < len(self.mine):
-            return MicroBatch(self.replica, self.sequences, self.inputs, self.mine[number])
-        return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [PrefixGroup((0,))])
+            return MicroBatch(self.replica, self.sequences, self.inputs, self.mine[number], self._images)
+        return MicroBatch(self.replica, _FILLER, _FILLER.tokens, [PrefixGroup((0,))], self._images)
 
 
 def _contexts(sequences: TokenBatch, index: int, tokens: np.ndarray) -> list[np.ndarray]:

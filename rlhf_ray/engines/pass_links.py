@@ -15,7 +15,7 @@ from planner.geometry.schedule import StagePass
 from .mesh import Mesh
 from .pipeline import PipelineChannel
 
-MessageSize = Callable[[int], tuple[int, int]]  # of a micro-batch's activations, and so of their gradients
+MessageSize = Callable[[StagePass], tuple[int, int]]  # of the activations or gradients that a pass receives
 
 
 class PassLinks(Protocol):
@@ -54,7 +54,7 @@ class ChainLinks:
         source = schedule.feeding_pass(self._mesh.layout, self._mesh.pp.rank, step)
         if source is None:
             return None
-        return self._channel.receive(self._size(step.micro_batch), self._dtype, source[0])
+        return self._channel.receive(self._size(step), self._dtype, source[0])
 
 
 @dataclass
@@ -120,7 +120,7 @@ class RingLinks:
         exchanges: dict[tuple[int, bool], _Exchange] = {}
         while self._expected and self._expected[0][0] <= last_tick:
             tick, step = self._expected.popleft()
-            tensor = torch.empty(self._size(step.micro_batch), dtype=self._dtype, device=self._mesh.device)
+            tensor = torch.empty(self._size(step), dtype=self._dtype, device=self._mesh.device)
             exchange = exchanges.setdefault((tick, step.is_forward), _Exchange(tick))
             exchange.messages.append(self._message(step, tensor, sends=False))
             self._received[step] = exchange, tensor

@@ -69,7 +69,8 @@ class Replica:
     def check_tokens(self, tokens: np.ndarray) -> None:
         """Under TP, an id beyond the vocabulary would silently embed as zeros."""
         vocab = self.spec.shape.vocab
-        if vocab and not 0 <= tokens.min() <= tokens.max() < vocab:
+        lowest = np.iinfo(np.int32).min if self.spec.shape.tower else 0  # an image's ids are negative
+        if vocab and not lowest <= tokens.min() <= tokens.max() < vocab:
             raise JobError(
                 f"Token ids run from {tokens.min()} to {tokens.max()}, but the vocabulary of {self.spec.path} "
                 f"has {vocab}. Models that read the same tokens must share a tokenizer."

@@ -24,6 +24,9 @@ def restrict_(logits: Tensor, vocab: range, sampling: SamplingParams, early: Ten
     """Mask what is never drawn from logits [rows, vocab]. `early` rows [rows] may not stop yet."""
     if sampling.vocab is not None and sampling.vocab < vocab.stop:
         logits[:, max(0, sampling.vocab - vocab.start) :] = EXCLUDED
+    for token in sampling.placeholder_ids:
+        if token in vocab:
+            logits[:, token - vocab.start] = EXCLUDED
     if early is not None:
         for stop in sampling.stop_ids:
             if stop in vocab:
@@ -34,7 +37,8 @@ def restrict_(logits: Tensor, vocab: range, sampling: SamplingParams, early: Ten
 def masks_any_token(sampling: SamplingParams, vocab: range) -> bool:
     """Whether any of these tokens may be masked."""
     spare_rows = sampling.vocab is not None and sampling.vocab < vocab.stop
-    return spare_rows or sampling.truncates or bool(sampling.min_new_tokens and sampling.stop_ids)
+    holds_back_stops = bool(sampling.min_new_tokens and sampling.stop_ids)
+    return spare_rows or sampling.truncates or holds_back_stops or bool(sampling.placeholder_ids)
 
 
 def count_kept(ranked: Tensor, sampling: SamplingParams) -> Tensor:

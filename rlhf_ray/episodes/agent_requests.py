@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..data.example import Messages
+from ..data.templates.image_parts import images_of
 from ..data.templates.messages import MAX_MESSAGES
 from ..openai_api.app import ApiError, parse_body
 from ..openai_api.protocol import ChatCompletionRequest
@@ -78,7 +79,7 @@ class RequestReader:
         content = "" if call_ids else message["content"]
         if role == "assistant":
             content = content.rpartition(self._reasoning_closing)[2]
-        identity = f"{role} {call_ids!r} {content.strip()}"
+        identity = f"{role} {call_ids!r} {images_of([message])!r} {content.strip()}"
         return hashlib.sha256(before + identity.encode(errors="replace")).digest()
 
     def _without_known_items(self, body: bytes, start: int) -> bytes | None:

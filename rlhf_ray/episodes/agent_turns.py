@@ -127,7 +127,7 @@ class AgentTurns:
         shortened = []
         for message in messages:
             if message["role"] == "tool":
-                message = message | {"content": self._episode.shorten_observation(message["content"])}
+                message = self._episode.shorten_observation(message)
             shortened.append(message)
         return shortened
 

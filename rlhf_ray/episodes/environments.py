@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..data.templates.image_parts import joined_messages
 from ..util.outages import ServiceOutage
 from .environment_classes import accepted_arguments, close_instance
 from .environment_copy import copy_environment
+from .observed_images import content_with_images
 from .results import EnvironmentKind, EnvironmentStep, as_reward, as_text
 from .tool_reports import reported_outage
 from .tools import FunctionTool, Tool
@@ -46,11 +48,10 @@ class TrlEnvironment(EnvironmentAdapter):
         first = self.wait(self.instance.reset(**arguments))
         if first is None:
             return EnvironmentStep(messages)
-        if isinstance(first, list):
+        if isinstance(first, list) and not content_with_images(first):
             first = "".join(part["text"] for part in first)
         *earlier, last = messages
-        extended = last | {"content": last["content"] + as_text(first)}
-        return EnvironmentStep([*earlier, extended])
+        return EnvironmentStep([*earlier, joined_messages([last, _content_fields(first)], "")])
 
     def collect_result(self, copied: bool) -> tuple[float | None, bytes]:
         """Its reward, and its pickle if it is to be `copied`."""
@@ -174,9 +175,15 @@ def first_step(messages: list[dict[str, Any]], observation: list[dict[str, Any]]
 def _as_messages(observation: Any) -> list[dict[str, Any]]:
     listed = [observation] if isinstance(observation, dict) else observation
     if isinstance(listed, list) and all(map(_is_message, listed)):
-        return [message | {"content": as_text(message.get("content") or "")} for message in listed]
-    content = "" if observation is None else as_text(observation)
-    return [{"role": "user", "content": content}]
+        return [message | _content_fields(message.get("content") or "") for message in listed]
+    return [{"role": "user", **_content_fields("" if observation is None else observation)}]
+
+
+def _content_fields(value: Any) -> dict[str, Any]:
+    content = content_with_images(value)
+    if content is None:
+        return {"content": as_text(value)}
+    return {"content": as_text(content.text), "images": list(content.images)}
 
 
 def _is_message(item: Any) -> bool:

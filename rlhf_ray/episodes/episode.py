@@ -11,7 +11,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,10 @@ from ..data.example import BrokenRow, Example, Messages
 from ..data.responses.dialogue import Dialogue
 from ..data.responses.replies import ModelReply
 from ..data.syntax.tool_calls import Schemas
+from ..data.templates.image_markup import image_inputs
+from ..data.templates.image_parts import IMAGE_MARK, images_of
 from ..engines.messages import EpisodeState, SamplingParams, StopStrings
+from ..images.tokens import ImageInput
 from ..settings import Generation
 from ..util.redaction import redact
 from .episode_tokens import EpisodeTokens
@@ -87,6 +90,7 @@ class Episode:
         self.environment_copy = b""
         self.task: asyncio.Task | None = None
         self._last_shown: Messages = []
+        self._images: tuple[ImageInput, ...] = ()  # that it has shown, but for its row's
         # Of the turn that is under way: how many more tokens it may draw, and its own stop strings.
         self._wanted_tokens = 0
         self._stop_strings: StopStrings | None = None
@@ -104,7 +108,7 @@ class Episode:
         row_prompt = self.example.sequences[0].ids
         if not self.task.done():
             state = self.tokens.to_state(self._wanted_tokens, row_prompt)
-            return replace(state, stop_strings=self._stop_strings)
+            return replace(state, stop_strings=self._stop_strings, images=self._images)
         # An error of our own is raised here.
         self.task.result()
         return replace(
@@ -112,6 +116,7 @@ class Episode:
             truncated=self.truncated,
             summary=self.summary.to_json(),
             environment=self.environment_copy,
+            images=self._images,
         )
 
     @property
@@ -146,6 +151,9 @@ class Episode:
             return False
         self.tokens.append_shown(ids, fresh)
         self._last_shown = messages
+        for image in image_inputs(self.dialogue.tokenizer, images_of(messages)):
+            if image not in (*self.example.images, *self._images):
+                self._images += (image,)
         for message in messages:
             if message["role"] == "assistant":
                 message = message | {"weight": 0}
@@ -154,12 +162,14 @@ class Episode:
             self.summary.prompt_messages = len(messages)
         return True
 
-    def shorten_observation(self, observation: str) -> str:
-        """Cuts it to the limit on an observation's tokens. One that has to be cut is counted."""
-        text = self.dialogue.shortened(observation, self.limits.observation)
-        if text != observation:
+    def shorten_observation(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Cuts its text to the limit on an observation's tokens, and keeps its images. One that is cut is counted."""
+        texts = message["content"].split(IMAGE_MARK) if message.get("images") else [message["content"]]
+        each_tokens = max(1, self.limits.observation // max(1, sum(map(bool, texts))))
+        shortened = [self.dialogue.shortened(text, each_tokens) for text in texts]
+        if shortened != texts:
             self.summary.observations_cut += 1
-        return text
+        return message | {"content": IMAGE_MARK.join(shortened)}
 
     async def sample_turn(
         self, tools: Schemas, max_tokens: int | None = None, stop: Sequence[str] = ()

@@ -12,7 +12,7 @@ import asyncio
 import os
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ..data.example import Example
 from ..data.responses.dialogue import Dialogue
 from ..engines.messages import EpisodeState, SamplingParams
 from ..errors import RunError
+from ..images.files import ImageFile, map_images
 from ..rewards.replies import ScoreFailure
 from ..settings import Generation
 from ..util.redaction import known_secrets, redact, remember_secret
@@ -111,6 +112,7 @@ class EpisodeHost:
         if self._closed:
             raise RunError("The run has been closed.")
         if (name, key) not in self._episodes:
+            example = replace(example, source=map_images(example.source, ImageFile.within_reach))
             episode = Episode(example, key, seed, self._dialogue, limits, seen)
             self._episodes[name, key] = _HostedEpisode(episode)
         hosted = self._episodes[name, key]

@@ -3,7 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .results import as_text
+from .observed_images import content_with_images
+from .results import ToolResult, as_text
+
+
+def read_result(result: Mapping[str, Any]) -> ToolResult:
+    """A server is not written for one model, so one that reads no images gets a note in their place."""
+    plain = ToolResult(result_text(result), error=bool(result["isError"]))
+    pieces: list[Any] = []
+    for part in result["content"]:
+        pieces += ["\n" * bool(pieces), part if part["type"] == "image" else _part_text(part)]
+    try:
+        content = content_with_images(pieces)
+    except ValueError:
+        return plain
+    if content is None:
+        return plain
+    return plain._replace(text=as_text(content.text), images=content.images, text_alone=plain.text)
 
 
 def result_text(result: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from ..errors import JobError
-from .mcp_content import result_text
+from .mcp_content import read_result
 from .mcp_server import CONNECT_SECONDS, McpServer
 from .process_pool import UserCodeFailure
 from .results import ToolResult, as_text
@@ -77,8 +77,7 @@ class McpSession:
                 if self._server.is_command:
                     raise UserCodeFailure(f"The tool {name} of {self._server.name}: {reason}") from None
             return ToolResult("", error=True, outage=f"MCP server {self._server.name}: {reason}")
-        result = returned.model_dump(by_alias=True)
-        return ToolResult(result_text(result), error=bool(result["isError"]))
+        return read_result(returned.model_dump(by_alias=True))
 
     async def aclose(self) -> None:
         if self._connection is None:

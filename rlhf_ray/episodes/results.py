@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
+from ..images.files import ImageFile
 from ..util.outages import is_outage_of_tool
 from ..util.user_code import user_traceback
+from .observed_images import content_with_images
 from .tool_values import value_literal
 
 EnvironmentKind = Literal["trl", "gymnasium", "skyrl", "openrlhf", "openenv", "verifiers", "taskset"]
@@ -71,12 +73,16 @@ class ToolResult(NamedTuple):
     value: str = ""  # as a literal, what TRL's rewards get in the place of the text
     step: "EnvironmentStep | None" = None  # its reward and flags, where the call was a step of an environment
     wants_ray: bool = False  # then it is no result: the call is to be made again by `SharedTools`
+    images: tuple[ImageFile, ...] = ()  # for each of which its text has a mark
+    text_alone: str = ""  # for a model that reads no images, where the tool's author cannot know that
 
     @classmethod
     def of_value(cls, returned: Any) -> "ToolResult":
         """The result of a plain function, or of a method of TRL's environment."""
         if isinstance(returned, str):
             return cls(as_text(returned))
+        if content := content_with_images(returned):
+            return cls(as_text(content.text), images=content.images)
         shown = returned
         if isinstance(returned, list) and returned and all(map(_is_text_part, returned)):
             shown = "".join(part["text"] for part in returned)

@@ -15,6 +15,7 @@ import ray
 
 from ..engines.messages import EpisodeState
 from ..errors import JobError, RunError, WorkerLostError
+from ..images.remote import read_other_hosts
 from ..util.signals import end_at_sigterm
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class EpisodeRunner:
 
     def __init__(self) -> None:
         end_at_sigterm()
+        read_other_hosts()
         # By the key of its spec.
         self._hosts: dict[str, EpisodeHost] = {}
         # The newest batches of rows by their object's id, so that each is fetched once.

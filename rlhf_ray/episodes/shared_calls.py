@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from ..forking.wire import frame_message, read_message
+from ..images.files import ImageFile, map_images
 from .results import ToolResult
 from .tools import Tool
 
@@ -41,6 +42,7 @@ class SharedCalls:
     async def _run_tool(self, number: int, arguments: dict[str, Any], row: dict[str, Any]) -> ToolResult:
         loop = asyncio.get_running_loop()
         try:
+            row = map_images(row, ImageFile.open)
             result = await loop.run_in_executor(self._threads, self._tools[number].call, arguments, row)
             return await result if inspect.isawaitable(result) else result
         except Exception as error:

@@ -9,6 +9,10 @@ import numpy as np
 
 from ..data.example import Example, MaskedTokens, Messages
 from ..data.responses.decoding import ResponseDecoder
+from ..data.templates.image_markup import readable_ids
+from ..data.templates.image_parts import as_text_alone, images_of
+from ..images.files import ImageFile
+from ..images.tokens import ImageInput
 from ..rewards.replies import ScoreFailure
 from ..rewards.scores import RewardSample, ScoredEpisode
 
@@ -45,7 +49,10 @@ class EpisodeSummary:
         return "\n".join(self.texts)
 
     def to_json(self) -> str:
-        return json.dumps(vars(self), default=str)
+        """An image is only its digest there."""
+        return json.dumps(
+            vars(self), default=lambda value: value.digest if isinstance(value, ImageFile) else str(value)
+        )
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -78,6 +85,18 @@ def split_episode(tokens: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, 
     return tokens[:start], tokens[start:], trained[start:]
 
 
+def _with_files(messages: Messages, files: Sequence[ImageFile]) -> Messages:
+    """Stored messages, with each image again in the place of its digest."""
+    by_digest = {file.digest: file for file in files}
+    found = []
+    for message in messages:
+        if message.get("images"):
+            own = [by_digest.get(digest) for digest in message["images"]]
+            message = message | {"images": own} if all(own) else as_text_alone(message)
+        found.append(message)
+    return found
+
+
 def episode_sample(
     decoder: ResponseDecoder,
     example: Example,
@@ -85,16 +104,22 @@ def episode_sample(
     trained: np.ndarray,
     summary: str,
     copy: bytes,
+    images: Sequence[ImageInput] = (),
     with_specials: bool = True,
 ) -> RewardSample:
-    """Its `response` has the model's words alone, so that no reward takes a tool's output for an answer."""
+    """Its `response` has the model's words alone, so that no reward takes a tool's output for an answer.
+
+    `images` are those that the episode has brought.
+    """
     episode = EpisodeSummary.from_json(summary)
+    files = [*images_of(example.prompt), *(image.file for image in images)]
+    episode.messages = _with_files(episode.messages, files)
     prompt, response, _ = split_episode(tokens, trained)
     first = episode.messages[: episode.prompt_messages]
     opening: Any = first
     if example.plain_prompt or isinstance(example.prompt, str) or not opening:
         opening = example.plain_prompt or example.prompt
-    prompt_text = decoder.tokenizer.decode(prompt.tolist())
+    prompt_text = decoder.tokenizer.decode(readable_ids(decoder.tokenizer, prompt))
     example = Example(example.row, example.where, opening, prompt_text, example.sequences, example.columns)
     later = episode.messages[episode.prompt_messages :]
     values = {int(place) - episode.prompt_messages: value for place, value in episode.tool_values.items()}

@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 
 from ..errors import JobError
 from ..forking.ray_joining import WantsRay, ray_mode
+from .observed_images import content_with_images
 from .results import ToolResult, as_reward, as_text
 from .tool_arguments import TypedParameters
 from .tool_reports import NO_OUTPUT, reported_outage
@@ -153,13 +154,23 @@ def _read_verl_result(returned: Any) -> ToolResult:
         response = returned[0]
         reward = as_reward(returned[1]) if len(returned) > 1 else None
         metrics = returned[2] if len(returned) > 2 else None
-    # verl's ToolResponse has a text.
+    # verl's ToolResponse has a text, after any images.
+    if content := content_with_images(_verl_parts(response)):
+        return ToolResult(as_text(content.text), reward=reward, images=content.images)
     if hasattr(response, "text"):
         response = "" if response.text is None else response.text
     if not isinstance(response, dict):
         response = str(response)
     text = as_text(response)
     return ToolResult(text, outage=reported_outage(text, metrics), reward=reward)
+
+
+def _verl_parts(response: Any) -> Any:
+    images = getattr(response, "image", None)
+    if not (images and hasattr(response, "text")):
+        return response
+    images = images if isinstance(images, list) else [images]
+    return [*({"type": "image", "image": image} for image in images), response.text or ""]
 
 
 async def _resolve_awaitable(returned: Any) -> Any:

@@ -13,6 +13,8 @@ from typing import Any
 
 from ..data.example import BrokenRow, Messages
 from ..data.syntax.tool_calls import ToolCall
+from ..data.templates.image_markup import markup_of
+from ..data.templates.image_parts import joined_messages
 from ..rewards.conventions import openrlhf_label
 from ..util.redaction import redact
 from .environment_process import EnvironmentProcess
@@ -154,7 +156,17 @@ class TurnLoop:
                 # In verl, a call that fails has the reward 0.
                 summary.tool_rewards.append(0.0)
             name = call.name if call.name in self.interface.owners else "error"
-            messages.append({"role": "tool", "name": name, "tool_call_id": call.id, "content": result.text})
+            message: dict[str, Any] = {
+                "role": "tool",
+                "name": name,
+                "tool_call_id": call.id,
+                "content": result.text,
+            }
+            if result.text_alone and not markup_of(episode.dialogue.tokenizer):
+                message["content"] = result.text_alone
+            elif result.images:
+                message["images"] = list(result.images)
+            messages.append(message)
         return messages
 
     async def _collect_result(self, episode: Episode, environment: EnvironmentProcess) -> None:
@@ -185,9 +197,7 @@ def _charge_invalid_turns(episode: Episode, turns: Sequence[int]) -> None:
 
 def _show_step(episode: Episode, opening: Messages, step: EnvironmentStep) -> bool:
     """Gives the model a step's observation. False if that would leave no room to answer."""
-    messages = []
-    for message in step.messages:
-        messages.append(message | {"content": episode.shorten_observation(message["content"])})
+    messages = [episode.shorten_observation(message) for message in step.messages]
     if step.raw is None:
         last_token = episode.tokens.ids[-1]
         ids = episode.dialogue.observation(opening, episode.example.template_kwargs, last_token, messages)
@@ -201,6 +211,8 @@ def _keep_tool_values(episode: Episode, results: Sequence[ToolResult]) -> None:
     summary = episode.summary
     first_place = len(summary.messages) - len(results)
     for place, result in enumerate(results, first_place):
+        if result.images:
+            continue
         if result.value:
             summary.tool_values[str(place)] = result.value
         elif result.text != summary.messages[place]["content"]:
@@ -218,7 +230,6 @@ def _merge_user_messages(messages: Messages) -> Messages:
     merged: list[dict[str, Any]] = []
     for message in messages:
         if merged and merged[-1]["role"] == message["role"] == "user":
-            before = merged.pop()
-            message = message | {"content": f"{before['content']}\n\n{message['content']}"}
+            message = joined_messages([merged.pop(), message], "\n\n")
         merged.append(message)
     return merged

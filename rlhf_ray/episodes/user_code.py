@@ -15,9 +15,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from ..data.templates.image_parts import as_parts, openai_part
 from ..errors import JobError
 from ..forking.inherited_pools import renew_pools_in_forks
 from ..forking.ray_joining import RayMode, WantsRay, has_joined, ray_mode
+from ..images.files import ImageFile, map_images
 from ..util import outages
 from ..util.user_code import load_object
 from .environment_classes import check_call
@@ -90,7 +92,7 @@ class UserCode:
         """The result of the tool with this number. None if it is async: then `finish_calls` gives its result."""
         _seed_generators(seed)
         self._ray_mode = "diverted"
-        return self._begin_call(self._tools[number], arguments, row)
+        return self._begin_call(self._tools[number], arguments, map_images(row, ImageFile.open))
 
     def call_method(self, name: str, arguments: dict[str, Any]) -> ToolResult | None:
         """As `call_tool`, for a tool of the environment."""
@@ -132,7 +134,7 @@ class UserCode:
         seed: int,
     ) -> EnvironmentStep:
         _seed_generators(seed)
-        source, own_row = self._environments.choose(row)
+        source, own_row = self._environments.choose(map_images(row, ImageFile.open))
         self._environment = source.open(own_row, kind, self._resolve)
         return self._environment.reset(messages, prompt_text, label, seed)
 
@@ -151,6 +153,7 @@ class UserCode:
 
     def run_agent(self, row: dict[str, Any], access: AgentAccess, seed: int) -> AgentResult:
         _seed_generators(seed)
+        row = map_images(row, ImageFile.data_url)
         return AgentResult(as_reward(self._resolve(self._agent(row, *access))))
 
     def run_own_loop(
@@ -158,8 +161,10 @@ class UserCode:
     ) -> AgentResult:
         """Has the environment play the row with this number."""
         _seed_generators(seed)
-        source, own_row = self._environments.choose(row)
-        playing = self._loop.create_task(source.play(own_row, messages, number, access))
+        source, own_row = self._environments.choose(map_images(row, ImageFile.data_url))
+        playing = self._loop.create_task(
+            source.play(own_row, as_parts(messages, openai_part), number, access)
+        )
         try:
             return self._resolve(playing)
         finally:

@@ -61,6 +61,7 @@ def choose_engines(
             or _sampling_problem(evaluated, scored=False)
             or _mask_problem(resolved, node.role, cluster.hardware.kind)
             or _model_problem(node, flow, cluster.hardware.kind)
+            or _image_problem(resolved, node, call)
             or _adapter_problem(resolved, node.role)
             or _small_model_problem(call, shape)
         )
@@ -256,6 +257,16 @@ def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
     plain = any(isinstance(mixer, Attention) for mixer in mixers)
     if model.shape.splittable and plain and model.shape.head_dim not in sizes:
         return f"vLLM has no {kind.upper()} kernel for attention heads of size {model.shape.head_dim}"
+    return None
+
+
+def _image_problem(resolved: ResolvedGraph, node: GenerateNode, call: Call) -> str | None:
+    if call.work.images is None:
+        return None
+    if not resolved.outline(node.role).shape.splittable and call.work.images.per_row:
+        return "a model on its stock forward pass reads images only there"
+    if call.active_drafter and call.active_drafter.shape:
+        return "vLLM takes no small model as the drafter of one that reads images"
     return None
 
 

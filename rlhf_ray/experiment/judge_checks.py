@@ -49,9 +49,10 @@ def _refuse_long_questions(
         )
 
     question = JudgeQuestion(judge)
+    sees = prepared.sees_images(node.role)
 
     def asked_of(example: Example) -> Messages:
-        return question.messages_for(RewardInput.of(RewardSample(example, np.zeros(0), "", "")))
+        return question.messages_for(RewardInput.of(RewardSample(example, np.zeros(0), "", "")), sees)
 
     looked_at = range(len(rows) if question.shows_columns else 1)
     example = max(

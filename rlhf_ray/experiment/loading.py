@@ -9,6 +9,7 @@ from .. import settings
 from ..data import DataOptions, Dataset
 from ..errors import JobError
 from ..graph.nodes import InferNode, in_domain, runs_on
+from ..models.vision.describe import why_blind
 from .episode_rows import options_for_episodes
 from .resolved_graph import ResolvedGraph
 
@@ -53,6 +54,7 @@ def load_rows(
         invalid=given.invalid,
         lenient=resolved.origin.lenient,
         max_rows=max_rows,
+        why_blind=why_blind(resolved.specs[resolved.lead]),
     )
     kind = resolved.graph.data_kind
     assert kind is not None

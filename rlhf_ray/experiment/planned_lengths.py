@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from planner.dataflow.graph import Quantiles
+from planner.dataflow.graph import ImageLoad, Quantiles
 
 from ..data import DatasetLengths
+from ..errors import JobError
 from ..settings import WorkloadSettings
 from ..settings.domains import laid_over
 from .episode_lengths import with_episodes
@@ -85,12 +86,35 @@ def _lengths_of_domain(
         common=common,
         quantiles=quantiles,
         correlation=correlation,
+        images=_images_of_domain(resolved, domain, given, read_lengths),
     )
     for node in resolved.samplers:
         generation = node.generation.of_domain(domain)
         if generation.has_episodes:
             return with_episodes(lengths, generation, given, rows, turns)
     return lengths
+
+
+def _images_of_domain(
+    resolved: ResolvedGraph,
+    domain: str,
+    given: WorkloadSettings,
+    read_lengths: Callable[[str], DatasetLengths],
+) -> ImageLoad | None:
+    """A workload without images spares the reading of the data only until the models' files are read anyway."""
+    if given.image_tokens:
+        if resolved.outline(resolved.lead).shape.tower is None:
+            path = resolved.models[resolved.lead].config.path
+            raise JobError(f"workload.image_tokens is given, but no vision tower is known of {path}.")
+        return ImageLoad(given.images_per_prompt, given.image_tokens, given.image_tokens)
+    if not (resolved.has_specs and resolved.specs[resolved.lead].processor):
+        return None
+    found = read_lengths(domain)
+    return (
+        ImageLoad(found.images_mean, found.image_tokens_mean, found.image_tokens_max)
+        if found.images_mean
+        else None
+    )
 
 
 def _warn_beyond_positions(resolved: ResolvedGraph, domain: str, prompt: int, response: int | None) -> None:

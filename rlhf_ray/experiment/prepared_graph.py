@@ -7,6 +7,7 @@ from .. import data
 from ..data.responses.decoding import ResponseDecoder
 from ..data.responses.replies import call_end_tokens
 from ..data.syntax.stop_strings import StopFinder
+from ..data.templates.image_markup import markup_of
 from ..data.templates.turns import turn_end
 from ..engines.messages import SamplingParams, StopStrings
 from ..errors import JobError
@@ -24,6 +25,12 @@ class PreparedGraph:
     longest_prompt: int
     # The tokens that end the data's turns, which a base model's own files do not list.
     end_tokens: tuple[int, ...]
+    rows_have_images: bool = False
+
+    def sees_images(self, role: str) -> bool:
+        """Whether any may reach that model: from the rows, or from what episodes bring."""
+        may_come = self.rows_have_images or bool(self.resolved.episodes)
+        return may_come and markup_of(self.resolved.tokenizers[role]) is not None
 
     @cached_property
     def samplings(self) -> dict[str, SamplingParams]:
@@ -94,7 +101,9 @@ class PreparedGraph:
             # A base model's files do not list the token that ends a call.
             ends += call_end_tokens(tokenizer, given.tool_format)
         stop_ids = data.stop_token_ids(tokenizer, ends, given.stop_token_ids)
+        markup = markup_of(tokenizer) if self.sees_images(node.role) else None
         return SamplingParams(
+            placeholder_ids=markup.placeholder_ids if markup else (),
             max_new_tokens=given.max_new_tokens,
             min_new_tokens=given.min_new_tokens,
             temperature=given.temperature,

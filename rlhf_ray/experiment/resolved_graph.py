@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 from planner.shapes.catalog import known_config
 from planner.shapes.model import ModelShape
 
-from .. import data
 from ..data.templates.chat import stop_the_clock
 from ..engines.messages import AdamWConfig
 from ..episodes.results import EpisodeInterface
@@ -26,7 +25,7 @@ from ..graph.nodes import GenerateNode, InferNode, JudgeNode, MapNode, Node, Tra
 from ..graph.reward_nodes import missing_rewards
 from ..models.checkpoint.files import generation_config, stated_stop_ids
 from ..models.checkpoint.identity import ModelIdentity, identify_model
-from ..models.describe import describe_model
+from ..models.describe import describe_model, with_trained_tower
 from ..models.draft_heads import check_head_weights
 from ..models.drafter import DrafterSpec
 from ..models.spec import HeadKind, LoraSpec, ModelSpec
@@ -34,6 +33,7 @@ from ..settings import EvaluationSettings, Generation, Model
 from ..settings.domains import naming_domain
 from .drafters import describe_drafter, refuse_other_tokenizer
 from .loop import check_loop, loop_nodes
+from .tokenizers import tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,7 @@ class ResolvedGraph:
     seed: int
     chat_template: str | None = None
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    max_image_pixels: int | None = None
     origin: RunOrigin = field(default_factory=RunOrigin.now)
     # It is trusted in place of the models' files.
     checked: CheckedModels | None = None
@@ -198,23 +199,24 @@ class ResolvedGraph:
     def tokenizers(self) -> dict[str, Any]:
         """The tokenizers, by role. A model that tokenizes as the lead does, or has none, gets the lead's own object."""
         lead = self.models[self.lead].config
-        shared = self._load_tokenizer(self.lead, self.chat_template)
+        shared = self.load_tokenizer(self.lead, self.chat_template)
         found = dict.fromkeys(self.models, shared)
         for role, model in self.models.items():
             if role in self.graph.judge_roles:
-                found[role] = self._load_tokenizer(role)
+                found[role] = self.load_tokenizer(role)
                 continue
             if (model.config.path, model.config.revision) == (lead.path, lead.revision):
                 continue
             try:
-                own = self._load_tokenizer(role)
+                own = self.load_tokenizer(role)
             except JobError:
                 if self.specs[role].shape.vocab != self.specs[self.lead].shape.vocab:
                     raise
                 continue
             same_ids = own.get_vocab() == shared.get_vocab()
             if model.head == "classifier":
-                if not same_ids or own.chat_template not in (None, shared.chat_template):
+                sees_otherwise = self.specs[role].processor not in (None, self.specs[self.lead].processor)
+                if not same_ids or sees_otherwise or own.chat_template not in (None, shared.chat_template):
                     found[role] = own
             elif not same_ids:
                 raise JobError(
@@ -347,7 +349,10 @@ class ResolvedGraph:
         rank = lora.rank if lora else 0
         targets = lora.targets if lora else ()
         shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
-        return ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
+        spec = ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
+        if not model.config.train_vision:
+            return spec
+        return with_trained_tower(spec) if shape.tower else self._describe(model)
 
     def drafter_outline(self, node: GenerateNode) -> DrafterSpec | None:
         """A call's drafter to plan with, as `outline` gives its model."""
@@ -355,22 +360,20 @@ class ResolvedGraph:
             return self.drafters.get(node.name)
         return describe_drafter(node.generation.drafter, self.outline(node.role), by_name=True)
 
-    def _load_tokenizer(self, role: str, chat_template: str | None = None) -> Any:
-        spec = self.specs[role]
-        tokenizer = data.load_tokenizer(
-            spec.path,
-            revision=spec.commit,
-            trust_remote_code=spec.trust_remote_code,
-            chat_template=chat_template,
-        )
+    def load_tokenizer(self, role: str, chat_template: str | None = None) -> Any:
+        tokenizer = tokenizer_of(self.specs[role], chat_template)
         stop_the_clock(tokenizer, self.origin.started)
         return tokenizer
 
     def _describe(self, model: ModelDefinition) -> ModelSpec:
-        return describe_as_given(model.config, model.head, self.seed, self.origin.commits)
+        return describe_as_given(
+            model.config, model.head, self.seed, self.origin.commits, self.max_image_pixels
+        )
 
 
-def describe_as_given(config: Model, head: HeadKind, seed: int, commits: Mapping[str, str]) -> ModelSpec:
+def describe_as_given(
+    config: Model, head: HeadKind, seed: int, commits: Mapping[str, str], max_image_pixels: int | None
+) -> ModelSpec:
     return describe_model(
         str(config.path),
         head=head,
@@ -380,6 +383,8 @@ def describe_as_given(config: Model, head: HeadKind, seed: int, commits: Mapping
         trust_remote_code=config.trust_remote_code,
         balance_coef=config.balance_coef,
         stock=config.stock,
+        train_vision=config.train_vision,
+        max_image_pixels=max_image_pixels,
     )
 
 

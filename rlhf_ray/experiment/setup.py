@@ -43,6 +43,7 @@ from .prepared_graph import PreparedGraph
 from .resolved_graph import CheckedModels, ResolvedGraph, RunOrigin
 from .row_sets import load_held_out_rows, load_training_rows, refuse_unclear_rows
 from .token_lengths import TokenLengths
+from .towers import check_sight
 
 if TYPE_CHECKING:
     from ..episodes.host import EpisodeSpec
@@ -118,8 +119,11 @@ class ExperimentSetup:
         longest_prompt = max(rows.lengths.prompt_max for rows in sets)
         stand_ins = self.rows_by_domain.values() if self.evaluation_only else [self.train]
         end_tokens = {token for rows in stand_ins for token in rows.end_tokens}
+        has_images = any(part.lengths.images_mean for rows in sets for part in rows_by_domain(rows).values())
+        if has_images:
+            check_sight(self.resolved)
         return PreparedGraph(
-            self.resolved, longest_prompt=longest_prompt, end_tokens=tuple(sorted(end_tokens))
+            self.resolved, longest_prompt, end_tokens=tuple(sorted(end_tokens)), rows_have_images=has_images
         )
 
     @cached_property
@@ -206,11 +210,24 @@ class ExperimentSetup:
         """It may take a model's shape from its name."""
         return step_dataflow(self.resolved, self.batch_size, self.lengths, self.workload)
 
-    @cached_property
+    @property
     def lengths(self) -> TokenLengths:
         """The lengths to plan for: those of the workload, and else those of the data."""
         if self.given_lengths:
             return self.given_lengths
+        # Only the data tells whether it has images, and so whether a tower has a call.
+        sees = self.resolved.has_specs and self.resolved.specs[self.resolved.lead].processor
+        return self._lengths_with_images if sees else self._first_lengths
+
+    @cached_property
+    def _first_lengths(self) -> TokenLengths:
+        return self._find_lengths()
+
+    @cached_property
+    def _lengths_with_images(self) -> TokenLengths:
+        return self._find_lengths()
+
+    def _find_lengths(self) -> TokenLengths:
         return lengths_to_plan(self.resolved, self.workload, self.batch_size, self._lengths_of_rows)
 
     def _lengths_of_rows(self, domain: str) -> DatasetLengths:

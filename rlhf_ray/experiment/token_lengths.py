@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.dataflow.graph import CallWorkload, EpisodeShape, Quantiles
+from planner.dataflow.graph import CallWorkload, EpisodeShape, ImageLoad, Quantiles
 from planner.dataflow.lengths import mixed_quantiles, response_lengths, with_quantiles
 
 from ..settings import Generation
@@ -27,6 +27,7 @@ class TokenLengths:
     correlation: float = 0.0  # of their lengths within a group
     episodes: EpisodeShape | None = None  # with it, the lengths of responses count observations too
     domains: Mapping[str, "DomainLengths"] = field(default_factory=dict)  # of which it is the mixture
+    images: ImageLoad | None = None  # in the prompts
 
     def of_domains(self, names: Collection[str] | None) -> tuple[float, "TokenLengths"]:
         """The share of a step's rows that those domains have, and their lengths. None stands for all."""
@@ -84,7 +85,17 @@ def mixed_lengths(domains: Mapping[str, DomainLengths]) -> TokenLengths:
         correlation=correlation,
         episodes=_mixed_episodes([part.lengths.episodes for part in parts], shares, means),
         domains=domains,
+        images=_mixed_images([part.lengths.images for part in parts], shares),
     )
+
+
+def _mixed_images(loads: Sequence[ImageLoad | None], shares: np.ndarray) -> ImageLoad | None:
+    present = [(share * load.per_row, load) for share, load in zip(shares, loads, strict=True) if load]
+    if not present:
+        return None
+    per_row = float(sum(count for count, _ in present))
+    tokens = float(sum(count * load.tokens for count, load in present)) / per_row
+    return ImageLoad(per_row, tokens, max(load.max_tokens for _, load in present))
 
 
 def _mixed_episodes(

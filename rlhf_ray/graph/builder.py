@@ -60,7 +60,7 @@ class Graph(ValueGraph):
         follows = None
         if like and config.ema is not None:
             follows = like.role
-            config = config.but(lora=like.config.lora)
+            config = config.but(lora=like.config.lora, train_vision=like.config.train_vision)
         self.definition.models[role] = ModelDefinition(role, config, head, follows)
         return ModelHandle(graph=self, role=role, config=config, head=head, follows=follows)
 
@@ -69,7 +69,7 @@ class Graph(ValueGraph):
 
         Args:
             actor: The policy. By default the reference is the actor as it starts. With LoRA that is the actor
-                without its adapters, which takes no memory of its own.
+                without its adapters, which takes no memory of its own, unless its tower is trained.
             model: Another path, or settings as under `models.ref` in a job file.
 
         Returns:
@@ -78,7 +78,7 @@ class Graph(ValueGraph):
         config = settings.parse_settings(settings.Model, model, "models.ref")
         same_source = config.path == actor.config.path and config.revision == actor.config.revision
         is_actors = config.path is None or same_source
-        if actor.config.lora and config.ema is None and is_actors:
+        if actor.config.lora and not actor.config.train_vision and config.ema is None and is_actors:
             return ModelHandle(self, "ref", actor.config, actor.head, base_of=actor.role)
         return self.model("ref", config, like=actor)
 

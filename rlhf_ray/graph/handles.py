@@ -150,6 +150,7 @@ class ModelHandle:
             kept=node.output("kept") if config.top_k or config.top_p < 1 else None,
             starts=node.output("starts") if config.reward_source else None,
             routes=node.output("routes") if config.routing_replay else None,
+            images=node.output("images") if config.has_episodes else None,
             model=self,
             response=node.output("response"),
             logprobs=node.output("logprobs"),
@@ -265,6 +266,7 @@ class ModelHandle:
             kept=sequences.kept,
             starts=sequences.starts,
             routes=routes,
+            images=sequences.images,
         )
 
 

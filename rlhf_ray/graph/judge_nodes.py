@@ -10,7 +10,11 @@ import numpy as np
 from .. import settings
 from ..data.example import BrokenRow, Messages
 from ..data.templates.chat import ChatTemplate
+from ..data.templates.image_markup import image_inputs, markup_of, with_images
+from ..data.templates.image_parts import images_of
+from ..data.templates.messages import message_text
 from ..data.templates.shielding import TokenShield, encode_shielded
+from ..images.tokens import pack_images
 from ..rewards.conventions import RewardInput
 from ..rewards.judge_question import JudgeQuestion
 from ..rewards.replies import MAX_EXTRA_CHARACTERS, ScoreFailure
@@ -37,13 +41,14 @@ def add_judge(
     name = graph.free_name((config.name or "judge") + "{}")
     ask = partial(_encode_questions, sampler.name, role, judge)
     inputs = scored_values(graph, sampler, domains)
-    questions, lengths = graph.add_map(
-        f"{name}_question", ask, inputs, outputs=2, remote=True, domains=domains
+    questions, images, lengths = graph.add_map(
+        f"{name}_question", ask, inputs, outputs=3, remote=True, domains=domains
     )
     node = JudgeNode(
         name=graph.call_name(role, "gen", label=config.name if f"{role}_gen" in graph.nodes else None),
         role=role,
         questions=questions,
+        images=images,
         generation=_generation_of(judge, sampler),
         sampler=sampler.name,
         reward=name,
@@ -69,9 +74,9 @@ def encode_question(
         rendering = ChatTemplate(tokenizer, judge.sampling.chat_template_kwargs).prompt(messages)
         if rendering.lost:
             raise BrokenRow(f"its chat template leaves out {rendering.lost[0].name}")
-        return encode_shielded(tokenizer, rendering.text)
+        return with_images(tokenizer, encode_shielded(tokenizer, rendering.text), messages)
     opening = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-    return opening + encode_shielded(tokenizer, "\n\n".join(message["content"] for message in messages))
+    return opening + encode_shielded(tokenizer, "\n\n".join(map(message_text, messages)))
 
 
 def split_questions(
@@ -118,17 +123,21 @@ def _generation_of(judge: settings.JudgeSettings, sampler: GenerateNode) -> sett
 def _encode_questions(
     sampler: str, role: str, judge: settings.JudgeSettings, context: MapContext, *inputs: list
 ) -> list[list]:
-    """Each sample's question, and its length. The judge is spared an episode that has failed."""
+    """Each sample's question, its images, and its length. The judge is spared an episode that has failed."""
     tokenizer = context.tokenizers[role]
     shield = TokenShield(tokenizer)
     question = JudgeQuestion(judge)
     questions = []
+    images = []
     for sample in reward_samples(context, sampler, inputs, convention="text"):
         ids = []
+        messages = []
         if not (sample.episode and sample.episode.failed):
-            ids = encode_question(tokenizer, shield, judge, question.messages_for(RewardInput.of(sample)))
+            messages = question.messages_for(RewardInput.of(sample), sees=markup_of(tokenizer) is not None)
+            ids = encode_question(tokenizer, shield, judge, messages)
         questions.append(np.array(ids, np.int32))
-    return [questions, [len(ids) for ids in questions]]
+        images.append(pack_images(image_inputs(tokenizer, images_of(messages))))
+    return [questions, images, [len(ids) for ids in questions]]
 
 
 def _read_verdicts(

@@ -67,10 +67,11 @@ class Sequences:
     kept: Value | None = None  # the size of the sampler's support, under top-k or top-p
     starts: Value | None = None  # where an agent began a fresh context
     routes: Value | None = None  # the experts that the sampler took, for its own model to take again
+    images: Value | None = None  # those that episodes have brought
 
     @property
     def values(self) -> tuple[Value, ...]:
-        return (self.tokens, self.trained, *filter(None, [self.kept, self.starts, self.routes]))
+        return (self.tokens, self.trained, *filter(None, [self.kept, self.starts, self.routes, self.images]))
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class GenerateNode:
         """The fields of a `Trajectory` that other nodes may read, and its summary."""
         names = ["tokens", "trained", "response", "logprobs", "kept", "truncated", "summary"]
         if self.generation.has_episodes:
-            names += ["starts", "episode", "environment"]
+            names += ["starts", "episode", "environment", "images"]
         if self.generation.routing_replay:
             names.append("routes")
         return tuple(self.output(name) for name in names)
@@ -116,6 +117,7 @@ class JudgeNode:
     name: str
     role: str
     questions: Value
+    images: Value  # those of each question, packed
     generation: Generation
     sampler: str  # the call that drew the samples
     reward: str  # the map that reads its verdicts
@@ -125,7 +127,7 @@ class JudgeNode:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
-        return (self.questions,)
+        return (self.questions, self.images)
 
     @property
     def outputs(self) -> tuple[Value, ...]:

@@ -31,9 +31,9 @@ def add_reward_model(
     encode = partial(_classifier_input, sampler.name, sampler.role, role)
     inputs = [sampler.output("tokens"), *scored_values(graph, sampler, domains)]
     tokens, trained = graph.add_map(f"{role}_input", encode, inputs, outputs=2, remote=True, domains=domains)
-    node = InferNode(
-        graph.call_name(role, "inf"), role, Sequences(tokens, trained), "scores", domains=domains
-    )
+    images = sampler.output("images") if sampler.generation.has_episodes else None
+    sequences = Sequences(tokens, trained, images=images)
+    node = InferNode(graph.call_name(role, "inf"), role, sequences, "scores", domains=domains)
     graph.nodes[node.name] = node
     pick_label = partial(_pick_label, role, config.label)
     return role, graph.add_map(f"{role}_score", pick_label, node.outputs, domains=domains)
@@ -61,6 +61,11 @@ def _classifier_input(
             whole.append(np.array(ending.applied(sequence.tolist(), is_chat), np.int32))
     else:
         whole = tokens
+    if spec.processor is None and any(sequence.min() < 0 for sequence in whole):
+        # It has the policy's tokenizer, but reads only text.
+        samples = reward_samples(context, sampler, inputs, convention="text")
+        as_text = classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end, sees=False)
+        whole = [text if ids.min() < 0 else ids for ids, text in zip(whole, as_text, strict=True)]
     ids = fitted_ids(whole, tokenizer, spec.shape.max_positions or None)
     cut = [len(kept) < len(sequence) for kept, sequence in zip(ids, whole, strict=True)]
     context.metrics[f"reward/{role}/inputs_cut"] = sum(cut) / max(1, len(cut))

@@ -10,11 +10,12 @@ from functools import partial
 import numpy as np
 
 from ..episodes.summary import episode_sample, response_texts
+from ..images.tokens import unpack_images
 from ..rewards.scores import RewardSample
 from .definition import GraphDefinition
 from .nodes import GenerateNode, MapContext, NodeDomains, Value
 
-_EPISODE_FIELDS = ("tokens", "trained", "episode", "environment")
+_EPISODE_FIELDS = ("tokens", "trained", "episode", "environment", "images")
 
 
 def text_of(graph: GraphDefinition, sampler: GenerateNode) -> Value:
@@ -65,9 +66,14 @@ def reward_samples(
     samples: dict[int, RewardSample] = {}
     plain = []
     for place, (row, _) in enumerate(context.ids):
-        tokens, trained, episode, environment = (column[place] for column in inputs[: len(_EPISODE_FIELDS)])
+        tokens, trained, episode, environment, images = (
+            column[place] for column in inputs[: len(_EPISODE_FIELDS)]
+        )
         if episode:
-            samples[place] = read_episode(context.examples[row], tokens, trained, episode, environment)
+            example = context.examples[row]
+            samples[place] = read_episode(
+                example, tokens, trained, episode, environment, unpack_images(images)
+            )
         else:
             plain.append(place)
     if plain:

@@ -77,6 +77,7 @@ class Trajectory:
     starts: np.ndarray | None = None  # int32: the positions at which an agent began a fresh context
     episode: str | None = None  # an EpisodeSummary as JSON; empty until it has ended
     environment: bytes | None = None  # a pickled copy, for rewards that ask for one
+    images: np.ndarray | None = None  # packed: those that an episode has brought, with their features
 
     def summarize(self) -> TrajectorySummary:
         return TrajectorySummary(

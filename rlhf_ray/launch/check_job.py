@@ -19,6 +19,7 @@ from ..data import Example, render_example
 from ..data.example import BrokenRow, MaskedTokens
 from ..data.rows.domains import rows_by_domain
 from ..data.syntax.tool_calls import ToolCall
+from ..data.templates.messages import message_text
 from ..engines.messages import EpisodeState
 from ..episodes.host import EpisodeHost, EpisodeSpec
 from ..episodes.results import WRITTEN_FOR
@@ -33,6 +34,7 @@ from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..graph.nodes import runs_on
 from ..graph.trajectory import Trajectory
+from ..images.tokens import pack_images
 from ..jobfile import Job
 from ..models.draft_heads import check_head_weights
 from ..rewards.account import RewardAccount
@@ -121,11 +123,15 @@ def _try_rows(
             _say(console, line)
         decoder = prepared.decoders[resolved.episodes[played].node.name]
         samples = [
-            episode_sample(decoder, first, state.tokens, state.trained, state.summary, state.environment)
+            episode_sample(
+                decoder, first, state.tokens, state.trained, state.summary, state.environment, state.images
+            )
         ]
         examples = [first]
-        outputs = [_trajectory_of(state.tokens, state.trained, state.summary, state.environment)]
-        first = replace(first, sequences=(MaskedTokens(state.tokens, state.trained),))
+        trajectory = _trajectory_of(state.tokens, state.trained, state.summary, state.environment)
+        outputs = [replace(trajectory, images=pack_images(state.images))]
+        shown = (MaskedTokens(state.tokens, state.trained),)
+        first = replace(first, sequences=shown, images=(*first.images, *state.images))
     elif response is not None:
         outputs = [_as_sampled(setup, example, ids) for example in examples]
     where = "in that episode" if played else f"on the first {len(samples)} rows"
@@ -141,7 +147,11 @@ def _try_rows(
     for node in resolved.judges:
         judge = resolved.graph.reward_functions[node.reward].judge
         if judge and runs_on(node, first.domain):
-            question = JudgeQuestion(judge).messages_for(RewardInput.of(samples[0]))[-1]["content"]
+            question = message_text(
+                JudgeQuestion(judge).messages_for(
+                    RewardInput.of(samples[0]), prepared.sees_images(node.role)
+                )[-1]
+            )
             _say(
                 console,
                 f"reward {node.reward} is the call {node.name}. It would be asked:\n{indent(question, '  ')}",
@@ -162,6 +172,9 @@ def _describe_inputs(setup: ExperimentSetup) -> Iterator[str]:
             tokens += f", trained {found.trained_mean:.1f} (at most {found.trained_max})"
         yield f"{key}: {len(rows)} rows, {rows.dropped} dropped and {rows.truncated} truncated as overlong"
         yield f"  mean tokens: {tokens}"
+        if found.images_mean:
+            sizes = f"{found.image_tokens_mean:.1f} tokens (at most {found.image_tokens_max})"
+            yield f"  images: {found.images_mean:.2f} a row, each of {sizes}"
         yield f"  other columns: {', '.join(rows.column_names) or 'none'}"
     for role, spec in setup.resolved.specs.items():
         line = f"{role}: {spec.path}, {parameter_count(spec.shape):,} parameters"
@@ -245,7 +258,14 @@ def _trajectory_of(tokens: np.ndarray, trained: np.ndarray, episode: str, enviro
     response = tokens[trained]
     logprobs = np.zeros(len(response), np.float32)
     return Trajectory(
-        tokens, trained, response, logprobs, truncated=False, episode=episode, environment=environment
+        tokens,
+        trained,
+        response,
+        logprobs,
+        truncated=False,
+        episode=episode,
+        environment=environment,
+        images=pack_images(()),
     )
 
 

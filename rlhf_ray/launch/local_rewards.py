@@ -8,6 +8,8 @@ import torch
 from planner.geometry.layout import Layout, Placement
 
 from ..data import Example
+from ..data.templates.image_markup import image_inputs
+from ..data.templates.image_parts import images_of
 from ..engines.generation.builtin import generate
 from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
@@ -21,7 +23,7 @@ from ..rewards.scores import RewardScorer
 from ..worker.generation import run_round
 from ..worker.helper import HelperSetup, MapRequest, SampleHelper
 from ..worker.passes import run_infer
-from ..worker.requests import BatchRequest, CallInputs, RoundRequest
+from ..worker.requests import PACKED_IMAGES, BatchRequest, CallInputs, RoundRequest
 
 
 def score_locally(
@@ -62,7 +64,12 @@ def score_locally(
             columns |= _ask_judge(prepared, node, columns)
         else:
             replica = _on_cpu(resolved.specs[node.role])
-            columns |= run_infer(replica, Placement(range(1)), BatchRequest(node, None), CallInputs(columns))
+            tokenizer = resolved.tokenizers[node.role]
+            images = {
+                row: image_inputs(tokenizer, images_of(example.prompt)) for row, example in by_row.items()
+            }
+            batch = BatchRequest(node, None, images=images)
+            columns |= run_infer(replica, Placement(range(1)), batch, CallInputs(columns))
     return columns
 
 
@@ -74,7 +81,8 @@ def _ask_judge(prepared: PreparedGraph, node: JudgeNode, columns: Columns) -> Co
         return outputs
     draw = partial(generate, _on_cpu(prepared.resolved.specs[node.role]), placement=Placement(range(1)))
     request = RoundRequest(node.as_sampler, prepared.samplings[node.name])
-    (drawn,) = run_round(draw, request, {node.questions.key: asked}, own_share=1)
+    inputs = {node.questions.key: asked, PACKED_IMAGES: columns[node.images.key]}
+    (drawn,) = run_round(draw, request, inputs, own_share=1)
     for id, trajectory in drawn.items():
         outputs[answers.key][id] = trajectory.response
         outputs[truncated.key][id] = trajectory.truncated

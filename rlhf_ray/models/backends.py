@@ -1,7 +1,7 @@
-"""The two ways to run a model: our own decoder for a known family, or transformers' forward pass."""
+"""The ways to run a model: our own decoder for a known family, transformers' forward pass, or a tower alone."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -13,6 +13,7 @@ from .loading import router_corrections
 from .parallel.collectives import CommGroup
 from .spec import ModelSpec
 from .stock import StockModel
+from .vision.encoding import load_tower
 
 LocalModel = PipelineStage | StockModel
 
@@ -77,5 +78,26 @@ class StockBackend:
         return model.to(device)
 
 
+class TowerBackend:
+    """For the call of a frozen tower, which is never sharded."""
+
+    packs_sequences, loads_weights = False, True
+
+    def build(
+        self,
+        spec: ModelSpec,
+        layout: Layout,
+        rank: int,
+        tp: CommGroup,
+        ep: CommGroup,
+        dtype: torch.dtype,
+        device: torch.device,
+        shard: Callable[[LocalModel], None],
+    ) -> Any:
+        return load_tower(spec, dtype, device)
+
+
 def backend_for(spec: ModelSpec) -> ModelBackend:
+    if spec.shape.is_tower:
+        return TowerBackend()
     return DecoderBackend() if spec.shape.splittable else StockBackend()

@@ -10,6 +10,7 @@ import torch
 from planner.geometry.layout import Layout
 from planner.geometry.shards import logical_tensors, rank_pieces
 from planner.shapes.model import text_config
+from planner.shapes.towers import TOWER_PREFIX
 
 from ..errors import JobError
 from .backends import DecoderBackend
@@ -23,8 +24,10 @@ from .layers.block import ForwardOptions
 from .layers.pack import PackedBatch
 from .loading import correction_names, load_pieces
 from .parallel.collectives import CommGroup
+from .quiet import quiet_transformers
 from .spec import ModelSpec
-from .stock import StockModel, quiet_transformers
+from .stock import StockModel
+from .vision.tower import list_tower_tensors
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
 
@@ -58,6 +61,8 @@ def _check_tensors(spec: ModelSpec) -> None:
             size = (part.start + len(part.rows), *dims[1 if part.expert is None else 2 :])
             size = (*size[:-2], size[-1], size[-2]) if part.transposed else size
             wanted[part.name] = max(wanted.get(part.name, ()), size)
+    if spec.frozen_tower:
+        wanted |= {name.removeprefix(TOWER_PREFIX): dims for name, dims in list_tower_tensors(spec)}
     for name, size in wanted.items():
         if name not in checkpoint.dims:
             raise JobError(

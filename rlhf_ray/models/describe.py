@@ -9,11 +9,13 @@ from typing import Any
 from planner.errors import PlanError
 from planner.shapes.families import FAMILIES
 from planner.shapes.model import ModelShape, text_config, why_stock
+from planner.shapes.towers import TowerShape
 
 from ..errors import JobError
 from .checkpoint.files import config_file, read_json
 from .forward_constants import config_object
 from .spec import HeadKind, LoraSpec, ModelSpec
+from .vision.describe import read_processor, why_blind
 
 TRAINED_HERE = "rlhf_ray_scores_at_turn_end"  # a key of an exported classifier's config
 _SIZE_KEYS = (
@@ -35,6 +37,8 @@ def describe_model(
     trust_remote_code: bool = False,
     balance_coef: float | None = None,
     stock: bool = False,
+    train_vision: bool = False,
+    max_image_pixels: int | None = None,
 ) -> ModelSpec:
     """Describe a folder or Hub model from its config.json alone.
 
@@ -75,15 +79,30 @@ def describe_model(
     in_run = file.parent.parent.name == "export" and (file.parent.parent.parent / "run.json").exists()
     commit = None if Path(path).is_dir() else file.parent.name
     spec = replace(spec, commit=commit, scores_at_turn_end=bool(config.get(TRAINED_HERE)) or in_run)
-    if reason is None:
-        return spec
-    from .stock import list_tensors
+    if reason is not None:
+        from .stock import stock_shape
 
-    notice = f"{path} runs on its stock forward pass, data-parallel only, because {reason}."
-    if balance_coef and shape.experts:
-        notice += " It gets no load-balancing loss."
-    shape = replace(shape, splittable=False, lora_targets=targets, stock_tensors=list_tensors(spec))
-    return replace(spec, shape=shape, notice=notice, balance_coef=0.0)
+        notice = f"{path} runs on its stock forward pass, data-parallel only, because {reason}."
+        if balance_coef and shape.experts:
+            notice += " It gets no load-balancing loss."
+        shape = replace(shape, tower=TowerShape.from_config(config, shape.hidden))
+        shape = replace(stock_shape(replace(spec, shape=shape)), lora_targets=targets)
+        spec = replace(spec, shape=shape, notice=notice, balance_coef=0.0)
+    spec = replace(spec, processor=read_processor(spec, max_image_pixels))
+    if train_vision and spec.processor is None:
+        raise JobError(f"train_vision is true, but {why_blind(spec)}.")
+    return with_trained_tower(spec) if train_vision else spec
+
+
+def with_trained_tower(spec: ModelSpec) -> ModelSpec:
+    """A known family's tower then joins its logical tensors, as transformers lists them."""
+    assert spec.shape.tower
+    tower = replace(spec.shape.tower, trained=True)
+    if spec.shape.splittable:
+        from .vision.tower import list_tower_tensors
+
+        tower = replace(tower, tensors=list_tower_tensors(spec))
+    return replace(spec, shape=replace(spec.shape, tower=tower))
 
 
 def _with_sizes(config: dict[str, Any]) -> dict[str, Any]:

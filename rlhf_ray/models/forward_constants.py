@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from planner.shapes.families import FAMILIES
 from planner.shapes.layers import LatentAttention
-from planner.shapes.model import ModelShape, text_config
+from planner.shapes.model import ModelShape, rotary_sections, text_config
 
 
 class AttentionConfig(NamedTuple):
@@ -19,6 +19,7 @@ class AttentionConfig(NamedTuple):
     softcap: float | None = None
     rotary: str | None = None  # a key of `ForwardConstants.rotaries`
     sinks: Any = None  # in a forward pass, a tensor [heads]
+    whole_images: bool = False  # an image's tokens all see each other
 
     @property
     def plain_scores(self) -> bool:
@@ -52,6 +53,7 @@ class ForwardConstants:
     clamped_swiglu: tuple[float, float] | None  # the slope of its sigmoid, and its limit
     step_limits: tuple[float, ...]  # of Mamba's time step
     frozen_token: int | None  # its embedding gets no gradient as an input
+    rotary_axes: tuple[int, ...] = ()  # for each frequency, whether it turns with time, row or column
 
 
 def config_object(config: Mapping[str, Any]) -> Any:
@@ -62,6 +64,17 @@ def config_object(config: Mapping[str, Any]) -> Any:
         json.dumps(config), object_hook=lambda one: float(one["__float__"]) if "__float__" in one else one
     )
     return CONFIG_MAPPING[config["model_type"]].from_dict(copied)
+
+
+def image_config(config: Mapping[str, Any]) -> dict[str, int]:
+    """The ids of the tokens that stand for an image and frame it, whatever a family's config.json calls them."""
+    from transformers import CONFIG_MAPPING
+
+    known = config_object(config) if config["model_type"] in CONFIG_MAPPING else None
+    names = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
+    keys = (f"{name}_token_id" for name in names)
+    found = {key: getattr(known, key, None) if known else config.get(key) for key in keys}
+    return {key: id for key, id in found.items() if isinstance(id, int)}
 
 
 def forward_constants(config_dict: Mapping[str, Any], shape: ModelShape) -> ForwardConstants:
@@ -86,13 +99,15 @@ def forward_constants(config_dict: Mapping[str, Any], shape: ModelShape) -> Forw
         window = config.sliding_window if slides else None
         softcap = config.attn_logit_softcapping if family.attention_softcap else None
         rotary = kind if kind in rope else "all"
-        attention.append(AttentionConfig(scale / divisor, window, softcap, rotary if family.rotary else None))
+        how = AttentionConfig(scale / divisor, window, softcap, rotary if family.rotary else None)
+        attention.append(how._replace(whole_images=bool(family.vision and family.vision.bidirectional)))
+    rotaries = {key: _rotary(config, key, width) for key in {one.rotary for one in attention} if key}
     pad = None if family.pad_learns else config.pad_token_id
     return ForwardConstants(
         norm_eps=first("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"),
         activation=first("hidden_act", "hidden_activation", "activation_function", "mlp_hidden_act"),
         attention=tuple(attention),
-        rotaries={key: _rotary(config, key, width) for key in {one.rotary for one in attention} if key},
+        rotaries=rotaries,
         logit_softcap=config.final_logit_softcapping if family.logit_softcap else None,
         parallel_residual=declared.get("use_parallel_residual", False),
         routing=RoutingConfig(
@@ -110,7 +125,18 @@ def forward_constants(config_dict: Mapping[str, Any], shape: ModelShape) -> Forw
         else None,
         step_limits=tuple(declared.get("time_step_limit") or (0.0, math.inf)),
         frozen_token=pad if pad is None or pad >= 0 else pad + shape.vocab,
+        rotary_axes=_rotary_axes(config_dict, max((len(each) for each, _ in rotaries.values()), default=0)),
     )
+
+
+def _rotary_axes(config: Mapping[str, Any], frequencies: int) -> tuple[int, ...]:
+    vision = FAMILIES[config["model_type"]].vision
+    sections = rotary_sections(config)
+    if vision is None or not sections:
+        return ()
+    if vision.axes == "blocks":
+        return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+    return tuple(n % 3 if n < 3 * sections[n % 3] else 0 for n in range(frequencies))
 
 
 def _rotary(config: Any, key: str, head_dim: int) -> tuple[tuple[float, ...], float]:

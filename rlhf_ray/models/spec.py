@@ -1,7 +1,7 @@
 """A model as the driver describes it to workers. Importing this loads neither torch nor transformers."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -9,7 +9,8 @@ from planner.shapes.families import FAMILIES, ModelFamily
 from planner.shapes.model import ModelShape
 
 from ..errors import JobError
-from .forward_constants import ForwardConstants, forward_constants
+from ..images.processors import ImageProcessor
+from .forward_constants import ForwardConstants, forward_constants, image_config
 
 HeadKind = Literal["lm", "value", "classifier"]
 
@@ -42,6 +43,18 @@ class ModelSpec:
     notice: str | None = None  # why it runs on the stock path
     commit: str | None = None  # of a Hub model, so that every node loads the same
     scores_at_turn_end: bool = False  # a reward model trained here, whose texts end with their end token
+    processor: ImageProcessor | None = None  # if it can read images
+
+    @property
+    def frozen_tower(self) -> str:
+        """Names its tower, if that is a known family's and frozen. Models that agree in it share features."""
+        if (
+            self.processor is None
+            or self.shape.trains_tower
+            or not (self.shape.splittable or self.shape.is_tower)
+        ):
+            return ""
+        return f"{self.path}@{self.commit}"
 
     @property
     def config(self) -> dict[str, Any]:
@@ -55,6 +68,14 @@ class ModelSpec:
     def numerics(self) -> ForwardConstants:
         """`check_weights` fills this in and it is pickled along, so workers need not import transformers."""
         return forward_constants(self.config, self.shape)
+
+    @cached_property
+    def image_token_id(self) -> int:
+        return image_config(self.config)["image_token_id"]
+
+    def tower_alone(self) -> "ModelSpec":
+        """The model of the call that encodes this one's images."""
+        return replace(self, shape=self.shape.tower_alone(), lora=None)
 
     def label_index(self, label: int | str | None) -> int:
         """A classifier's class by its name or index. Of two, the second is the default: the positive one."""

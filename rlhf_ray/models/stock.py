@@ -1,7 +1,8 @@
 """Any other architecture: transformers' own forward pass on right-padded batches, behind Stage's interface."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from planner.geometry.shards import is_trained
-from planner.shapes.model import Dims
+from planner.shapes.model import ModelShape
 
 from ..errors import JobError
+from ..images.tokens import ImageInput
 from .checkpoint.files import weight_files
 from .checkpoint.fresh import fresh_tensor, is_fresh
+from .devices import upload
 from .layers.block import ForwardOptions
 from .layers.decoder import HeadFunction
 from .layers.pack import PackedBatch
+from .quiet import quiet_transformers
 from .spec import ModelSpec
 
 _HEADS = ("score", "classifier", "pre_classifier", "pooler")
@@ -29,7 +33,8 @@ class StockModel(nn.Module):
     def __init__(self, spec: ModelSpec, model: Any) -> None:
         super().__init__()
         self.model, self.spec, self.options = model.eval(), spec, ForwardOptions()
-        self.blocks = _blocks(model)
+        # Not a tower's, which a rank without images does not run.
+        self.blocks = _blocks(model.get_decoder() if _has_tower(model) else model)
         # A decoder's classifier has a score at every token. An encoder's has one for the whole sequence.
         self.by_token = not spec.shape.labels or (
             isinstance(getattr(model, "score", None), nn.Linear)
@@ -87,6 +92,12 @@ class StockModel(nn.Module):
         pad = getattr(self.model.config, "pad_token_id", None) or 0
         ids = torch.full_like(real, pad if 0 <= pad < self.spec.shape.vocab else 0, dtype=torch.long)
         inputs = {"input_ids": ids.masked_scatter_(real, pack.tokens), "attention_mask": real.long()}
+        if pack.images:
+            is_image = torch.zeros_like(real).masked_scatter_(real, ~pack.images.is_text[:, 0])
+            images = [image for placed in pack.images.placed for image, _ in placed]
+            inputs |= self.image_inputs(inputs["input_ids"], is_image, images)
+        if self.spec.shape.trains_tower and torch.is_grad_enabled():
+            read = partial(self._read_with_tower, read)
         if not self.by_token:
             return read(self.model(**inputs).logits, None), None
         rows = real.flatten().nonzero()[:, 0][pack.rows]
@@ -94,6 +105,25 @@ class StockModel(nn.Module):
             hidden = self.model.base_model(**inputs, use_cache=False)[0]
             return read(hidden.flatten(0, 1)[rows], self.model.score.weight), None
         return read(self.model(**inputs, use_cache=False).logits.flatten(0, 1)[rows], None), None
+
+    def image_inputs(self, ids: Tensor, is_image: Tensor, images: Sequence[ImageInput]) -> dict[str, Tensor]:
+        """The model's arguments for a batch [sequences, tokens] with those images, in the order of their places."""
+        assert self.spec.processor
+        inputs = {"input_ids": ids.masked_fill(is_image, self.model.config.image_token_id)}
+        for name, value in self.spec.processor.pixel_inputs([image.file for image in images]).items():
+            inputs[name] = upload(value, ids.device, self.model.dtype if value.is_floating_point() else None)
+        taken = inspect.signature(self.model.forward).parameters
+        for name in ("mm_token_type_ids", "token_type_ids"):
+            if name in taken:
+                inputs[name] = is_image.long()
+        return inputs
+
+    def _read_with_tower(self, read: HeadFunction, features: Tensor, weight: Tensor | None) -> Any:
+        """Without this, a rank that has no image would leave the tower out of FSDP's reduction."""
+        tower = [
+            each for name, each in self.tensors().items() if name.startswith(self.spec.shape.stock_tower)
+        ]
+        return read(features + sum(each.flatten()[:0].sum() for each in tower), weight)
 
     def _run_block(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         """transformers recomputes only in training mode, which would switch dropout on."""
@@ -137,32 +167,36 @@ def meta_model(spec: ModelSpec) -> StockModel:
     return StockModel(spec, model)
 
 
-def list_tensors(spec: ModelSpec) -> tuple[tuple[str, Dims], ...]:
-    return tuple((name, tuple(tensor.shape) or (1,)) for name, tensor in meta_model(spec).tensors().items())
+def stock_shape(spec: ModelSpec) -> ModelShape:
+    """Its shape on this path, with the stock model's own tensors."""
+    stock = meta_model(spec)
+    tensors = tuple((name, tuple(tensor.shape) or (1,)) for name, tensor in stock.tensors().items())
+    shape = replace(spec.shape, splittable=False, stock_tensors=tensors)
+    if not _has_tower(stock.model):
+        return replace(shape, tower=None)
+    base = stock.model.base_model_prefix
+    of_decoder = set(stock.model.get_decoder().parameters())
+    tower = [
+        name for name, each in stock.tensors().items() if name.startswith(base) and each not in of_decoder
+    ]
+    return replace(shape, stock_tower=tuple(dict.fromkeys(".".join(name.split(".")[:2]) for name in tower)))
 
 
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Without transformers' progress bars and loading reports, whose findings we raise ourselves."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+def _has_tower(model: Any) -> bool:
+    return hasattr(model.base_model, "get_image_features")
 
 
 def _auto_class(spec: ModelSpec) -> Any:
     import transformers
+    from transformers.models.auto import modeling_auto
 
-    return getattr(
-        transformers, "AutoModelFor" + ("SequenceClassification" if spec.shape.labels else "CausalLM")
-    )
+    if spec.shape.labels:
+        return transformers.AutoModelForSequenceClassification
+    kind = spec.config.get("model_type")
+    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if not is_causal and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _config(spec: ModelSpec) -> Any:

@@ -15,6 +15,7 @@ from ..data.templates.turns import turn_end
 from ..driver.manifest import DamagedCheckpointError, holds_models, read_manifest
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import describe_as_given
+from ..experiment.tokenizers import tokenizer_of
 from ..jobfile import Job
 from ..models.checkpoint.identity import identify_model
 from ..models.exporting.export import export_files, finish_export, write_shard
@@ -91,12 +92,7 @@ def export_checkpoint(checkpoint: Path, out: Path, role: str | None = None) -> N
         shards.logical_tensors(spec.shape),
     )
     dtype, files = getattr(torch, stored.get("dtype", "float32")), export_files(spec, _PARTS)
-    tokenizer = data.load_tokenizer(
-        spec.path,
-        revision=spec.commit,
-        trust_remote_code=spec.trust_remote_code,
-        chat_template=job.data.chat_template,
-    )
+    tokenizer = tokenizer_of(spec, job.data.chat_template)
     weight_map: dict[str, str] = {}
     with _explaining_a_full_disk(out), atomic_folder(out) as folder:
         for number, names in enumerate(files):
@@ -131,13 +127,13 @@ def _spec_of(job: Job, record: RunRecord, role: str, stored: dict[str, Any]) -> 
     actor, config = job.models.get("actor"), job.models.get(role)
     if actor and (config is None or config.path is None):
         inherited = actor.model_dump(include={"path", "revision", "trust_remote_code", "stock"})
-        config = (config or actor.but(lora=None)).but(
-            **inherited, **({"lora": actor.lora} if role == "ref" else {})
-        )
+        if role == "ref":
+            inherited |= {"lora": actor.lora, "train_vision": actor.train_vision}
+        config = (config or actor.but(lora=None, train_vision=False)).but(**inherited)
     if config is None:
         raise JobError(f"The run's job does not say which model {role} began as.")
     head: Any = stored.get("head") or ("lm" if role in ("actor", "ref") else "value")
-    spec = describe_as_given(config, head, job.seed, record.commits)
+    spec = describe_as_given(config, head, job.seed, record.commits, job.data.max_image_pixels)
     replaced = spec.lora and not record.began_with(role, identify_model(spec.path, spec.commit))
     if replaced or not holds_models({role: stored}, {role: spec}):
         raise JobError(f"{spec.path} is no longer the model with which this run began.")

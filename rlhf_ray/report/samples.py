@@ -1,5 +1,6 @@
 """The generations that the page shows: the best and the worst, of the first step and of the last."""
 
+import base64
 import json
 import math
 from collections.abc import Iterable
@@ -16,6 +17,7 @@ from ..util.redaction import without_secrets
 
 EACH = 2  # of the best, and of the worst
 MAX_PROMPT_CHARACTERS, MAX_RESPONSE_CHARACTERS = 500, 1500
+MAX_IMAGES = 16  # of one sample
 MAX_TURNS = 40  # messages of one episode, half from each end
 
 
@@ -34,6 +36,7 @@ class ShownSample:
     response: str
     turns: list[ShownTurn]  # of an episode
     remarks: str
+    images: list[str]  # small JPEGs in base64
 
 
 def read_samples(folder: Path) -> dict[int, list[ShownSample]]:
@@ -74,6 +77,7 @@ def _choose(rows: list[dict[str, Any]]) -> list[ShownSample]:
             _clipped(row["response"], MAX_RESPONSE_CHARACTERS),
             _turns(json.loads(row.get("messages") or "[]")),
             _remarks(row),
+            [base64.b64encode(image).decode() for image in (row.get("images") or ())[:MAX_IMAGES]],
         )
         for rank, row in ranked or [("", row) for row in rows[: 2 * EACH]]
     ]

@@ -15,7 +15,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ..data.reading.text_files import plain_name
+from ..data.templates.image_parts import as_parts, trl_part
 from ..errors import JobError, RunError
+from ..images.files import ImageFile, map_images
 from .replies import (
     ScoreFailure,
     ScoreReply,
@@ -62,15 +64,19 @@ class RewardInput:
         message = sample.message or {"role": "assistant", "content": sample.response}
         messages = sample.episode.messages if sample.episode else [message]
         return cls(
-            prompt=example.prompt,
+            prompt=map_images(example.prompt, ImageFile.within_reach),
             prompt_text=example.prompt_text,
             response=sample.response,
             query=example.prompt_text + sample.response_with_specials,
             response_ids=sample.response_ids,
-            columns=example.columns,
+            columns=map_images(example.columns, ImageFile.within_reach),
             messages=messages,
             episode=sample.episode,
         )
+
+    def column(self, name: str) -> Any:
+        """With its images as PIL's, as TRL gives them."""
+        return map_images(self.columns.get(name), ImageFile.open)
 
 
 def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:
@@ -228,7 +234,8 @@ class UserFunction:
     def _column_lists(self, calls: Sequence[RewardInput]) -> dict[str, list[Any]]:
         lists = {}
         for name, column in self._sources.items():
-            lists[name] = [call.columns.get(column) for call in calls]
+            if self._takes_any_keyword or name in self._named:
+                lists[name] = [call.column(column) for call in calls]
         return lists
 
     def _trl_arguments(self, calls: Sequence[RewardInput], step: int, logged: ScoreReply) -> dict[str, Any]:
@@ -247,7 +254,7 @@ class UserFunction:
         if self._takes_any_keyword or "completion_ids" in self._named:
             offered["completion_ids"] = [call.response_ids.tolist() for call in calls]
         return offered | {
-            "prompts": [call.prompt for call in calls],
+            "prompts": [as_parts(call.prompt, trl_part) for call in calls],
             "completions": [_trl_completion(call) for call in calls],
             # TRL counts the steps that are finished.
             "trainer_state": SimpleNamespace(global_step=max(step - 1, 0), max_steps=self._steps),
@@ -256,14 +263,14 @@ class UserFunction:
         }
 
     def _verl_arguments(self, call: RewardInput) -> dict[str, Any]:
-        extra_info = call.columns.get(self._sources.get("extra_info", "")) or {}
+        extra_info = call.column(self._sources.get("extra_info", "")) or {}
         if isinstance(extra_info, Mapping):
             # verl adds these, and counts the prompt as a turn.
             extra_info = {"num_turns": 2, "rollout_reward_scores": {}, **extra_info}
             if call.episode:
                 # The results of one turn's calls count as one turn.
                 turns = groupby(message["role"] == "assistant" for message in call.messages)
-                extra_info.setdefault("messages", call.messages)
+                extra_info.setdefault("messages", as_parts(call.messages, trl_part))
                 extra_info["num_turns"] = 1 + len(list(turns))
                 extra_info["tool_rewards"] = call.episode.tool_rewards
                 extra_info["turn_scores"] = []
@@ -275,7 +282,7 @@ class UserFunction:
         }
 
     def _call_on_sample(self, call: RewardInput) -> Any:
-        columns = {name: call.columns.get(column) for name, column in self._sources.items()}
+        columns = {name: call.column(column) for name, column in self._sources.items() if name in self._named}
         return self._invoke(self._verl_arguments(call), columns)
 
     def _call_guarded(self, call: RewardInput) -> Any:
@@ -306,7 +313,7 @@ def _trl_completion(call: RewardInput) -> str | list[dict[str, Any]]:
     """A tool's message has what TRL would put there, which need not be the text that the model has read."""
     if isinstance(call.prompt, str):
         return call.response
-    messages = list(call.messages)
+    messages = as_parts(call.messages, trl_part)
     if call.episode:
         for place, literal in call.episode.tool_values.items():
             messages[place] = messages[place] | {"content": ast.literal_eval(literal)}

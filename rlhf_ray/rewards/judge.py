@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from ..data.templates.image_parts import as_parts, openai_part
 from .conventions import RewardInput
 from .http import HttpReward
 from .judge_question import JudgeQuestion
@@ -38,7 +39,7 @@ class JudgeReward(HttpReward):
         (call,) = calls
         return {
             "model": self._judge.model,
-            "messages": self._question.messages_for(call),
+            "messages": as_parts(self._question.messages_for(call), openai_part),
             **self._sampling,
             **self._judge.parameters,
         }

@@ -8,7 +8,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..data.example import Messages
 from ..data.syntax.reasoning import text_after_reasoning
+from ..data.templates.image_parts import IMAGE_MARK, images_of
 from ..data.templates.messages import message_text
 from ..errors import JobError
 from .conventions import RewardInput, label, label_columns
@@ -72,7 +74,8 @@ class JudgeQuestion:
         if not any(placeholder.name == "response" for placeholder in used):
             raise JobError(f"Reward {name}: its prompt never shows the response. Put {{response}} in it.")
 
-    def messages_for(self, call: RewardInput) -> list[dict[str, str]]:
+    def messages_for(self, call: RewardInput, sees: bool = True) -> Messages:
+        """The sample's images come before the question, in the order of their placeholders in it."""
         shown = call.episode.opening if call.episode and call.episode.opening else call.prompt
         prompt = shown if isinstance(shown, str) else _transcript(shown)
         response = _transcript(call.messages) if len(call.messages) > 1 else call.response
@@ -84,9 +87,14 @@ class JudgeQuestion:
             "prompt": prompt,
             "response": response,
         }
-        messages = [
-            {"role": "user", "content": self._prompt_for(has_answer=answer is not None).filled(values)}
-        ]
+        text = self._prompt_for(has_answer=answer is not None).filled(values)
+        messages: Messages = [{"role": "user", "content": text}]
+        images = [*images_of(shown), *images_of(call.messages)]
+        if images and self._judge.images and sees:
+            messages[0] |= {
+                "content": IMAGE_MARK * len(images) + text.replace(IMAGE_MARK, ""),
+                "images": images,
+            }
         if self._judge.system_prompt:
             messages.insert(0, {"role": "system", "content": self._judge.system_prompt})
         return messages

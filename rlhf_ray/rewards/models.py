@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -12,15 +13,22 @@ from ..data.dialects.formats import RawExample
 from ..data.example import BrokenRow, Messages
 from ..data.rows.encode import ExampleEncoder, added_tokens
 from ..data.templates.chat import STAND_IN, ChatTemplate, common_length
+from ..data.templates.image_markup import markup_of, readable_ids, with_images
+from ..data.templates.image_parts import as_text_alone
 from ..data.templates.messages import message_text
 from ..data.templates.shielding import TokenShield, encode_shielded
 from ..data.templates.turns import turn_end
 from ..errors import RunError
+from ..images.tokens import keep_whole_images
 from .scores import RewardSample
 
 
 def classifier_ids(
-    samples: Sequence[RewardSample], tokenizer: Any, max_tokens: int | None, at_turn_end: bool = False
+    samples: Sequence[RewardSample],
+    tokenizer: Any,
+    max_tokens: int | None,
+    at_turn_end: bool = False,
+    sees: bool = True,
 ) -> list[NDArray[np.int32]]:
     """Prompt and response as the reward model saw its training data, with special tokens exactly once.
 
@@ -30,6 +38,8 @@ def classifier_ids(
     if not samples:
         return []
     shield = TokenShield(tokenizer)
+    if not (sees and markup_of(tokenizer) and tokenizer.chat_template):
+        samples = list(map(_without_images, samples))
     if at_turn_end:
         sequences = _as_trained_here(samples, tokenizer, shield)
     else:
@@ -37,7 +47,7 @@ def classifier_ids(
         sequences = []
         for sample in samples:
             text, is_chat = _text(sample, tokenizer, shield)
-            ids = encode_shielded(tokenizer, text)
+            ids = with_images(tokenizer, encode_shielded(tokenizer, text), sample.example.prompt)
             sequences.append(np.array(ids if is_chat else _between(ids, *added), np.int32))
     return fitted_ids(sequences, tokenizer, max_tokens)
 
@@ -70,7 +80,7 @@ def fitted_ids(
         if len(ids) > max_tokens:
             opens = int(ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
             kept = min(max(opens, common_length(added, ids[: len(added)].tolist())), max_tokens - 1)
-            ids = np.concatenate([ids[:kept], ids[kept - max_tokens :]])
+            ids = ids[keep_whole_images(ids, np.r_[:kept, len(ids) + kept - max_tokens : len(ids)])]
         fitted.append(ids)
     return fitted
 
@@ -100,9 +110,12 @@ class TrainedEnding:
         if token is None:
             return ids
         ids = ids[: self._words_end(ids)]
-        if closing and not self._tokenizer.decode(ids[-len(closing.encode()) :]).endswith(closing):
+        if closing and not self._decode(ids[-len(closing.encode()) :]).endswith(closing):
             ids = ids + encode_shielded(self._tokenizer, closing)
         return [*ids, token]
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(readable_ids(self._tokenizer, ids))
 
     def _words_end(self, ids: list[int]) -> int:
         """Before the stop tokens at its end, and the blanks that a template puts after them."""
@@ -110,7 +123,7 @@ class TrainedEnding:
         for at in reversed(range(len(ids))):
             if ids[at] in self._stop_ids:
                 end = at
-            elif end < len(ids) or self._tokenizer.decode([ids[at]]).strip():
+            elif end < len(ids) or self._decode([ids[at]]).strip():
                 break
         return end
 
@@ -121,6 +134,15 @@ def classifier_scores(outputs: Sequence[NDArray[Any]], label: int) -> NDArray[np
     if logits.shape[1] == 1:
         return logits[:, 0]
     return np.exp(logits[:, label] - np.logaddexp.reduce(logits, axis=1))
+
+
+def _without_images(sample: RewardSample) -> RewardSample:
+    prompt = sample.example.prompt
+    if isinstance(prompt, str):
+        return sample
+    return replace(
+        sample, example=replace(sample.example, prompt=[as_text_alone(each, "") for each in prompt])
+    )
 
 
 def _between(ids: list[int], opening: list[int], closing: list[int]) -> list[int]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..engines.generation.protocol import GenerationEngine, GenerationRequest, SampledToken, TokenGuide
 from ..engines.messages import SamplingParams, StopStrings
+from ..images.tokens import ImageInput
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RequestBatcher:
         stop_strings: StopStrings | None = None,
         guides: Sequence[TokenGuide] = (),
         alternatives: int | None = None,
+        images: Sequence[ImageInput] = (),
     ) -> Iterator["RequestSamples"]:
         """One sample for each key, of every prompt. Those unfinished when the block ends are cancelled.
 
@@ -61,6 +63,7 @@ class RequestBatcher:
                     stop_strings=stop_strings,
                     guides=guides_by_id,
                     alternatives=alternatives,
+                    images=images,
                 )
                 self._orders.put((request, samples.deliver))
             yield samples

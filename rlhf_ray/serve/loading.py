@@ -10,12 +10,12 @@ from planner.engines.paging import BLOCK_TOKENS, kv_bytes_per_token
 from planner.geometry.layout import Layout
 from planner.geometry.rank_sizes import rank_sizes
 
-from ..data import load_tokenizer
 from ..engines.generation.builtin import BuiltinEngine
 from ..engines.generation.protocol import GenerationEngine
 from ..engines.generation.stock import StockEngine
 from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
+from ..experiment.tokenizers import tokenizer_of
 from ..openai_api.app import AdmissionOptions, ApiApp
 from .batcher import RequestBatcher
 from .options import MAX_BATCH, ServeOptions
@@ -34,9 +34,7 @@ def load_app(target: ServedModel, options: ServeOptions, device: str) -> ApiApp:
     replica = Replica(
         target.spec, mesh, dtype=getattr(torch, auto if options.dtype == "auto" else options.dtype)
     )
-    tokenizer = load_tokenizer(
-        target.spec.path, revision=target.spec.commit, trust_remote_code=target.spec.trust_remote_code
-    )
+    tokenizer = tokenizer_of(target.spec)
     admission = AdmissionOptions(options.key_digest, options.max_requests, options.max_request_mib)
     if target.label is not None:
         return ApiApp(RewardService(target, tokenizer, replica), admission)

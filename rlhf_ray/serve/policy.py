@@ -17,8 +17,11 @@ from ..data.example import BrokenRow, Messages
 from ..data.responses.dialogue import Dialogue
 from ..data.responses.replies import ReplyStart
 from ..data.rows.encode import ExampleEncoder
+from ..data.templates.image_markup import image_inputs, markup_of, readable_ids
+from ..data.templates.image_parts import images_of
 from ..engines.generation.protocol import TokenScores
 from ..engines.messages import SamplingParams, StopStrings
+from ..images.tokens import ImageInput
 from ..openai_api.app import ApiError, Events, Handler, Json, parse_body
 from ..openai_api.chat import FinishedTurn, TokenUsage, answer_choice, answer_head, chat_answer
 from ..openai_api.protocol import (
@@ -51,6 +54,7 @@ class _Work:
     start: ReplyStart
     alternatives: int | None = None  # to list beside each token's log-prob; None for no log-probs
     guides: Sequence[GrammarGuide] = ()  # one for each choice, if they are constrained
+    images: Sequence[ImageInput] = ()
 
     @property
     def is_json(self) -> bool:
@@ -181,7 +185,8 @@ class PolicyService:
         prompt = self._fitted(ids, request.token_limit, "messages")
         sampling = self._sampling(request, request.token_limit or self._target.context)
         start = self._reader.start_after(ids, messages)
-        work = _Work(request, [prompt], sampling, self._stop_strings(request.stop), start)
+        images = image_inputs(self._tokenizer, images_of(messages))
+        work = _Work(request, [prompt], sampling, self._stop_strings(request.stop), start, images=images)
         if request.forces_call or request.response_format:
             work = self._with_guides(work, request)
         return self._with_logprobs(work, request.alternatives)
@@ -254,11 +259,13 @@ class PolicyService:
                 param,
                 code="context_length_exceeded",
             )
-        if not 0 <= min(ids) <= max(ids) < self._vocab:
+        # Only our own encoding of messages may have an image's ids, which are negative.
+        if (param != "messages" and min(ids) < 0) or max(ids) >= self._vocab:
             raise ApiError(f"{param} has a token id outside 0 to {self._vocab - 1}.", param)
         return np.array(ids, np.int32)
 
     def _sampling(self, request: SamplingFields, max_new_tokens: int) -> SamplingParams:
+        markup = markup_of(self._tokenizer)
         ends = []
         if isinstance(request, ChatCompletionRequest):
             ends = [self._reader.turn_end, self._reader.call_end if request.schemas else None]
@@ -269,6 +276,7 @@ class PolicyService:
             top_p=request.top_p,
             stop_ids=stop_token_ids(self._tokenizer, self._target.stop_ids, ends),
             vocab=self._vocab,
+            placeholder_ids=markup.placeholder_ids if markup else (),
             stop_strings=self._run_stops,
         )
 
@@ -314,12 +322,14 @@ class PolicyService:
         request = work.request
         seed = None if request.seed is None else request.seed % 2**64
         keys = np.random.SeedSequence(seed).generate_state(request.n, np.uint64).tolist()
-        leads: list[list[int]] = [prompt.tolist() if work.start.continues else [] for prompt in work.prompts]
+        leads: list[list[int]] = [
+            readable_ids(self._tokenizer, prompt) if work.start.continues else [] for prompt in work.prompts
+        ]
         skipped = self._skipped_in_chat if work.chat else self._reader.skipped
         answers = [StreamedText(self._tokenizer, request.stop, lead, skipped) for lead in leads for _ in keys]
         messages = [StreamedMessage(self._reader, work.start, work.is_json) for _ in answers]
         with self._batcher.generating(
-            work.prompts, keys, work.sampling, work.stop_strings, work.guides, work.alternatives
+            work.prompts, keys, work.sampling, work.stop_strings, work.guides, work.alternatives, work.images
         ) as samples:
             while samples.running:
                 index, token = await samples.next()

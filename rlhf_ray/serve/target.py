@@ -4,8 +4,9 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..data import load_tokenizer, stop_token_ids
+from ..data import stop_token_ids
 from ..errors import JobError
+from ..experiment.tokenizers import tokenizer_of
 from ..models.checkpoint.files import generation_config, read_config, stated_stop_ids
 from ..models.checks import check_weights
 from ..models.describe import describe_model
@@ -39,7 +40,7 @@ def find_target(given: str, options: ServeOptions) -> ServedModel:
         path, head="classifier" if scores else "lm", trust_remote_code=options.trust_remote_code
     )
     name, context, label = options.name or given, _context(spec, options), _label(spec, options.label)
-    tokenizer = load_tokenizer(spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code)
+    tokenizer = tokenizer_of(spec)
     check_weights(spec)
     if scores:
         return ServedModel(name, spec, context, label=label)

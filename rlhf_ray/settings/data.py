@@ -26,11 +26,13 @@ class DataSettings(StrictSettings):
     """Whether each epoch has a new seeded order. By default it does, unless nothing is trained."""
     columns: dict[str, str | None] = {}
     """Maps our column names to the file's, where its format is not recognised. With `null`, a column called
-    `system`, `history` or `tools` stays out of the prompt."""
+    `system`, `history`, `tools` or `images` stays out of the prompt."""
     max_prompt_tokens: PositiveInt | None = None
     """The longest prompt. By default it is whatever leaves room for the response."""
     max_tokens: PositiveInt | None = None
     """The longest sequence. By default it is what the models take."""
+    max_image_pixels: PositiveInt | None = None
+    """Lowers the size to which the model's processor [resizes an image](images.md#sizes), and so its tokens."""
     overlong: Literal["error", "drop", "truncate"] = "error"
     """What happens to a longer row: `error`, `drop` or `truncate`."""
     invalid: Literal["error", "drop"] = "error"

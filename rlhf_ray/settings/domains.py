@@ -53,7 +53,16 @@ _OWN_KEYS: dict[str, tuple[type[StrictSettings], tuple[str, ...]]] = {
     ),
     "workload": (
         WorkloadSettings,
-        ("prompt_tokens", "new_tokens", "group_correlation", "turns", "observation_tokens", "tool_seconds"),
+        (
+            "prompt_tokens",
+            "image_tokens",
+            "images_per_prompt",
+            "new_tokens",
+            "group_correlation",
+            "turns",
+            "observation_tokens",
+            "tool_seconds",
+        ),
     ),
 }
 _PREFIX = re.compile(r"domains\.[^.]+(\.|$)")

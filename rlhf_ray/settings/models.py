@@ -40,6 +40,8 @@ class Model(StrictSettings):
     """Whether to run transformers' own forward pass even for a known family. It is data-parallel only."""
     lora: LoraSettings | None = None
     """Trains adapters instead of all the weights."""
+    train_vision: bool = False
+    """Whether its [vision tower](images.md#the-tower) is trained too, in full even with `lora`."""
     ema: Annotated[float, Field(ge=0, lt=1)] | None = None
     """For `ref` only. After each step, `ref = ema * ref + (1 - ema) * actor`."""
     balance_coef: NonNegativeFloat | None = None

@@ -50,6 +50,9 @@ class JudgeSettings(StrictSettings):
     `{extra_info.rubric}`. The default asks for a score from 0 to 10."""
     system_prompt: str | None = None
     """A system message before the question."""
+    images: bool = True
+    """Whether the judge is shown a sample's [images](images.md#rewards-and-judges). Set it to false for a `url` whose
+    model reads only text."""
     pattern: str | None = None
     """A regular expression, whose last match in the answer is the score, or has it as its group. By default it is
     the number that the judge calls its score."""

@@ -15,6 +15,11 @@ class WorkloadSettings(StrictSettings):
 
     prompt_tokens: Tokens | None = None
     """The mean length of a prompt. By default it is the data's."""
+    image_tokens: Tokens | None = None
+    """With `prompt_tokens`: the tokens of one image, which count among those. By default there are no images, until
+    the data has been read."""
+    images_per_prompt: Annotated[float, Field(gt=0, le=256)] = 1.0
+    """With `image_tokens`: the mean number of images in a prompt."""
     new_tokens: Any = None
     """The lengths of responses: their mean, quantiles such as `{0.5: 465, 0.9: 1041, 0.99: 2711}`, or the folder of
     an earlier run. By default all have `max_new_tokens`, or they are the data's trained tokens."""

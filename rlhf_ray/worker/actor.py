@@ -4,6 +4,7 @@ import gc
 import os
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from planner.shapes.model import ModelShape
 from ..engines.allocator import keep_freed_memory
 from ..errors import RunError
 from ..graph.columns import split_off_bulk
+from ..images.remote import read_other_hosts
 from ..models.fast_paths import FAST_PATH_BY_NAME, missing_fast_paths, takes_recurrent_kernels
 from ..util.imports import without_collections
 from ..util.signals import end_at_sigterm
@@ -24,7 +26,16 @@ from .deployment import Deployment
 from .heartbeat import start_heartbeat
 from .model_worker import ModelWorker
 from .object_store import load_columns
-from .requests import CallInputs, CallRequest, TaskReport
+from .requests import (
+    FEATURES,
+    BatchRequest,
+    CallInputs,
+    CallRequest,
+    RoundRequest,
+    RowImages,
+    TaskReport,
+    TowerRequest,
+)
 from .vllm_replica import VllmReplica
 from .world import ProcessWorld, Rendezvous
 
@@ -35,6 +46,7 @@ class Worker(ModelWorker):
     def __init__(self, number: int, heartbeat_key: str) -> None:
         end_at_sigterm()
         start_heartbeat(heartbeat_key)
+        read_other_hosts()
         gpu = next(map(str, ray.get_gpu_ids()), None)
         # Counting GPUs does not start CUDA, which on a broken one may hang. That is left to the check.
         cuda = gpu is not None and torch.cuda.device_count() > 0
@@ -90,6 +102,8 @@ class Worker(ModelWorker):
         """Yields for each chunk a report and then, if it has one, the table of its arrays and texts."""
         start = time.time()
         inputs = inputs._replace(columns=load_columns(inputs.columns))
+        if not isinstance(request, TowerRequest):
+            request = replace(request, images=self._load_features(request, inputs))
         for chunk in self.run(request, inputs):
             columns, table = split_off_bulk(chunk.columns)
             end = self._now()
@@ -105,6 +119,24 @@ class Worker(ModelWorker):
             if table is not None:
                 yield table
             start = end
+
+    def _load_features(self, request: RoundRequest | BatchRequest, inputs: CallInputs) -> RowImages:
+        """A first stage gets the features of its replica's own rows. Other stages need only the images' sizes."""
+        replica = self._deployment.replicas[request.node.name]
+        is_first = replica.layout.coordinates(replica.devices.index(self.number)).pp == 0
+        rows = set(request.images)
+        if inputs.parts is not None:
+            rows &= {row for part in inputs.parts for row, _ in part.ids}
+        images = {(row, number): image for row in rows for number, image in enumerate(request.images[row])}
+        features = {id: image.features if is_first else None for id, image in images.items()}
+        loaded = load_columns({FEATURES: features})[FEATURES]
+        return {
+            row: tuple(
+                replace(image, features=loaded[row, number])
+                for number, image in enumerate(request.images[row])
+            )
+            for row in rows
+        }
 
 
 def gpu_index(gpu: str) -> int:

@@ -16,13 +16,15 @@ from ..engines.generation.builtin import Drafting
 from ..engines.generation.relay import ReplicaRelay
 from ..engines.infer import infer
 from ..engines.mesh import MeshFactory
-from ..engines.messages import SamplingParams, TokenBatch
+from ..engines.messages import TokenBatch
 from ..engines.replica import Replica
 from ..graph.columns import Columns
 from ..graph.trajectory import Trajectory, trajectory_columns
+from ..images.tokens import unpack_images
+from ..models.vision.encoding import encode_frozen
 from .deployment import Deployment
 from .engine_host import SendWeights
-from .generation import run_round
+from .generation import run_round, with_encoder
 from .requests import ChunkResult, RoundRequest
 
 
@@ -57,6 +59,10 @@ class BuiltinHost:
         shards = self._shards[replica.name]
         placement = self._deployment.placements[request.node.name]
         drafting = self._drafting_for(request)
+        if shards.spec.frozen_tower:
+            request = with_encoder(
+                request, partial(encode_frozen, shards.spec, shards.dtype, shards.mesh.device)
+            )
         draw = partial(builtin.generate, shards, placement=placement, drafting=drafting)
         own_share = shards.mesh.leads / len(request.replicas or range(replica.layout.dp))
         probes: list[Trajectory] = []
@@ -66,7 +72,7 @@ class BuiltinHost:
             metrics = MetricTotals()
             is_last = number == len(request.chunk_shares)
             if is_last and request.probes:
-                metrics = _measure_gap(shards, placement, request.sampling, probes)
+                metrics = _measure_gap(shards, placement, request, probes)
             tally = drafting.tally if drafting and is_last and shards.mesh.leads else None
             yield ChunkResult(trajectory_columns(request.node.name, chunk), metrics, tally)
 
@@ -103,7 +109,7 @@ class BuiltinHost:
 
 
 def _measure_gap(
-    shards: Replica, placement: Placement, sampling: SamplingParams, own_probes: list[Trajectory]
+    shards: Replica, placement: Placement, request: RoundRequest, own_probes: list[Trajectory]
 ) -> MetricTotals:
     """Collective: `logprob_gap` for lagging generation, whose weights the trainer no longer has.
 
@@ -125,11 +131,15 @@ def _measure_gap(
     def optional_field(name: str) -> list[np.ndarray] | None:
         return None if getattr(probes[0], name) is None else [getattr(probe, name) for probe in probes]
 
+    images = [image for row, _ in request.probes for image in request.images.get(row, ())]
+    for packed in optional_field("images") or ():
+        images += unpack_images(packed)
     sequences = TokenBatch(
+        images=images,
         tokens=[probe.tokens for probe in probes],
         mask=[probe.trained for probe in probes],
         groups=np.arange(len(probes)),
-        sampling=sampling,
+        sampling=request.sampling,
         kept=optional_field("kept"),
         starts=optional_field("starts"),
         routes=optional_field("routes"),

@@ -10,12 +10,14 @@ from typing import Protocol
 
 import numpy as np
 
+from ..engines.generation.episodes import EncodeImages
 from ..engines.generation.queue import GenerationRound
 from ..engines.messages import Response, SamplingParams
 from ..graph.columns import Columns
 from ..graph.nodes import SampleId
 from ..graph.trajectory import RESUMED_FIELDS, Trajectory
-from .requests import RoundRequest
+from ..images.tokens import pack_images, unpack_images
+from .requests import PACKED_IMAGES, RoundRequest
 
 Trajectories = dict[SampleId, Trajectory]
 
@@ -57,7 +59,14 @@ def run_round(
     earlier = {name: _by_index(ids, columns.get(node.output(name).key, {})) for name in RESUMED_FIELDS}
     budgets = None if request.budgets is None else _by_index(ids, request.budgets)
     samplings = _by_index(rows, request.row_samplings)
-    round = replace(request.round, budgets=budgets, drawn=earlier["response"], samplings=samplings)
+    images = {row: unpack_images(packed) for (row, _), packed in columns.get(PACKED_IMAGES, {}).items()}
+    round = replace(
+        request.round,
+        budgets=budgets,
+        drawn=earlier["response"],
+        samplings=samplings,
+        images=_by_index(rows, {**images, **request.images}),
+    )
     if round.episodes:
         access = round.episodes._replace(rows=[row for row, _ in ids], seen=earlier["tokens"])
         round = replace(round, episodes=access)
@@ -81,6 +90,16 @@ def run_round(
     yield chunk
     for _ in quotas:
         yield {}
+
+
+def with_encoder(request: RoundRequest, encode_images: EncodeImages) -> RoundRequest:
+    """The images that its episodes bring are then encoded as they come, once for all later calls."""
+    episodes = request.round.episodes
+    if episodes is None:
+        return request
+    return replace(
+        request, round=replace(request.round, episodes=episodes._replace(encode_images=encode_images))
+    )
 
 
 def _by_index(ids: Sequence[Hashable], column: Mapping) -> dict:
@@ -117,8 +136,14 @@ def _build_trajectory(
     )
     if episode:
         return replace(
-            trajectory, starts=episode.starts, episode=episode.summary, environment=episode.environment
+            trajectory,
+            starts=episode.starts,
+            episode=episode.summary,
+            environment=episode.environment,
+            images=pack_images(episode.images if response.finished else ()),
         )
     if is_episode:  # it was withdrawn in the middle of a turn, or its domain has no episodes
-        return replace(trajectory, starts=np.zeros(0, np.int32), episode="", environment=b"")
+        return replace(
+            trajectory, starts=np.zeros(0, np.int32), episode="", environment=b"", images=pack_images(())
+        )
     return trajectory

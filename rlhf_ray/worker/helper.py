@@ -24,6 +24,7 @@ from ..data.responses.decoding import ResponseDecoder
 from ..errors import JobError, RunError, StepError
 from ..graph.columns import Columns, entries_for, split_off_bulk
 from ..graph.nodes import MapContext, MapNode, SampleId, ScoreGroups
+from ..images.remote import read_other_hosts
 from ..models.spec import ModelSpec
 from ..rewards.scores import RewardScorer
 from ..util.redaction import remember_secret
@@ -97,6 +98,7 @@ class SampleHelper:
     def enter_surroundings(self, surroundings: Surroundings) -> None:
         """Takes over its process, so it is only for a helper that is an actor."""
         end_at_sigterm()
+        read_other_hosts()
         if surroundings.is_home:
             rays_own = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
             os.environ.clear()

@@ -15,6 +15,7 @@ from ..engines.dealing import deal_batch
 from ..engines.messages import DealtBatches, TokenBatch
 from ..graph.columns import Columns, align_samples, entries_for
 from ..graph.nodes import SampleId, TrainNode, Value
+from ..images.tokens import unpack_images
 from .requests import BatchRequest, CallInputs, ReplicaPart
 
 
@@ -105,6 +106,9 @@ def _gather_samples(
         masked = np.array(entries[node.masked], bool)
         entries = {value: _blank_masked(node, value, column, masked) for value, column in entries.items()}
     handle = node.sequences
+    images = [image for row in dict.fromkeys(row for row, _ in ids) for image in request.images.get(row, ())]
+    for packed in entries[handle.images] if handle.images else ():
+        images += unpack_images(packed)
     sequences = TokenBatch(
         tokens=entries[handle.tokens],
         mask=entries[handle.trained],
@@ -114,6 +118,7 @@ def _gather_samples(
         starts=entries[handle.starts] if handle.starts else None,
         routes=entries[handle.routes] if handle.routes else None,
         dealt=dealt,
+        images=images,
     )
     return MiniBatch(ids, entries, sequences)
 
@@ -126,7 +131,7 @@ def _has_gradient(node: TrainNode, batch: MiniBatch) -> np.ndarray:
 
 def _blank_masked(node: TrainNode, value: Value, column: list, masked: np.ndarray) -> list:
     """A masked sample keeps its tokens, but has no trained one, and so no per-token values."""
-    if value in (node.sequences.tokens, node.sequences.starts):
+    if value in (node.sequences.tokens, node.sequences.starts, node.sequences.images):
         return column
     entries = []
     for entry, is_masked in zip(column, masked, strict=True):

@@ -27,13 +27,24 @@ from ..engines.replica import Replica
 from ..engines.training.trainer import Trainer
 from ..graph.nodes import TrainNode
 from ..models.exporting.export import write_shard
+from ..models.vision.encoding import FROZEN_ENCODERS, ImageEncoder
+from ..models.vision.tower import VisionTower
 from ..util.progress import working_on
 from . import passes, state_files
 from .builtin_host import BuiltinHost
 from .deployment import Deployment
 from .engine_host import EngineHost
 from .reallocate import reallocate
-from .requests import BatchRequest, CallInputs, CallRequest, ChunkResult, RoundRequest, TaskReport
+from .requests import (
+    FEATURES,
+    BatchRequest,
+    CallInputs,
+    CallRequest,
+    ChunkResult,
+    RoundRequest,
+    TaskReport,
+    TowerRequest,
+)
 from .vllm_host import StartEngine, VllmHost
 from .world import COLLECTIVE_TIMEOUT, ProcessWorld, Rendezvous
 
@@ -50,10 +61,11 @@ class ModelWorker:
         self._replicas: dict[str, Replica] = {}  # by the replica's name
         self._trainers: dict[str, Trainer] = {}  # by role
         self._averages: dict[str, dict[str, Tensor]] = {}  # float32, where a follower's own weights are not
+        self._encoders: dict[str, ImageEncoder] = {}  # by the call of a frozen tower
         self._host_state: dict[str, TrainingState] = {}
         self._engines: dict[EngineName, EngineHost] = {
             "builtin": BuiltinHost(number, self._replicas),
-            "vllm": VllmHost(number, start_vllm),
+            "vllm": VllmHost(number, start_vllm, self._device),
         }
         self._last_task = ""
 
@@ -102,6 +114,8 @@ class ModelWorker:
             spec = deployment.specs[role]
             built = Replica(spec, mesh, dtype=self._dtype, sharded=replica.sharded, load=load)
             self._replicas[replica.name] = built
+            if isinstance(built.model, VisionTower):
+                self._encoders[replica.name] = ImageEncoder(built.model)
             if replica.home and role in deployment.optimizers:
                 placement = deployment.placements[replica.name]
                 self._trainers[role] = Trainer(built, deployment.optimizers[role], placement)
@@ -121,6 +135,8 @@ class ModelWorker:
         self._replicas.clear()
         self._trainers.clear()
         self._averages.clear()
+        self._encoders.clear()
+        FROZEN_ENCODERS.clear()
         gc.collect()
         release_cached_memory(self._device)
 
@@ -136,6 +152,8 @@ class ModelWorker:
                 for _ in request.chunk_shares:
                     yield next(chunks)
                 (last,) = chunks
+            elif isinstance(request, TowerRequest):
+                last = self._encode_images(replica, inputs)
             else:
                 last = self._run_batch(replica, request, inputs)
             self._offload_after(name)
@@ -250,6 +268,13 @@ class ModelWorker:
         return ChunkResult(
             passes.run_infer(self._replicas[replica.name], placement, request, inputs), metrics
         )
+
+    def _encode_images(self, replica: tasks.ReplicaSpec, inputs: CallInputs) -> ChunkResult:
+        self._replicas[replica.name].onload()
+        given = inputs.columns[FEATURES]
+        encoded = self._encoders[replica.name].encode(list(given.values()))
+        features = {id: image.features for id, image in zip(given, encoded, strict=True)}
+        return ChunkResult({FEATURES: features}, MetricTotals())
 
     def _average_weights(self, source: tasks.ReplicaSpec, target: tasks.ReplicaSpec) -> int:
         role = target.model

@@ -11,6 +11,11 @@ from ..engines.generation.queue import GenerationRound
 from ..engines.messages import DealtBatches, SamplingParams
 from ..graph.columns import Columns
 from ..graph.nodes import GenerateNode, InferNode, SampleId, TrainNode
+from ..images.tokens import ImageInput
+
+RowImages = Mapping[int, tuple[ImageInput, ...]]  # by row, of those that have any
+FEATURES = "features"  # the column that a tower's call is given images in, and gives their features in
+PACKED_IMAGES = "packed_images"  # a column of a round whose prompts a map has made
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class RoundRequest:
     chunk_shares: tuple[float, ...] = ()  # of the samples, after each of which it returns a chunk early
     probes: frozenset[SampleId] = frozenset()  # samples whose log-probs are compared with a forward pass
     draft_schedule: DraftSchedule = ()  # the newest, which follows what the run has measured
+    images: RowImages = field(default_factory=dict)
 
     @property
     def replicas(self) -> tuple[int, ...] | None:
@@ -45,9 +51,20 @@ class BatchRequest:
     replicas: tuple[int, ...] | None = None  # the DP replicas that run it, if not all do
     # Rows whose gradients are taken ahead of their update: now if there are `replicas`, or else earlier.
     accumulated: frozenset[int] = frozenset()
+    images: RowImages = field(default_factory=dict)
 
 
-CallRequest = RoundRequest | BatchRequest
+class TowerNode(NamedTuple):
+    name: str  # of the call, and of the tower's role
+
+
+class TowerRequest(NamedTuple):
+    """The call of a frozen tower, on one DP replica's images."""
+
+    node: TowerNode
+
+
+CallRequest = RoundRequest | BatchRequest | TowerRequest
 
 
 class ReplicaPart(NamedTuple):

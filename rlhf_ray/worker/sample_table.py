@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,13 @@ import ray
 
 from ..data import Example
 from ..data.responses.decoding import ResponseDecoder
+from ..data.templates.image_markup import readable_ids, stored_ids
+from ..data.templates.image_parts import as_text_alone
 from ..episodes.summary import EpisodeSummary, response_texts, split_episode
 from ..graph.columns import Columns, Stored, entries_for, mean_of_known
 from ..graph.nodes import SampleId, Value
+from ..images.files import ImageFile
+from ..images.tokens import unpack_images
 from ..rewards.account import RewardAccount
 from ..rewards.conventions import label, label_columns
 from ..rewards.replies import MAX_EXTRA_CHARACTERS
@@ -41,6 +46,7 @@ class TableRequest:
     reward_names: Sequence[str]  # in the accounts of any domain
     kept: Mapping[str, Value]  # by the column's name
     columns: Columns  # of all those values
+    has_images: bool = False  # whether any of the job's samples may have one
 
 
 def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Table:
@@ -50,6 +56,7 @@ def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Ta
     loaded = load_columns({value.key: request.columns[value.key] for value in bulky})
     fields = {name: entries_for(loaded, value, ids) for name, value in request.outputs.items()}
 
+    tokenizer = decoder.tokenizer
     responses = fields["response"]
     if request.text:
         decoded = entries_for(loaded, request.text, ids)
@@ -57,7 +64,7 @@ def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Ta
         decoded = response_texts(decoder, examples, responses, fields.get("episode", [""] * len(ids)))
     texts: dict[str, list] = {
         "prompt": [example.prompt_text for example in examples],
-        "prompt_ids": [example.sequences[0].ids for example in examples],
+        "prompt_ids": [stored_ids(tokenizer, example.sequences[0].ids) for example in examples],
         "response": decoded,
         "response_ids": list(responses),
     }
@@ -76,6 +83,8 @@ def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Ta
         "ground_truth": _text_column(map(_ground_truth, examples)),
         "data_source": _text_column(map(_data_source, examples)),
     }
+    if request.has_images:
+        columns["images"] = _thumbnail_column(examples, fields.get("images"))
     if examples[0].domain:
         columns["domain"] = _text_column(example.domain for example in examples)
     for name, value in request.kept.items():
@@ -107,20 +116,32 @@ def _episode_columns(
         episode = EpisodeSummary.from_json(summary) if summary else None
         episodes.append(episode)
         if episode:
-            texts["prompt"][place] = decoder.tokenizer.decode(prompt.tolist())
-            texts["prompt_ids"][place] = prompt
-            texts["response_ids"][place] = response
+            texts["prompt"][place] = decoder.tokenizer.decode(readable_ids(decoder.tokenizer, prompt))
+            texts["prompt_ids"][place] = stored_ids(decoder.tokenizer, prompt)
+            texts["response_ids"][place] = stored_ids(decoder.tokenizer, response)
     columns = {
         "loss_mask": pa.array(masks, pa.list_(pa.bool_())),
         "turns": pa.array([len(episode.texts) if episode else 1 for episode in episodes], pa.int64()),
         "turn_rewards": pa.array(
             [episode and episode.turn_rewards for episode in episodes], pa.list_(pa.float64())
         ),
-        "messages": _text_column(episode and episode.messages for episode in episodes),
+        "messages": _text_column(
+            episode and list(map(as_text_alone, episode.messages)) for episode in episodes
+        ),
     }
     if "starts" in fields:
         columns["context_starts"] = pa.array(fields["starts"], pa.list_(pa.int32()))
     return columns
+
+
+def _thumbnail_column(examples: Sequence[Example], brought: Sequence[np.ndarray] | None) -> pa.Array:
+    """For each sample, its row's images and then its episode's, as small JPEGs. Parquet stores equal ones once."""
+    read_thumbnail = cache(ImageFile.read_thumbnail)
+    thumbnails = []
+    for place, example in enumerate(examples):
+        images = [*example.images, *(unpack_images(brought[place]) if brought else ())]
+        thumbnails.append([read_thumbnail(image.file) for image in images])
+    return pa.array(thumbnails, pa.list_(pa.binary()))
 
 
 def _ground_truth(example: Example) -> Any:

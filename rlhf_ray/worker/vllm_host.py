@@ -6,6 +6,7 @@ At most one is awake, and none while the device does other work.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,16 +15,21 @@ from torch import Tensor
 
 from planner.dataflow.tasks import ReplicaSpec, Task
 from planner.engines import vllm, vllm_weights
+from planner.geometry import shards, transfer
+from planner.shapes.model import ModelShape
 
 from ..buffer.metrics import MetricTotals
+from ..engines.generation.episodes import EncodeImages
 from ..engines.mesh import MeshFactory
 from ..engines.vllm.settings import VllmSettings
 from ..graph.columns import Columns
 from ..graph.trajectory import trajectory_columns
 from ..models.parallel.collectives import CommGroup
+from ..models.vision.encoding import ImageEncoder, encode_frozen
+from ..models.vision.tower import VisionTower
 from .deployment import Deployment
 from .engine_host import SendWeights
-from .generation import run_round
+from .generation import run_round, with_encoder
 from .requests import ChunkResult, RoundRequest
 
 if TYPE_CHECKING:
@@ -46,10 +52,13 @@ class VllmHost:
 
     uses_own_shards = False
 
-    def __init__(self, number: int, start: StartEngine) -> None:
+    def __init__(self, number: int, start: StartEngine, device: torch.device) -> None:
+        self._device = device
         self._number = number
         self._start = start
         self._engines: dict[str, VllmReplica] = {}  # by the replica's name
+        # Likewise, on the first device of a DP replica: a copy of the tower, if that is trained.
+        self._towers: dict[str, ImageEncoder] = {}
 
     def deploy(
         self, deployment: Deployment, meshes: MeshFactory, ranks: Mapping[int, int], threads: int
@@ -69,6 +78,11 @@ class VllmHost:
                 engine.peers = place.peers
             else:
                 self._engines.pop(name).close()
+        self._towers = {}
+        for replica, settings in deployment.engines.items():
+            if settings.spec.shape.trains_tower and self._number in _first_devices(replica):
+                tower = VisionTower(settings.spec, getattr(torch, deployment.dtype))
+                self._towers[replica.name] = ImageEncoder(tower.to_empty(device=self._device))
         for name, place in places.items():
             if name not in self._engines:
                 self.make_room()
@@ -79,7 +93,16 @@ class VllmHost:
     ) -> Iterator[ChunkResult]:
         engine = self._engines[replica.name]
         own_share = engine.leads / len(request.replicas or range(replica.layout.dp))
-        draw = partial(engine.generate, replica=replica, schedule=request.draft_schedule)
+        encode: EncodeImages
+        if replica.name in self._towers:
+            encode = self._towers[replica.name].encode
+        else:
+            spec = self._deployment.specs[replica.model]
+            encode = partial(encode_frozen, spec, getattr(torch, self._deployment.dtype), self._device)
+            request = with_encoder(request, encode)
+        draw = partial(
+            engine.generate, replica=replica, schedule=request.draft_schedule, encode_images=encode
+        )
         for chunk in run_round(draw, request, columns, own_share):
             drawn = trajectory_columns(request.node.name, chunk)
             yield ChunkResult(drawn, MetricTotals(), engine.take_drafts())
@@ -93,9 +116,10 @@ class VllmHost:
         assert source and target
         shape = self._deployment.specs[target.model].shape
         dtype = getattr(torch, self._deployment.dtype)
+        sent = self._fill_tower(shape, source, target, send) if shape.trains_tower else 0
+        shape = replace(shape, tower=None) if shape.trains_tower else shape
         rounds = _weight_rounds(shape, source, target, self._deployment.devices_per_node, dtype.itemsize)
         waiting = iter(rounds)
-        sent = 0
 
         def gather_next(into: Mapping[str, Tensor]) -> None:
             nonlocal sent
@@ -116,3 +140,22 @@ class VllmHost:
         for name, engine in self._engines.items():
             if name != keep:
                 engine.sleep()
+
+    def _fill_tower(
+        self, shape: ModelShape, source: ReplicaSpec, target: ReplicaSpec, send: SendWeights
+    ) -> int:
+        assert shape.tower
+        held = {device: source.trained_pieces(shape, device) for device in source.devices}
+        whole = [shards.whole_piece(name, dims) for name, dims in shape.tower.tensors]
+        wanted = dict.fromkeys(_first_devices(target), whole)
+        routes = transfer.match_pieces(held, wanted, self._deployment.devices_per_node)
+        tensors: dict[str, Tensor] = {}
+        if encoder := self._towers.get(target.name):
+            encoder.forget_features()
+            tensors = {name: parameter.detach() for name, parameter in encoder.tower.tensors().items()}
+        return send(routes, target=tensors)
+
+
+def _first_devices(replica: ReplicaSpec) -> list[int]:
+    """Of its DP replicas."""
+    return [replica.devices[replica.layout.rank(number, 0, 0)] for number in range(replica.layout.dp)]

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.connection import Listener
 from pathlib import Path
@@ -26,6 +27,8 @@ from planner.engines.vllm_weights import Bucket
 from planner.hardware.cluster import format_devices
 
 from ..engines.cuda_memory import release_cached_memory
+from ..engines.generation.episodes import EncodeImages
+from ..engines.generation.protocol import GenerationRequest
 from ..engines.generation.queue import GenerationRound, ReplicaShare
 from ..engines.messages import Response, SamplingParams
 from ..engines.vllm.engine import EPISODE_STEPS, TURN_STEPS
@@ -116,8 +119,15 @@ class VllmReplica:
         round: GenerationRound,
         replica: tasks.ReplicaSpec,
         schedule: DraftSchedule,
+        encode_images: EncodeImages,
     ) -> Iterator[Response]:
         """As `builtin.generate`: every worker exhausts the iterator, and the first yields its replica's share."""
+
+        def with_features(requests: list[GenerationRequest]) -> list[GenerationRequest]:
+            return [
+                replace(each, images=encode_images(each.images)) if each.images else each for each in requests
+            ]
+
         were_awake = self.peers.gather_objects(self._awake)
         self._take_device()
         with self._failing_together("generate"):
@@ -129,7 +139,7 @@ class VllmReplica:
                 share = ReplicaShare(prompts, samples, keys, sampling, round, layout.dp, number)
                 steps = EPISODE_STEPS if round.episodes else TURN_STEPS
                 yield from share.draw(
-                    lambda requests: self._ask_replica("turn", requests, steps),
+                    lambda requests: self._ask_replica("turn", with_features(requests), steps),
                     partial(self._ask_replica, "withdraw"),
                     idle=partial(self._ask_replica, "serve_idle_passes") if layout.shares_experts else None,
                 )

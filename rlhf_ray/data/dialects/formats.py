@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...errors import JobError
+from ...images.files import ImageFile
 from ..example import BrokenRow, DataKind, DataOptions, Messages, Row
 from ..reading.text_files import plain_name
 from ..templates.chat import common_length
+from ..templates.image_parts import BrokenImage, images_of
 from ..templates.messages import as_messages, from_json
 from .context_columns import CONTEXT_NAMES, ContextColumns
-from .media import MEDIA_NAMES, refuse_media
+from .media import MEDIA_NAMES, place_images, row_images
 
 Content = str | Messages
 
@@ -50,7 +52,7 @@ class RawExample:
 class RowParser:
     """Reads rows for one purpose. The format follows from a row's column names, so files may differ."""
 
-    def __init__(self, kind: DataKind, options: DataOptions) -> None:
+    def __init__(self, kind: DataKind, options: DataOptions, takes_images: bool = False) -> None:
         if kind not in _FORMATS:
             raise JobError(f"The kind of data is {kind!r}; choose {', '.join(_FORMATS)}.")
         for ours, theirs in options.columns.items():
@@ -60,6 +62,7 @@ class RowParser:
             if near and near[0] != ours:
                 raise JobError(f"data.columns has the key {ours!r}. Did you mean {near[0]!r}?")
         self._kind, self._options = kind, options
+        self._why_blind = "" if takes_images else options.why_blind
         self._named = {ours: theirs for ours, theirs in options.columns.items() if theirs is not None}
         self._formats: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -72,18 +75,23 @@ class RowParser:
         """One draft, or one for each of the pairs in a ReaLHF row."""
         tools_of_row = self._options.tools_of_row
         tools = tools_of_row(row) if tools_of_row else None
-        drafts = self._read_drafts(row)
+        try:
+            drafts = self._read_drafts(row)
+        except BrokenImage:
+            if self._why_blind:
+                raise BrokenRow(f"its messages have an image, but {self._why_blind}") from None
+            raise
         return drafts if tools is None else [_with_tools(draft, tools) for draft in drafts]
 
     def _read_drafts(self, row: Row) -> list[RawExample]:
         named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._named.items()}
         row = {**row, **named}
-        refuse_media(row, ignored=self._options.columns.keys() - self._named.keys())
+        images = row_images(row, self._options.columns.keys() - self._named.keys(), self._why_blind)
         if self._options.prompt_optional and not any(
             row[key] for key in row if plain_name(key) in _PROMPT_NAMES
         ):
             columns = {name: value for name, value in row.items() if plain_name(name) not in _PROMPT_NAMES}
-            return [self._draft([{"role": "user", "content": ""}], [], columns, {})]
+            return [self._draft([{"role": "user", "content": ""}], [], columns, {}, images=None)]
         if (keys := tuple(row)) not in self._formats:
             self._formats[keys] = self._recognise(keys)
         parts = self._formats[keys]
@@ -95,7 +103,7 @@ class RowParser:
             found = [self._pair(row, parts, *pair) for pair in _pairs(row, parts)]
         else:
             found = [self._prompt(row, parts) if self._kind == "prompts" else self._text(row, parts)]
-        return [self._draft(prompt, completions, columns, parts) for prompt, *completions in found]
+        return [self._draft(prompt, completions, columns, parts, images) for prompt, *completions in found]
 
     def _recognise(self, keys: tuple[str, ...]) -> dict[str, str]:
         """The column for each part of the best format: one that the user named, else the most standard."""
@@ -183,14 +191,21 @@ class RowParser:
         return chosen[:shared], chosen[shared:], rejected[shared:]
 
     def _draft(
-        self, prompt: Content, completions: list[Content], columns: Row, parts: dict[str, str]
+        self,
+        prompt: Content,
+        completions: list[Content],
+        columns: Row,
+        parts: dict[str, str],
+        images: list[ImageFile] | None,
     ) -> RawExample:
-        """Make every part a list of messages if any is, or if the job asks for chat."""
+        """Make every part a list of messages if any is, if the job asks for chat, or if rows may have images."""
         options = self._options
         if prompt == []:
             raise BrokenRow("the prompt is empty: no message comes before the assistant's")
         context = ContextColumns(columns, options.columns.keys() - self._named.keys(), options.lenient)
-        asked = (options.chat or options.system_prompt is not None) and prompt != ""
+        asked = (options.chat or options.system_prompt is not None or images is not None) and prompt != ""
+        if images and prompt == "":
+            raise BrokenImage("it has images, but is one text. Give messages, or a prompt and a completion")
         plain = prompt if options.chat_implied and not asked and isinstance(prompt, str) else ""
         if not asked and not plain and all(isinstance(part, str) for part in (prompt, *completions)):
             text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is
@@ -203,6 +218,7 @@ class RowParser:
         if options.system_prompt is not None and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": options.system_prompt}, *messages]
         replies = tuple(_wrap(completion, "assistant") for completion in completions)
+        messages, replies = self._with_images(messages, replies, images)
         is_stated = "prompt" in parts or ("messages" in parts and self._kind == "pairs")
         continues = (
             is_stated
@@ -212,6 +228,16 @@ class RowParser:
         )
         kwargs = {**options.chat_template_kwargs, **context.template_kwargs()}
         return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context, plain)
+
+    def _with_images(
+        self, prompt: Messages, replies: tuple[Messages, ...], images: list[ImageFile] | None
+    ) -> tuple[Messages, tuple[Messages, ...]]:
+        """A later turn of the user's, among the replies, may have some of them."""
+        wholes = [prompt + reply for reply in replies] or [prompt]
+        if self._why_blind and any(map(images_of, wholes)):
+            raise BrokenImage
+        placed = [place_images(whole, images) for whole in wholes]
+        return placed[0][: len(prompt)], tuple(whole[len(prompt) :] for whole in placed[: len(replies)])
 
 
 def _with_tools(draft: RawExample, tools: Sequence[Mapping[str, Any]]) -> RawExample:

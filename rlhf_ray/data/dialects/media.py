@@ -1,40 +1,86 @@
-"""Refuses rows with images, sound or video, whose prompts would be trained without them."""
+"""Puts a row's images into its messages, and refuses media that the model would not be shown."""
 
-import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from ..example import BrokenRow, Row
+from ...images.files import ImageFile
+from ..example import BrokenRow, Messages, Row
+from ..reading.image_columns import IMAGE_NAMES
+from ..reading.media import holds_media
 from ..reading.text_files import plain_name
+from ..templates.image_parts import IMAGE_MARK, PLACEHOLDER, BrokenImage, images_of
 
 # As verl and TRL name them. With `data.columns: {image: null}`, one is only a column.
-MEDIA_NAMES = ("image", "images", "video", "videos", "audio", "audios")
-_MEDIA_TEXT = re.compile(
-    r"data:|(https?|file|s3|gs)://|.*\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg)\W*$"
-    r"|iVBORw0KGgo|/9j/|UklGR",  # PNG, JPEG and WebP in base64
-    re.IGNORECASE,
-)
+MEDIA_NAMES = (*IMAGE_NAMES, "video", "videos", "audio", "audios")
 
 
-def refuse_media(row: Row, ignored: Collection[str]) -> None:
+def row_images(row: Row, ignored: Collection[str], why_blind: str) -> list[ImageFile] | None:
+    """Those of its column of images, or None if it has no such column."""
+    found = None
     for column, value in row.items():
         name = plain_name(column)
         if name not in MEDIA_NAMES or name in ignored:
             continue
-        placeholder = f"<{name.removesuffix('s')}>"
-        if _holds_media(value) or (value and placeholder in str(row)):
+        kind = name.removesuffix("s")
+        listed = value if isinstance(value, list) else [] if value is None else [value]
+        if kind == "image" and not why_blind and all(isinstance(each, ImageFile) for each in listed):
+            if found and listed and found != listed:
+                raise BrokenImage("both `image` and `images` have images. Set one to null in data.columns")
+            found = found or listed
+        elif holds_media(value) or (value and f"<{kind}>" in str(row)):
+            reason = "only text and images are trained"
+            if kind == "image":
+                reason = why_blind or f"{value!r:.60} is not the path or the bytes of an image"
             raise BrokenRow(
-                f"the column {column!r} has {name.removesuffix('s')} data, which the model would not be shown: only "
-                f"text is trained. If the prompt does not need it, set data.columns: {{{name}: null}}"
+                f"the column {column!r} has {kind} data, which the model would not be shown: {reason}. "
+                f"If the prompt does not need it, set data.columns: {{{name}: null}}"
             )
+    return found
 
 
-def _holds_media(value: Any) -> bool:
-    """The name of a container's image, as coding environments have it, is none."""
-    if isinstance(value, list | tuple):
-        return any(map(_holds_media, value))
-    if isinstance(value, dict):
-        return any(entry is not None for entry in value.values())
-    if isinstance(value, str):
-        return bool(_MEDIA_TEXT.match(value[:4096]))
-    return not (value is None or isinstance(value, bool | int | float))
+def place_images(messages: Messages, images: Sequence[ImageFile] | None) -> Messages:
+    """Each empty image part, or else each <image> in a text, takes the next. With neither, they open the question."""
+    present = images_of(messages)
+    if present:
+        if None in present:
+            return _filled(messages, images or ())
+        if images and list(images) != present:
+            raise BrokenImage("its messages have their own images, and its column of images has others")
+        return messages
+    if images is None:
+        return messages
+    marked = [_with_places(message) for message in messages]
+    if images and not images_of(marked):
+        asked = next((number for number, each in enumerate(messages) if each["role"] == "user"), None)
+        if asked is None:
+            raise BrokenImage("it has images, but no message from the user to put them in")
+        text = messages[asked]["content"].replace(IMAGE_MARK, "")
+        marked[asked] = messages[asked] | {
+            "content": IMAGE_MARK * len(images) + text,
+            "images": [None] * len(images),
+        }
+    return _filled(marked, images)
+
+
+def _with_places(message: dict[str, Any]) -> dict[str, Any]:
+    count = 0 if message["role"] == "assistant" else message["content"].count(PLACEHOLDER)
+    if not count:
+        return message
+    text = message["content"].replace(IMAGE_MARK, "").replace(PLACEHOLDER, IMAGE_MARK)
+    return message | {"content": text, "images": [None] * count}
+
+
+def _filled(messages: Messages, images: Sequence[ImageFile]) -> Messages:
+    places = images_of(messages).count(None)  # type: ignore[arg-type]
+    if places != len(images):
+        raise BrokenImage(
+            f"it has {places} placeholder{'s' * (places != 1)} for {len(images)} image{'s' * (len(images) != 1)}. "
+            f"Each {PLACEHOLDER} or image part takes one"
+        )
+    waiting = iter(images)
+    filled = []
+    for message in messages:
+        if message.get("images"):
+            message = message | {"images": [image or next(waiting) for image in message["images"]]}
+        filled.append(message)
+    return filled

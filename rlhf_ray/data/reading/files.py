@@ -10,6 +10,7 @@ from .text_files import Rows, check_nesting, csv_rows, json_rows
 
 _COMPRESSED = (".gz", ".bz2", ".zst")
 _BATCH_ROWS = 1024
+_BATCH_BYTES = 32 * 2**20
 
 
 def file_type(path: Path) -> str:
@@ -53,7 +54,10 @@ def _parquet_rows(path: Path, _: Collection[str]) -> Rows:
     import pyarrow.parquet
 
     with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        yield from arrow_rows(file.iter_batches(_BATCH_ROWS, use_threads=False), str(path))
+        # Rows with images are far larger than others.
+        row_bytes = path.stat().st_size // max(1, file.metadata.num_rows)
+        rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES // max(1, row_bytes)))
+        yield from arrow_rows(file.iter_batches(rows, use_threads=False), str(path))
 
 
 def _ipc_rows(path: Path, _: Collection[str]) -> Rows:

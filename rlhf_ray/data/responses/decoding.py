@@ -10,6 +10,7 @@ import numpy as np
 
 from ..example import Example
 from ..syntax.reasoning import THINK
+from ..templates.image_markup import readable_ids
 from .replies import ModelReply, ReplyReader
 
 
@@ -56,7 +57,7 @@ class ResponseDecoder:
         has_template = getattr(self.tokenizer, "response_template", None) is not None
         if has_template:
             with suppress(ValueError, TypeError, AttributeError):  # a model may write anything
-                prefix = example.sequences[0].ids.tolist()
+                prefix = readable_ids(self.tokenizer, example.sequences[0].ids)
                 message = self.tokenizer.parse_response(response.tolist(), prefix=prefix)
                 content = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
                 return {"role": "assistant", **message, "content": content}

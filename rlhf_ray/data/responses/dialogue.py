@@ -17,6 +17,7 @@ from ..syntax.stop_strings import StopFinder
 from ..syntax.tool_calls import Schemas, ToolCall
 from ..templates.call_probe import written_call
 from ..templates.chat import ChatTemplate, common_length
+from ..templates.image_markup import with_images
 from ..templates.messages import with_one_system_message
 from ..templates.shielding import TokenShield, encode_shielded
 from ..templates.spellings import spellings
@@ -86,7 +87,7 @@ class Dialogue:
             is_reply = message["role"] == "assistant"
             shielded.append(self._shield.words(message) if is_reply else self._shield.result(message))
         after = self._after_turn(ChatTemplate(self.tokenizer, kwargs), prompt, shielded)
-        ids = encode_shielded(self.tokenizer, after)
+        ids = with_images(self.tokenizer, encode_shielded(self.tokenizer, after), new)
         if last not in self._ends:
             return ids
         closing = list(takewhile(self._closers.__contains__, ids))

@@ -16,6 +16,7 @@ from ..syntax.reasoning import THINK, ReasoningSyntax, reasoning_syntax
 from ..syntax.stop_strings import first_stop
 from ..syntax.tool_calls import CALL_FORMATS, CallFormat, Schemas, ToolCall
 from ..templates.call_probe import find_call_format
+from ..templates.image_markup import readable_ids
 from ..templates.shielding import any_of
 from ..templates.turns import turn_end
 
@@ -141,7 +142,7 @@ class ReplyReader:
         return None
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(readable_ids(self.tokenizer, ids), clean_up_tokenization_spaces=False)
 
     def start_after(self, prompt_ids: Sequence[int], messages: Messages | str = "") -> ReplyStart:
         """`messages` are the prompt's, of which a last one by the assistant is one that the reply goes on with."""

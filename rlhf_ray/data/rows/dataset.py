@@ -5,7 +5,7 @@ import pickle
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from ...errors import JobError
+from ...images.tokens import ImageInput, image_positions
 from ..dialects.formats import RawExample, RowParser
 from ..example import BrokenRow, DataKind, DataOptions, DecodedRow, Example, MaskedTokens, Row
+from ..reading.image_columns import RowImageReader
 from ..reading.sources import Source, read_rows
 from ..reading.text_files import MAX_ROW_SIZE, TOO_LARGE, Rows
+from ..templates.image_markup import image_inputs, markup_of
 from .encode import ExampleEncoder, MarkedText, align_pair, refuse_losses
 from .store import RecordStore
 from .tally import RowTally
@@ -36,6 +39,9 @@ class DatasetLengths:
     trained_mean: float
     trained_max: int
     prompt_common: int = 0  # with which all prompts start
+    images_mean: float = 0.0  # of a row
+    image_tokens_mean: float = 0.0  # of an image
+    image_tokens_max: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,7 @@ class Dataset:
     as_first_release: bool  # whether the first release surely made the same tokens and columns of it
     source_sizes: tuple[int, ...]  # the examples of each source, which lie one after the other
     _records: RecordStore = field(repr=False)
+    _spool: Any = field(default=None, repr=False)  # the file with its images lasts as long as this does
 
     def __len__(self) -> int:
         return len(self._records)
@@ -61,13 +68,13 @@ class Dataset:
         return [self._example(int(index)) for index in indices]
 
     def _example(self, index: int) -> Example:
-        row, where, prompt, prompt_text, packed, columns, *for_episodes = pickle.loads(self._records[index])
+        row, where, prompt, prompt_text, packed, columns, *later_fields = pickle.loads(self._records[index])
         sequences = tuple(
             MaskedTokens(np.frombuffer(ids, np.int32).copy(), np.frombuffer(mask, np.bool_).copy())
             for ids, mask in packed
         )
         filled = {name: columns.get(name) for name in self.column_names}
-        return Example(row, where, prompt, prompt_text, sequences, filled, *for_episodes)
+        return Example(row, where, prompt, prompt_text, sequences, filled, *later_fields)
 
 
 def load_dataset(
@@ -83,16 +90,21 @@ def load_dataset(
     Where a source has several splits and names none, `held_out` picks validation or test over train.
     """
     encoder = ExampleEncoder(tokenizer, kind == "pairs", options.chat_template_kwargs)
-    parser = RowParser(kind, options)
+    takes_images = markup_of(tokenizer) is not None
+    parser = RowParser(kind, options, takes_images)
+    image_reader = RowImageReader(options.columns)
     builder = _Builder(kind, options, encoder, tokenizer)
     rows = _limited(source, parser.header_names, held_out, options.max_rows, builder.source_starts)
-    for batch in _batches(rows, parser, encoder, builder.invalid):
+    for batch in _batches(
+        image_reader.read_rows(rows) if takes_images else rows, parser, encoder, builder.invalid
+    ):
         encoded = iter(encoder.encode([marked for item in batch for marked in item.marked]) if batch else [])
         for item in batch:
             builder.add(item, tuple(next(encoded) for _ in item.marked))
         if builder.gives_up:
             break
-    return builder.finish(str(source) if isinstance(source, str | Path) else "The data")
+    loaded = builder.finish(str(source) if isinstance(source, str | Path) else "The data")
+    return replace(loaded, _spool=image_reader.spool)
 
 
 def _limited(
@@ -120,12 +132,14 @@ class _Item:
 
 
 def _batches(
-    rows: Rows, parser: RowParser, encoder: ExampleEncoder, invalid: RowTally
+    rows: Iterable[tuple[str, Row | BrokenRow]], parser: RowParser, encoder: ExampleEncoder, invalid: RowTally
 ) -> Iterator[list[_Item]]:
     batch: list[_Item] = []
     characters = 0
     for number, (where, row) in enumerate(rows):
         try:
+            if isinstance(row, BrokenRow):
+                raise row
             items = [_Item(number, where, row, draft, *encoder.mark(draft)) for draft in parser.parse(row)]
         except BrokenRow as error:
             invalid.add(number, where, error)
@@ -148,6 +162,7 @@ class _Builder:
         self._encoder = encoder
         # A lenient run must be able to resume.
         self._drops_invalid = options.invalid == "drop" or options.lenient
+        self._tokenizer = tokenizer
         self._template = str(tokenizer.chat_template)
         self._records = RecordStore()
         self._hash = hashlib.sha256()
@@ -161,6 +176,9 @@ class _Builder:
         self._prompt_max = 0
         self._trained_sum = 0
         self._trained_max = 0
+        self._images = 0
+        self._image_tokens_sum = 0
+        self._image_tokens_max = 0
         self._common: np.ndarray | None = None
         self.invalid = RowTally()
         self._overlong = RowTally()
@@ -191,6 +209,9 @@ class _Builder:
             trained_mean=self._trained_sum / self._sequences,
             trained_max=self._trained_max,
             prompt_common=len(self._common),
+            images_mean=self._images / len(self._records),
+            image_tokens_mean=self._image_tokens_sum / max(1, self._images),
+            image_tokens_max=self._image_tokens_max,
         )
         tolerated = ""
         if self._lossy.count:
@@ -315,9 +336,18 @@ class _Builder:
             return f"the sequence has {len(tokens.ids)} tokens and data.max_tokens is {limit}"
         return None
 
+    def _images_in(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> tuple[ImageInput, ...]:
+        """Those that truncation has left."""
+        files = [file for marked in item.marked for file in marked.images]
+        if not files:
+            return ()
+        left = {tokens.ids[places[0]] for tokens in sequences for places in image_positions(tokens.ids)}
+        return tuple(image for image in image_inputs(self._tokenizer, files) if image.ids[0] in left)
+
     def _store(self, item: _Item, sequences: tuple[MaskedTokens, ...]) -> None:
         packed = [(tokens.ids.tobytes(), tokens.mask.tobytes()) for tokens in sequences]
         columns = item.draft.columns
+        images = self._images_in(item, sequences)
         for_episodes = (
             (dict(item.source), item.draft.template_kwargs, item.draft.plain_prompt)
             if self._options.episodes
@@ -325,7 +355,16 @@ class _Builder:
         )
         try:
             record = pickle.dumps(
-                (item.row, item.where, item.draft.prompt, item.prompt_text, packed, columns, *for_episodes)
+                (
+                    item.row,
+                    item.where,
+                    item.draft.prompt,
+                    item.prompt_text,
+                    packed,
+                    columns,
+                    images,
+                    *for_episodes,
+                )
             )
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise BrokenRow(f"a column holds something that is not data ({error})") from None
@@ -338,6 +377,10 @@ class _Builder:
             self._hash.update(len(mask).to_bytes(8, "little") + ids + mask)
         # Not the pickle, whose bytes depend on which equal strings are one object.
         self._hash.update(ascii(sorted(pair for pair in columns.items() if pair[1] is not None)).encode())
+        for image in images:
+            self._images += 1
+            self._image_tokens_sum += image.tokens
+            self._image_tokens_max = max(self._image_tokens_max, image.tokens)
         for tokens in sequences:
             prompt = tokens.prompt_length
             total = len(tokens.ids)

@@ -12,10 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from ...images.files import ImageFile
+from ...images.tokens import keep_whole_images
 from ..dialects.formats import RawExample
 from ..example import BrokenRow, DataOptions, MaskedTokens
 from ..templates.chat import CharSpan, ChatTemplate, common_length
-from ..templates.shielding import encode_shielded, is_shielded
+from ..templates.image_markup import markup_of
+from ..templates.image_parts import images_of
+from ..templates.shielding import encode_shielded, is_shielded, unshielded
 from ..templates.survival import RowPart
 from ..templates.turns import TurnEnd, control_tokens, message_end, turn_end
 
@@ -30,6 +34,7 @@ class MarkedText:
     spans: Sequence[CharSpan]
     chat: bool
     lost: Sequence[RowPart] = ()  # what the chat template left out
+    images: Sequence[ImageFile] = ()  # in the order of their places
 
 
 def added_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -45,6 +50,7 @@ class ExampleEncoder:
         self._opening, _ = added_tokens(tokenizer)
         self._control = control_tokens(tokenizer)
         self._message_end = message_end(tokenizer)
+        self._markup = markup_of(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
 
     @cached_property
@@ -55,7 +61,10 @@ class ExampleEncoder:
         """The prompt as rendered, and the text of each sequence."""
         prompt = draft.prompt
         if isinstance(prompt, str):
-            texts = [f"{prompt}{completion}" for completion in draft.completions]
+            completions = list(draft.completions)
+            if self._markup:
+                prompt, *completions = self._markup.shield([prompt, *completions])
+            texts = [f"{prompt}{completion}" for completion in completions]
             marked = [MarkedText(text, [(len(prompt), len(text))], False) for text in texts]
             marked = marked or [MarkedText(prompt, [], False)]
         else:
@@ -64,11 +73,13 @@ class ExampleEncoder:
             rendered = [chat.replies(prompt, reply, draft.continues) for reply in replies] or [
                 chat.prompt(prompt)
             ]
-            marked = [MarkedText(text, spans, True, lost) for text, spans, lost in rendered]
+            marked = []
+            for (text, spans, lost), reply in zip(rendered, replies or [[]], strict=True):
+                marked.append(MarkedText(text, spans, True, lost, images_of(prompt + reply)))
             prompt = marked[0].text[: marked[0].spans[0][0]] if replies else marked[0].text
         for sequence in marked:
             _check_text(sequence.text)
-        return prompt, marked
+        return unshielded(prompt), marked
 
     def end_tokens(self, tokens: MaskedTokens) -> set[int]:
         """The tokens with which the turns of a conversation end, or will end once they are sampled."""
@@ -96,13 +107,17 @@ class ExampleEncoder:
         return [self._tokens(*each) for each in zip(batch, encoded["input_ids"], offsets, strict=True)]
 
     def shorten(self, tokens: MaskedTokens, options: DataOptions) -> MaskedTokens:
-        """Keep the BOS and the end of the prompt, and then as much as fits. No EOS is written in."""
+        """Keep the BOS and the end of the prompt, and then as much as fits. No EOS is written in.
+
+        An image that would be cut goes whole.
+        """
         is_prompt = not tokens.mask.any()
         limits = [options.max_prompt_tokens, options.max_tokens if is_prompt else None]
         room = min([tokens.prompt_length, *filter(None, limits)])
         keep = np.arange(tokens.prompt_length - room, len(tokens.ids))[: options.max_tokens]
         if tokens.ids[0] == self._bos and room > 1:
             keep[0] = 0
+        keep = keep_whole_images(tokens.ids, keep)
         return MaskedTokens(tokens.ids[keep], tokens.mask[keep])
 
     def _tokens(self, marked: MarkedText, ids: list[int], offsets: list[CharSpan] | None) -> MaskedTokens:
@@ -129,7 +144,11 @@ class ExampleEncoder:
         mask = np.zeros(len(opening) + len(ids), dtype=np.bool_)
         for first, stop in trained:
             mask[max(1, len(opening) + first) : len(opening) + stop] = True
-        return MaskedTokens(np.array(opening + ids, dtype=np.int32), mask)
+        tokens = np.array(opening + ids, dtype=np.int32)
+        if not (self._markup and marked.images):
+            return MaskedTokens(tokens, mask)
+        expanded, repeats = self._markup.expand(tokens, marked.images)
+        return MaskedTokens(expanded, np.repeat(mask, repeats))
 
     def _token_range(
         self, text: str, ids: list[int], offsets: list[CharSpan] | None, span: CharSpan

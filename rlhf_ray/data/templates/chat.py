@@ -8,12 +8,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple
 
 from ..example import BrokenRow, Messages
+from .image_markup import markup_of
+from .image_parts import BrokenImage, images_of
 from .messages import REASONING_KEYS
 from .spellings import spellings
 from .survival import MarkedConversation, RowPart
@@ -124,6 +126,14 @@ class ChatTemplate:
         kwargs = {**self._kwargs, **how}
         template = kwargs.get("chat_template") or self._tokenizer.chat_template
         messages = completed_messages(str(template), messages, kwargs.get("tools"))
+        markup = markup_of(self._tokenizer)
+        if markup:
+            return markup.render(messages, partial(self._apply_template, kwargs=markup.shield_tools(kwargs)))
+        if images_of(messages):
+            raise BrokenImage("there are images, but the model reads only text")
+        return self._apply_template(messages, kwargs)
+
+    def _apply_template(self, messages: Messages, kwargs: Mapping[str, Any]) -> str:
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **kwargs)
         except Exception as error:  # a template is a program, and may raise anything

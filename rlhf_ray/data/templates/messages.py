@@ -2,13 +2,16 @@
 
 A message has a `role` and a text as its `content`. The assistant's may also have `reasoning_content` and `tool_calls`.
 A call's arguments stay as the row has them, an object or JSON text, since templates differ in which they want.
+Any other may have `images`, as `image_parts.py` describes.
 """
 
 import difflib
 import json
 from typing import Any
 
+from ...images.files import BadImage, ImageAllowance, inline_image
 from ..example import BrokenRow, Messages
+from .image_parts import IMAGE_MARK, BrokenImage, as_text_alone, image_source, is_image_part, joined_messages
 
 MAX_MESSAGES = 4096  # finding each reply takes one rendering of them all
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # ours first
@@ -27,14 +30,17 @@ def as_messages(value: list[Any], column: str) -> Messages:
         raise BrokenRow(f"{column!r} has no messages")
     if len(value) > MAX_MESSAGES:
         raise BrokenRow(f"{column!r} has {len(value):,} messages, over the limit of {MAX_MESSAGES:,}")
-    return [_message(item, f"message {number} of {column!r}") for number, item in enumerate(value, 1)]
+    allowance = ImageAllowance()
+    return [
+        _message(item, f"message {number} of {column!r}", allowance) for number, item in enumerate(value, 1)
+    ]
 
 
 def message_text(message: dict[str, Any]) -> str:
     """Its content, and then each of its calls as JSON."""
     functions = (call.get("function", call) for call in message.get("tool_calls") or ())
     calls = (json.dumps(function, ensure_ascii=False, default=str) for function in functions)
-    return "\n".join(filter(None, [message.get("content"), *calls]))
+    return "\n".join(filter(None, [as_text_alone(message).get("content"), *calls]))
 
 
 def with_one_system_message(messages: Messages) -> Messages:
@@ -42,8 +48,10 @@ def with_one_system_message(messages: Messages) -> Messages:
     system = [message for message in messages if message["role"] == "system"]
     if not system:
         return messages
-    joined = system[0] | {"content": "\n\n".join(message["content"] for message in system)}
-    return [joined, *(message for message in messages if message["role"] != "system")]
+    return [
+        joined_messages(system, "\n\n"),
+        *(message for message in messages if message["role"] != "system"),
+    ]
 
 
 def from_json(value: Any) -> Any:
@@ -59,7 +67,7 @@ def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _message(item: Any, name: str) -> dict[str, Any]:
+def _message(item: Any, name: str, allowance: ImageAllowance) -> dict[str, Any]:
     if not isinstance(item, dict):
         raise BrokenRow(f'{name} is {item!r:.60}; a message is {{"role": ..., "content": ...}}')
     message = without_nulls(item)
@@ -75,9 +83,17 @@ def _message(item: Any, name: str) -> dict[str, Any]:
 
     thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
     content = message.get("content")
+    own_images = message.pop("images", None)
+    if own_images and isinstance(own_images, list) and isinstance(content, str):  # as Ollama has them
+        content = [*({"type": "image", "image": image} for image in own_images), {"text": content}]
     if isinstance(content, list):
-        content, inner = _joined_parts(content, name)
+        images = [_part_image(part, name, allowance) for part in content if is_image_part(part)]
+        content, inner = _joined_parts(content, name, has_images=bool(images))
         thoughts.append(inner)
+        if images and message["role"] == "assistant":
+            raise BrokenImage(f"{name} has an image, which the assistant cannot write")
+        if images:
+            message["images"] = images
     if reasoning := "\n\n".join(dict.fromkeys(filter(str.strip, thoughts))):
         message["reasoning_content"] = reasoning
     if content is None and (message.get("tool_calls") or reasoning):
@@ -100,17 +116,32 @@ def _role(given: Any, name: str) -> str:
     return _ROLES.get(role, role)
 
 
-def _joined_parts(parts: list[Any], name: str) -> tuple[str, str]:
+def _part_image(part: dict[str, Any], name: str, allowance: ImageAllowance) -> Any:
+    source = image_source(part)
+    try:
+        return None if source is None else allowance.admit(inline_image(source))
+    except BadImage as error:
+        raise BrokenImage(f"an image in {name} cannot be used: {error}") from None
+
+
+def _joined_parts(parts: list[Any], name: str, has_images: bool) -> tuple[str, str]:
     """The text and the reasoning of a content in parts."""
     text: list[str] = []
     reasoning: list[str] = []
     for part in parts:
+        if is_image_part(part):
+            text.append(IMAGE_MARK)
+            continue
         fields = part if isinstance(part, dict) else {}
         kind = fields.get("type")
         words = fields.get(kind) or fields.get("text") if kind in REASONING_KEYS else fields.get("text")
         if not isinstance(words, str):
-            raise BrokenRow(f"{name} has a part that is not text, and only text is supported")
-        (reasoning if kind in REASONING_KEYS else text).append(words)
+            raise BrokenRow(
+                f"{name} has a part that is neither text nor an image, and only those are supported"
+            )
+        (reasoning if kind in REASONING_KEYS else text).append(
+            words.replace(IMAGE_MARK, "") if has_images else words
+        )
     return "".join(text), "".join(reasoning)
 
 

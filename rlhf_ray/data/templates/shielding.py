@@ -51,6 +51,15 @@ def any_of(texts: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, reverse=True))) or "(?!)")
 
 
+def shield_texts(value: Any, tokens: re.Pattern[str]) -> Any:
+    """Shields those tokens too, in a value whose others may be shielded already."""
+    return _broken(value, tokens, is_fresh=False)
+
+
+def unshielded(text: str) -> str:
+    return _BREAKS.sub("", text)
+
+
 def is_shielded(text: str) -> bool:
     return _BREAKS.search(text) is not None
 
@@ -77,13 +86,15 @@ def _reply_tags(tokenizer: Any) -> set[str]:
     return tags | {"<tool_call>", "</tool_call>"}
 
 
-def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
+def _broken(value: Any, tokens: re.Pattern[str], is_fresh: bool = True) -> Any:
     if isinstance(value, str):
-        return tokens.sub(_with_break, value.replace(_BREAK, ""))
+        return tokens.sub(_with_break, value.replace(_BREAK, "") if is_fresh else value)
     if isinstance(value, list):
-        return [_broken(item, tokens) for item in value]
+        return [_broken(item, tokens, is_fresh) for item in value]
     if isinstance(value, dict):
-        return {_broken(key, tokens): _broken(item, tokens) for key, item in value.items()}
+        return {
+            _broken(key, tokens, is_fresh): _broken(item, tokens, is_fresh) for key, item in value.items()
+        }
     return value
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from planner.engines.builtin import QUERY_BLOCK
 from planner.engines.paging import BLOCK_TOKENS, blocks_for
 
+from ...images.tokens import ImageIndex
 from ...models.devices import upload
 from ...models.forward_constants import AttentionConfig
 from ...models.layers.pack import PackedBatch
@@ -25,12 +26,14 @@ from ...models.ops.paged_attention import KVCache, decode_attention
 from ...models.ops.recurrent_step import convolve_token, scan_token
 from ...models.ops.scan import ScanInputs
 from ...models.parallel.context import ContextSplit
+from ...models.vision.rows import PassImages, attend_across_image
 from ..batching import PrefixGroup, common_prefix_length
 from .recurrent_states import RecurrentStates
 from .samples import SampleState
 
-# Of a decode step's row, before its block table: token, position, key, place in the response, and row of the states.
-FIELDS = 5
+# Of a decode step's row, before its block table: token, position, rotary position, key, place in the response, and row
+# of the states.
+FIELDS = 6
 
 
 class PrefillBatch(PackedBatch):
@@ -48,7 +51,8 @@ class PrefillBatch(PackedBatch):
             prompts.append(prompt.tokens)
             prefix_groups.append((shared_tokens, sequences))
         each_alone = [PrefixGroup((number,)) for number in range(len(prompts))]
-        super().__init__(prefix_groups, device, flash, common_prefix_length(prompts, each_alone))
+        common_prefix = common_prefix_length(prompts, each_alone)
+        super().__init__(prefix_groups, device, flash, common_prefix, images=_images_of(samples))
         self.read_at([[-1]] * len(samples))
 
         rows = []
@@ -86,11 +90,13 @@ class DecodeBatch:
 
     reads_cache = True
     context = ContextSplit()
+    images: PassImages | None = None
 
     def __init__(
         self, cache: KVCache, inputs: Tensor, static: bool, states: RecurrentStates | None = None
     ) -> None:
-        self.tokens, self.positions, self.keys, self.steps, self._state_rows = inputs[:, :FIELDS].unbind(1)
+        self.tokens, self.positions, _, self.keys, self.steps, self._state_rows = inputs[:, :FIELDS].unbind(1)
+        self.rotary_positions: Tensor | None = inputs[:, 2:3]
         self.rows: Tensor | None = None
         self.static = static
         self._states = states
@@ -135,10 +141,13 @@ class MixedBatch:
         for sample in joining:
             tokens.append(sample.sequence[sample.cached :])
             positions.append(np.arange(sample.cached, sample.length))
-        # One copy to the device takes both.
-        self.tokens, self.positions = upload(
-            np.stack([np.concatenate(tokens), np.concatenate(positions)]), device
-        )
+        # One copy to the device takes both. An image's rows embed token 0, which is then replaced.
+        rows = np.stack([np.concatenate(tokens).clip(min=0), np.concatenate(positions)])
+        self.tokens, self.positions = upload(rows, device)
+        self.images: PassImages | None = None
+        self.rotary_positions: Tensor | None = None
+        if any(sample.prompt.images for sample in (*decoding, *joining)):
+            self._place_images(decoding, joining, rows[1])
 
         # For each joining sample.
         self._query_counts = [sample.length - sample.cached for sample in joining]
@@ -166,7 +175,35 @@ class MixedBatch:
             outputs.append(self._attend_packed(q[count:], keys, values, how))
         else:
             outputs += self._attend_in_blocks(q[count:], keys, values, how)
-        return torch.cat(outputs)
+        output = torch.cat(outputs)
+        for sample, positions in self.images.spans if self.images and how.whole_images else ():
+            first_row = self._places[sample][positions[0]]
+            rows = slice(first_row, first_row + len(positions))
+            first_key = sum(self._key_counts[:sample])
+            seen = slice(first_key, first_key + positions[-1] + 1)
+            output[rows] = attend_across_image(q[rows], keys[:, seen], values[:, seen], positions, how)
+        return output
+
+    def _place_images(
+        self, decoding: Sequence[SampleState], joining: Sequence[SampleState], positions: np.ndarray
+    ) -> None:
+        """A joining sample's images may be cached, wholly or in part."""
+        device = self.tokens.device
+        self._places = []
+        row = len(decoding)
+        for sample in joining:
+            places = np.full(sample.length, -1)
+            places[sample.cached :] = row + np.arange(sample.length - sample.cached)
+            self._places.append(places)
+            row = places[-1] + 1
+        sequences = [sample.sequence for sample in joining]
+        self.images = PassImages(
+            sequences, self._places, _images_of(joining), ContextSplit(tokens=row), device
+        )
+        rotary = positions.copy()
+        rotary[: len(decoding)] += np.array([sample.prompt.rotary_shift for sample in decoding], np.int64)
+        axes = self.images.axes(rotary)
+        self.rotary_positions = upload(rotary[:, None], device) if axes is None else axes
 
     def _attend_packed(self, queries: Tensor, keys: Tensor, values: Tensor, how: AttentionConfig) -> Tensor:
         """All joining samples in one kernel."""
@@ -203,6 +240,10 @@ class MixedBatch:
         return outputs
 
 
+def _images_of(samples: Sequence[SampleState]) -> ImageIndex:
+    return ImageIndex(image for sample in samples for image, _ in sample.prompt.images)
+
+
 def _cache_slots(sample: SampleState, start: int) -> np.ndarray:
     """The slots of its tokens from `start` on."""
     positions = np.arange(start, sample.length)
@@ -219,9 +260,10 @@ def decode_inputs(
     """
     rows = []
     for number, sample in enumerate(samples):
-        rows.append((sample.tokens[-1], sample.length - 1, sample.key, sample.step, sample.seat + 1))
-        for ahead, token in enumerate(drafts[number] if drafts else (), 1):
-            rows.append((token, sample.length - 1 + ahead, sample.key, sample.step + ahead, sample.seat + 1))
+        for ahead, token in enumerate((sample.tokens[-1], *(drafts[number] if drafts else ()))):
+            position = sample.length - 1 + ahead
+            rotary_position = position + sample.prompt.rotary_shift
+            rows.append((token, position, rotary_position, sample.key, sample.step + ahead, sample.seat + 1))
     fields = np.array(rows, np.int64)
     last_position = fields[:, 1].max()
     seats = fields[:, FIELDS - 1] - 1

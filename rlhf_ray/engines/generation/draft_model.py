@@ -89,7 +89,9 @@ class SmallModel:
         self._runner.close()
 
     def _can_read(self, sample: SampleState) -> bool:
-        """Its target may have a few tokens more."""
+        """Its target may have a few tokens more. It is shown no images."""
+        if sample.prompt.images:
+            return False
         if not sample.drafter_cached:
             return bool(sample.sequence.max() < self._vocab)
         lacking = sample.length - sample.drafter_cached

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ...images.tokens import ImageInput
 from ..messages import EpisodeState, Response
 from .protocol import MAX_STOP_TOKENS, GenerationRequest
 
@@ -29,6 +30,7 @@ _NO_BUDGET = 2**31
 EngineTurn = Callable[[list[GenerationRequest]], list[Response]]
 # Has a replica's first rank call a function, and gives its result to every rank.
 AskFirstRank = Callable[[Callable[[], Any]], Any]
+EncodeImages = Callable[[Sequence[ImageInput]], Sequence[ImageInput]]
 
 
 class EpisodeSource(Protocol):
@@ -55,6 +57,8 @@ class EpisodeAccess(NamedTuple):
     rows: Sequence[int] = ()  # by a sample's index
     seen: Mapping[int, np.ndarray] = {}  # likewise, of samples that resume
     plain_rows: frozenset[int] = frozenset()  # whose samples are no episodes, and go straight to the engine
+    # Gives the images that episodes bring their features, which later calls then have too.
+    encode_images: EncodeImages | None = None
 
 
 @dataclass
@@ -65,6 +69,7 @@ class _PlayingEpisode:
     drawn: array  # all its tokens, with those of earlier rounds
     turns: list[Response] = field(default_factory=list)  # of this round
     last_state: EpisodeState | None = None  # on the first rank, once it leaves
+    images: tuple[ImageInput, ...] = ()  # on the first rank: those that it has brought
 
 
 class _LoopNews(NamedTuple):
@@ -167,12 +172,20 @@ class EpisodeLoop:
             except Empty:
                 return news
             episode = self._playing[id]
-            state = answer.result()
+            state = self._with_features(episode, answer.result())
             if state.room and episode.budget:
                 news.turns.append(_request_turn(id, episode, state))
             else:
                 episode.last_state = state
                 news.leaving.append(id)
+
+    def _with_features(self, episode: _PlayingEpisode, state: EpisodeState) -> EpisodeState:
+        """An episode's images are only ever added to."""
+        new = state.images[len(episode.images) :]
+        if new and self._access.encode_images:
+            new = tuple(self._access.encode_images(new))
+        episode.images += new
+        return replace(state, images=episode.images)
 
     def _take_response(self, id: int) -> Response:
         episode = self._playing.pop(id)
@@ -211,6 +224,7 @@ def _request_turn(id: int, episode: _PlayingEpisode, state: EpisodeState) -> Gen
         sampled=int(np.count_nonzero(state.trained)),
         stop_strings=state.stop_strings,
         begun=state.tokens[len(state.tokens) - begun_tokens :].tolist(),
+        images=(*episode.request.images, *state.images),
     )
 
 

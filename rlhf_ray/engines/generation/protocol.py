@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from ...images.tokens import ImageInput
 from ..messages import SamplingParams, StopStrings
 
 # Of one stop string, whose 256 characters have at most that many bytes.
@@ -58,6 +59,8 @@ class GenerationRequest:
     guides: Mapping[int, TokenGuide] = field(default_factory=dict)
     # If it is set, each token has its `scores`, with this many of the likeliest.
     alternatives: int | None = None
+    # Those of its prompt, and perhaps others.
+    images: Sequence[ImageInput] = ()
 
     def stops(self, tokens: Sequence[int]) -> bool:
         """Whether a response ends with the last of these tokens, which are all that it has."""

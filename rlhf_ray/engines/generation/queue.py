@@ -19,6 +19,7 @@ import numpy as np
 
 from planner.engines.rollouts import QueueSizes
 
+from ...images.tokens import ImageInput
 from ...util.progress import note_progress
 from ..batching import PrefixGroup, deal_to_ranks
 from ..messages import Response, SamplingParams
@@ -52,6 +53,7 @@ class GenerationRound:
     samplings: Mapping[int, SamplingParams] = field(default_factory=dict)
     store: CounterStore | None = None
     episodes: EpisodeAccess | None = None
+    images: Mapping[int, Sequence[ImageInput]] = field(default_factory=dict)  # by a prompt's index
 
 
 class QueueAnswer(NamedTuple):
@@ -249,6 +251,7 @@ class ReplicaShare:
                 drawn={id: drawn[id] for id in ids if id in drawn},
                 budgets={id: self._budgets[id] for id in ids if id in self._budgets},
                 interruptible=self._round.leave > 0,
+                images=self._round.images.get(row, ()),
             )
             requests.append(request)
         return requests

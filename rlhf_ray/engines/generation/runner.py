@@ -20,6 +20,7 @@ from planner.geometry.shards import even_split, stage_layers
 
 from ...models.devices import upload
 from ...models.layers.block import ForwardBatch, ForwardOptions
+from ...models.layers.decoder import PipelineStage
 from ...models.ops.matmul import float32_linear, set_packing
 from ..messages import SamplingParams
 from ..pipeline import PipelineChannel
@@ -125,6 +126,8 @@ class ModelRunner:
 
     def _run_prompts(self, work: ScheduledBatch, table: np.ndarray) -> StepResults:
         """A pass in which some samples run many tokens. No graph holds one, as its sizes are never the same."""
+        model = self.replica.model
+        assert isinstance(model, PipelineStage)
         batch: PrefillBatch | MixedBatch
         if work.prefill:
             batch = PrefillBatch(self._cache, work.samples, self.replica.flash, self._states)
@@ -132,11 +135,13 @@ class ModelRunner:
             decoding = work.samples[: -work.joining]
             joining = work.samples[-work.joining :]
             batch = MixedBatch(self._cache, decoding, joining, table, self.replica.flash)
-        return self._run_stage(batch, self._receive_hidden(len(batch.tokens)))
+        return self._run_stage(
+            batch, self._receive_hidden(len(batch.tokens), model.carried_width(batch, chunk=0))
+        )
 
     def _run_decode_step(self, work: ScheduledBatch, table: np.ndarray) -> StepResults:
         inputs = upload(decode_inputs(work.samples, table, work.drafts), self.mesh.device)
-        hidden = self._receive_hidden(work.row_count)
+        hidden = self._receive_hidden(work.row_count, self.replica.spec.shape.hidden)
         results = self._graphs.run_step(
             partial(self._decode_rows, static=True), self.sampling, inputs, hidden
         )
@@ -188,12 +193,11 @@ class ModelRunner:
             logits = torch.cat(parts, 1)
         return softcapped(logits, spec.numerics.logit_softcap)
 
-    def _receive_hidden(self, rows: int) -> Tensor | None:
+    def _receive_hidden(self, rows: int, width: int) -> Tensor | None:
         """The output of the stage before, if there is one."""
         if self.mesh.first:
             return None
-        shape = (rows, self.replica.spec.shape.hidden)
-        return self._pipe.receive(shape, self.replica.dtype, self.mesh.pp.rank - 1)
+        return self._pipe.receive((rows, width), self.replica.dtype, self.mesh.pp.rank - 1)
 
 
 def _keep_features(rows: Tensor, weight: Tensor | None) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...images.tokens import ImageIndex, PlacedImage, position_shift
 from ..messages import SamplingParams
 from .protocol import FinishReason, GenerationRequest, SampledToken, TokenScores
 from .suffixes import SuffixIndex
@@ -23,6 +24,8 @@ class RequestPrompt:
     block_names: list[bytes] | None = None  # of its full blocks, once the allocator has hashed them
     responses: list[list[int]] = field(default_factory=list)  # the `tokens` of each of its samples
     suffixes: SuffixIndex | None = None  # of those and itself, once one of its samples has had drafts
+    images: Sequence[PlacedImage] = ()
+    rotary_shift: int = 0  # what its images add to the rotary positions of all that follows
 
 
 @dataclass(eq=False, slots=True)
@@ -92,7 +95,9 @@ class SampleState:
 
 def samples_of(request: GenerationRequest, max_tokens: int) -> list[SampleState]:
     """Its samples, for an engine whose sequences have up to `max_tokens`."""
-    prompt = RequestPrompt(request.prompt)
+    images = ImageIndex(request.images).locate(request.prompt)
+    shift = sum(position_shift(image) for image, _ in images)
+    prompt = RequestPrompt(request.prompt, images=images, rotary_shift=shift)
     keys = np.asarray(request.keys, np.uint64).view(np.int64).tolist()
     samples: list[SampleState] = []
     for id, key in zip(request.ids, keys, strict=True):

@@ -7,6 +7,7 @@ Every rank of a replica must come to the same drafts, so none depends on a clock
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Protocol
 
 import numpy as np
@@ -42,7 +43,9 @@ class SuffixDrafter:
             prompt = sample.prompt
             if prompt.suffixes is None:
                 prompt.suffixes = SuffixIndex(prompt.tokens, prompt.responses)
-            drafts.append(prompt.suffixes.guess_tokens(sample.number, count))
+            guesses = prompt.suffixes.guess_tokens(sample.number, count)
+            # An image's ids are negative, and are never drawn.
+            drafts.append(list(takewhile(lambda token: token >= 0, guesses)) if prompt.images else guesses)
         return drafts
 
     def close(self) -> None:

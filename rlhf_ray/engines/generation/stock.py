@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...models.layers.block import ForwardOptions
-from ...models.stock import quiet_transformers
+from ...models.quiet import quiet_transformers
 from ...util.progress import note_progress
 from ..replica import Replica
 from .draws import draw_tokens
@@ -87,9 +87,13 @@ def _generate_batch(replica: Replica, samples: Sequence[SampleState]) -> list[Sa
     stock.model.generation_config = GenerationConfig()
     prompts = np.stack([sample.sequence for sample in samples])
     ids = torch.as_tensor(prompts, dtype=torch.long, device=replica.mesh.device)
+    inputs = {"input_ids": ids}
+    images = [image for sample in samples for image, _ in sample.prompt.images]
+    if images:
+        inputs |= stock.image_inputs(ids, ids < 0, images)
     with quiet_transformers():
         stock.model.generate(
-            ids,
+            **inputs,
             attention_mask=torch.ones_like(ids),
             max_new_tokens=max(sample.limit - len(sample.tokens) for sample in samples),
             logits_processor=[force_draws],

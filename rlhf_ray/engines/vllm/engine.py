@@ -18,6 +18,7 @@ from ..generation.protocol import GenerationRequest, SampledToken, check_request
 from ..generation.session import EngineSession
 from ..messages import Response
 from .drafts import DraftControl
+from .images import prompt_input
 from .lockstep import ReplicaLockstep
 from .process import RankPlace, adapt_vllm, set_environment
 from .samples import VllmSample
@@ -46,7 +47,9 @@ class VllmEngine:
         core = llm_engine.engine_core.engine_core
         if layout.pp > 1:
             core.model_executor.end_start(llm_engine)
-        self._llm.collective_rpc("hide_spare_rows", args=(settings.vocab,))
+        self._llm.collective_rpc("hide_spare_rows", args=(settings.vocab, settings.placeholder_ids))
+        if settings.sees_images:
+            self._llm.collective_rpc("take_features")
         if settings.takes_weights:
             self._llm.init_weight_transfer_engine({"init_info": {"address": place.weights_socket}})
         self._drafts = DraftControl(core, settings.max_sequences) if settings.active_drafter else None
@@ -180,6 +183,8 @@ class VllmEngine:
             self._awake = "all"
 
     def _forget_prompts(self) -> None:
+        if self._settings.sees_images:
+            self._llm.llm_engine.reset_encoder_cache()
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM kept cached prompts that are out of date.")
 
@@ -189,9 +194,8 @@ class VllmEngine:
         self._unused_updates += 1
 
     def _submit(self, name: str, sample: VllmSample, tokens: list[int], parameters: Any) -> None:
-        from vllm.inputs import tokens_input
-
-        self._llm.llm_engine.add_request(name, tokens_input(tokens), parameters, lora_request=self._adapter)
+        prompt = prompt_input(self._settings.spec, tokens, sample.request.images, self._settings.dtype)
+        self._llm.llm_engine.add_request(name, prompt, parameters, lora_request=self._adapter)
         self._running[name] = sample
 
     def _take_output(self, output: Any) -> list[SampledToken]:

@@ -19,6 +19,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from ..cuda_memory import release_cached_memory
+from .images import given_features
 from .loaders import InPlaceLoader, LayerwiseLoader
 from .settings import FP8_SCHEME, TRANSFER_BACKEND
 from .weights import receive_buckets
@@ -29,16 +30,22 @@ class WorkerExtension:
 
     get_model: Callable[[], Any]
 
-    def hide_spare_rows(self, vocab: int) -> None:
-        """Embeddings often have more rows than there are tokens, and vLLM would draw those too."""
+    def hide_spare_rows(self, vocab: int, placeholder_ids: tuple[int, ...]) -> None:
+        """vLLM would draw the embedding's rows beyond the tokens, and the tokens that stand for an image."""
 
         def hide(_module: Any, _inputs: Any, logits: Tensor | None) -> None:
             if logits is not None and logits.shape[-1] > vocab:
                 logits[..., vocab:] = -math.inf
+            for token in placeholder_ids if logits is not None else ():
+                logits[..., token] = -math.inf
 
         for name, module in self.get_model().named_modules():
             if name.rpartition(".")[2] == "logits_processor":
                 module.register_forward_hook(hide)
+
+    def take_features(self) -> None:
+        """Not every family's model takes ready features by itself."""
+        self.get_model().embed_multimodal = given_features
 
 
 @dataclass

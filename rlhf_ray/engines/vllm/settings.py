@@ -52,6 +52,16 @@ class VllmSettings:
     fp8_weights: bool = False
     drafter: DrafterSpec | None = None
     draft_schedule: DraftSchedule = ()  # with none, the engine does not even load its drafter
+    placeholder_ids: tuple[int, ...] = ()  # as in SamplingParams
+
+    @property
+    def sees_images(self) -> bool:
+        return bool(self.placeholder_ids)
+
+    @property
+    def keeps_whole_class(self) -> bool:
+        """Whether vLLM runs the class of the model with its tower, which it still does not build."""
+        return self.sees_images or not self.replaced or self.spec.config["model_type"] == "qwen3_vl_moe"
 
     @property
     def active_drafter(self) -> DrafterSpec | None:
@@ -84,7 +94,7 @@ def model_folder(settings: VllmSettings, cache: Path) -> str:
     It has no links in it, since an embedded Ray reaches the caches through a new home folder each time.
     """
     spec = settings.spec
-    if not settings.replaced:
+    if not settings.replaced or settings.keeps_whole_class:
         return str(weight_files(spec.path, spec.commit)[0].parent.resolve())
     # An MTP head reads this file too, but gets no overrides.
     config = json.dumps(language_config(spec) | config_overrides(spec)).encode()
@@ -109,7 +119,8 @@ def llm_arguments(settings: VllmSettings, gpu: bool, tp_spans_nodes: bool) -> di
         budget = max(budget, settings.max_tokens + settings.max_sequences * drafts)
     arguments = {
         "hf_overrides": config_overrides(spec),
-        "language_model_only": "vision_config" in spec.config and not settings.replaced,
+        "language_model_only": "vision_config" in spec.config and settings.keeps_whole_class,
+        "enable_mm_embeds": settings.sees_images,
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",
         "dtype": settings.dtype,

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from planner.geometry.shards import tensor_specs
 from planner.shapes.model import Dims, ModelShape
+from planner.shapes.towers import TOWER_PREFIX
 
 from ..spec import ModelSpec
 
@@ -50,6 +51,8 @@ def module_name(spec: ModelSpec, layer: str, name: str) -> str:
 
 def stored_parts(spec: ModelSpec, tensor: str, dims: Dims) -> list[StoredPart]:
     """For an adapter, the names are PEFT's, without its prefix."""
+    if tensor.startswith(TOWER_PREFIX):
+        return [StoredPart(tensor.removeprefix(TOWER_PREFIX), range(dims[0]))]
     layer, name = split_name(tensor)
     suffix, routed = "weight", tensor_specs(spec.shape)[tensor].routed
     if name in spec.family.parameters:

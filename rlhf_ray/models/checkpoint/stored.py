@@ -27,6 +27,7 @@ class _Source(NamedTuple):
     stored: str
     expert: int | None = None  # its place in a tensor that holds all experts
     first_row: int = 0
+    transposed: bool = False  # its last two dimensions
 
 
 class TensorStore(Protocol):
@@ -63,14 +64,17 @@ class StoredWeights:
         if not any(
             name.startswith(f"{family.base}.") for name in names.values()
         ):  # saved from the base model
+            outside = (family.head, "score", *(family.vision.modules.values() if family.vision else ()))
             names = {
-                stored: name if name.startswith((family.head, "score")) else f"{family.base}.{name}"
+                stored: name if name.startswith(outside) else f"{family.base}.{name}"
                 for stored, name in names.items()
             }
         self.dims: dict[str, Dims] = {}
         self._sources: dict[str, _Source] = {}
         for stored, name in names.items():
             self._add(name, stored, "expert_up" in family.modules and name.startswith(family.base))
+        if spec.config["model_type"] == "qwen3_vl_moe":
+            self._turn_experts(spec.shape.hidden)
         head, embedding = f"{family.head}.weight", f"{module_name(spec, '', 'embedding')}.weight"
         if spec.shape.tied and head in self.dims and embedding not in self.dims:
             self.dims[embedding], self._sources[embedding] = self.dims[head], self._sources[head]
@@ -78,7 +82,9 @@ class StoredWeights:
     def read(self, name: str, box: Box | None = None) -> Tensor:
         """Only that box is read, and dequantised."""
         box = tuple((0, size) for size in self.dims[name]) if box is None else box
-        stored, expert, first = self._sources[name]
+        stored, expert, first, transposed = self._sources[name]
+        if transposed:
+            return self._floats(stored, (*box[:-2], box[-1], box[-2])).mT
         if expert is None:
             return self._floats(stored, box)
         return self._floats(stored, ((expert, expert + 1), (box[0][0] + first, box[0][1] + first), box[1]))[0]
@@ -99,6 +105,15 @@ class StoredWeights:
             for number, part in enumerate(parts):
                 name, rows = f"{fused[1]}.{expert}.{part}_proj.weight", dims[1] // len(parts)
                 self.dims[name], self._sources[name] = (rows, dims[2]), _Source(stored, expert, number * rows)
+
+    def _turn_experts(self, hidden: int) -> None:
+        """Its makers store each expert as [inputs, outputs], and transformers saves it the other way round."""
+        for down in [name for name in self.dims if name.endswith(".experts.down_proj")]:
+            up = down.replace("down_proj", "gate_up_proj")
+            for name in (down, up) if up in self.dims and self.dims[down][2] != hidden else ():
+                experts, outputs, inputs = self.dims[name]
+                self.dims[name] = (experts, inputs, outputs)
+                self._sources[name] = self._sources[name]._replace(transposed=True)
 
     def _floats(self, stored: str, box: Box) -> Tensor:
         if stored.endswith("_blocks"):

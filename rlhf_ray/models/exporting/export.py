@@ -15,12 +15,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from planner.geometry.shards import is_trained, logical_tensors
+from planner.shapes.towers import TOWER_PREFIX
 
 from ..checkpoint.files import find_model_file, generation_config, stated_stop_ids
 from ..checkpoint.naming import stock_stored_name, stored_parts
 from ..checkpoint.stored import StoredWeights
 from ..describe import TRAINED_HERE
 from ..spec import ModelSpec
+from ..vision.describe import processor_template, write_processor_files
+from ..vision.tower import VisionTower
 from .merging import merge_adapters
 
 log = logging.getLogger(__name__)
@@ -30,7 +33,6 @@ SINGLE_FILE_ELEMENTS = 2**28  # a model this small is one file
 _PEFT_PREFIX = "base_model.model."
 _NOTABLE_ERROR = 0.01  # of merging, as a share of the update
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _METADATA = {"format": "pt"}
 
 
@@ -87,7 +89,8 @@ def write_adapter(spec: ModelSpec, tensors: Mapping[str, Tensor], folder: Path) 
 
 def adapted_modules(spec: ModelSpec) -> list[str]:
     """The names in transformers of the modules that have an adapter."""
-    outlines = {name: torch.empty(dims, device="meta") for name, dims in logical_tensors(spec.shape).items()}
+    tensors = logical_tensors(spec.shape).items()
+    outlines = {name: torch.empty(dims, device="meta") for name, dims in tensors if name.endswith("lora_a")}
     return sorted(
         name.removeprefix(_PEFT_PREFIX).removesuffix(".lora_A.weight")
         for name in _peft_tensors(spec, outlines)
@@ -128,9 +131,13 @@ def finish_export(
             {"metadata": {"total_size": size}, "weight_map": weight_map},
         )
 
-    tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-        spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
-    )
+    if spec.shape.tower:
+        write_processor_files(spec, folder)
+    if tokenizer is None:
+        tokenizer = AutoTokenizer.from_pretrained(
+            spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
+        )
+        tokenizer.chat_template = processor_template(spec) or tokenizer.chat_template
     own_pad = tokenizer.pad_token
     if spec.shape.labels:
         config.pop("num_labels", None)
@@ -154,7 +161,7 @@ def finish_export(
 
 
 def _carry_over(spec: ModelSpec, folder: Path, weight_map: dict[str, str], dtype: torch.dtype) -> None:
-    """Copies what we do not train, such as a vision tower or a head for further tokens, and how images are read."""
+    """Copies what we do not train, such as a vision tower or a head for further tokens."""
     checkpoint, files, size = StoredWeights(spec), list[list[str]](), EXPORT_FILE_ELEMENTS
     alone = set(weight_map.values()) == {"model.safetensors"}
     for name, dims in checkpoint.dims.items():
@@ -174,9 +181,6 @@ def _carry_over(spec: ModelSpec, folder: Path, weight_map: dict[str, str], dtype
         _save(tensors | (load_file(folder / file) if alone else {}), folder / "carried.tmp")
         (folder / "carried.tmp").replace(folder / file)
         weight_map |= dict.fromkeys(names, file)
-    for name in _PROCESSOR_FILES if spec.family.text_type else ():
-        if found := find_model_file(spec.path, name, spec.commit):
-            shutil.copyfile(found, folder / name)
 
 
 def _as_loaded(spec: ModelSpec, name: str) -> str:
@@ -215,12 +219,14 @@ def _finish_stock(spec: ModelSpec, folder: Path, weight_map: dict[str, str]) -> 
 
 
 def _peft_tensors(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        _PEFT_PREFIX + _as_loaded(spec, key): value
-        for name, tensor in tensors.items()
-        if is_trained(spec.shape, name)
-        for key, value in checkpoint_tensors(spec, name, tensor)
-    }
+    has_tower = any(name.startswith(TOWER_PREFIX) for name in tensors)
+    tower_names = VisionTower(spec, torch.float32).loaded_names() if has_tower else {}
+    found = {}
+    for name, tensor in tensors.items():
+        if is_trained(spec.shape, name):
+            for key, value in checkpoint_tensors(spec, name, tensor):
+                found[_PEFT_PREFIX + (tower_names.get(name) or _as_loaded(spec, key))] = value
+    return found
 
 
 def _finish_adapter(spec: ModelSpec, folder: Path) -> None:
@@ -246,6 +252,7 @@ def _finish_adapter(spec: ModelSpec, folder: Path) -> None:
 def _write_peft_folder(spec: ModelSpec, adapter: Mapping[str, Tensor], folder: Path) -> None:
     _save(adapter, folder / "adapter_model.safetensors")
     modules = {name.removeprefix(_PEFT_PREFIX).rpartition(".")[0] for name in adapter}
+    whole = {name.removeprefix("model.").split(".")[0] for name in modules if "lora_" not in name}
     assert spec.lora
     config = {
         "peft_type": "LORA",
@@ -255,7 +262,7 @@ def _write_peft_folder(spec: ModelSpec, adapter: Mapping[str, Tensor], folder: P
         "r": spec.lora.rank,
         "lora_alpha": spec.lora.scale * spec.lora.rank,
         "target_modules": adapted_modules(spec),
-        "modules_to_save": sorted({name.split(".")[0] for name in modules if "lora_" not in name}) or None,
+        "modules_to_save": sorted(whole) or None,
         "fan_in_fan_out": spec.shape.splittable and spec.family.transposed,
     }
     _write(folder / "adapter_config.json", config)

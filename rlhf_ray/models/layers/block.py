@@ -20,6 +20,7 @@ from ..parallel.collectives import CommGroup, gather_over_tp, reduce_over_tp
 from ..parallel.context import ContextSplit
 from ..parallel.overlap import gathered_linear, scattered_linear
 from ..spec import ModelSpec
+from ..vision.rows import PassImages
 
 _TANH_GELU = partial(functional.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -42,6 +43,9 @@ class ForwardBatch(Protocol):
     static: bool  # shapes may not depend on values, as under a CUDA graph
     reads_cache: bool
     context: ContextSplit
+    images: PassImages | None
+    # Where they differ from `positions`, those for rotation: [rows, 3] by axis, or [rows, 1] for all axes alike.
+    rotary_positions: Tensor | None
 
     def attend(self, slot: int, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor: ...
 

@@ -12,12 +12,14 @@ from torch.utils.checkpoint import checkpoint
 from planner.geometry import shards
 from planner.geometry.layout import Layout
 from planner.shapes.layers import Attention, DeltaNet, Experts, LatentAttention, Recurrence
+from planner.shapes.towers import TOWER_PREFIX
 
-from ..devices import upload
+from ..devices import keeping_buffers, upload
 from ..ops.elementwise import add_rms_norm
 from ..ops.matmul import embedding
 from ..parallel.collectives import CommGroup
 from ..spec import ModelSpec
+from ..vision.embedder import ImageEmbedder
 from .attention_mixers import grouped_attention, latent_attention
 from .block import ForwardBatch, ForwardOptions, ForwardState, WeightBlock
 from .ffn import ExpertBank, dense_ffn, ffn_activation, sparse_ffn
@@ -106,7 +108,12 @@ class PipelineStage(WeightBlock):
         ep: CommGroup = CommGroup(),  # noqa: B008 (it is frozen)
     ) -> None:
         shape, stage = spec.shape, layout.coordinates(rank).pp
-        super().__init__(spec, shards.local_dims(shards.end_pieces(shape, layout, rank)), dtype)
+        ends = shards.local_dims(shards.end_pieces(shape, layout, rank))
+        super().__init__(
+            spec, {name: ends[name] for name in ends if not name.startswith(TOWER_PREFIX)}, dtype
+        )
+        self.embedder = ImageEmbedder(spec, tp, dtype) if shape.tower and stage == 0 else None
+        self.rotary_axes = upload(torch.tensor(spec.numerics.rotary_axes, dtype=torch.long), device)
         self.tp, self.last = tp, stage == layout.pp - 1
         self.vocab = shards.even_split(shape.vocab, tp.size, tp.rank)
         self.chunks = [
@@ -123,7 +130,24 @@ class PipelineStage(WeightBlock):
         }
 
     def tensors(self) -> dict[str, nn.Parameter]:
-        return {name.replace(".bank.", "."): parameter for name, parameter in self.named_parameters()}
+        found = self.embedder.tower.tensors() if self.embedder and self.embedder.tower else {}
+        for name, parameter in self.named_parameters():
+            if not name.startswith("embedder."):
+                found[name.replace(".bank.", ".")] = parameter
+        return found
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> "PipelineStage":
+        """Buffers keep their values, which no checkpoint has."""
+        with keeping_buffers(self):
+            return super().to_empty(device=device, recurse=recurse)
+
+    def carried_width(self, batch: ForwardBatch, chunk: int, leaving: bool = False) -> int:
+        """Of the rows that enter a chunk, or leave it: the residual stream, and the features that are still to add."""
+        if batch.images is None or self.shape.tower is None:
+            return self.shape.hidden
+        layers = self.chunks[chunk]
+        done = layers[-1].index + 1 if leaving else layers[0].index
+        return self.shape.hidden * (1 + max(0, self.shape.tower.deep_layers - done))
 
     @property
     def head_weight(self) -> Tensor:
@@ -141,20 +165,32 @@ class PipelineStage(WeightBlock):
         layers = self.chunks[options.chunk or 0]
         run = ForwardState(batch, options, self.tp)
         hidden = run.combine(self._embed(batch)) if x is None else x
+        deep_features = []
+        if hidden.shape[1] > self.shape.hidden:
+            hidden, *deep_features = (part.contiguous() for part in hidden.split(self.shape.hidden, 1))
         for key, (frequencies, factor) in self.rotaries.items():
-            angles = batch.positions[:, None, None] * frequencies
+            angles = self._rotary_positions(batch)[:, None] * frequencies
             cos, sin = (angles.cos() * factor).to(hidden.dtype), (angles.sin() * factor).to(hidden.dtype)
             run.rotations[key] = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         total = None
         for layer in layers:
             hidden, balance = layer(hidden, run)
+            if deep_features:
+                hidden = hidden + deep_features.pop(0)
             if balance is not None:
                 total = balance if total is None else total + balance
         if not self.last or layers is not self.chunks[-1]:
-            return hidden, total
+            return torch.cat([hidden, *deep_features], 1) if deep_features else hidden, total
         hidden = run.spread(hidden)
         features = self.normed(hidden if batch.rows is None else hidden.index_select(0, batch.rows), "norm")
         return read(_scaled(features, self.numerics.logit_scale), self.head_weight), total
+
+    def _rotary_positions(self, batch: ForwardBatch) -> Tensor:
+        """[rows, 1], or [rows, frequencies] where those turn with different axes."""
+        given = batch.rotary_positions
+        if given is None:
+            return batch.positions[:, None]
+        return given if given.shape[1] == 1 else given.index_select(1, self.rotary_axes)
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         """This rank's term of the sum: zeros for the tokens whose rows are elsewhere."""
@@ -170,7 +206,8 @@ class PipelineStage(WeightBlock):
             x = x.add(
                 functional.embedding(batch.positions, self.w["positions"]), alpha=int(self.tp.rank == 0)
             )
-        return _scaled(x, self.embedding_scale)
+        x = _scaled(x, self.embedding_scale)
+        return self.embedder(x, batch.images) if self.embedder else x
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:

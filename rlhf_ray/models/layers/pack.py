@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...images.tokens import ImageIndex
 from ..devices import upload
 from ..forward_constants import AttentionConfig
 from ..ops.attention import AttentionSegment, TiledAttention
@@ -14,6 +15,7 @@ from ..ops.flash import FlashAttention
 from ..ops.scan import ScanInputs, SequenceScan
 from ..parallel.collectives import CommGroup
 from ..parallel.context import ContextSplit
+from ..vision.rows import PassImages, attend_across_image
 
 
 class PackedBatch:
@@ -36,6 +38,7 @@ class PackedBatch:
         flash: bool = False,
         common_prefix: int = 0,
         cp: CommGroup = CommGroup(),  # noqa: B008 (it is frozen)
+        images: ImageIndex = ImageIndex(()),  # noqa: B008 (it never changes)
     ) -> None:
         self.sequences = [sequence for _, sequences in prefix_groups for sequence in sequences]
         self.places: list[np.ndarray] = []
@@ -58,7 +61,13 @@ class PackedBatch:
             table[0, places] = sequence
             table[1, places] = np.arange(len(sequence))
         self.context = ContextSplit(cp, size)
-        self.tokens, self.positions = upload(self.context.own(table), device)
+        self.images: PassImages | None = None
+        self.rotary_positions: Tensor | None = None
+        if table[0].min(initial=0) < 0:
+            self.images = PassImages(self.sequences, self.places, images, self.context, device)
+            self.rotary_positions = self.images.axes(table[1])
+        # An image's rows embed token 0, which is then replaced.
+        self.tokens, self.positions = upload(self.context.own(table.clip(min=0)), device)
         self.rows: Tensor | None = None
         self._flash = flash
 
@@ -73,7 +82,14 @@ class PackedBatch:
     def attend(self, slot: int | None, q: Tensor, k: Tensor, v: Tensor, how: AttentionConfig) -> Tensor:
         if slot is not None:
             self.store(slot, k, v)
-        return self._attention(q, k, v, how)
+        output = self._attention(q, k, v, how)
+        if self.images is None or not how.whole_images:
+            return output
+        results = []
+        for positions, rows, keys in self._image_spans:
+            seen_k, seen_v = (x.index_select(0, keys).transpose(0, 1) for x in (k, v))
+            results.append(attend_across_image(q.index_select(0, rows), seen_k, seen_v, positions, how))
+        return output.index_copy(0, torch.cat([rows for _, rows, _ in self._image_spans]), torch.cat(results))
 
     def store(self, slot: int, k: Tensor, v: Tensor) -> None:
         """A plain pack has no cache."""
@@ -83,6 +99,19 @@ class PackedBatch:
 
     def scan(self, slot: int, inputs: ScanInputs) -> Tensor:
         return self._scan(inputs)[0]
+
+    @cached_property
+    def _image_spans(self) -> list[tuple[np.ndarray, Tensor, Tensor]]:
+        """For each image: its positions, its rows, and the rows up to its end."""
+        assert self.images
+        device = self.tokens.device
+        spans = []
+        for sequence, positions in self.images.spans:
+            places = self.places[sequence]
+            spans.append(
+                (positions, upload(places[positions], device), upload(places[: positions[-1] + 1], device))
+            )
+        return spans
 
     @cached_property
     def _scan(self) -> SequenceScan:
