@@ -67,6 +67,8 @@ def layout_problem(shape: ModelShape, layout: Layout, needs: CallNeeds) -> str |
         return "vLLM drafts only with a pp of 1"
     if layout.pp > 1 and needs.records_routes:
         return "vLLM records routes only with a pp of 1"
+    if shape.tower and len(shards.stage_layers(shape, layout.pp, 0)) < shape.tower.deep_layers:
+        return f"vLLM needs the first {shape.tower.deep_layers} layers, which take an image's features, on one stage"
     for name, count in _cut_by_tp(shape, layout):
         if count % layout.tp:
             return f"vLLM needs tp to divide the model's {count} {name}"

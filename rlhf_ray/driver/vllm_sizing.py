@@ -45,6 +45,7 @@ def vllm_settings(
         returns_masks=any(engine_choice.needs_masks(resolved, name) for name in replica.calls),
         fp8_weights=call.fp8_weights,
         placeholder_ids=samplings[0].placeholder_ids,
+        sees_images=any(flow.call(name).work.images for name in replica.calls),
         drafter=resolved.drafters[replica.name] if call.active_drafter else None,
         draft_schedule=max(schedules, key=longest_draft),
     )

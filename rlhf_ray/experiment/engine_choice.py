@@ -61,7 +61,7 @@ def choose_engines(
             or _sampling_problem(evaluated, scored=False)
             or _mask_problem(resolved, node.role, cluster.hardware.kind)
             or _model_problem(node, flow, cluster.hardware.kind)
-            or _image_problem(resolved, node, call)
+            or _image_problem(resolved, node, call, cluster.hardware.kind)
             or _adapter_problem(resolved, node.role)
             or _small_model_problem(call, shape)
         )
@@ -260,10 +260,14 @@ def _model_problem(node: GenerateNode, flow: Dataflow, kind: str) -> str | None:
     return None
 
 
-def _image_problem(resolved: ResolvedGraph, node: GenerateNode, call: Call) -> str | None:
+def _image_problem(resolved: ResolvedGraph, node: GenerateNode, call: Call, kind: str) -> str | None:
+    spec = resolved.outline(node.role)
+    vision = spec.family.vision if spec.shape.splittable else None
+    if kind == "cpu" and vision and vision.kind != "idefics" and (call.work.images or vision.kind == "qwen"):
+        return f"vLLM's CPU build cannot load a {spec.config['model_type']} model without torchvision"
     if call.work.images is None:
         return None
-    if not resolved.outline(node.role).shape.splittable and call.work.images.per_row:
+    if not spec.shape.splittable:
         return "a model on its stock forward pass reads images only there"
     if call.active_drafter and call.active_drafter.shape:
         return "vLLM takes no small model as the drafter of one that reads images"

@@ -84,7 +84,7 @@ def _qwen_config(family, text):
         text = text | {"head_dim": head_dim}
         tower |= {"deepstack_visual_indexes": [0, 1, 2]}
     if family == "qwen3_vl_moe":
-        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+        text = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20} | text
     return {"text_config": text | {"rope_parameters": rope}, "vision_config": tower, **_QWEN_IDS}
 
 

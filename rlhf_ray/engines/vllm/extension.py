@@ -19,7 +19,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 
 from ..cuda_memory import release_cached_memory
-from .images import given_features
+from .images import clear_deep_features, given_features
 from .loaders import InPlaceLoader, LayerwiseLoader
 from .settings import FP8_SCHEME, TRANSFER_BACKEND
 from .weights import receive_buckets
@@ -82,6 +82,7 @@ class BucketTransferEngine(WeightTransferEngine[SenderAddress, WholeModel]):
 
     def finish_weight_update(self) -> None:
         self._loader.finish_update()
+        clear_deep_features(self.model)
         release_cached_memory(self.device)  # sleeping frees only weights and cache
 
     def shutdown(self) -> None:

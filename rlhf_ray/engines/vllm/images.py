@@ -1,6 +1,7 @@
 """Images on vLLM. It is given each one's features, so it has no tower and no processor, and expands nothing."""
 
 from collections.abc import Sequence
+from types import NoneType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,32 @@ def prompt_input(spec: ModelSpec, tokens: list[int], images: Sequence[ImageInput
         {"image": [image.file.digest for image, _ in placed]},
         {"image": list(map(_range_of, placed))},
     )
+
+
+def load_no_processor(longest_image: int) -> None:
+    """vLLM would load the model's processor and its tokenizer, only to ask how many tokens an image can have."""
+    from vllm.multimodal.registry import MultiModalRegistry
+
+    def info_alone(registry: Any, model_config: Any, **_: Any) -> Any:
+        info = registry.get_processing_info(model_config)
+        info.get_mm_max_tokens_per_item = lambda **_: {"image": longest_image}
+        return SimpleNamespace(info=info)
+
+    MultiModalRegistry.create_processor = info_alone
+
+
+def keep_deep_features() -> None:
+    """Qwen3-VL would add none to its first layers, once it has seen that its tower is missing."""
+    from vllm.model_executor.models import qwen3_vl, qwen3_vl_moe
+
+    qwen3_vl.StageMissingLayer = NoneType
+    qwen3_vl_moe.StageMissingLayer = NoneType
+
+
+def clear_deep_features(model: Any) -> None:
+    """Their buffers are dropped with the weights. vLLM adds them to every token, and so expects zeros."""
+    for buffer in getattr(model, "deepstack_input_embeds", ()):
+        buffer.zero_()
 
 
 def given_features(**inputs: Any) -> list[Tensor]:

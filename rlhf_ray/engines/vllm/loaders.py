@@ -37,13 +37,14 @@ class InPlaceLoader:
     def load_buckets(self, notice: WeightsNotice, buckets: Iterable[dict[str, Tensor]]) -> None:
         spec = notice.spec
         corrections = _router_corrections(spec, self._device)
+        whole_class = _is_whole_class(self._model_config)
         is_first = self._plan is None
         if is_first:
-            self._plan = reload.plan_loads(self._model, _describe(notice, corrections))
+            self._plan = reload.plan_loads(self._model, _describe(notice, corrections, whole_class))
         loaded = self._load(corrections)
         first_experts = notice.first_experts
         for bucket in buckets:
-            loaded |= self._load(list(vllm_tensors(spec, bucket, first_experts)))
+            loaded |= self._load(list(vllm_tensors(spec, bucket, first_experts, whole_class)))
         self._refuse_missing(loaded)
         if is_first:
             self._refuse_unsent(loaded)
@@ -125,13 +126,15 @@ class LayerwiseLoader:
     ) -> Iterator[tuple[str, Tensor]]:
         spec = notice.spec
         first_experts = notice.first_experts
+        whole_class = _is_whole_class(self._model_config)
+        head = spec.family.head if whole_class and spec.shape.splittable else "lm_head"
         modules = dict(self._model.named_modules(remove_duplicate=False))
         embedding = tied_embedding(spec) if any(name.endswith("lm_head") for name in modules) else None
         yield from _router_corrections(spec, self._device)
         for bucket in buckets:
             # vLLM keeps what it is given until a layer is complete, so it must never see the buffer itself.
             copies = {name: view.clone() for name, view in bucket.items()}
-            for name, tensor in vllm_tensors(spec, copies, first_experts):
+            for name, tensor in vllm_tensors(spec, copies, first_experts, whole_class):
                 # gpt-oss's sinks, and its experts when they come whole, pass by the loaders that this reload records.
                 if name.endswith(".sinks"):
                     self._sinks.append((name, tensor))
@@ -142,7 +145,11 @@ class LayerwiseLoader:
                     yield name, tensor
             # vLLM holds a repacked copy of a tied head.
             if embedding in copies:
-                yield "lm_head.weight", copies[embedding]
+                yield f"{head}.weight", copies[embedding]
+
+
+def _is_whole_class(model_config: Any) -> bool:
+    return hasattr(model_config.hf_config, "vision_config")
 
 
 def _router_corrections(spec: ModelSpec, device: torch.device) -> NamedTensors:
@@ -151,11 +158,11 @@ def _router_corrections(spec: ModelSpec, device: torch.device) -> NamedTensors:
     return [(names[layer], tensor.to(device)) for layer, tensor in router_corrections(spec, names).items()]
 
 
-def _describe(notice: WeightsNotice, corrections: NamedTensors) -> list[ParamMeta]:
+def _describe(notice: WeightsNotice, corrections: NamedTensors, whole_class: bool) -> list[ParamMeta]:
     logical = {
         name: torch.empty(slot.dims, dtype=notice.dtype, device="meta")
         for bucket in notice.buckets
         for name, slot in bucket.items()
     }
-    tensors = [*corrections, *vllm_tensors(notice.spec, logical, notice.first_experts)]
+    tensors = [*corrections, *vllm_tensors(notice.spec, logical, notice.first_experts, whole_class)]
     return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors]

@@ -14,17 +14,24 @@ from ...models.exporting.export import checkpoint_tensors
 from ...models.spec import ModelSpec
 
 
-def language_config(spec: ModelSpec) -> dict[str, Any]:
-    """For when all weights come from the trainer: unquantised, and without a vision tower."""
-    config = {
-        key: value
-        for key, value in text_config(spec.config).items()
-        if key not in ("quantization_config", "auto_map")
-    }
-    return config | {"architectures": [spec.family.classes.removesuffix("Text") + "ForCausalLM"]}
+def sent_config(spec: ModelSpec, whole_class: bool) -> dict[str, Any]:
+    """For when all weights come from the trainer: unquantised, and the decoder's alone unless `whole_class`."""
+    given = spec.config if whole_class else text_config(spec.config)
+    config = {key: value for key, value in given.items() if key not in ("quantization_config", "auto_map")}
+    kind = "ForConditionalGeneration" if whole_class else "ForCausalLM"
+    # An MTP head reads this config too, but gets no overrides.
+    return (
+        config | config_overrides(spec) | {"architectures": [spec.family.classes.removesuffix("Text") + kind]}
+    )
 
 
-def config_overrides(spec: ModelSpec) -> dict[str, Any]:
+def lacks_decoder_class(spec: ModelSpec) -> bool:
+    """Whether vLLM knows this model's decoder only as a part of the whole."""
+    text_type = spec.family.text_type if spec.shape.splittable else None
+    return bool(text_type) and not str(text_type).endswith("_text")
+
+
+def config_overrides(spec: ModelSpec, whole_class: bool = False) -> dict[str, Any]:
     """What makes vLLM compute as the trainer does."""
     shape = spec.shape
     overrides: dict[str, Any] = {"head_dtype": "float32"}
@@ -34,16 +41,23 @@ def config_overrides(spec: ModelSpec) -> dict[str, Any]:
     # transformers always routes these families so, and writes configs that do not say it.
     if shape.splittable and any(isinstance(layer.mixer, LatentAttention) for layer in shape.layer_kinds):
         overrides |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+    # Likewise, it always interleaves their axes.
+    vision = spec.family.vision if shape.splittable else None
+    if vision and vision.axes == "interleaved" and whole_class:
+        overrides["text_config"] = {"rope_parameters": {"mrope_interleaved": True}, "norm_topk_prob": True}
     return overrides
 
 
 def vllm_tensors(
-    spec: ModelSpec, logical: Mapping[str, Tensor], first_experts: Mapping[str, int]
+    spec: ModelSpec,
+    logical: Mapping[str, Tensor],
+    first_experts: Mapping[str, int],
+    whole_class: bool = False,
 ) -> Iterator[tuple[str, Tensor]]:
     """From logical tensors, and mostly as views of them. One of experts may have only a run of them."""
     for logical_name, held in logical.items():
         for name, tensor in _stored_tensors(spec, logical_name, held, first_experts[logical_name]):
-            if spec.shape.splittable and spec.family.text_type:
+            if spec.shape.splittable and spec.family.text_type and not whole_class:
                 name = name.replace(spec.family.base, "model", 1).replace(spec.family.head, "lm_head", 1)
             yield name, tensor
 

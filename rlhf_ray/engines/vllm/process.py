@@ -12,6 +12,7 @@ import psutil
 from planner.engines.drafting import DRAFT_LENGTHS, longest_draft
 
 from .cpu_build import mend_cpu_build
+from .images import keep_deep_features, load_no_processor
 from .settings import VllmSettings
 
 LOOPBACK = "127.0.0.1"
@@ -26,7 +27,11 @@ ENVIRONMENT = {
 # process, log-probs, whose kernel it compiles at first use, the plan's budget and drafts, a head outside a pipeline,
 # and updates of FP8 weights, which bring no rotary tables and send a bias after its matrix.
 _HARMLESS_WARNINGS = {
-    "vllm.renderers.base": ("Chat template warmup failed", "Using None for EOS token id"),
+    "vllm.renderers.base": (
+        "Chat template warmup failed",
+        "ulti-modal warmup failed",
+        "Using None for EOS token id",
+    ),
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.utils.jit_monitor": ("Triton kernel JIT compilation during inference",),
     "vllm.config.vllm": ("max_num_scheduled_tokens is set to",),
@@ -78,10 +83,15 @@ def set_environment(place: RankPlace) -> None:
 def adapt_vllm(settings: VllmSettings, place: RankPlace) -> None:
     """What no argument of vLLM's can ask for. Before the engine starts."""
     drafter = settings.active_drafter
+    tower = settings.spec.shape.tower
     _hide_harmless_warnings()
     _make_no_message_queues()
     if not place.gpus:
         mend_cpu_build()
+    if settings.sees_images:
+        load_no_processor(settings.longest_image)
+    if settings.sees_images and tower and tower.deep_layers:
+        keep_deep_features()
     if settings.records_routes:
         _keep_routes_on_every_rank()
     if drafter and settings.layout.shares_experts:

@@ -19,7 +19,7 @@ from ...models.drafter import DrafterSpec
 from ...models.exporting.export import adapted_modules
 from ...models.spec import ModelSpec
 from .draft_settings import drafter_cache_bytes, speculative_config
-from .model_view import config_overrides, language_config
+from .model_view import config_overrides, lacks_decoder_class, sent_config
 
 TRANSFER_BACKEND = "rlhf_ray"
 CPU_BLOCK_TOKENS = 32
@@ -53,15 +53,20 @@ class VllmSettings:
     drafter: DrafterSpec | None = None
     draft_schedule: DraftSchedule = ()  # with none, the engine does not even load its drafter
     placeholder_ids: tuple[int, ...] = ()  # as in SamplingParams
-
-    @property
-    def sees_images(self) -> bool:
-        return bool(self.placeholder_ids)
+    sees_images: bool = False
 
     @property
     def keeps_whole_class(self) -> bool:
         """Whether vLLM runs the class of the model with its tower, which it still does not build."""
-        return self.sees_images or not self.replaced or self.spec.config["model_type"] == "qwen3_vl_moe"
+        return self.sees_images or not self.replaced or lacks_decoder_class(self.spec)
+
+    @property
+    def longest_image(self) -> int:
+        """In tokens, of those that attend to each other in both directions, or else of any."""
+        vision = self.spec.family.vision
+        if vision and vision.bidirectional and self.spec.processor:
+            return min(self.spec.processor.run_tokens, self.max_tokens)
+        return self.max_tokens
 
     @property
     def active_drafter(self) -> DrafterSpec | None:
@@ -94,10 +99,9 @@ def model_folder(settings: VllmSettings, cache: Path) -> str:
     It has no links in it, since an embedded Ray reaches the caches through a new home folder each time.
     """
     spec = settings.spec
-    if not settings.replaced or settings.keeps_whole_class:
+    if not settings.replaced:
         return str(weight_files(spec.path, spec.commit)[0].parent.resolve())
-    # An MTP head reads this file too, but gets no overrides.
-    config = json.dumps(language_config(spec) | config_overrides(spec)).encode()
+    config = json.dumps(sent_config(spec, settings.keeps_whole_class)).encode()
     folder = cache.resolve() / "rlhf-ray" / hashlib.sha256(config).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     # Other engines may be reading it.
@@ -114,11 +118,14 @@ def llm_arguments(settings: VllmSettings, gpu: bool, tp_spans_nodes: bool) -> di
     drafts = longest_draft(settings.draft_schedule) + 1 if settings.active_drafter else 0
     budget = max(settings.micro_batch_tokens, settings.max_sequences * (1 + drafts))
     budget = min(budget, cache["max_num_seqs"] * settings.max_tokens)
+    if settings.sees_images and spec.family.vision and spec.family.vision.bidirectional:
+        # vLLM never cuts such an image into chunks.
+        budget = max(budget, settings.longest_image + settings.max_sequences * drafts)
     if not gpu:
         # The CPU build fails on a seeded request whose prompt it has cut into chunks.
         budget = max(budget, settings.max_tokens + settings.max_sequences * drafts)
     arguments = {
-        "hf_overrides": config_overrides(spec),
+        "hf_overrides": config_overrides(spec, settings.keeps_whole_class),
         "language_model_only": "vision_config" in spec.config and settings.keeps_whole_class,
         "enable_mm_embeds": settings.sees_images,
         "trust_remote_code": spec.trust_remote_code,

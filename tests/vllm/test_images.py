@@ -1,0 +1,93 @@
+"""Images on vLLM, which is given their features, against plain transformers."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+import rlhf_ray as rr
+from planner.geometry.layout import Layout
+from rlhf_ray.engines.generation.protocol import GenerationRequest
+from rlhf_ray.engines.messages import SamplingParams
+from rlhf_ray.engines.vllm.settings import VllmSettings
+from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.vision.encoding import encode_frozen
+
+from .. import harness
+from ..engines.test_images import BANNED, CONVERSATIONS, examples_for
+from ..images import rules, seeing
+from ..images.test_training import ROWS
+from .lone_engine import start_and_fill
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
+
+EVEN = {"hidden_size": 128, "intermediate_size": 96}
+
+
+def import_without_torchvision():
+    """vLLM's Qwen models import an image processor that they do not use here."""
+    pillow = importlib.import_module("transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
+    sys.modules["transformers.models.qwen2_vl.image_processing_qwen2_vl"] = pillow
+
+
+def respond(path):
+    import_without_torchvision()
+    spec = describe_model(path, head="lm")
+    settings = VllmSettings(
+        spec,
+        "float32",
+        Layout(),
+        seeing.VOCAB,
+        160,
+        4,
+        1024,
+        256,
+        trained=True,
+        placeholder_ids=BANNED,
+        sees_images=True,
+    )
+    engine = start_and_fill(settings)
+    sampling = SamplingParams(8, temperature=0.7, placeholder_ids=BANNED)
+    requests = []
+    for id, (prompt, images) in enumerate(zip(*examples_for(spec), strict=True)):
+        images = encode_frozen(spec, torch.float32, torch.device("cpu"), images)
+        requests.append(GenerationRequest(prompt, [id], [id + 1], sampling, images=images))
+    responses = engine.turn(requests)
+    while engine.busy:
+        responses += engine.turn([])
+    return responses
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "idefics3"])
+def test_its_logprobs_are_those_of_transformers(process, tmp_path, family):
+    """The CPU build has no kernel for Gemma's attention within an image, and none for delta-net layers."""
+    path = seeing.save_model(tmp_path, family, **EVEN, moe_intermediate_size=32)
+    responses = process.submit(respond, path).result()
+    assert len(responses) == len(CONVERSATIONS)
+    model = seeing.load(path)
+    for response in responses:
+        inputs = seeing.model_inputs(seeing.processor(family), CONVERSATIONS[response.index])
+        with torch.no_grad():
+            expected = seeing.logprobs(model, inputs, response.tokens, BANNED, temperature=0.7)
+        assert response.logprobs == pytest.approx(expected.numpy(), abs=2e-4)
+
+
+@pytest.mark.parametrize("model", [{"train_vision": True}, {"lora": {"rank": 8}}])
+def test_it_follows_each_update_with_the_same_images_in_rows_and_observations(pool, tmp_path, model):
+    """Stale features, or a stale cache of them, would open a gap to the trainer's log-probs."""
+    actor = {
+        "path": seeing.save_model(tmp_path, "idefics3", **EVEN),
+        **harness.OPTIMIZER,
+        "lr": 0.03,
+        **model,
+    }
+    episodes = {"environment": rules.Viewer, "max_turns": 2, "max_turn_tokens": 4}
+    generation = harness.GENERATION | episodes | {"samples_per_prompt": 3, "engine": "vllm"}
+    graph = rr.algorithms.grpo(actor, [rules.by_brightness], generation)
+    experiment = rr.Experiment(graph, ROWS[:3], batch_size=3)
+    pins = harness.one_device(experiment) | {"actor_train": {"devices": "0-1", "dp": 2, "zero": 3}}
+    with harness.start(experiment, pool, pins) as run:
+        steps = list(run.steps(3))
+    assert all(step.metrics["grad_norm"] > 0 for step in steps)
+    assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
