@@ -1,7 +1,7 @@
 """The data and the reward of the recipe in pictures.yaml. `python jobs/pictures.py` draws its pictures.
 
-Each picture has one coloured sign, and the question asks whether it is a warning. Nothing tells the model the rule,
-which is that signs in warm colours are.
+Each picture has one coloured shape, and the question asks for one word. Only the reward tells the model that the
+word must be the colour.
 """
 
 import json
@@ -12,8 +12,8 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 FOLDER = Path(__file__).parent / "data" / "pictures"
-QUESTION = "<image>Is this sign a warning? Answer yes or no."
-COLOURS = {"yes": ("red", "darkorange", "gold"), "no": ("blue", "green", "darkviolet")}
+QUESTION = "<image>What do you see? Answer in one word."
+COLOURS = ("red", "green", "blue", "purple")
 EDGE = 256
 
 
@@ -23,7 +23,7 @@ def correct(completions: list, answer: list[str], **_: Any) -> list[float]:
     return [float(word.startswith(wanted)) for word, wanted in zip(words, answer, strict=True)]
 
 
-def draw_sign(colour: str, draws: random.Random) -> Image.Image:
+def draw_shape(colour: str, draws: random.Random) -> Image.Image:
     """A polygon of any size, place and angle, on a grey ground."""
     grey = draws.randrange(200, 256)
     picture = Image.new("RGB", (EDGE, EDGE), (grey, grey, grey))
@@ -35,13 +35,13 @@ def draw_sign(colour: str, draws: random.Random) -> Image.Image:
 
 
 def draw_rows(name: str, count: int, folder: Path) -> list[dict[str, Any]]:
-    """Half of them are warnings."""
+    """All colours are equally common."""
     draws = random.Random(name)
     rows = []
     for number in range(count):
-        answer = ("yes", "no")[number % 2]
+        answer = COLOURS[number % len(COLOURS)]
         file = f"{name}-{number}.png"
-        draw_sign(draws.choice(COLOURS[answer]), draws).save(folder / file)
+        draw_shape(answer, draws).save(folder / file)
         rows.append({"prompt": [{"role": "user", "content": QUESTION}], "images": [file], "answer": answer})
     return rows
 

@@ -26,7 +26,7 @@ from rlhf_ray.driver.events import task_seconds
 from rlhf_ray.graph.columns import Columns
 from rlhf_ray.graph.trajectory import Trajectory, trajectory_columns
 from rlhf_ray.worker.actor import Worker
-from rlhf_ray.worker.requests import CallInputs, CallRequest, ChunkResult, RoundRequest
+from rlhf_ray.worker.requests import BatchRequest, CallInputs, CallRequest, ChunkResult, RoundRequest
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICES = 2
@@ -43,7 +43,7 @@ class InstantWorker(Worker):
         columns: Columns = {}
         if isinstance(request, RoundRequest):
             columns = self._make_up_samples(request, inputs)
-        elif request.node.outputs:
+        elif isinstance(request, BatchRequest) and request.node.outputs:
             masks = inputs.columns[request.node.sequences.trained.key]
             logprobs = {id: np.zeros(mask.sum(), np.float32) for id, mask in masks.items()}
             columns = {request.node.outputs[0].key: logprobs}

@@ -15,7 +15,7 @@ from rlhf_ray.models.describe import describe_model
 from .speed_workloads import LEARNING_RATE, Row, Workload, checksum, peak_bytes
 
 
-def experiment(workload: Workload, rows: list[Row], model: str) -> rr.Experiment:
+def experiment(workload: Workload, rows: list[Row], model: str, **data_keys: Any) -> rr.Experiment:
     actor: Any = {"path": model, "lr": LEARNING_RATE}
     if workload.algorithm == "grpo":
         generation = rr.Generation(
@@ -29,7 +29,8 @@ def experiment(workload: Workload, rows: list[Row], model: str) -> rr.Experiment
         )
     else:
         graph = getattr(rr.algorithms, workload.algorithm)(actor=actor)
-    return rr.Experiment(graph, {"train": rows, "shuffle": False}, batch_size=len(rows), dtype="float32")
+    given: Any = {"train": rows, "shuffle": False, **data_keys}
+    return rr.Experiment(graph, given, batch_size=workload.rows, dtype="float32")
 
 
 def necessary_flops(workload: Workload, rows: list[Row], model: str) -> float:

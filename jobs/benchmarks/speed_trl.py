@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from .speed_workloads import LEARNING_RATE, Row, Workload, checksum, peak_bytes
+from .speed_workloads import IMAGE_EDGE, LEARNING_RATE, Row, Workload, checksum, peak_bytes
 
 # glibc then keeps freed memory, as it does in our workers.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": 1 << 32, "MALLOC_TRIM_THRESHOLD_": 1 << 36, "MALLOC_TOP_PAD_": 1 << 28}
@@ -72,7 +72,14 @@ def train(
         "save_strategy": "no",
         "report_to": "none",
     }
-    common = {"train_dataset": datasets.Dataset.from_list(rows * (1 + steps)), "callbacks": [Clock()]}
+    common: dict[str, Any] = {
+        "train_dataset": datasets.Dataset.from_list(rows * (1 + steps)),
+        "callbacks": [Clock()],
+    }
+    if "image" in rows[0]:
+        del settings["model_init_kwargs"]
+        common["train_dataset"] = common["train_dataset"].cast_column("image", datasets.Image())
+        model, common["processing_class"] = _with_frozen_tower(model)
     if workload.algorithm == "grpo":
         config = trl.GRPOConfig(
             num_generations=workload.samples,
@@ -97,6 +104,18 @@ def train(
         "tokens": first["num_tokens"],
         "first_loss": first["loss"],
     }
+
+
+def _with_frozen_tower(path: str) -> tuple[Any, Any]:
+    """An Idefics3 model and its processor, set to the work that our side does."""
+    import transformers
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(path, dtype="float32")
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+    processor = transformers.AutoProcessor.from_pretrained(path, size={"longest_edge": IMAGE_EDGE})
+    processor.tokenizer.padding_side = "left"
+    return model, processor
 
 
 if __name__ == "__main__":

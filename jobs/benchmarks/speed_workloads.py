@@ -1,4 +1,4 @@
-"""The four workloads of the speed benchmark. TRL's process imports this too, so it needs no other package."""
+"""The workloads of the speed benchmarks. TRL's process imports this too, so it needs no other package."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 Row = dict[str, Any]
 LEARNING_RATE = 1e-6
+IMAGE_EDGE = 512  # one tile of SmolVLM's
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ WORKLOADS = {
     "sft": Workload("SFT", "sft", 16, (2, 4)),
     "dpo": Workload("DPO", "dpo", 8, (1, 2)),
 }
+IMAGES = Workload("GRPO, images", "grpo", 2, (8,), samples=8, new_tokens=32)
 
 
 def batch(workload: Workload, questions: Path, pairs: Path) -> list[Row]:

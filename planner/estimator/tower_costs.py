@@ -50,7 +50,7 @@ def image_bytes(
         items["image features"] = 2 * tokens * tower.feature_width * machine.dtype_bytes
     if _runs_tower(shape, images) or images.unforeseen:
         largest = images.max_tokens * tower.patches_per_token
-        held = largest * (_KEPT_WIDTHS * tower.hidden + 3 * tower.ffn)
+        held: float = largest * (_KEPT_WIDTHS * tower.hidden + 3 * tower.ffn)
         if kind == "train" and tower.trained:
             held += tokens * tower.patches_per_token * tower.layers * tower.hidden
         items["tower activations"] = held * machine.dtype_bytes

@@ -31,8 +31,9 @@ log = logging.getLogger(__name__)
 INSTALL = "pip install '.[vllm]'"
 CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 GPU_HEAD_SIZES = range(32, 257, 8)
-# vLLM has no LoRA for the first, and its CPU build cannot load the second with its vision tower.
-WITHOUT_ADAPTERS = ("gpt2", "gemma3")
+# vLLM has no LoRA for the first. Its CPU build cannot load the second with its vision tower, and it cannot read the
+# experts of the third from the files that transformers saves.
+WITHOUT_ADAPTERS = ("gpt2", "gemma3", "qwen3_vl_moe")
 LOWEST_TEMPERATURE = 0.01  # vLLM raises any lower one to this
 WITHOUT_FP8 = re.compile(r"(?<![a-z0-9])(a\d+g?|rtx ?3090)(?![a-z0-9])")  # the names of Ampere's cards
 

@@ -130,8 +130,8 @@ def _try_rows(
         examples = [first]
         trajectory = _trajectory_of(state.tokens, state.trained, state.summary, state.environment)
         outputs = [replace(trajectory, images=pack_images(state.images))]
-        shown = (MaskedTokens(state.tokens, state.trained),)
-        first = replace(first, sequences=shown, images=(*first.images, *state.images))
+        whole = MaskedTokens(state.tokens, state.trained)
+        first = replace(first, sequences=(whole,), images=(*first.images, *state.images))
     elif response is not None:
         outputs = [_as_sampled(setup, example, ids) for example in examples]
     where = "in that episode" if played else f"on the first {len(samples)} rows"

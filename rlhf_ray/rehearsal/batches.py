@@ -17,6 +17,7 @@ from planner.shapes.model import ModelShape
 from ..engines.messages import Outputs, SamplingParams
 from ..graph.nodes import BATCH, InferNode, Sequences, TrainNode, Value
 from ..worker.requests import BatchRequest, CallInputs
+from .images import put_images
 from .script import RehearsalScript
 
 
@@ -35,7 +36,9 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
     placement = script.plan.calls[call.name]
     sampling = script.sampling(call) if call.name in script.samplings else None
     work = played_work(call, placement, len(task.replicas or range(placement.layout.dp)))
-    fields = _sample_fields(work, shape, sampling)
+    prompts = [made_up_tokens(shape, row, longest_lengths(work)[0]) for row in range(work.groups)]
+    images = {row: put_images(script, call, row, prompt) for row, prompt in enumerate(prompts)}
+    fields = _sample_fields(work, shape, sampling, prompts)
     values = {name: Value(BATCH, name, work.group_size) for name in fields}
     sequences = Sequences(
         values["tokens"], values["trained"], kept=values.get("kept"), routes=values.get("routes")
@@ -46,7 +49,9 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
     if call.kind == "infer":
         output: Any = "values" if shape.labels else "logprobs"
         infer = InferNode(call.name, role, sequences, output, call.base_only)
-        return MadeUpBatch(BatchRequest(infer, sampling, replicas=task.replicas), CallInputs(columns))
+        return MadeUpBatch(
+            BatchRequest(infer, sampling, replicas=task.replicas, images=images), CallInputs(columns)
+        )
     train = TrainNode(
         name=call.name,
         role=role,
@@ -60,7 +65,9 @@ def made_up_batch(script: RehearsalScript, task: Task) -> MadeUpBatch:
         skip=None,
         sampled_logprobs=None,
     )
-    return MadeUpBatch(BatchRequest(train, sampling, replicas=task.replicas), CallInputs(columns))
+    return MadeUpBatch(
+        BatchRequest(train, sampling, replicas=task.replicas, images=images), CallInputs(columns)
+    )
 
 
 def played_work(call: Call, placement: Placement, replicas: int) -> CallWorkload:
@@ -112,7 +119,9 @@ def made_up_routes(shape: ModelShape, tokens: int) -> np.ndarray:
     return np.tile(choices.astype(np.int16), len(shape.expert_layers))
 
 
-def _sample_fields(work: CallWorkload, shape: ModelShape, sampling: SamplingParams | None) -> dict[str, dict]:
+def _sample_fields(
+    work: CallWorkload, shape: ModelShape, sampling: SamplingParams | None, prompts: list[np.ndarray]
+) -> dict[str, dict]:
     prompt, response = longest_lengths(work)
     # An episode's observations are not trained.
     sampled = ceil(response * work.episodes.sampled_share) if work.episodes else response
@@ -122,8 +131,7 @@ def _sample_fields(work: CallWorkload, shape: ModelShape, sampling: SamplingPara
     if sampling and sampling.records_routes:
         alike["routes"] = made_up_routes(shape, sampled).ravel()
     tokens = {}
-    for row in range(work.groups):
-        start = made_up_tokens(shape, row, prompt)
+    for row, start in enumerate(prompts):
         for sample in range(work.group_size):
             tokens[row, sample] = np.append(start, made_up_tokens(shape, row + sample + 1, response))
     return {"tokens": tokens} | {name: dict.fromkeys(tokens, entry) for name, entry in alike.items()}

@@ -17,7 +17,9 @@ from ..engines.messages import SamplingParams
 from ..errors import JobError, RunError
 from ..experiment.resolved_graph import ResolvedGraph
 from ..experiment.setup import ExperimentSetup
+from ..experiment.towers import tower_roles
 from ..graph.nodes import InferNode, TrainNode
+from ..images.processors import ImageProcessor
 from .gpu_rank import STEPS
 from .on_gpu import Card, GpuRehearsal, predicted_without_links, rehearse_on_gpu
 from .ranks import Rehearsal, rehearse
@@ -56,6 +58,11 @@ def script_for(setup: ExperimentSetup, plan: Plan) -> RehearsalScript:
     resolved, flow = setup.resolved, setup.dataflow
     flow = flow.on_engines(plan.engines)
     specs = {role: resolved.outline(role) for role in resolved.models}
+    for role, spec in specs.items():
+        if spec.shape.tower and spec.processor is None:
+            # A plan needs only the model's config.
+            specs[role] = replace(spec, processor=ImageProcessor("{}"))
+    specs |= {tower: specs[role].tower_alone() for role, tower in tower_roles(resolved).items()}
     for spec in specs.values():
         if spec.shape.splittable:
             _ = spec.numerics  # cached, so that the ranks need not import transformers
@@ -133,6 +140,10 @@ def _explain_on_gpu(played: GpuRehearsal, script: RehearsalScript) -> Renderable
     for name in played.timed_on_builtin:
         parts.append(
             Text(f"vLLM did not run. {name} held its planned memory, and was timed on the built-in engine.")
+        )
+    if any(call.work.images for call in script.flow.placed):
+        parts.append(
+            Text("No image was resized, and plain layers with a tower's weights stood in for that tower.")
         )
     for name in played.lacks:
         if plan.cluster.hardware.counts_on(name):

@@ -22,6 +22,7 @@ from ..models.fast_paths import FAST_PATH_BY_NAME, failed_fast_paths, missing_fa
 from ..worker.model_worker import ModelWorker
 from .batches import made_up_batch, played_work
 from .decoding import SampledPasses
+from .images import ENCODED_IMAGES, made_up_encoding
 from .network import RecordingNetwork
 from .rounds import made_up_round
 from .script import RehearsalScript
@@ -90,6 +91,8 @@ def _play_task(
     call = task.call
     if call is None:
         worker.transfer(task)
+    elif call.is_tower:
+        seconds[task.name] = _time_encoding(script, worker, call, clock)
     elif call.is_sampler or (call.is_judge and task.name == call.name):
         seconds[task.name] = _time_round(script, worker, task, clock)
     elif call.is_judge:
@@ -98,6 +101,17 @@ def _play_task(
         seconds[task.name] = _time_batch(script, worker, task, clock)
     else:
         list(worker.run(*made_up_batch(script, task)))
+
+
+def _time_encoding(
+    script: RehearsalScript, worker: ModelWorker, call: Call, clock: Callable[[], float]
+) -> float:
+    list(worker.run(*made_up_encoding(script, call, largest=True)))
+    start = clock()
+    list(worker.run(*made_up_encoding(script, call, largest=False)))
+    assert call.work.images
+    images = call.work.groups * call.work.images.per_row / script.plan.calls[call.name].layout.dp
+    return (clock() - start) * images / ENCODED_IMAGES
 
 
 def _time_round(

@@ -17,6 +17,7 @@ from ..models.fast_paths import FAST_PATH_BY_NAME
 from ..worker.model_worker import ModelWorker
 from .batches import made_up_batch
 from .decoding import Meter, SampledPasses
+from .images import made_up_encoding
 from .matching import CollectiveLog
 from .network import RecordingNetwork
 from .rounds import made_up_round
@@ -73,6 +74,9 @@ def play_rank(script: RehearsalScript, number: int) -> RankTrace:
             tracer.empty_cache()
             if task.call is None:
                 worker.transfer(task)
+                continue
+            if task.call.is_tower:
+                list(worker.run(*made_up_encoding(script, task.call, largest=True)))
                 continue
             play = _play_round if task.call.kind == "generate" else _play_batch
             counts = play(script, worker, task, meter)

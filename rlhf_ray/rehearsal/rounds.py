@@ -27,6 +27,7 @@ from ..worker.generation import sample_keys
 from ..worker.requests import CallInputs, RoundRequest
 from .batches import made_up_routes, made_up_tokens
 from .episodes import MadeUpEpisodes
+from .images import put_images
 from .script import STOP, RehearsalScript
 
 
@@ -90,6 +91,7 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
     )
     node = GenerateNode(call.name, str(call.model), Value(BATCH, "tokens"), generation, staleness=0)
     prompts = _prompts(work, placement, shape, len(samples.drawn) // work.group_size)
+    images = {row: put_images(script, call, row, prompt) for row, prompt in enumerate(prompts)}
     columns: Columns = {node.prompts.key: {(row, 0): prompt for row, prompt in enumerate(prompts)}}
     budgets = None
     if is_second or work.slices > 1:
@@ -108,7 +110,7 @@ def made_up_round(script: RehearsalScript, task: Task, most_tokens: int | None =
             prompts, turn_tokens, work.episodes, max_tokens, shape.max_positions or UNLIMITED
         )
         round = replace(round, episodes=EpisodeAccess(source, max_tokens))
-    request = RoundRequest(node, sampling, round=round, budgets=budgets)
+    request = RoundRequest(node, sampling, round=round, budgets=budgets, images=images)
     return MadeUpRound(request, CallInputs(columns), samples)
 
 

@@ -34,7 +34,9 @@ class RehearsalScript:
 
     @cached_property
     def left_out(self) -> list[str]:
-        return [call.name for call in self.flow.placed if not self.flow.shape(call).splittable]
+        return [
+            call.name for call in self.flow.placed if not (call.is_tower or self.flow.shape(call).splittable)
+        ]
 
     @cached_property
     def deployment(self) -> Deployment:

@@ -33,6 +33,9 @@ from ..models.ops.paged_attention import KVCache
 from ..models.parallel import dispatch, overlap, symmetric_memory
 from ..models.parallel.collectives import CommGroup
 from ..models.spec import ModelSpec
+from ..models.vision import encoding
+from ..models.vision.tower import VisionTower
+from .images import plain_tower_pass
 from .network import NOISE
 from .script import RehearsalScript
 from .tracer import Tracer
@@ -123,6 +126,10 @@ def without_values() -> Iterator[None]:
         patch.object(offload, "pinned_buffers", partial(_pinned_within_memory, offload.pinned_buffers)),
         patch.object(replica, "load_pieces", _load_noise),
         patch.object(trainer, "load_pieces", _load_noise),
+        patch.object(VisionTower, "load_weights", _load_tower_noise),
+        patch.object(VisionTower, "prepare_pixels", lambda *_: {}),
+        patch.object(VisionTower, "forward", plain_tower_pass),
+        patch.object(encoding, "RECENT_BYTES", 0),
         patch.object(backends, "router_corrections", no_corrections),
         patch.object(dispatch, "rows_by_rank", _even_rows),
         patch.object(symmetric_memory, "share_workspace", keep_workspace),
@@ -156,6 +163,13 @@ def _load_noise(spec: ModelSpec, pieces: Iterable[shards.ShardPiece], into: Mapp
             piece_view(into, piece).normal_(mean=float(piece.tensor.endswith("norm")), std=NOISE)
 
 
+@torch.no_grad()
+def _load_tower_noise(tower: VisionTower) -> None:
+    for weight in tower.parameters():
+        if not weight.is_meta:
+            weight.normal_(std=NOISE)
+
+
 def _even_rows(leaving: Tensor, arriving: Tensor, held: list[int], rows: int) -> tuple[list[int], list[int]]:
     """As many rows arrive as leave. It waits for the device, as the real one does."""
     torch.cat([leaving, arriving]).cpu()
@@ -182,6 +196,7 @@ def on_meta(tracer: Tracer) -> Iterator[None]:
         (offload, "pinned_buffers", pinned),
         # On a GPU too, a model is built and sharded on the meta device, and only then gets memory.
         (PipelineStage, "__init__", tracer.elsewhere()(PipelineStage.__init__)),
+        (VisionTower, "__init__", tracer.elsewhere()(VisionTower.__init__)),
         (Replica, "shard", tracer.elsewhere()(Replica.shard)),
         (_fully_shard, "_get_device_from_mesh", lambda _: meta),
         (_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),

@@ -23,6 +23,8 @@ EXPECTED = re.compile(
             # vLLM's own messages between pipeline stages cause these.
             "An unbatched P2P op",
             "The given buffer is not writable",
+            # vLLM's Gemma 3 imports a name that transformers is about to drop.
+            "`Gemma3ProcessorKwargs` is deprecated",
             # test_vllm.py asks for these.
             "Enforce eager set",
             "Inductor compilation was disabled by user settings",

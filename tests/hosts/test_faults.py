@@ -7,9 +7,13 @@ import sys
 import time
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from .. import harness, machine
+from ..images import rules, seeing
+from ..images.test_rows import FIRST
+from ..images.test_showing import write_job
 from ..launch import jobs
 from .lab import HEAD, Lab
 
@@ -117,3 +121,25 @@ def test_a_model_on_one_host_and_a_full_disk_are_named_and_no_dashboard_is_neede
             if not line.startswith((*ours, "Starting", "Loading", "Running"))
         ] == []
         harness.assert_same(jobs.result(lab.seen_from_here(lab.shared / "run")), straight)
+
+
+def test_images_on_the_drivers_disk_reach_a_tower_on_another_host(tmp_path):
+    actor = seeing.save_model(tmp_path / "model", "idefics3")
+    with Lab(dashboard=False) as lab:
+        write_job(lab.seen_from_here(lab.disk), actor)
+        command = [
+            sys.executable,
+            "-m",
+            "rlhf_ray",
+            "train",
+            lab.disk / "job.yaml",
+            "cluster.devices_per_node=1",
+        ]
+        plan = {name: {"devices": "0-1", "dp": 2} for name in ("actor_gen", "actor_train")}
+        options = ["cluster.nodes=2", "models.actor.train_vision=true", f"output={lab.shared}/run"]
+        lab.run("alpha", *command, *options, f"plan={json.dumps(plan)}")
+        samples = pq.read_table(lab.seen_from_here(lab.shared / "run/samples")).to_pylist()
+    assert len(samples) == 4
+    for sample in samples:
+        (reward,) = rules.by_brightness([[{"content": sample["response"]}]], [[FIRST]])
+        assert sample["reward"] == pytest.approx(reward)

@@ -53,9 +53,7 @@ def alone(model, device="h100", **generation):
     return script(model, placements, Cluster(1, 1, device))
 
 
-@pytest.mark.parametrize("job", ["grpo_8b", "ppo_70b"])
-@pytest.mark.parametrize("overrides", [[], ["generation.engine=vllm", "algorithm.max_staleness=1"]])
-def test_the_examples_pass(job, overrides):
+def rehearsed(job, overrides):
     command = [
         sys.executable,
         "-m",
@@ -66,7 +64,13 @@ def test_the_examples_pass(job, overrides):
         "--rehearse",
         "--json",
     ]
-    plan = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.parametrize("job", ["grpo_8b", "ppo_70b"])
+@pytest.mark.parametrize("overrides", [[], ["generation.engine=vllm", "algorithm.max_staleness=1"]])
+def test_the_examples_pass(job, overrides):
+    plan = rehearsed(job, overrides)
     traced = plan["rehearsal"]["peak_memory_gib"]
     assert plan["rehearsal"]["collectives_match"] is True
     assert traced == pytest.approx(plan["peak_memory_gib"], rel=0.1) and max(traced) < 0.95 * 79.2
@@ -223,3 +227,21 @@ def test_decoding_takes_the_planned_cache_and_no_kernel_for_whole_sequences(monk
     assert max(blocks) == 5000 // 16 + 1  # one takes what a graph's padding writes
     assert min(queries) > 1
     assert "meta" not in cuda_graphs.RECORDERS and not hasattr(torch, "meta") and not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["generation.engine=vllm"],
+        [
+            "models.actor={path: Qwen/Qwen3-VL-8B-Instruct, train_vision: true}",
+            "plan.actor_train={devices: 0-7, dp: 2, tp: 2, pp: 2, zero: 3}",
+            "workload.images_per_prompt=0.5",
+        ],
+    ],
+)
+def test_the_example_with_images_passes(overrides):
+    plan = rehearsed("grpo_vl_7b", overrides)
+    assert plan["rehearsal"]["collectives_match"] is True and plan["rehearsal"]["left_out"] == []
+    assert plan["rehearsal"]["peak_memory_gib"] == pytest.approx(plan["peak_memory_gib"], rel=0.15)

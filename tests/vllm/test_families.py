@@ -94,7 +94,7 @@ def test_yarn_gives_more_positions_than_the_config_states(process, tmp_path):
         np.testing.assert_allclose(response.logprobs, wanted.detach(), atol=1e-3)
 
 
-def start_with_adapter(spec, dtype, folder):
+def start_with_adapter(spec, dtype, folder, vocab=tiny.TOKENS, **options):
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as experts
 
     def as_without_lora(moe_config, select=experts.select_unquantized_moe_backend, **options):
@@ -106,7 +106,7 @@ def start_with_adapter(spec, dtype, folder):
     engine = VllmEngine()
     with patch.object(experts, "select_unquantized_moe_backend", as_without_lora):
         engine.start(
-            VllmSettings(spec, dtype, Layout(), tiny.TOKENS, 96, 8, 1024, 96, trained=True), RankPlace()
+            VllmSettings(spec, dtype, Layout(), vocab, 160, 8, 1024, 96, trained=True, **options), RankPlace()
         )
     engine.update_adapter(str(folder))
     return engine

@@ -3,22 +3,29 @@
 import importlib.util
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import rlhf_ray as rr
 from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.protocol import GenerationRequest
-from rlhf_ray.engines.messages import SamplingParams
+from rlhf_ray.engines.infer import infer
+from rlhf_ray.engines.messages import SamplingParams, TokenBatch
+from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.vllm.settings import VllmSettings
 from rlhf_ray.models.describe import describe_model
+from rlhf_ray.models.exporting.export import write_adapter
+from rlhf_ray.models.spec import LoraSpec
 from rlhf_ray.models.vision.encoding import encode_frozen
 
 from .. import harness
+from ..engines import ranks
 from ..engines.test_images import BANNED, CONVERSATIONS, examples_for
 from ..images import rules, seeing
 from ..images.test_training import ROWS
 from .lone_engine import start_and_fill
+from .test_families import start_with_adapter
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
 
@@ -47,7 +54,18 @@ def respond(path):
         placeholder_ids=BANNED,
         sees_images=True,
     )
-    engine = start_and_fill(settings)
+    return responses_of(start_and_fill(settings), spec)
+
+
+def respond_with_adapter(spec, folder):
+    import_without_torchvision()
+    engine = start_with_adapter(
+        spec, "float32", folder, seeing.VOCAB, placeholder_ids=BANNED, sees_images=True
+    )
+    return responses_of(engine, spec)
+
+
+def responses_of(engine, spec):
     sampling = SamplingParams(8, temperature=0.7, placeholder_ids=BANNED)
     requests = []
     for id, (prompt, images) in enumerate(zip(*examples_for(spec), strict=True)):
@@ -71,6 +89,29 @@ def test_its_logprobs_are_those_of_transformers(process, tmp_path, family):
         with torch.no_grad():
             expected = seeing.logprobs(model, inputs, response.tokens, BANNED, temperature=0.7)
         assert response.logprobs == pytest.approx(expected.numpy(), abs=2e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_it_applies_every_adapter(process, tmp_path, family):
+    path = seeing.save_model(tmp_path / "base", family, **EVEN)
+    spec = describe_model(path, head="lm", lora=LoraSpec(3, 6))
+    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in replica.weights().items():
+        if name.endswith("lora_b"):
+            tensor.normal_(std=0.1, generator=generator)
+    write_adapter(spec, replica.weights(), tmp_path / "adapter")
+
+    responses = process.submit(respond_with_adapter, spec, tmp_path / "adapter").result()
+
+    prompts, images = examples_for(spec)
+    sampling = SamplingParams(temperature=0.7, placeholder_ids=BANNED)
+    assert len(responses) == len(prompts)
+    for response in responses:
+        tokens = np.append(prompts[response.index], response.tokens).astype(np.int32)
+        mask = np.arange(len(tokens)) >= len(prompts[response.index])
+        batch = TokenBatch([tokens], [mask], np.zeros(1), sampling, images=images[response.index])
+        assert response.logprobs == pytest.approx(infer(replica, batch, "logprobs", ranks.ONE)[0], abs=1e-3)
 
 
 @pytest.mark.parametrize("model", [{"train_vision": True}, {"lora": {"rank": 8}}])

@@ -64,6 +64,7 @@ class RowParser:
         self._kind, self._options = kind, options
         self._why_blind = "" if takes_images else options.why_blind
         self._named = {ours: theirs for ours, theirs in options.columns.items() if theirs is not None}
+        self._plain_prompts_have_images: set[bool] = set()
         self._formats: dict[tuple[str, ...], dict[str, str]] = {}
 
     @property
@@ -206,6 +207,8 @@ class RowParser:
         asked = (options.chat or options.system_prompt is not None or images is not None) and prompt != ""
         if images and prompt == "":
             raise BrokenImage("it has images, but is one text. Give messages, or a prompt and a completion")
+        if not (options.chat or options.chat_implied or options.system_prompt is not None or "text" in parts):
+            self._refuse_mixed_prompts(prompt, images)
         plain = prompt if options.chat_implied and not asked and isinstance(prompt, str) else ""
         if not asked and not plain and all(isinstance(part, str) for part in (prompt, *completions)):
             text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is
@@ -228,6 +231,16 @@ class RowParser:
         )
         kwargs = {**options.chat_template_kwargs, **context.template_kwargs()}
         return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context, plain)
+
+    def _refuse_mixed_prompts(self, prompt: Content, images: list[ImageFile] | None) -> None:
+        """A JSON row may lack a key, where the same row in Parquet would have it as null."""
+        if isinstance(prompt, str) and prompt:
+            self._plain_prompts_have_images.add(images is not None)
+        if len(self._plain_prompts_have_images) > 1:
+            raise JobError(
+                "Plain prompts beside a column of images go through the chat template, but other plain prompts of "
+                "the data have no such column, and would not. Set data.chat: true, so that all do."
+            )
 
     def _with_images(
         self, prompt: Messages, replies: tuple[Messages, ...], images: list[ImageFile] | None

@@ -22,7 +22,7 @@ def row_images(row: Row, ignored: Collection[str], why_blind: str) -> list[Image
         if name not in MEDIA_NAMES or name in ignored:
             continue
         kind = name.removesuffix("s")
-        listed = value if isinstance(value, list) else [] if value is None else [value]
+        listed = value if isinstance(value, list) else [] if value is None or value == "" else [value]
         if kind == "image" and not why_blind and all(isinstance(each, ImageFile) for each in listed):
             if found and listed and found != listed:
                 raise BrokenImage("both `image` and `images` have images. Set one to null in data.columns")

@@ -104,8 +104,9 @@ class ImageMarkup:
     def _text_for(self, image: ImageFile, after: str) -> str:
         processor = self._processor
         token = self._token
+        rows, columns = self.geometry(image.width, image.height).tiles
         if isinstance(processor, StockProcessor):
-            ids = []
+            ids: list[int] = []
             for id, run in groupby(processor.expanded_ids(image.width, image.height)):
                 ids += [id] if id == self.token_id else run
             return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False) + after
@@ -113,7 +114,6 @@ class ImageMarkup:
             return f"\n\n{self._placeholder}{token}{self._stated_token('eoi_token')}\n\n{after}"
         if not isinstance(processor, IdeficsProcessor):
             return token + after
-        rows, columns = self.geometry(image.width, image.height).tiles
         lines = []
         for row in range(1, rows + 1):
             tiles = (f"{_IDEFICS_FRAME}<row_{row}_col_{column}>{token}" for column in range(1, columns + 1))

@@ -34,9 +34,11 @@ class WorkerExtension:
         """vLLM would draw the embedding's rows beyond the tokens, and the tokens that stand for an image."""
 
         def hide(_module: Any, _inputs: Any, logits: Tensor | None) -> None:
-            if logits is not None and logits.shape[-1] > vocab:
+            if logits is None:
+                return
+            if logits.shape[-1] > vocab:
                 logits[..., vocab:] = -math.inf
-            for token in placeholder_ids if logits is not None else ():
+            for token in placeholder_ids:
                 logits[..., token] = -math.inf
 
         for name, module in self.get_model().named_modules():

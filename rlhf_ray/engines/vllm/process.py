@@ -34,6 +34,7 @@ _HARMLESS_WARNINGS = {
     ),
     "vllm.engine.arg_utils": ("The global random seed is set",),
     "vllm.utils.jit_monitor": ("Triton kernel JIT compilation during inference",),
+    "vllm.v1.core.encoder_cache_manager": ("so one image item fits",),
     "vllm.config.vllm": ("max_num_scheduled_tokens is set to",),
     "vllm.v1.worker.gpu.spec_decode.mtp.config": ("will run multiple times of forward on same MTP layer",),
     "vllm.model_executor.models.interfaces": ("sets `supports_pp=True`, but does not accept",),

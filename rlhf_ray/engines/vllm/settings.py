@@ -61,10 +61,15 @@ class VllmSettings:
         return self.sees_images or not self.replaced or lacks_decoder_class(self.spec)
 
     @property
+    def keeps_images_whole(self) -> bool:
+        """A prompt's chunks must not cut an image whose tokens all see each other."""
+        vision = self.spec.family.vision if self.sees_images else None
+        return bool(vision and vision.bidirectional)
+
+    @property
     def longest_image(self) -> int:
-        """In tokens, of those that attend to each other in both directions, or else of any."""
-        vision = self.spec.family.vision
-        if vision and vision.bidirectional and self.spec.processor:
+        """In tokens."""
+        if self.keeps_images_whole and self.spec.processor:
             return min(self.spec.processor.run_tokens, self.max_tokens)
         return self.max_tokens
 
@@ -118,8 +123,7 @@ def llm_arguments(settings: VllmSettings, gpu: bool, tp_spans_nodes: bool) -> di
     drafts = longest_draft(settings.draft_schedule) + 1 if settings.active_drafter else 0
     budget = max(settings.micro_batch_tokens, settings.max_sequences * (1 + drafts))
     budget = min(budget, cache["max_num_seqs"] * settings.max_tokens)
-    if settings.sees_images and spec.family.vision and spec.family.vision.bidirectional:
-        # vLLM never cuts such an image into chunks.
+    if settings.keeps_images_whole:
         budget = max(budget, settings.longest_image + settings.max_sequences * drafts)
     if not gpu:
         # The CPU build fails on a seeded request whose prompt it has cut into chunks.
@@ -128,6 +132,7 @@ def llm_arguments(settings: VllmSettings, gpu: bool, tp_spans_nodes: bool) -> di
         "hf_overrides": config_overrides(spec, settings.keeps_whole_class),
         "language_model_only": "vision_config" in spec.config and settings.keeps_whole_class,
         "enable_mm_embeds": settings.sees_images,
+        "disable_chunked_mm_input": settings.keeps_images_whole,
         "trust_remote_code": spec.trust_remote_code,
         "load_format": "dummy" if settings.replaced else "auto",
         "dtype": settings.dtype,

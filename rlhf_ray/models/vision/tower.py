@@ -47,7 +47,7 @@ class VisionTower(nn.Module):
         self.base.requires_grad_(spec.shape.trains_tower)
         for module in self.base.modules():
             for layer in module if isinstance(module, nn.ModuleList) else ():
-                layer.forward = partial(_recomputed, layer.forward)
+                layer.forward = partial(recomputed, layer.forward)
 
     def tensors(self) -> dict[str, nn.Parameter]:
         """By logical name."""
@@ -102,14 +102,17 @@ def list_tower_tensors(spec: ModelSpec) -> tuple[tuple[str, Dims], ...]:
 
 @contextmanager
 def _parameters_on_meta() -> Iterator[None]:
-    hook = register_module_parameter_registration_hook(lambda _, __, value: nn.Parameter(value.to("meta")))
+    def on_meta(_module: nn.Module, _name: str, value: Tensor) -> Any:
+        return nn.Parameter(value.to("meta"))
+
+    hook = register_module_parameter_registration_hook(on_meta)
     try:
         yield
     finally:
         hook.remove()
 
 
-def _recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+def recomputed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     """An image has many times more patches than tokens, so a layer keeps only its input."""
     if torch.is_grad_enabled():
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
