@@ -1,6 +1,6 @@
 """What the model reads of an MCP tool's result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .observed_images import content_with_images
@@ -8,11 +8,15 @@ from .results import ToolResult, as_text
 
 
 def read_result(result: Mapping[str, Any]) -> ToolResult:
-    """A server is not written for one model, so one that reads no images gets a note in their place."""
     plain = ToolResult(result_text(result), error=bool(result["isError"]))
+    return with_images(plain, result["content"], list(map(_part_text, result["content"])))
+
+
+def with_images(plain: ToolResult, parts: Sequence[Mapping[str, Any]], texts: Sequence[str]) -> ToolResult:
+    """A server is not written for one model, so one that reads no images still gets the `plain` text."""
     pieces: list[Any] = []
-    for part in result["content"]:
-        pieces += ["\n" * bool(pieces), part if part["type"] == "image" else _part_text(part)]
+    for part, text in zip(parts, texts, strict=True):
+        pieces += ["\n" * bool(pieces), part if part.get("type") == "image" else text]
     try:
         content = content_with_images(pieces)
     except ValueError:

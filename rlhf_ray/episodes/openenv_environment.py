@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.example import Messages, Row
+from ..data.templates.image_parts import IMAGE_MARK
 from ..errors import JobError
+from ..images.files import BadImage, inline_image, is_inline_text
 from ..util.outages import ServerFull, ServiceOutage, reports_outage
 from .environment_classes import check_call, unwrapped
 from .environment_source import EnvironmentSource, Wait
 from .environments import EnvironmentAdapter, first_step
+from .mcp_content import with_images
 from .openenv_session import (
     ClientSession,
     InvalidAction,
@@ -122,8 +125,9 @@ class _OpenEnvEpisode(EnvironmentAdapter):
 
     def reset(self, messages: Messages, prompt_text: str, label: Any, seed: int) -> EnvironmentStep:
         first = self.instance.reset(self.row | {"seed": seed})
-        parts = [_observation_text(first.observation), self._actions.instruction if self._actions else ""]
-        return first_step(messages, [{"role": "user", "content": "\n\n".join(filter(None, parts))}])
+        shown = _observation_message(first.observation)
+        parts = [shown["content"], self._actions.instruction if self._actions else ""]
+        return first_step(messages, [shown | {"content": "\n\n".join(filter(None, parts))}])
 
     def step(self, text: str) -> EnvironmentStep:
         if self._actions is None:
@@ -132,7 +136,7 @@ class _OpenEnvEpisode(EnvironmentAdapter):
             step = self.instance.step(self._actions.read_action(text))
         except InvalidAction as error:
             return EnvironmentStep([{"role": "user", "content": as_text(f"Error: {error}")}], invalid=True)
-        messages = [{"role": "user", "content": _observation_text(step.observation)}]
+        messages = [_observation_message(step.observation)]
         return EnvironmentStep(messages, reward=as_reward(step.reward) or 0.0, done=step.done)
 
     def tool(self, name: str) -> Tool:
@@ -148,7 +152,7 @@ class _OpenEnvEpisode(EnvironmentAdapter):
         paid = EnvironmentStep([], reward=as_reward(step.reward), done=step.done)
         error = step.observation.get("error")
         if not isinstance(error, Mapping):
-            return ToolResult(_result_text(step.observation), step=paid)
+            return _tool_result(step.observation)._replace(step=paid)
         message = str(error.get("message"))
         if error.get("error_type") == "transport_error" or reports_outage(message):
             raise ServiceOutage(message)
@@ -194,6 +198,20 @@ class _ActionFormat:
         return {self._only_field: answer if self._takes_text else value}
 
 
+def _observation_message(observation: dict[str, Any]) -> dict[str, Any]:
+    """A field with an image in base64, such as a screenshot, comes first and as that image."""
+    images = {}
+    for name, value in observation.items():
+        if isinstance(value, str) and is_inline_text(value):
+            with suppress(BadImage):
+                images[name] = inline_image(value)
+    text = _observation_text({name: value for name, value in observation.items() if name not in images})
+    if not images:
+        return {"role": "user", "content": text}
+    content = IMAGE_MARK * len(images) + text.replace(IMAGE_MARK, "")
+    return {"role": "user", "content": content, "images": list(images.values())}
+
+
 def _observation_text(observation: dict[str, Any]) -> str:
     """Its fields as JSON, or its only text as it is. Its `metadata` is private, unless it has nothing else."""
     shown = {name: value for name, value in observation.items() if value not in (None, "", [], {})}
@@ -205,9 +223,9 @@ def _observation_text(observation: dict[str, Any]) -> str:
     return as_text(shown) if shown else ""
 
 
-def _result_text(observation: dict[str, Any]) -> str:
+def _tool_result(observation: dict[str, Any]) -> ToolResult:
     result = observation.get("result")
     if isinstance(result, dict) and isinstance(result.get("content"), list):
         parts = [part.get("text") or f"({part.get('type')})" for part in result["content"]]
-        return as_text("\n".join(parts))
-    return _observation_text(observation) if result is None else as_text(result)
+        return with_images(ToolResult(as_text("\n".join(parts))), result["content"], parts)
+    return ToolResult(_observation_text(observation) if result is None else as_text(result))

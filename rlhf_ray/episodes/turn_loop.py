@@ -14,7 +14,7 @@ from typing import Any
 from ..data.example import BrokenRow, Messages
 from ..data.syntax.tool_calls import ToolCall
 from ..data.templates.image_markup import markup_of
-from ..data.templates.image_parts import joined_messages
+from ..data.templates.image_parts import as_text_alone, joined_messages
 from ..rewards.conventions import openrlhf_label
 from ..util.redaction import redact
 from .environment_process import EnvironmentProcess
@@ -69,7 +69,7 @@ class TurnLoop:
             label=openrlhf_label(example.columns),
             seed=environment_seed(example, episode.seed),
         )
-        messages = first.messages
+        messages = self._readable_messages(episode, first.messages)
         if first.raw is not None:
             ids = dialogue.encode(first.raw)
         elif messages == prompt:
@@ -100,6 +100,7 @@ class TurnLoop:
                 elif environment and self.interface.environment != "trl":
                     what = "The environment's step"
                     step = await environment.call(what, self.timeout, "step_environment", turn.reply.text)
+                    step = step._replace(messages=self._readable_messages(episode, step.messages))
                     episode.summary.tool_errors += step.invalid
                 else:
                     step = EnvironmentStep([], done=True)
@@ -114,6 +115,12 @@ class TurnLoop:
                     break
                 _keep_tool_values(episode, list(results.values()))
         _charge_invalid_turns(episode, invalid_turns)
+
+    def _readable_messages(self, episode: Episode, messages: Messages) -> Messages:
+        """An OpenEnv server is not written for one model, so one that reads no images gets a note in their place."""
+        if self.interface.environment != "openenv" or markup_of(episode.dialogue.tokenizer):
+            return messages
+        return [as_text_alone(message, "(image)") for message in messages]
 
     async def _run_calls(
         self,

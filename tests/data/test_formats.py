@@ -118,7 +118,7 @@ def test_chat_and_system_prompt(tokenizer):
         ({"messages": [assistant("A")]}, "prompts", "the prompt is empty"),
         ({"prompt": 3}, "prompts", "not text or a list of messages"),
         ({"prompt": [{"content": "Q"}]}, "prompts", "message 1 of 'prompt' has no role"),
-        ({"prompt": [user([{"type": "image"}])]}, "prompts", "only text is supported"),
+        ({"prompt": [user([{"type": "image"}])]}, "prompts", "the model reads only text"),
         ({"prompt": [{"role": "usr", "content": "Q"}]}, "prompts", "has the role 'usr'"),
         (
             {"prompt": "Q", "history": "[['a', 'b']]"},

@@ -18,7 +18,9 @@ from starlette.testclient import TestClient
 
 import rlhf_ray as rr
 from rlhf_ray.data.templates.image_markup import stored_ids
+from rlhf_ray.data.templates.image_parts import as_text_alone
 from rlhf_ray.episodes.mcp_content import read_result
+from rlhf_ray.episodes.openenv_environment import _observation_message, _tool_result
 from rlhf_ray.episodes.script import play_script
 from rlhf_ray.episodes.tools import _read_verl_result
 from rlhf_ray.rewards.judge import JudgeReward
@@ -62,11 +64,18 @@ def test_verls_tools_and_mcp_servers_return_images():
     from_verl = _read_verl_result((SimpleNamespace(image=[FIRST], text="zoomed"), 0.5, {}))
     part = {"type": "image", "data": base64.b64encode(as_bytes(FIRST)).decode(), "mimeType": "image/png"}
     from_mcp = read_result({"content": [part, {"type": "text", "text": "zoomed"}], "isError": False})
-    for result in (from_verl, from_mcp):
+    from_openenv = _tool_result({"result": {"content": [part, {"type": "text", "text": "zoomed"}]}})
+    for result in (from_verl, from_mcp, from_openenv):
         assert [image.open().tobytes() for image in result.images] == [FIRST.tobytes()]
         assert result.text.endswith("zoomed")
     assert from_verl.reward == 0.5
     assert from_mcp.text_alone == "[image/png, not shown]\nzoomed"
+
+
+def test_an_openenv_observation_shows_its_screenshot():
+    message = _observation_message({"screenshot": data_url(FIRST), "goal": "data: none", "metadata": {}})
+    assert [image.open().tobytes() for image in message["images"]] == [FIRST.tobytes()]
+    assert as_text_alone(message)["content"] == "<image>data: none"
 
 
 @pytest.mark.parametrize("shown", [True, False])

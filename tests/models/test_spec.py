@@ -45,7 +45,7 @@ def test_defaults_are_those_of_transformers(family):
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config.get_text_config()).num_parameters()
     shape = ModelShape.from_config({"model_type": family})
-    assert shape == ModelShape.from_config(config.to_dict())
+    assert shape == replace(ModelShape.from_config(config.to_dict()), tower=None)
     assert parameter_count(shape) == count
 
 
