@@ -191,12 +191,17 @@ def on_meta(tracer: Tracer) -> Iterator[None]:
         with tracer.elsewhere():
             return {key: torch.empty(size, dtype=torch.uint8, device="meta") for key, size in sizes.items()}
 
+    def tower_on_meta(tower: VisionTower, *given: Any, build: Callable = VisionTower.__init__) -> None:
+        """FSDP could not move its buffers there."""
+        build(tower, *given)
+        tower.to(meta)
+
     meta = torch.device("meta")
     replacements = [
         (offload, "pinned_buffers", pinned),
         # On a GPU too, a model is built and sharded on the meta device, and only then gets memory.
         (PipelineStage, "__init__", tracer.elsewhere()(PipelineStage.__init__)),
-        (VisionTower, "__init__", tracer.elsewhere()(VisionTower.__init__)),
+        (VisionTower, "__init__", tracer.elsewhere()(tower_on_meta)),
         (Replica, "shard", tracer.elsewhere()(Replica.shard)),
         (_fully_shard, "_get_device_from_mesh", lambda _: meta),
         (_fsdp_param_group.FSDPParamGroup, "_validate_no_meta_params", lambda _: None),

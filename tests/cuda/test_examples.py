@@ -57,6 +57,12 @@ def test_the_8b_example_fits_on_the_builtin_engine(record_property):
     assert 0.8 <= reserved / estimated <= 1.02
 
 
+def test_a_trained_tower_fits_its_estimate_under_zero_3():
+    overrides = ("models.actor.train_vision=true", "plan.actor_train={devices: 0-7, dp: 8, zero: 3}")
+    reserved, estimated = in_new_process(reserved_and_estimated_gib, "grpo_vl_7b", *overrides)
+    assert 0.8 <= reserved / estimated <= 1.02
+
+
 def test_the_command_reports_memory_and_seconds_of_the_8b_example(record_property):
     ended = rehearse()
     plan = json.loads(ended.stdout)
