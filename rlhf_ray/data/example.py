@@ -81,6 +81,7 @@ class Example:
         str, Any
     ]  # the row's other columns, untouched but for an ImageFile in the place of each image
     images: tuple[ImageInput, ...] = ()  # in its sequences, each once
+    has_image_columns: bool = False  # without it, nothing need look through large columns for any
     source: Row = field(default_factory=dict)  # for episodes: the whole row, as its file has it
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # for episodes
     plain_prompt: str = ""  # for episodes: the row's, if only they have made it a message

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..buffer.groups import Group
-from ..data.templates.image_markup import image_inputs
 from ..images.tokens import ImageInput
 from ..worker.requests import FEATURES, CallInputs, RowImages, TowerNode, TowerRequest
 from .deployed import DeployedModels
@@ -44,16 +43,16 @@ def start_encoding(
 def images_for(deployed: DeployedModels, role: str, groups: Mapping[int, Group]) -> RowImages:
     """As the model of that role takes them, with its tower's features where a call has made those."""
     resolved = deployed.prepared.resolved
-    tokenizer = resolved.tokenizers[role]
+    if resolved.tokenizers[role] is not resolved.tokenizers[resolved.lead]:
+        # The map that encodes its input gives it the images too, at its own sizes.
+        return {}
     tower = resolved.specs[role].frozen_tower
     found = {}
     for row, group in groups.items():
         images = group.example.images
         if not images:
             continue
-        if tokenizer is not resolved.tokenizers[resolved.lead]:
-            images = image_inputs(tokenizer, [image.file for image in images])
-        elif tower in group.features:
+        if tower in group.features:
             pairs = zip(images, group.features[tower], strict=True)
             images = tuple(replace(image, features=entry, tower=tower) for image, entry in pairs)
         found[row] = images

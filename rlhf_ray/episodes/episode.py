@@ -149,11 +149,13 @@ class Episode:
             return False
         if not ids and not self.tokens.ids:
             return False
+        shown = image_inputs(self.dialogue.tokenizer, images_of(messages))
+        new = tuple(image for image in shown if image not in (*self.example.images, *self._images))
+        if new and self.dialogue.why_blind:
+            raise EpisodeFailure(f"It has brought an image, but {self.dialogue.why_blind}.")
+        self._images += new
         self.tokens.append_shown(ids, fresh)
         self._last_shown = messages
-        for image in image_inputs(self.dialogue.tokenizer, images_of(messages)):
-            if image not in (*self.example.images, *self._images):
-                self._images += (image,)
         for message in messages:
             if message["role"] == "assistant":
                 message = message | {"weight": 0}

@@ -53,12 +53,19 @@ class EpisodeSpec:
     max_context: int
     model: str  # the name that an agent is given
     has_reward_functions: bool
+    why_blind: str = ""  # if its episodes must bring no images
     calls_tools: bool = True  # `check` gives stand-in results instead, unless it is asked
     secrets: dict[str, str] = field(default_factory=known_secrets, repr=False)  # as where it was made
 
     def dialogue(self) -> Dialogue:
         given = self.generation
-        return Dialogue(self.tokenizer, self.sampling.stop_ids, given.tool_format, given.skip_special_tokens)
+        return Dialogue(
+            self.tokenizer,
+            self.sampling.stop_ids,
+            given.tool_format,
+            given.skip_special_tokens,
+            self.why_blind,
+        )
 
 
 @dataclass

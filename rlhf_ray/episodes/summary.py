@@ -120,7 +120,15 @@ def episode_sample(
     if example.plain_prompt or isinstance(example.prompt, str) or not opening:
         opening = example.plain_prompt or example.prompt
     prompt_text = decoder.tokenizer.decode(readable_ids(decoder.tokenizer, prompt))
-    example = Example(example.row, example.where, opening, prompt_text, example.sequences, example.columns)
+    example = Example(
+        example.row,
+        example.where,
+        opening,
+        prompt_text,
+        example.sequences,
+        example.columns,
+        has_image_columns=example.has_image_columns,
+    )
     later = episode.messages[episode.prompt_messages :]
     values = {int(place) - episode.prompt_messages: value for place, value in episode.tool_values.items()}
     scored = ScoredEpisode(later, episode.tool_rewards, copy, bool(episode.failure), values, first)

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..data.example import BrokenRow, Messages
 from ..data.syntax.tool_calls import ToolCall
-from ..data.templates.image_markup import markup_of
-from ..data.templates.image_parts import as_text_alone, joined_messages
+from ..data.templates.image_markup import with_images
+from ..data.templates.image_parts import BrokenImage, as_text_alone, joined_messages
 from ..rewards.conventions import openrlhf_label
 from ..util.redaction import redact
 from .environment_process import EnvironmentProcess
@@ -71,7 +71,7 @@ class TurnLoop:
         )
         messages = self._readable_messages(episode, first.messages)
         if first.raw is not None:
-            ids = dialogue.encode(first.raw)
+            ids = _rewritten_prompt(episode, first.raw, prompt)
         elif messages == prompt:
             ids = example.sequences[0].ids.tolist()
         else:
@@ -118,7 +118,7 @@ class TurnLoop:
 
     def _readable_messages(self, episode: Episode, messages: Messages) -> Messages:
         """An OpenEnv server is not written for one model, so one that reads no images gets a note in their place."""
-        if self.interface.environment != "openenv" or markup_of(episode.dialogue.tokenizer):
+        if self.interface.environment != "openenv" or not episode.dialogue.why_blind:
             return messages
         return [as_text_alone(message, "(image)") for message in messages]
 
@@ -169,7 +169,7 @@ class TurnLoop:
                 "tool_call_id": call.id,
                 "content": result.text,
             }
-            if result.text_alone and not markup_of(episode.dialogue.tokenizer):
+            if result.text_alone and episode.dialogue.why_blind:
                 message["content"] = result.text_alone
             elif result.images:
                 message["images"] = list(result.images)
@@ -200,6 +200,15 @@ def _charge_invalid_turns(episode: Episode, turns: Sequence[int]) -> None:
     cost = min(0.0, *paid)
     for turn in turns:
         episode.add_reward(cost, turn)
+
+
+def _rewritten_prompt(episode: Episode, text: str, prompt: Messages) -> list[int]:
+    """An environment that writes the markup itself got the row's images as their tokens, and must keep those."""
+    dialogue = episode.dialogue
+    try:
+        return with_images(dialogue.tokenizer, dialogue.encode(text), prompt)
+    except BrokenImage:
+        raise EpisodeFailure("Its reset has added or removed an image token of the row's prompt.") from None
 
 
 def _show_step(episode: Episode, opening: Messages, step: EnvironmentStep) -> bool:

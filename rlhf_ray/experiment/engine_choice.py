@@ -265,7 +265,8 @@ def _image_problem(resolved: ResolvedGraph, node: GenerateNode, call: Call, kind
     spec = resolved.outline(node.role)
     vision = spec.family.vision if spec.shape.splittable else None
     if kind == "cpu" and vision and vision.kind != "idefics" and (call.work.images or vision.kind == "qwen"):
-        return f"vLLM's CPU build cannot load a {spec.config['model_type']} model without torchvision"
+        unless = " or generation.images: false" if vision.kind == "gemma" and resolved.episodes else ""
+        return f"vLLM's CPU build cannot load a {spec.config['model_type']} model without torchvision{unless}"
     if call.work.images is None:
         return None
     if not spec.shape.splittable:

@@ -14,6 +14,7 @@ from ..errors import JobError
 from ..graph.nodes import GenerateNode, JudgeNode, in_domain
 from .judges import max_question_tokens
 from .resolved_graph import ResolvedGraph
+from .towers import why_episodes_blind
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +30,9 @@ class PreparedGraph:
 
     def sees_images(self, role: str) -> bool:
         """Whether any may reach that model: from the rows, or from what episodes bring."""
-        may_come = self.rows_have_images or bool(self.resolved.episodes)
+        may_come = self.rows_have_images or (
+            bool(self.resolved.episodes) and not why_episodes_blind(self.resolved, rows_have_images=False)
+        )
         return may_come and markup_of(self.resolved.tokenizers[role]) is not None
 
     @cached_property
@@ -101,7 +104,7 @@ class PreparedGraph:
             # A base model's files do not list the token that ends a call.
             ends += call_end_tokens(tokenizer, given.tool_format)
         stop_ids = data.stop_token_ids(tokenizer, ends, given.stop_token_ids)
-        markup = markup_of(tokenizer) if self.sees_images(node.role) else None
+        markup = markup_of(tokenizer)
         return SamplingParams(
             placeholder_ids=markup.placeholder_ids if markup else (),
             max_new_tokens=given.max_new_tokens,

@@ -43,7 +43,7 @@ from .prepared_graph import PreparedGraph
 from .resolved_graph import CheckedModels, ResolvedGraph, RunOrigin
 from .row_sets import load_held_out_rows, load_training_rows, refuse_unclear_rows
 from .token_lengths import TokenLengths
-from .towers import check_sight
+from .towers import UNFORESEEN, check_sight, why_episodes_blind
 
 if TYPE_CHECKING:
     from ..episodes.host import EpisodeSpec
@@ -119,7 +119,7 @@ class ExperimentSetup:
         longest_prompt = max(rows.lengths.prompt_max for rows in sets)
         stand_ins = self.rows_by_domain.values() if self.evaluation_only else [self.train]
         end_tokens = {token for rows in stand_ins for token in rows.end_tokens}
-        has_images = any(part.lengths.images_mean for rows in sets for part in rows_by_domain(rows).values())
+        has_images = any(map(_has_images, sets))
         if has_images:
             check_sight(self.resolved)
         return PreparedGraph(
@@ -225,7 +225,10 @@ class ExperimentSetup:
 
     @cached_property
     def _lengths_with_images(self) -> TokenLengths:
-        return self._find_lengths()
+        lengths = self._find_lengths()
+        if lengths.images is None and any(map(_has_images, self.eval_sets.values())):
+            return replace(lengths, images=UNFORESEEN)
+        return lengths
 
     def _find_lengths(self) -> TokenLengths:
         return lengths_to_plan(self.resolved, self.workload, self.batch_size, self._lengths_of_rows)
@@ -252,6 +255,7 @@ class ExperimentSetup:
                 max_context=max_sequence_tokens(resolved, self.data) or 2**31,
                 model=Path(resolved.specs[node.role].path).name,
                 has_reward_functions=any(runs_on(scorer, domain) for scorer in scorers),
+                why_blind=why_episodes_blind(resolved, self.prepared.rows_have_images),
             )
         return found
 
@@ -349,3 +353,7 @@ class ExperimentSetup:
         refuse_endless_schedules(self.resolved, self.last_step())
         refuse_unclear_pass(self.resolved)
         refuse_unfit_judges(prepared, self.rows_by_domain)
+
+
+def _has_images(rows: Dataset) -> bool:
+    return any(part.lengths.images_mean for part in rows_by_domain(rows).values())

@@ -15,8 +15,8 @@ from .resolved_graph import ResolvedGraph
 
 log = logging.getLogger(__name__)
 
-# Assumed, of the images that episodes may bring where the rows have none.
-_UNFORESEEN = ImageLoad(per_row=0, tokens=0, max_tokens=1024)
+# Assumed, of the images that episodes or held-out sets bring where the training rows have none.
+UNFORESEEN = ImageLoad(per_row=0, tokens=0, max_tokens=1024, unforeseen=True)
 
 
 def tower_roles(resolved: ResolvedGraph) -> dict[str, str]:
@@ -45,11 +45,12 @@ def with_images(
     step: flow.Dataflow, resolved: ResolvedGraph, rows: int, images: ImageLoad | None
 ) -> flow.Dataflow:
     """The step with what images add to its calls, and with the calls of its frozen towers."""
-    unforeseen = bool(resolved.episodes) and resolved.outline(resolved.lead).shape.tower is not None
-    if images is None and not unforeseen:
+    episodes_see = bool(resolved.episodes) and not why_episodes_blind(resolved, images is not None)
+    if images is None and not episodes_see:
         return step
-    towers = tower_roles(resolved) if images else {}
-    images = replace(images or _UNFORESEEN, unforeseen=unforeseen)
+    images = images or UNFORESEEN
+    images = replace(images, unforeseen=images.unforeseen or episodes_see)
+    towers = tower_roles(resolved) if images.per_row else {}
     calls = []
     for call in step.calls:
         tower = towers.get(str(call.model))
@@ -65,6 +66,29 @@ def with_images(
         inputs = (Value(BATCH, "tokens").key,)
         calls.append(flow.Call(tower, "infer", tower, inputs, (_features_key(tower),), work, is_tower=True))
     return replace(step, models=models, calls=tuple(calls))
+
+
+def why_episodes_blind(resolved: ResolvedGraph, rows_have_images: bool) -> str:
+    """Why the model is not shown the images that episodes bring, or "" if it is.
+
+    Where the rows have none, a job that could not run with images runs without.
+    """
+    if not all(node.generation.images for node in resolved.samplers):
+        return "generation.images is false"
+    others = {*resolved.graph.reward_roles, *resolved.graph.judge_roles}
+    for role in dict.fromkeys([resolved.lead, *(role for role in resolved.models if role not in others)]):
+        spec = resolved.outline(role)
+        if spec.shape.tower is None or (resolved.has_specs and spec.processor is None):
+            return why_blind(spec)
+        if resolved.has_specs and not _sizes_alike(resolved, role):
+            return f"models.{role} makes other tokens of an image than {resolved.lead}"
+    for node in () if rows_have_images else resolved.samplers:
+        drafter = resolved.drafter_outline(node)
+        if drafter and drafter.model:
+            return "generation.drafter is a small model, which vLLM does not take beside images"
+        if node.generation.engine == "vllm" and not resolved.outline(node.role).shape.splittable:
+            return "a model on its stock forward pass reads no images on vLLM"
+    return ""
 
 
 def check_sight(resolved: ResolvedGraph) -> None:

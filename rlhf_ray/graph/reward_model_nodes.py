@@ -5,10 +5,13 @@ from functools import partial
 import numpy as np
 
 from .. import settings
+from ..data.templates.image_markup import image_inputs
+from ..data.templates.image_parts import images_of
+from ..images.tokens import pack_images
 from ..rewards.models import TrainedEnding, classifier_ids, classifier_scores, fitted_ids
 from .definition import GraphDefinition, ModelDefinition
 from .nodes import GenerateNode, InferNode, MapContext, Sequences, Value
-from .reward_samples import reward_samples, scored_values
+from .reward_samples import episode_images, reward_samples, scored_values
 
 
 def add_reward_model(
@@ -30,8 +33,9 @@ def add_reward_model(
     domains = config.domains
     encode = partial(_classifier_input, sampler.name, sampler.role, role)
     inputs = [sampler.output("tokens"), *scored_values(graph, sampler, domains)]
-    tokens, trained = graph.add_map(f"{role}_input", encode, inputs, outputs=2, remote=True, domains=domains)
-    images = sampler.output("images") if sampler.generation.has_episodes else None
+    tokens, trained, images = graph.add_map(
+        f"{role}_input", encode, inputs, outputs=3, remote=True, domains=domains
+    )
     sequences = Sequences(tokens, trained, images=images)
     node = InferNode(graph.call_name(role, "inf"), role, sequences, "scores", domains=domains)
     graph.nodes[node.name] = node
@@ -50,8 +54,10 @@ def _classifier_input(
 ) -> list[list]:
     spec = context.specs[role]
     tokenizer = context.tokenizers[role]
+    images = episode_images(context, inputs)
     if tokenizer is not context.tokenizers[actor]:
         samples = reward_samples(context, sampler, inputs, convention="text")
+        images = [pack_images(image_inputs(tokenizer, images_of(each.example.prompt))) for each in samples]
         whole = classifier_ids(samples, tokenizer, None, spec.scores_at_turn_end)
     elif spec.scores_at_turn_end:
         ending = TrainedEnding(tokenizer, context.decoders[sampler].reader.ends)
@@ -69,7 +75,7 @@ def _classifier_input(
     ids = fitted_ids(whole, tokenizer, spec.shape.max_positions or None)
     cut = [len(kept) < len(sequence) for kept, sequence in zip(ids, whole, strict=True)]
     context.metrics[f"reward/{role}/inputs_cut"] = sum(cut) / max(1, len(cut))
-    return [ids, [np.zeros(len(sequence), bool) for sequence in ids]]
+    return [ids, [np.zeros(len(sequence), bool) for sequence in ids], images]
 
 
 def _pick_label(

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..episodes.summary import episode_sample, response_texts
-from ..images.tokens import unpack_images
+from ..images.tokens import pack_images, unpack_images
 from ..rewards.scores import RewardSample
 from .definition import GraphDefinition
 from .nodes import GenerateNode, MapContext, NodeDomains, Value
@@ -82,6 +82,13 @@ def reward_samples(
         found = _plain_samples(plain_context, sampler, *own, convention=convention)
         samples.update(zip(plain, found, strict=True))
     return [samples[place] for place in range(len(context.ids))]
+
+
+def episode_images(context: MapContext, inputs: Sequence[list]) -> list[np.ndarray]:
+    """From the same entries: the images that each sample has brought, packed."""
+    if len(inputs) < len(_EPISODE_FIELDS):
+        return [pack_images(())] * len(context.ids)
+    return inputs[_EPISODE_FIELDS.index("images")]
 
 
 def _plain_samples(

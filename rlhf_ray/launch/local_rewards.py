@@ -8,8 +8,6 @@ import torch
 from planner.geometry.layout import Layout, Placement
 
 from ..data import Example
-from ..data.templates.image_markup import image_inputs
-from ..data.templates.image_parts import images_of
 from ..engines.generation.builtin import generate
 from ..engines.mesh import MeshFactory
 from ..engines.replica import Replica
@@ -64,10 +62,8 @@ def score_locally(
             columns |= _ask_judge(prepared, node, columns)
         else:
             replica = _on_cpu(resolved.specs[node.role])
-            tokenizer = resolved.tokenizers[node.role]
-            images = {
-                row: image_inputs(tokenizer, images_of(example.prompt)) for row, example in by_row.items()
-            }
+            reads_rows = resolved.tokenizers[node.role] is resolved.tokenizers[resolved.lead]
+            images = {row: example.images for row, example in by_row.items() if reads_rows}
             batch = BatchRequest(node, None, images=images)
             columns |= run_infer(replica, Placement(range(1)), batch, CallInputs(columns))
     return columns

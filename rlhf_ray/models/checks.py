@@ -27,7 +27,7 @@ from .parallel.collectives import CommGroup
 from .quiet import quiet_transformers
 from .spec import ModelSpec
 from .stock import StockModel
-from .vision.tower import list_tower_tensors
+from .vision.tower import has_stored_tower, list_tower_tensors
 
 _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
 
@@ -61,7 +61,8 @@ def _check_tensors(spec: ModelSpec) -> None:
             size = (part.start + len(part.rows), *dims[1 if part.expert is None else 2 :])
             size = (*size[:-2], size[-1], size[-2]) if part.transposed else size
             wanted[part.name] = max(wanted.get(part.name, ()), size)
-    if spec.frozen_tower:
+    # A copy without any of its tower still does for text.
+    if spec.frozen_tower and has_stored_tower(spec, checkpoint):
         wanted |= {name.removeprefix(TOWER_PREFIX): dims for name, dims in list_tower_tensors(spec)}
     for name, size in wanted.items():
         if name not in checkpoint.dims:

@@ -58,25 +58,32 @@ class RewardInput:
     messages: list[dict[str, Any]]  # the response as turns of a conversation
     episode: ScoredEpisode | None = None
 
+    has_image_columns: bool = False
+
     @classmethod
     def of(cls, sample: RewardSample) -> "RewardInput":
         example = sample.example
         message = sample.message or {"role": "assistant", "content": sample.response}
         messages = sample.episode.messages if sample.episode else [message]
+        columns = example.columns
+        if example.has_image_columns:
+            columns = map_images(columns, ImageFile.within_reach)
         return cls(
             prompt=map_images(example.prompt, ImageFile.within_reach),
             prompt_text=example.prompt_text,
             response=sample.response,
             query=example.prompt_text + sample.response_with_specials,
             response_ids=sample.response_ids,
-            columns=map_images(example.columns, ImageFile.within_reach),
+            columns=columns,
             messages=messages,
             episode=sample.episode,
+            has_image_columns=example.has_image_columns,
         )
 
     def column(self, name: str) -> Any:
         """With its images as PIL's, as TRL gives them."""
-        return map_images(self.columns.get(name), ImageFile.open)
+        value = self.columns.get(name)
+        return map_images(value, ImageFile.open) if self.has_image_columns else value
 
 
 def label_columns(columns: Sequence[str], first: Sequence[str] = ()) -> list[str]:

@@ -102,6 +102,8 @@ class Generation(StrictSettings):
     """A turn that reaches this length is closed with untrained tokens, and the episode goes on."""
     max_observation_tokens: Tokens = 1024
     """A longer result of a tool or an environment's step loses its middle."""
+    images: bool = True
+    """Whether the model is shown [the images that episodes bring](images.md#tools-environments-and-agents)."""
     max_episode_tokens: Tokens | None = None
     """The most tokens after a row's prompt, sampled or not. By default it is `max_new_tokens`, and
     `max_observation_tokens` for each turn, counting at least 8."""

@@ -81,8 +81,12 @@ class VllmHost:
         self._towers = {}
         for replica, settings in deployment.engines.items():
             if settings.spec.shape.trains_tower and self._number in _first_devices(replica):
-                tower = VisionTower(settings.spec, getattr(torch, deployment.dtype))
-                self._towers[replica.name] = ImageEncoder(tower.to_empty(device=self._device))
+                tower = VisionTower(settings.spec, getattr(torch, deployment.dtype)).to_empty(
+                    device=self._device
+                )
+                if not settings.trained:
+                    tower.load_weights()
+                self._towers[replica.name] = ImageEncoder(tower)
         for name, place in places.items():
             if name not in self._engines:
                 self.make_room()

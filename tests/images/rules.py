@@ -14,6 +14,10 @@ def by_brightness(completions, images, **_):
     return rewards
 
 
+def by_length(completions, **_):
+    return [len(str(completion)) % 7 / 7 for completion in completions]
+
+
 class Viewer:
     """Written for Gymnasium. What it shows next depends on what the model has said."""
 
@@ -23,6 +27,16 @@ class Viewer:
     def step(self, action):
         number = sum(action.encode()) % 5
         return {"view": picture(number, (16, 32)), "note": "go on"}, number / 5, False, False, {}
+
+
+class Rewriter:
+    """Written for OpenRLHF. It adds to the rendered prompt."""
+
+    def reset(self, states):
+        return {"observation": states["observation"] + "go"}
+
+    def step(self, states):
+        return {"rewards": len(states["action_text"]) % 3, "done": True}
 
 
 def zoom(side: int) -> list:

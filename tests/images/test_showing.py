@@ -22,11 +22,13 @@ from rlhf_ray.data.templates.image_parts import as_text_alone
 from rlhf_ray.episodes.mcp_content import read_result
 from rlhf_ray.episodes.openenv_environment import _observation_message, _tool_result
 from rlhf_ray.episodes.script import play_script
+from rlhf_ray.episodes.summary import EpisodeSummary
 from rlhf_ray.episodes.tools import _read_verl_result
 from rlhf_ray.rewards.judge import JudgeReward
 from rlhf_ray.rewards.scores import RewardSample
 from rlhf_ray.settings import JudgeSettings
 
+from .. import tiny
 from ..data.makers import FOLDER
 from ..episodes.scripts import call, hosted, setup_of
 from ..rewards.conftest import server  # noqa: F401
@@ -58,6 +60,29 @@ def test_a_tools_image_stands_where_the_makers_template_puts_it(seeing_model):
     assert f"<tool_response>\n<|vision_start|>{pads}<|vision_end|>closer\n</tool_response>" in text
     assert [image.file.open().tobytes() for image in state.images] == [picture(7, (24, 24)).tobytes()]
     assert not state.trained[state.tokens < 0].any()
+
+
+@pytest.mark.parametrize(
+    ("generation", "model", "text_ref", "cause"),
+    [
+        ({"images": False}, {}, False, "generation.images is false"),
+        ({}, {}, True, "reads only text"),
+        ({"engine": "vllm"}, {"stock": True}, False, "stock forward pass"),
+    ],
+)
+def test_episodes_stay_text_where_the_job_cannot_take_images(
+    seeing_model, tmp_path, generation, model, text_ref, cause
+):
+    actor = seeing_model("gemma3")
+    ref = tiny.save_model(tmp_path, vocab_size=seeing.VOCAB) if text_ref else actor
+    if text_ref:
+        transformers.AutoTokenizer.from_pretrained(actor).save_pretrained(ref)
+    generation = generation | {"environment": rules.Viewer, "max_new_tokens": 8}
+    graph = rr.algorithms.grpo({"path": actor, **model}, [], generation, kl_coef=0.1, ref=ref)
+    setup = rr.Experiment(graph, [{"prompt": "go"}], batch_size=1).setup
+    assert not any(call.work.images for call in setup.dataflow.calls)
+    state = hosted(setup, lambda host, spec, examples: play_script(host, spec, examples[0], [], 0))
+    assert cause in EpisodeSummary.from_json(state.summary).failure
 
 
 def test_verls_tools_and_mcp_servers_return_images():

@@ -2,12 +2,14 @@
 
 import io
 import json
+import shutil
 from collections import Counter
 
 import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import rlhf_ray as rr
 
@@ -230,3 +232,64 @@ def test_a_judge_of_another_family_sees_the_images_and_a_text_reward_model_is_sp
         question = [asked(*(PICTURES[each] for each in SHOWN[sample["row"]]), f"Rate {sample['response']}")]
         answer = seeing.greedy(model, seeing.model_inputs(whole, question), 6, banned)
         assert json.loads(sample["reward_extras"])["judge"]["verdict"] == whole.tokenizer.decode(answer)
+
+
+TEXT_ROWS = [{"prompt": [{"role": "user", "content": f"the row {number}"}]} for number in range(3)]
+VIEWING = SAMPLED | {"environment": rules.Viewer, "max_turns": 3, "max_new_tokens": 12, "max_turn_tokens": 4}
+
+
+def on_rows(actor, rows, generation, rewards=(), dtype="auto", **options):
+    graph = rr.algorithms.grpo({"path": actor, **OPTIMIZER}, list(rewards), generation, **options)
+    return rr.Experiment(graph, rows, batch_size=3, dtype=dtype)
+
+
+def test_an_environment_that_rewrites_the_rendered_prompt_keeps_its_images(pool, seeing_model):
+    experiment = on_rows(seeing_model("idefics3"), ROWS[:3], SAMPLED | {"environment": rules.Rewriter})
+    for sample in harness.train(experiment, pool, steps=1).samples:
+        inputs = seeing.model_inputs(seeing.processor("idefics3"), conversation(sample["row"]))
+        assert sample["prompt_ids"] == inputs["input_ids"][0].tolist() + tiny.tokenizer().encode("go")
+
+
+def test_the_images_of_stored_episodes_are_encoded_again_in_another_type(pool, seeing_model, tmp_path):
+    def experiment(dtype):
+        return on_rows(seeing_model("qwen2_5_vl"), TEXT_ROWS, VIEWING, dtype=dtype, max_staleness=1)
+
+    with harness.start(experiment("bfloat16"), pool) as run:
+        assert list(run.steps(1))
+        run.save(tmp_path / "checkpoint")
+    with harness.start(experiment("float32"), pool) as run:
+        run.restore(tmp_path / "checkpoint")
+        assert all(step.metrics["grad_norm"] > 0 for step in run.steps(2))
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_reward_model_of_another_family_sees_the_prompts_images(pool, seeing_model, tmp_path, cut):
+    """Also those that truncation has taken from the actor, or that an environment's reset has brought."""
+    shutil.copytree(seeing_model("gemma3"), tmp_path, dirs_exist_ok=True)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1).eval()
+    model.save_pretrained(tmp_path)
+    rows = {"train": ROWS[:3], "overlong": "truncate", "max_prompt_tokens": 20} if cut else TEXT_ROWS
+    generation = SAMPLED if cut else VIEWING
+    experiment = on_rows(seeing_model("qwen2_5_vl"), rows, generation, [{"model": str(tmp_path)}])
+    samples = harness.train(experiment, pool, steps=1).samples
+    assert len({sample["reward/reward"] for sample in samples}) > 1
+    for sample in samples if cut else ():
+        chat = [*conversation(sample["row"]), {"role": "assistant", "content": sample["response"]}]
+        with torch.no_grad():
+            inputs = seeing.model_inputs(seeing.processor("gemma3"), chat, generation_prompt=False)
+            ends = model.model(**inputs).last_hidden_state[0, -2:]
+        assert min(abs(model.score(ends) - sample["reward"])) < 1e-4
+
+
+def test_a_copy_without_its_tower_trains_on_text(pool, seeing_model, tmp_path):
+    shutil.copytree(seeing_model("qwen3_5"), tmp_path, dirs_exist_ok=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if "visual" not in name}
+    save_file(kept, tmp_path / "model.safetensors")
+    found, whole = (
+        harness.train(on_rows(path, TEXT_ROWS, SAMPLED, [rules.by_length]), pool, steps=1)
+        for path in (str(tmp_path), seeing_model("qwen3_5"))
+    )
+    assert [sample["response_ids"] for sample in found.samples] == [
+        each["response_ids"] for each in whole.samples
+    ]

@@ -23,7 +23,7 @@ from .. import harness
 from ..engines import ranks
 from ..engines.test_images import BANNED, CONVERSATIONS, examples_for
 from ..images import rules, seeing
-from ..images.test_training import ROWS
+from ..images.test_training import ROWS, TEXT_ROWS
 from .lone_engine import start_and_fill
 from .test_families import start_with_adapter
 
@@ -132,3 +132,20 @@ def test_it_follows_each_update_with_the_same_images_in_rows_and_observations(po
         steps = list(run.steps(3))
     assert all(step.metrics["grad_norm"] > 0 for step in steps)
     assert max(step.metrics["logprob_gap"] for step in steps) < 1e-4
+
+
+@pytest.mark.parametrize("evaluation_only", [False, True])
+def test_it_evaluates_images_as_the_builtin_engine_does(pool, tmp_path, evaluation_only):
+    """The training rows have none, or else no update brings the tower of a model with `train_vision`."""
+    actor = {"path": seeing.save_model(tmp_path, "idefics3", **EVEN), "train_vision": evaluation_only}
+    rewards = {}
+    for engine in ("builtin", "vllm"):
+        generation = {"temperature": 0, "max_new_tokens": 6, "samples_per_prompt": 2, "engine": engine}
+        if evaluation_only:
+            graph = rr.algorithms.generate(actor, generation, [rules.by_length])
+        else:
+            graph = rr.algorithms.grpo(actor, [rules.by_length], generation)
+        rows = {"train": ROWS if evaluation_only else TEXT_ROWS, "eval": ROWS}
+        with harness.start(rr.Experiment(graph, rows, batch_size=3), pool) as run:
+            rewards[engine] = run.evaluate()["eval_reward"]
+    assert rewards["vllm"] == rewards["builtin"]

@@ -38,8 +38,11 @@ class Dialogue:
         stop_ids: Collection[int],
         tool_format: str = "auto",
         skip_special_tokens: bool = True,
+        why_blind: str = "",
     ) -> None:
+        """`why_blind` says why the model is to be shown no further images, if it is not."""
         self.tokenizer = tokenizer
+        self.why_blind = why_blind
         self.reader = ReplyReader(tokenizer, stop_ids, tool_format, skip_special_tokens)
         self.stop_finder = StopFinder(tokenizer)
         self._encoder = ExampleEncoder(tokenizer, pairs=False)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import JobError
+from ...images.files import map_images
 from ...images.tokens import ImageInput, image_positions
 from ..dialects.formats import RawExample, RowParser
 from ..example import BrokenRow, DataKind, DataOptions, DecodedRow, Example, MaskedTokens, Row
@@ -363,6 +364,7 @@ class _Builder:
                     packed,
                     columns,
                     images,
+                    markup_of(self._tokenizer) is not None and map_images(columns, str) is not columns,
                     *for_episodes,
                 )
             )

@@ -24,26 +24,28 @@ class ImageEncoder:
 
     def __init__(self, tower: VisionTower) -> None:
         self.tower = tower
-        self._recent: OrderedDict[str, ImageInput] = OrderedDict()
+        self._recent: OrderedDict[str, np.ndarray] = OrderedDict()  # by the file's hash
         self._recent_bytes = 0
 
     @torch.no_grad()
     def encode(self, images: Sequence[ImageInput]) -> list[ImageInput]:
         """The same images, each with this tower's features."""
-        name = self.tower.spec.frozen_tower
-        done = {image.file.digest: image for image in images if has_features_for(self.tower.spec, image)}
+        spec = self.tower.spec
+        done: dict[str, np.ndarray] = {}
         for image in images:
-            if image.file.digest in self._recent:
-                done.setdefault(image.file.digest, self._recent[image.file.digest])
+            if has_features_for(spec, self.tower.dtype, image):
+                done[image.file.digest] = image.features
+            elif image.file.digest in self._recent:
+                done[image.file.digest] = self._recent[image.file.digest]
         lacking = list(
             {image.file.digest: image for image in images if image.file.digest not in done}.values()
         )
         for image, pixels in zip(lacking, self._prepared(lacking), strict=True):
             features = self.tower(image, pixels).cpu().view(torch.uint8).numpy().ravel()
-            done[image.file.digest] = replace(image, features=features, tower=name)
-            self._remember(done[image.file.digest])
+            done[image.file.digest] = features
+            self._remember(image.file.digest, features)
             note_progress("images", 1)
-        return [done[image.file.digest] for image in images]
+        return [replace(image, features=done[image.file.digest], tower=spec.frozen_tower) for image in images]
 
     def forget_features(self) -> None:
         """For when the tower's weights have changed."""
@@ -65,12 +67,12 @@ class ImageEncoder:
             while ahead:
                 yield ahead.popleft().result()
 
-    def _remember(self, image: ImageInput) -> None:
-        self._recent[image.file.digest] = image
-        self._recent_bytes += image.features.nbytes
+    def _remember(self, digest: str, features: np.ndarray) -> None:
+        self._recent[digest] = features
+        self._recent_bytes += features.nbytes
         while self._recent_bytes > RECENT_BYTES:
             _, oldest = self._recent.popitem(last=False)
-            self._recent_bytes -= oldest.features.nbytes
+            self._recent_bytes -= oldest.nbytes
 
 
 # The frozen towers that this process has loaded for images that no tower's call has seen, by their names.
@@ -81,7 +83,7 @@ def encode_frozen(
     spec: ModelSpec, dtype: torch.dtype, device: torch.device, images: Sequence[ImageInput]
 ) -> Sequence[ImageInput]:
     """The tower is loaded when an image first lacks its features, once for all models that have it."""
-    if all(has_features_for(spec, image) for image in images):
+    if all(has_features_for(spec, dtype, image) for image in images):
         return images
     key = (spec.frozen_tower, spec.processor, dtype, device)
     if key not in FROZEN_ENCODERS:
@@ -96,9 +98,12 @@ def load_tower(spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> Vis
     return tower
 
 
-def has_features_for(spec: ModelSpec, image: ImageInput) -> bool:
-    """Whether it brings the features that this model's own tower would give."""
-    return image.features is not None and bool(image.tower) and image.tower == spec.frozen_tower
+def has_features_for(spec: ModelSpec, dtype: torch.dtype, image: ImageInput) -> bool:
+    """Whether it brings the features that this model's own tower would give. A checkpoint's may be of another type."""
+    if image.features is None or not image.tower or image.tower != spec.frozen_tower:
+        return False
+    assert spec.shape.tower
+    return image.features.nbytes == image.tokens * spec.shape.tower.feature_width * dtype.itemsize
 
 
 def feature_tensor(image: ImageInput, dtype: torch.dtype) -> Tensor:

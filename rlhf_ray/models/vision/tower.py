@@ -36,6 +36,7 @@ class VisionTower(nn.Module):
         super().__init__()
         assert spec.family.vision
         self.spec = spec
+        self.dtype = dtype
         self._prefixes = spec.family.vision.modules
         config = config_object(spec.config)
         config.get_text_config().num_hidden_layers = 0
@@ -65,6 +66,11 @@ class VisionTower(nn.Module):
     @torch.no_grad()
     def load_weights(self) -> None:
         stored = StoredWeights(self.spec)
+        if not has_stored_tower(self.spec, stored):
+            raise JobError(
+                f"The job has images, but the files of {self.spec.path} have no vision tower. Give a complete "
+                "checkpoint. If only episodes bring images, generation.images: false hides those."
+            )
         for name, parameter in self.tensors().items():
             parameter.copy_(stored.read(name.removeprefix(TOWER_PREFIX)))
 
@@ -93,6 +99,12 @@ class VisionTower(nn.Module):
         module, _, rest = loaded.partition(".")
         # Some releases of transformers wrap Gemma's tower in one more module.
         return TOWER_PREFIX + self._prefixes[module] + rest.removeprefix("vision_model.")
+
+
+def has_stored_tower(spec: ModelSpec, stored: StoredWeights) -> bool:
+    assert spec.family.vision
+    prefixes = tuple(spec.family.vision.modules.values())
+    return any(name.startswith(prefixes) for name in stored.dims)
 
 
 def list_tower_tensors(spec: ModelSpec) -> tuple[tuple[str, Dims], ...]:
