@@ -13,6 +13,7 @@ from typing import Any, Protocol, cast
 
 from ..errors import JobError
 from ..forking.ray_joining import WantsRay, ray_mode
+from ..images.files import inline_image, is_pil_image
 from .observed_images import content_with_images
 from .results import ToolResult, as_reward, as_text
 from .tool_arguments import TypedParameters
@@ -83,6 +84,7 @@ class VerlTool:
             kwargs_by_tool = extra_info.get("tools_kwargs") or {}
         tool = self._tool_instance()
         kwargs = kwargs_by_tool.get(_schema_as_dict(tool.tool_schema)["function"]["name"]) or {}
+        kwargs = {**kwargs, "create_kwargs": _with_image(kwargs.get("create_kwargs") or {}, row)}
         result = await self._execute_call(arguments, kwargs)
         if result.text == NO_OUTPUT and hasattr(tool, "sandbox_fusion_url"):
             # Only a program that is sure to finish tells whether the model's was to blame.
@@ -93,7 +95,7 @@ class VerlTool:
 
     async def _execute_call(self, arguments: dict[str, Any], kwargs: Mapping[str, Any]) -> ToolResult:
         tool = self._tool_instance()
-        created = await _resolve_awaitable(tool.create(create_kwargs=kwargs.get("create_kwargs") or {}))
+        created = await _resolve_awaitable(tool.create(create_kwargs=kwargs["create_kwargs"]))
         instance = created[0] if isinstance(created, tuple) else created
         try:
             returned = tool.execute(instance, arguments, **(kwargs.get("execute_kwargs") or {}))
@@ -163,6 +165,23 @@ def _read_verl_result(returned: Any) -> ToolResult:
         response = str(response)
     text = as_text(response)
     return ToolResult(text, outage=reported_outage(text, metrics), reward=reward)
+
+
+def _with_image(create_kwargs: Mapping[str, Any], row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The data loaders of verl's recipes give a tool its image so: decoded, and by default the row's first."""
+    image = create_kwargs.get("image")
+    if isinstance(image, dict) and image.get("bytes"):
+        image = inline_image(image["bytes"]).open()
+    image = image or _first_image(dict(row))
+    return {**create_kwargs, "image": image} if image else create_kwargs
+
+
+def _first_image(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return next(filter(None, map(_first_image, value)), None)
+    return value if is_pil_image(value) else None
 
 
 def _verl_parts(response: Any) -> Any:

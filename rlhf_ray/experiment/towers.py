@@ -113,7 +113,12 @@ def check_sight(resolved: ResolvedGraph) -> None:
             f"data.max_image_pixels cannot lower the size at which {lead.path} reads an image. Leave it out."
         )
     if asked and asked < least:
-        log.warning("data.max_image_pixels is %s, but %s needs %s.", f"{asked:,}", lead.path, f"{least:,}")
+        log.warning(
+            "data.max_image_pixels is %s, but %s needs %s. It counts an image's area, and not an edge.",
+            f"{asked:,}",
+            lead.path,
+            f"{least:,}",
+        )
 
 
 def _sizes_alike(resolved: ResolvedGraph, role: str) -> bool:

@@ -148,7 +148,8 @@ async def _read_body(request: Request, max_mib: float) -> bytes:
     async for part in request.stream():
         body += part
         if len(body) > max_mib * 2**20:
-            message = f"The request is larger than {max_mib:g} MiB (--max-request-mib). Send it in parts."
+            advice = "Send it in parts, or with smaller images."
+            message = f"The request is larger than {max_mib:g} MiB (--max-request-mib). {advice}"
             raise ApiError(message, status=413, code="request_too_large")
     return bytes(body)
 

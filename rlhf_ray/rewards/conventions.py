@@ -42,6 +42,7 @@ _TRL = (
     "environments",
 )
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_GEOMETRY_RESPONSE = "predict_str"  # what verl's reward for Geometry3K calls `solution_str`
 _VERL_BATCH = tuple(f"{name}s" for name in _VERL)
 
 
@@ -208,7 +209,7 @@ class UserFunction:
                 raise JobError(
                     f"it has no parameter {key!r}, which its kwargs set. It takes {', '.join(names)}."
                 )
-        available = [*given, *self._sources, *self._kwargs]
+        available = [*given, *self._sources, *self._kwargs, _GEOMETRY_RESPONSE]
         for name, parameter in self._named.items():
             if parameter.kind is parameter.POSITIONAL_ONLY and self._convention != "openrlhf":
                 raise JobError(
@@ -290,7 +291,7 @@ class UserFunction:
 
     def _call_on_sample(self, call: RewardInput) -> Any:
         columns = {name: call.column(column) for name, column in self._sources.items() if name in self._named}
-        return self._invoke(self._verl_arguments(call), columns)
+        return self._invoke(self._verl_arguments(call), columns | {_GEOMETRY_RESPONSE: call.response})
 
     def _call_guarded(self, call: RewardInput) -> Any:
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 def convention_of_names(names: Sequence[str]) -> str:
     """`trl`, `verl`, `verl_batch` or `openrlhf`."""
-    if "solution_str" in names:
+    if "solution_str" in names or "predict_str" in names:
         return "verl"
     if "solution_strs" in names:
         return "verl_batch"

@@ -70,6 +70,12 @@ _OURS = {
     "`data.weights`": "prompt_data_probs prompt_probs",
     "`data.max_rows`": "train_max_samples max_samples",
     "`data.columns.prompt`": "prompt_key input_key",
+    "`data.columns.images`": "image_key",
+    "`data.max_image_pixels`": "max_pixels image_max_pixels",
+    "not a key: the model's own preprocessor_config.json has the least size": "min_pixels image_min_pixels",
+    "not a key: an image's path starts at the data file's folder, or at the working directory":
+        "image_dir image_folder media_dir",
+    "`models.actor.train_vision`, which is its opposite": "freeze_vision_tower freeze_vit",
     "`data.max_prompt_tokens`": "max_prompt_length prompt_max_len",
     "`data.overlong`": "filter_overlong_prompts truncation",
     "`data.chat`": "apply_chat_template",

@@ -1,5 +1,7 @@
 """User code of the jobs with images."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from .seeing import picture
@@ -46,6 +48,23 @@ def zoom(side: int) -> list:
         side: Its size.
     """
     return [{"type": "image", "image": picture(7, (side, side))}, {"type": "text", "text": "closer"}]
+
+
+class Halver:
+    """A tool in verl's manner, which is given its image as it is created."""
+
+    def __init__(self, config, tool_schema):
+        self.tool_schema = tool_schema
+
+    async def create(self, create_kwargs):
+        self._image = create_kwargs["image"]
+        return "the one"
+
+    async def execute(self, instance, arguments):
+        return SimpleNamespace(image=[self._image.reduce(2)], text="halved"), 0.0, {}
+
+    async def release(self, instance):
+        del self._image
 
 
 def count_shown(completions, prompts, **_):

@@ -71,8 +71,8 @@ class Reader:
         self.tokenizer = tokenizer_of(self.spec)
 
     def read(self, source, kind="prompts", **options):
-        self._rows = load_dataset(source, kind, self.tokenizer, DataOptions(**options))  # it owns the spool
-        return self._rows.take(range(len(self._rows)))
+        self.rows = load_dataset(source, kind, self.tokenizer, DataOptions(**options))  # it owns the spool
+        return self.rows.take(range(len(self.rows)))
 
     def assert_as_processor(self, example, whole, conversation):
         wanted = seeing.model_inputs(whole, conversation)
@@ -242,22 +242,53 @@ def test_a_typed_image_token_stays_text(qwen):
         assert markup_of(qwen.tokenizer).token_id not in tokens
         assert np.count_nonzero(tokens < 0) == sum(image.tokens for image in example.images)
         assert typed in qwen.tokenizer.decode(tokens[tokens >= 0])
+    assert "which stays text" in qwen.rows.notices[0]
 
 
 @pytest.mark.parametrize("family", OWN_PROCESSORS)
-def test_truncation_keeps_an_image_whole_or_not_at_all(seeing_model, family):
+def test_truncation_cuts_text_and_drops_a_row_whose_images_do_not_fit(seeing_model, family):
     reader = Reader(seeing_model(family))
-    rows = [{"prompt": BOTH}]
-    (whole,) = reader.read(rows)
-    sizes = [image.tokens for image in whole.images]
-    counts = set()
-    for limit in range(12, len(whole.sequences[0].ids) + 1, 3):
-        (example,) = reader.read(rows, max_prompt_tokens=limit, overlong="truncate")
-        tokens = example.sequences[0].ids
-        assert len(tokens) <= limit
-        assert np.count_nonzero(tokens < 0) == sum(image.tokens for image in example.images)
-        counts.add(np.count_nonzero(tokens < 0))
-    assert {0} < counts <= {0, *sizes, sum(sizes)}
+    rows = [
+        {"prompt": [asked("a long start " * 4, FIRST, " and then " * 4, SECOND, "alike?")]},
+        {"prompt": user("hi")},
+    ]
+    whole = reader.read(rows)[0].sequences[0].ids
+    kept = []
+    for limit in range(20, len(whole), 3):
+        *examples, _ = reader.read(rows, max_prompt_tokens=limit, overlong="truncate")
+        kept.append(bool(examples))
+        for example in examples:
+            tokens = example.sequences[0].ids
+            assert len(tokens) == limit and len(example.images) == 2
+            assert tokens[tokens < 0].tolist() == whole[whole < 0].tolist()
+            assert tokens[-8:].tolist() == whole[-8:].tolist()
+            beside = [np.convolve(each < 0, [1, 1, 1], "same") > 0 for each in (tokens, whole)]
+            assert tokens[beside[0]].tolist() == whole[beside[1]].tolist()
+    assert kept == sorted(kept) and set(kept) == {False, True}
+    with pytest.raises(
+        JobError, match=r"Images have \d+ of those tokens, which data\.max_image_pixels lowers"
+    ):
+        reader.read(rows, max_prompt_tokens=20)
+
+
+def test_no_image_is_passed_over_in_silence(qwen, tmp_path):
+    def read(*rows, **options):
+        (tmp_path / "rows.jsonl").write_text(
+            "".join(json.dumps({"prompt": user("what?")} | row) + "\n" for row in rows)
+        )
+        return qwen.read(tmp_path / "rows.jsonl", **options)
+
+    FIRST.save(tmp_path / "scraped", "JPEG")
+    FIRST.save(tmp_path / "a.png")
+    assert len(read({"image": "scraped"})[0].images) == 1
+    assert read({"image": "python:3.11"})[0].columns == {"image": "python:3.11"}
+    with pytest.raises(JobError, match="also has 'gone', and there is no such file"):
+        read({"image": "gone"}, {"image": "a.png"})
+    for column, value in [("file_name", "a.png"), ("figure", {"bytes": None, "path": "a.png"})]:
+        with pytest.raises(JobError, match=f"rows.jsonl:1.*images: {column}"):
+            read({column: value})
+        assert not read({column: value}, columns={"images": None})[0].images
+        assert len(read({column: value, "image": "stale.png"}, columns={"images": column})[0].images) == 1
 
 
 def test_the_driver_holds_no_pixels(qwen):

@@ -62,6 +62,24 @@ def test_a_tools_image_stands_where_the_makers_template_puts_it(seeing_model):
     assert not state.trained[state.tokens < 0].any()
 
 
+def test_verls_tool_gets_the_rows_image_or_the_one_in_its_kwargs(tmp_path):
+    own = {"tools_kwargs": {"halve": {"create_kwargs": {"image": {"bytes": as_bytes(SECOND), "path": None}}}}}
+    rows = [{"prompt": "what?", "images": [FIRST], "extra_info": extra} for extra in ({}, own)]
+    schema = {
+        "type": "function",
+        "function": {"name": "halve", "parameters": {"type": "object", "properties": {}}},
+    }
+    tool = {"class_name": "tests.images.rules.Halver", "config": {}, "tool_schema": schema}
+    path = seeing.save_model(tmp_path, "qwen3_vl", max_position_embeddings=4096)
+    setup = setup_of(path, {"tools": [tool]}, rows, chat_template=str(FOLDER / "qwen3_vl.jinja"))
+
+    async def work(host, spec, examples):
+        return [await play_script(host, spec, each, [call("halve"), "a sun"], each.row) for each in examples]
+
+    shown = [state.images[0].file.open().tobytes() for state in hosted(setup, work)]
+    assert shown == [FIRST.reduce(2).tobytes(), SECOND.reduce(2).tobytes()]
+
+
 @pytest.mark.parametrize(
     ("generation", "model", "text_ref", "cause"),
     [
@@ -191,9 +209,12 @@ def test_check_shows_the_images_and_tries_the_reward_with_them(seeing_model, tmp
 
 
 @pytest.mark.slow
-def test_the_report_shows_images_and_the_export_keeps_the_lowered_size(seeing_model, tmp_path):
+def test_the_report_shows_images_and_the_export_keeps_the_lowered_size(tmp_path):
     data = {"train": "rows.jsonl", "max_image_pixels": 256}
-    job = write_job(tmp_path, seeing_model("idefics3"), data=data)
+    actor = seeing.save_model(tmp_path / "model", "idefics3")
+    # transformers leaves a processor's arguments in the tokenizer's file too.
+    transformers.AutoProcessor.from_pretrained(actor, size={"longest_edge": 32}).save_pretrained(actor)
+    job = write_job(tmp_path, actor, data=data)
     subprocess.run([sys.executable, "-m", "rlhf_ray", "train", job], check=True, timeout=300)
     assert '<img src="data:image/jpeg;base64,' in (tmp_path / "run/report.html").read_text()
     whole = transformers.AutoProcessor.from_pretrained(tmp_path / "run/export/actor")

@@ -262,18 +262,18 @@ def test_the_images_of_stored_episodes_are_encoded_again_in_another_type(pool, s
         assert all(step.metrics["grad_norm"] > 0 for step in run.steps(2))
 
 
-@pytest.mark.parametrize("cut", [False, True])
-def test_a_reward_model_of_another_family_sees_the_prompts_images(pool, seeing_model, tmp_path, cut):
-    """Also those that truncation has taken from the actor, or that an environment's reset has brought."""
+@pytest.mark.parametrize("in_rows", [False, True])
+def test_a_reward_model_of_another_family_sees_the_prompts_images(pool, seeing_model, tmp_path, in_rows):
+    """Also those that an environment's reset has brought."""
     shutil.copytree(seeing_model("gemma3"), tmp_path, dirs_exist_ok=True)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path, num_labels=1).eval()
     model.save_pretrained(tmp_path)
-    rows = {"train": ROWS[:3], "overlong": "truncate", "max_prompt_tokens": 20} if cut else TEXT_ROWS
-    generation = SAMPLED if cut else VIEWING
+    rows = ROWS[:3] if in_rows else TEXT_ROWS
+    generation = SAMPLED if in_rows else VIEWING
     experiment = on_rows(seeing_model("qwen2_5_vl"), rows, generation, [{"model": str(tmp_path)}])
     samples = harness.train(experiment, pool, steps=1).samples
     assert len({sample["reward/reward"] for sample in samples}) > 1
-    for sample in samples if cut else ():
+    for sample in samples if in_rows else ():
         chat = [*conversation(sample["row"]), {"role": "assistant", "content": sample["response"]}]
         with torch.no_grad():
             inputs = seeing.model_inputs(seeing.processor("gemma3"), chat, generation_prompt=False)

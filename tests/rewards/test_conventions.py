@@ -13,7 +13,7 @@ from rlhf_ray.rewards.scores import RewardSample
 
 from .. import tiny
 from ..data.rows import examples, user
-from .samples import samples
+from .samples import reward, samples
 
 
 def call(function, given, timeout=5, **kwargs):
@@ -158,3 +158,12 @@ def test_trl_gets_the_reply_as_its_tokenizer_parses_it():
     wanted = [[{"role": "assistant", "reasoning_content": "a", "content": "b"}]]
     given = [RewardSample(rows[0], np.array(ids), "", "", message)]
     assert call(lambda completions: [completions == wanted], given).scores == [1]
+
+
+def test_verls_reward_for_geometry_has_its_own_name_for_the_response(tmp_path):
+    source = """
+    def score(predict_str, ground_truth, use_boxed=True):
+        return float(predict_str == ground_truth)
+    """
+    with reward(tmp_path, source, ["answer"]) as function:
+        assert function.score(samples(["4", "5"], answer=["4", "4"]), 0).values.tolist() == [1, 0]

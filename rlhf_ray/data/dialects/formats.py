@@ -14,7 +14,7 @@ from ..templates.chat import common_length
 from ..templates.image_parts import BrokenImage, images_of
 from ..templates.messages import as_messages, from_json
 from .context_columns import CONTEXT_NAMES, ContextColumns
-from .media import MEDIA_NAMES, place_images, row_images
+from .media import MEDIA_NAMES, ImageColumns, place_images
 
 Content = str | Messages
 
@@ -64,7 +64,7 @@ class RowParser:
         self._kind, self._options = kind, options
         self._why_blind = "" if takes_images else options.why_blind
         self._named = {ours: theirs for ours, theirs in options.columns.items() if theirs is not None}
-        self._plain_prompts_have_images: set[bool] = set()
+        self._image_columns = ImageColumns(options.columns, self._why_blind)
         self._formats: dict[tuple[str, ...], dict[str, str]] = {}
 
     @property
@@ -87,7 +87,7 @@ class RowParser:
     def _read_drafts(self, row: Row) -> list[RawExample]:
         named = {ours: _look_up(row, theirs, ours) for ours, theirs in self._named.items()}
         row = {**row, **named}
-        images = row_images(row, self._options.columns.keys() - self._named.keys(), self._why_blind)
+        images = self._image_columns.of_row(row)
         if self._options.prompt_optional and not any(
             row[key] for key in row if plain_name(key) in _PROMPT_NAMES
         ):
@@ -104,7 +104,10 @@ class RowParser:
             found = [self._pair(row, parts, *pair) for pair in _pairs(row, parts)]
         else:
             found = [self._prompt(row, parts) if self._kind == "prompts" else self._text(row, parts)]
-        return [self._draft(prompt, completions, columns, parts, images) for prompt, *completions in found]
+        drafts = [self._draft(prompt, completions, columns, parts, images) for prompt, *completions in found]
+        if not any(images_of(part) for draft in drafts for part in (draft.prompt, *draft.completions)):
+            self._image_columns.refuse_unread(columns)
+        return drafts
 
     def _recognise(self, keys: tuple[str, ...]) -> dict[str, str]:
         """The column for each part of the best format: one that the user named, else the most standard."""
@@ -207,8 +210,9 @@ class RowParser:
         asked = (options.chat or options.system_prompt is not None or images is not None) and prompt != ""
         if images and prompt == "":
             raise BrokenImage("it has images, but is one text. Give messages, or a prompt and a completion")
-        if not (options.chat or options.chat_implied or options.system_prompt is not None or "text" in parts):
-            self._refuse_mixed_prompts(prompt, images)
+        is_chat_anyway = options.chat or options.chat_implied or options.system_prompt is not None
+        if isinstance(prompt, str) and prompt and not is_chat_anyway and "text" not in parts:
+            self._image_columns.note_plain_prompt(images)
         plain = prompt if options.chat_implied and not asked and isinstance(prompt, str) else ""
         if not asked and not plain and all(isinstance(part, str) for part in (prompt, *completions)):
             text = prompt if "text" in parts else context.before(prompt)  # a `text` is complete as it is
@@ -231,16 +235,6 @@ class RowParser:
         )
         kwargs = {**options.chat_template_kwargs, **context.template_kwargs()}
         return RawExample(messages, replies, columns, kwargs, continues and bool(replies), has_context, plain)
-
-    def _refuse_mixed_prompts(self, prompt: Content, images: list[ImageFile] | None) -> None:
-        """A JSON row may lack a key, where the same row in Parquet would have it as null."""
-        if isinstance(prompt, str) and prompt:
-            self._plain_prompts_have_images.add(images is not None)
-        if len(self._plain_prompts_have_images) > 1:
-            raise JobError(
-                "Plain prompts beside a column of images go through the chat template, but other plain prompts of "
-                "the data have no such column, and would not. Set data.chat: true, so that all do."
-            )
 
     def _with_images(
         self, prompt: Messages, replies: tuple[Messages, ...], images: list[ImageFile] | None

@@ -41,8 +41,8 @@ class RowImageReader:
     """`columns` is `data.columns`, which may name the column of images, or say that one is none."""
 
     def __init__(self, columns: Mapping[str, str | None]) -> None:
-        self._names = [name for name in IMAGE_NAMES if name not in columns]
         self._named = [column for name in IMAGE_NAMES if (column := columns.get(name))]
+        self._names = [name for name in IMAGE_NAMES if name not in columns and not self._named]
         self._lock = threading.Lock()
         self.spool: ImageSpool | None = None
 
@@ -71,7 +71,7 @@ class RowImageReader:
                 return reading.read_images(value, column)
             if outer == column and isinstance(value, dict) and inner in value:
                 return value | {inner: reading.read_images(value[inner], named)}
-        if plain_name(column) in self._names and holds_media(_parsed(value)):
+        if plain_name(column) in self._names and (holds_media(_parsed(value)) or reading.names_file(value)):
             return reading.read_images(value, column)
         return reading.read_messages(value, column)
 
@@ -94,6 +94,12 @@ class _RowReading:
         self._reader = reader
         self._folder = folder
         self._allowance = ImageAllowance()
+
+    def names_file(self, value: Any) -> bool:
+        """An image's file may have any suffix, or none."""
+        listed = value if isinstance(value, list) else [value]
+        names = [each for each in listed if isinstance(each, str)]
+        return any(os.path.isfile(folder / name) for name in names for folder in (self._folder, Path()))  # noqa: PTH113
 
     def read_images(self, value: Any, column: str) -> ImageFile | list[ImageFile] | None:
         value = _parsed(value)

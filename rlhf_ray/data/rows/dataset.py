@@ -21,6 +21,7 @@ from ..reading.image_columns import RowImageReader
 from ..reading.sources import Source, read_rows
 from ..reading.text_files import MAX_ROW_SIZE, TOO_LARGE, Rows
 from ..templates.image_markup import image_inputs, markup_of
+from ..templates.shielding import is_shielded
 from .encode import ExampleEncoder, MarkedText, align_pair, refuse_losses
 from .store import RecordStore
 from .tally import RowTally
@@ -185,6 +186,7 @@ class _Builder:
         self._overlong = RowTally()
         self._lossy = RowTally()
         self._without_reasoning = RowTally()
+        self._typed_markup = RowTally()
         self._end_tokens: set[int] = set()
         self._unread_kwargs: set[str] = set()
         self._as_first_release = True
@@ -248,9 +250,13 @@ class _Builder:
         if excess := next(filter(None, map(self._excess, sequences)), None):
             if self._options.overlong == "error":
                 advice = "Raise the limit, or set data.overlong to drop or truncate"
+                if in_images := np.count_nonzero(sequences[0].ids < 0):
+                    advice += f". Images have {in_images} of those tokens, which data.max_image_pixels lowers"
                 return self._overlong.add(item.row, item.where, f"{excess}. {advice}")
-            sequences = tuple(self._encoder.shorten(tokens, self._options) for tokens in sequences)
-            if self._options.overlong == "drop" or _tied(sequences) or not self._trainable(sequences):
+            shortened = [self._encoder.shorten(tokens, self._options) for tokens in sequences]
+            sequences = tuple(tokens for tokens in shortened if tokens is not None)
+            is_lost = len(sequences) < len(shortened) or _tied(sequences) or not self._trainable(sequences)
+            if self._options.overlong == "drop" or is_lost:
                 self._dropped += 1
                 return
             self._truncated += 1
@@ -278,6 +284,8 @@ class _Builder:
         end = self._encoder.turn_end
         if lost := [part.name for each in item.marked for part in each.lost if part.optional]:
             self._without_reasoning.add(item.row, item.where, lost[0])
+        if any(each.images and is_shielded(each.text) for each in item.marked):
+            self._typed_markup.add(item.row, item.where, "write <image> for an image's place")
         self._unread_kwargs.update(key for key in draft.template_kwargs if key not in self._template)
         parts = [part for part in (draft.prompt, *draft.completions) if isinstance(part, list)]
         is_rich = any(len(message) > 2 or message["role"] == "tool" for part in parts for message in part)
@@ -319,6 +327,11 @@ class _Builder:
             yield (
                 f"in {self._without_reasoning}, the chat template leaves out the reasoning of turns before the "
                 f"last, as it does in use. The first is {self._without_reasoning.first}"
+            )
+        if self._typed_markup.count:
+            yield (
+                f"in {self._typed_markup} with images, the text has the model's own image token, which stays text. "
+                f"The first is {self._typed_markup.first}"
             )
         if unread := sorted(self._unread_kwargs - {"tools"}):
             yield f"the chat template does not read {', '.join(unread)}, so that has no effect."

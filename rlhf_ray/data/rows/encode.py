@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ...images.files import ImageFile
-from ...images.tokens import keep_whole_images
+from ...images.tokens import image_positions, keep_whole_images
 from ..dialects.formats import RawExample
 from ..example import BrokenRow, DataOptions, MaskedTokens
 from ..templates.chat import CharSpan, ChatTemplate, common_length
@@ -24,6 +24,8 @@ from ..templates.survival import RowPart
 from ..templates.turns import TurnEnd, control_tokens, message_end, turn_end
 
 MAX_TEXT_CHARACTERS = 2_000_000  # tokenizing takes about 150 bytes of memory a character
+
+_LEAST_TEXT_TOKENS = 8  # of a truncated prompt, beside its images
 
 
 @dataclass(frozen=True)
@@ -106,17 +108,26 @@ class ExampleEncoder:
         offsets = encoded["offset_mapping"] if with_offsets else [None] * len(batch)
         return [self._tokens(*each) for each in zip(batch, encoded["input_ids"], offsets, strict=True)]
 
-    def shorten(self, tokens: MaskedTokens, options: DataOptions) -> MaskedTokens:
-        """Keep the BOS and the end of the prompt, and then as much as fits. No EOS is written in.
+    def shorten(self, tokens: MaskedTokens, options: DataOptions) -> MaskedTokens | None:
+        """Keep the BOS, the prompt's images and its end, and then as much as fits. No EOS is written in.
 
-        An image that would be cut goes whole.
+        None if those images leave no room for a question. A later image that would be cut goes whole.
         """
         is_prompt = not tokens.mask.any()
         limits = [options.max_prompt_tokens, options.max_tokens if is_prompt else None]
         room = min([tokens.prompt_length, *filter(None, limits)])
-        keep = np.arange(tokens.prompt_length - room, len(tokens.ids))[: options.max_tokens]
-        if tokens.ids[0] == self._bos and room > 1:
-            keep[0] = 0
+        stays = np.zeros(tokens.prompt_length, bool)
+        stays[:1] = tokens.ids[0] == self._bos and room > 1
+        images = image_positions(tokens.ids[: tokens.prompt_length])
+        for positions in images:
+            # With the tokens that frame it.
+            stays[max(0, positions[0] - 2) : positions[-1] + 2] = True
+        text_room = room - np.count_nonzero(stays)
+        if images and room < tokens.prompt_length and text_room < _LEAST_TEXT_TOKENS:
+            return None
+        text = np.flatnonzero(~stays)
+        stays[text[len(text) - text_room :]] = True
+        keep = np.r_[np.flatnonzero(stays), tokens.prompt_length : len(tokens.ids)][: options.max_tokens]
         keep = keep_whole_images(tokens.ids, keep)
         return MaskedTokens(tokens.ids[keep], tokens.mask[keep])
 

@@ -36,7 +36,9 @@ def source_keys(holder: Any) -> list[str]:
     keys = []
     while isinstance(holder, dict):
         if sized := [key for key in _SIZE_KEYS if holder.get(key) is not None]:
-            raise BrokenImage(f"an image has its own {sized[0]}. Remove that, and set data.max_image_pixels")
+            raise BrokenImage(
+                f"an image has its own {sized[0]}. Remove that. In a job, set data.max_image_pixels"
+            )
         key = next((key for key in _SOURCE_KEYS if not _is_absent(holder.get(key))), None)
         if key is None:
             break

@@ -138,6 +138,9 @@ def finish_export(
             spec.path, revision=spec.commit, trust_remote_code=spec.trust_remote_code
         )
         tokenizer.chat_template = processor_template(spec) or tokenizer.chat_template
+    # Saved with the tokenizer, these would override the sizes in the processor's files.
+    for key in ("min_pixels", "max_pixels", "size") if spec.processor else ():
+        tokenizer.init_kwargs.pop(key, None)
     own_pad = tokenizer.pad_token
     if spec.shape.labels:
         config.pop("num_labels", None)
