@@ -112,6 +112,17 @@ def start_with_adapter(spec, dtype, folder, vocab=tiny.TOKENS, **options):
     return engine
 
 
+def with_random_adapter(spec, folder):
+    """Gives the replica, and writes its adapter."""
+    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in replica.weights().items():
+        if name.endswith("lora_b"):
+            tensor.normal_(std=0.1, generator=generator)
+    write_adapter(spec, replica.weights(), folder)
+    return replica
+
+
 def respond_with_adapter(spec, folder):
     request = GenerationRequest(np.array(PROMPT), [0], [10], SamplingParams(12))
     return start_with_adapter(spec, "float32", folder).turn([request])
@@ -123,12 +134,7 @@ def test_every_family_that_may_take_adapters_applies_all_of_them(process, tmp_pa
     spec = describe_model(tiny.save_model(tmp_path / "base", family, **sizes), head="lm", lora=LoraSpec(3, 6))
     if not takes_adapters(spec):
         pytest.skip("such a job runs on the built-in engine")
-    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in replica.weights().items():
-        if name.endswith("lora_b"):
-            tensor.normal_(std=0.1, generator=generator)
-    write_adapter(spec, replica.weights(), tmp_path / "adapter")
+    replica = with_random_adapter(spec, tmp_path / "adapter")
 
     (response,) = process.submit(respond_with_adapter, spec, tmp_path / "adapter").result()
 

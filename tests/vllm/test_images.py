@@ -12,10 +12,8 @@ from planner.geometry.layout import Layout
 from rlhf_ray.engines.generation.protocol import GenerationRequest
 from rlhf_ray.engines.infer import infer
 from rlhf_ray.engines.messages import SamplingParams, TokenBatch
-from rlhf_ray.engines.replica import Replica
 from rlhf_ray.engines.vllm.settings import VllmSettings
 from rlhf_ray.models.describe import describe_model
-from rlhf_ray.models.exporting.export import write_adapter
 from rlhf_ray.models.spec import LoraSpec
 from rlhf_ray.models.vision.encoding import encode_frozen
 
@@ -25,7 +23,7 @@ from ..engines.test_images import BANNED, CONVERSATIONS, examples_for
 from ..images import rules, seeing
 from ..images.test_training import ROWS, TEXT_ROWS
 from .lone_engine import start_and_fill
-from .test_families import start_with_adapter
+from .test_families import start_with_adapter, with_random_adapter
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`")
 
@@ -95,12 +93,7 @@ def test_its_logprobs_are_those_of_transformers(process, tmp_path, family):
 def test_it_applies_every_adapter(process, tmp_path, family):
     path = seeing.save_model(tmp_path / "base", family, **EVEN)
     spec = describe_model(path, head="lm", lora=LoraSpec(3, 6))
-    replica = Replica(spec, ranks.alone(), dtype=torch.float32)
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in replica.weights().items():
-        if name.endswith("lora_b"):
-            tensor.normal_(std=0.1, generator=generator)
-    write_adapter(spec, replica.weights(), tmp_path / "adapter")
+    replica = with_random_adapter(spec, tmp_path / "adapter")
 
     responses = process.submit(respond_with_adapter, spec, tmp_path / "adapter").result()
 
