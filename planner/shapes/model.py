@@ -196,6 +196,8 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if family.vision.axes == "blocks" and not inner:  # Qwen2-VL's makers keep these keys at the top
         inner = {key: value for key, value in config.items() if key not in ("vision_config", "architectures")}
     found = {**(inner or {}), **outer, "model_type": family.text_type}
+    if family.text_type == "qwen3_moe":  # with a tower, transformers always routes so
+        found["norm_topk_prob"] = True
     for key in ("rope_scaling", "rope_parameters"):
         if family.vision.axes and family.text_type in _PLAIN_ROPE_TYPES and found.get(key):
             found[key] = _for_text_alone(found[key])

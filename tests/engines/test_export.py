@@ -57,8 +57,11 @@ def test_a_language_model(model, tmp_path, family):
 
 
 def stored_tensors(folder):
+    """An export has the makers' names for Gemma's tower, which transformers shortens when it saves."""
     return {
-        name: each for file in Path(folder).glob("*.safetensors") for name, each in load_file(file).items()
+        name.replace("vision_tower.vision_model.", "vision_tower."): each
+        for file in Path(folder).glob("*.safetensors")
+        for name, each in load_file(file).items()
     }
 
 
