@@ -5,6 +5,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 _CACHE = tempfile.TemporaryDirectory(prefix="rlhf-ray-cache-")  # no test plans with the user's own profile
 os.environ["RLHF_RAY_CACHE"] = _CACHE.name
 ROOT = Path(__file__).parent.parent
+POOL_LIMITS = {"wait_seconds": 30, "call_timeout": 120}
 _PATHS = [str(ROOT), os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
@@ -84,7 +86,7 @@ def ray_cluster():
 def _shared_pool(ray_cluster):
     from rlhf_ray.driver.pool import WorkerPool
 
-    pool = WorkerPool(wait_seconds=30, call_timeout=120)
+    pool = WorkerPool(**POOL_LIMITS)
     yield pool
     pool.close()
 
@@ -93,10 +95,19 @@ def _shared_pool(ray_cluster):
 def pool(_shared_pool):
     """Devices 0 and 1 are on one node, and 2 and 3 on the other. Starting workers costs more than most tests."""
     from planner.geometry.layout import Placement
+    from rlhf_ray.errors import WorkerLostError
 
     from .harness import CLUSTER
 
-    _shared_pool.grow({"tests": Placement(range(4))}, CLUSTER)
+    placements = {"tests": Placement(range(4))}
+    try:
+        _shared_pool.grow(placements, CLUSTER)
+    except WorkerLostError as error:
+        # A worker that has died as it started would stay in the pool, and fail every later test.
+        warnings.warn(f"The tests' workers are started again: {error}", stacklevel=1)
+        _shared_pool.close()
+        _shared_pool.__init__(**POOL_LIMITS)
+        _shared_pool.grow(placements, CLUSTER)
 
     def freeze(worker):
         """Each deployment collects garbage, which need not walk the libraries that earlier tests have loaded."""
