@@ -110,9 +110,8 @@ class Call:
     fp8_weights: bool = False  # likewise
     records_routes: bool = False  # of a generate call, for routing replay
     drafter: Drafter | None = None  # of a generate call, as the job gives it
-    is_tower: bool = (
-        False  # an infer call that encodes the rows' images, for the calls of models with that tower
-    )
+    # An infer call that encodes the rows' images, for the calls of models with that tower.
+    is_tower: bool = False
 
     @property
     def active_drafter(self) -> Drafter | None:

@@ -77,9 +77,8 @@ class Example:
     prompt: str | Messages
     prompt_text: str  # the prompt as rendered
     sequences: tuple[MaskedTokens, ...]  # one; for a pair, chosen then rejected
-    columns: dict[
-        str, Any
-    ]  # the row's other columns, untouched but for an ImageFile in the place of each image
+    # The row's other columns, untouched but for an ImageFile in the place of each image.
+    columns: dict[str, Any]
     images: tuple[ImageInput, ...] = ()  # in its sequences, each once
     has_image_columns: bool = False  # without it, nothing need look through large columns for any
     source: Row = field(default_factory=dict)  # for episodes: the whole row, as its file has it

@@ -50,7 +50,7 @@ class SamplingParams:
     stop_ids: tuple[int, ...] = ()
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
     stop_strings: StopStrings | None = field(default=None, compare=False)
-    placeholder_ids: tuple[int, ...] = ()  # in a job with images, the tokens that stand for one; never drawn
+    placeholder_ids: tuple[int, ...] = ()  # the tokens that stand for an image, which are never drawn
     records_routes: bool = False  # responses say which experts each token's position took
 
     def stops(

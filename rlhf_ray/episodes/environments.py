@@ -48,10 +48,11 @@ class TrlEnvironment(EnvironmentAdapter):
         first = self.wait(self.instance.reset(**arguments))
         if first is None:
             return EnvironmentStep(messages)
-        if isinstance(first, list) and not content_with_images(first):
-            first = "".join(part["text"] for part in first)
+        fields = _content_fields(first)
+        if isinstance(first, list) and "images" not in fields:
+            fields = _content_fields("".join(part["text"] for part in first))
         *earlier, last = messages
-        return EnvironmentStep([*earlier, joined_messages([last, _content_fields(first)], "")])
+        return EnvironmentStep([*earlier, joined_messages([last, fields], "")])
 
     def collect_result(self, copied: bool) -> tuple[float | None, bytes]:
         """Its reward, and its pickle if it is to be `copied`."""

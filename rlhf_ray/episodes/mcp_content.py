@@ -9,10 +9,10 @@ from .results import ToolResult, as_text
 
 def read_result(result: Mapping[str, Any]) -> ToolResult:
     plain = ToolResult(result_text(result), error=bool(result["isError"]))
-    return with_images(plain, result["content"], list(map(_part_text, result["content"])))
+    return attach_images(plain, result["content"], list(map(_part_text, result["content"])))
 
 
-def with_images(plain: ToolResult, parts: Sequence[Mapping[str, Any]], texts: Sequence[str]) -> ToolResult:
+def attach_images(plain: ToolResult, parts: Sequence[Mapping[str, Any]], texts: Sequence[str]) -> ToolResult:
     """A server is not written for one model, so one that reads no images still gets the `plain` text."""
     pieces: list[Any] = []
     for part, text in zip(parts, texts, strict=True):

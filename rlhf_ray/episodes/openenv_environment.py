@@ -20,7 +20,7 @@ from ..util.outages import ServerFull, ServiceOutage, reports_outage
 from .environment_classes import check_call, unwrapped
 from .environment_source import EnvironmentSource, Wait
 from .environments import EnvironmentAdapter, first_step
-from .mcp_content import with_images
+from .mcp_content import attach_images
 from .openenv_session import (
     ClientSession,
     InvalidAction,
@@ -227,5 +227,5 @@ def _tool_result(observation: dict[str, Any]) -> ToolResult:
     result = observation.get("result")
     if isinstance(result, dict) and isinstance(result.get("content"), list):
         parts = [part.get("text") or f"({part.get('type')})" for part in result["content"]]
-        return with_images(ToolResult(as_text("\n".join(parts))), result["content"], parts)
+        return attach_images(ToolResult(as_text("\n".join(parts))), result["content"], parts)
     return ToolResult(_observation_text(observation) if result is None else as_text(result))

@@ -23,7 +23,7 @@ from .judges import judge_workload
 from .loop import picking_values
 from .resolved_graph import ResolvedGraph
 from .token_lengths import TokenLengths, longest_response
-from .towers import with_images
+from .towers import add_image_work
 
 _BATCH_KEYS = tuple(Value(BATCH, name).key for name in ("row", "tokens", "trained"))
 
@@ -57,7 +57,7 @@ def step_dataflow(
     models = {}
     for role, model in resolved.models.items():
         models[role] = flow.DataflowModel(resolved.outline(role).shape, model.follows)
-    step = with_images(flow.Dataflow(models, tuple(calls)), resolved, rows, lengths.images)
+    step = add_image_work(flow.Dataflow(models, tuple(calls)), resolved, rows, lengths.images)
     if not resolved.loop:
         return step
     selection = flow.Selection(batch_rows=rows)

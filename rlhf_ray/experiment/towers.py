@@ -41,7 +41,7 @@ def tower_specs(resolved: ResolvedGraph) -> dict[str, ModelSpec]:
     return {tower: resolved.outline(role).tower_alone() for role, tower in tower_roles(resolved).items()}
 
 
-def with_images(
+def add_image_work(
     step: flow.Dataflow, resolved: ResolvedGraph, rows: int, images: ImageLoad | None
 ) -> flow.Dataflow:
     """The step with what images add to its calls, and with the calls of its frozen towers."""

@@ -37,7 +37,8 @@ class ModelBackend(Protocol):
 
 
 class DecoderBackend:
-    packs_sequences, loads_weights = True, False
+    packs_sequences = True
+    loads_weights = False
 
     def build(
         self,
@@ -58,7 +59,8 @@ class DecoderBackend:
 
 
 class StockBackend:
-    packs_sequences, loads_weights = False, True
+    packs_sequences = False
+    loads_weights = True
 
     def build(
         self,
@@ -81,7 +83,8 @@ class StockBackend:
 class TowerBackend:
     """For the call of a frozen tower, which is never sharded."""
 
-    packs_sequences, loads_weights = False, True
+    packs_sequences = False
+    loads_weights = True
 
     def build(
         self,

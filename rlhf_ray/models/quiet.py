@@ -9,7 +9,8 @@ def quiet_transformers() -> Iterator[None]:
     """Without transformers' progress bars and loading reports, whose findings we raise ourselves."""
     from transformers.utils import logging
 
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

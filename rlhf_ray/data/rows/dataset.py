@@ -97,9 +97,8 @@ def load_dataset(
     image_reader = RowImageReader(options.columns)
     builder = _Builder(kind, options, encoder, tokenizer)
     rows = _limited(source, parser.header_names, held_out, options.max_rows, builder.source_starts)
-    for batch in _batches(
-        image_reader.read_rows(rows) if takes_images else rows, parser, encoder, builder.invalid
-    ):
+    read = image_reader.read_rows(rows) if takes_images else rows
+    for batch in _batches(read, parser, encoder, builder.invalid):
         encoded = iter(encoder.encode([marked for item in batch for marked in item.marked]) if batch else [])
         for item in batch:
             builder.add(item, tuple(next(encoded) for _ in item.marked))

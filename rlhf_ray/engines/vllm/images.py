@@ -20,8 +20,10 @@ def prompt_input(spec: ModelSpec, tokens: list[int], images: Sequence[ImageInput
     from vllm.inputs import mm_input, tokens_input
     from vllm.multimodal.inputs import MultiModalKwargsItems
 
+    if not images:
+        return tokens_input(tokens)
     ids = np.array(tokens)
-    placed = ImageIndex(images).locate(ids) if images else []
+    placed = ImageIndex(images).locate(ids)
     if not placed:
         return tokens_input(tokens)
     return mm_input(
