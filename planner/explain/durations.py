@@ -2,7 +2,7 @@
 
 
 def format_duration(seconds: float) -> str:
-    """Returns `seconds` in its one or two largest units, such as "0.42 s", "38 s", "4 min 12 s", "1 h 32 min" or "212 h"."""
+    """Returns `seconds` in its largest units, such as "0.42 s", "38 s", "4 min 12 s", "1 h 32 min" or "212 h"."""
     if seconds == 0:
         return "0 s"
     if seconds < 0.005:
