@@ -1,180 +1,162 @@
-"""Charts of metrics.jsonl, as geometry for the template."""
+"""Puts metrics into charts, the charts in order, and their points at the size that a page can draw."""
 
-import json
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-WIDTH, HEIGHT = 330, 170
-LEFT, RIGHT, TOP, BOTTOM = 46, 318, 8, 148  # of the plotting area
-MAX_POINTS = 270  # about one for each pixel; more are averaged in runs
+from .metrics import Series
+from .movement import measure_movement
 
-_MAIN_RL = ("reward", "kl", "response_tokens", "entropy", "grad_norm", "step_seconds")
-_MAIN_SUPERVISED = ("loss", "accuracy", "grad_norm", "step_seconds")
+MAX_POINTS = 2000  # of one line; more are averaged
+MAX_LEADING = 12  # charts that are shown at first
+MAX_RESULTS = 5  # of those, the charts of evaluations, which may be hundreds
+# Of a written page. A point that is a mean, with its band, takes up to 40 bytes.
+LEADING_POINTS = 40_000
+OTHER_POINTS = 40_000
+
 _COMPANIONS = ("eval", "predicted")  # eval_reward is drawn with reward
+_RESULTS = ("reward", "pass@", "loss", "accuracy")
+_SCHEDULED = ("lr", "weight_version")  # they move by design
+_COSTS = ("_seconds", "_bytes", "_per_second")
+_LEADING = "Curves"
+_BY_SOURCE = "By source"
+_TIME = "Time and size"
+_OTHER = "Other curves"
 
-Series = np.ndarray  # [points, 2]: step and value, by rising step
-CurveMarks = Sequence[tuple[int, str]]  # a step, and one of EVENTS
-EVENTS = {"restart": "A restart", "plan": "A change of plan", "edit": "An edit of the job's code"}
-
-
-@dataclass(frozen=True)
-class Line:
-    kind: str  # "train", one of _COMPANIONS, or where runs are compared "run0" and so on
-    last: float
-    points: str  # as SVG lists them
-    band: str  # the outline of the lowest and highest values, where points are averages
-    dots: list[tuple[float, float, str]]  # x, y and a tooltip
+Chart = dict[str, Series]  # by the kind of line: "train", one of _COMPANIONS, or "run0" and so on
 
 
 @dataclass(frozen=True)
-class Chart:
-    name: str
-    lines: list[Line]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-    marks: list[tuple[float, str, str]]  # x, the kind of event, and a tooltip
+class ChartOrder:
+    sections: dict[str, list[str]]  # the names of charts by title; only the first section is open
+    unchanged: dict[str, float]  # metrics that get no chart
 
 
-def read_series(path: Path) -> dict[str, Series]:
-    """By metric. A line that a crash cut short is left out, and so is a null."""
-    steps: dict[int, dict] = {}
-    stored = path.read_bytes() if path.exists() else b""
-    for text in stored.splitlines():
-        try:
-            line = json.loads(text)
-            steps[int(line.pop("step"))] = line
-        except (ValueError, TypeError, KeyError, AttributeError):
-            continue
-    points = defaultdict(list)
-    for step in sorted(steps):
-        for name, value in steps[step].items():
-            if isinstance(value, int | float) and math.isfinite(value):
-                points[name].append((step, value))
-    return {name: np.array(own, np.float64) for name, own in points.items()}
-
-
-def read_events(path: Path) -> list[tuple[int, str]]:
-    """Restarts and changes of plan, each after a step."""
-    events = []
-    for text in path.read_bytes().splitlines():
-        with suppress(ValueError, TypeError, KeyError):
-            if (line := json.loads(text))["event"] in EVENTS:
-                events.append((int(line["step"]), line["event"]))
-    return list(dict.fromkeys(events))
-
-
-def compared_charts(
-    runs: Sequence[Mapping[str, Series]], events: CurveMarks = ()
-) -> tuple[list[Chart], list[Chart]]:
-    """The main charts and the other ones, each with a line for each run that has its metric."""
-    groups: dict[str, dict[str, Series]] = defaultdict(dict)
-    for number, series in enumerate(runs):
-        for name, points in series.items():
-            groups[name][f"run{number}"] = points
-    last = max((points[-1, 0] for series in runs for points in series.values()), default=0.0)
-    usual = _MAIN_RL if "reward" in groups else _MAIN_SUPERVISED
-    main = [
-        name for name in (*usual[:1], *sorted(filter(_is_headline, groups)), *usual[1:]) if name in groups
-    ]
-    return [_chart(name, groups[name], last, events) for name in main], [
-        _chart(name, groups[name], last, events) for name in sorted(groups.keys() - main)
-    ]
-
-
-def charts(
-    series: Mapping[str, Series], events: CurveMarks = ()
-) -> tuple[list[Chart], list[Chart], dict[str, float]]:
-    """The main charts, the other ones, and the value of each other metric that never changes."""
-    groups: dict[str, dict[str, Series]] = defaultdict(dict)
+def group_charts(series: Mapping[str, Series]) -> dict[str, Chart]:
+    """The charts of one run."""
+    charts: dict[str, Chart] = {}
     for name, points in series.items():
         kind, _, rest = name.partition("_")
         if kind in _COMPANIONS and rest:
-            groups[rest][kind] = points
+            charts.setdefault(rest, {})[kind] = points
         else:
-            groups[name] = {"train": points, **groups[name]}
-    last = max((points[-1, 0] for points in series.values()), default=0.0)
-    names = _MAIN_RL if "reward" in groups else _MAIN_SUPERVISED
-    evaluated = sorted(name for name in groups if "eval" in groups[name] and _is_headline(f"eval_{name}"))
-    main = [
-        _chart(name, groups.pop(name), last, events)
-        for name in dict.fromkeys([*names[:1], *evaluated, *names])
-        if name in groups
-    ]
-    constant = {
-        name: float(group["train"][0, 1])
-        for name, group in groups.items()
-        if group.keys() == {"train"} and not np.ptp(group["train"][:, 1])
-    }
-    return (
-        main,
-        [_chart(name, groups[name], last, events) for name in sorted(groups.keys() - constant)],
-        constant,
-    )
+            charts[name] = {"train": points, **charts.get(name, {})}
+    return charts
 
 
-def number(value: float, digits: int = 3) -> str:
+def group_compared_charts(runs: Sequence[Mapping[str, Series]]) -> dict[str, Chart]:
+    """A chart for each metric, with a line for each run that has it."""
+    charts: dict[str, Chart] = {}
+    for number, series in enumerate(runs):
+        for name, points in series.items():
+            charts.setdefault(name, {})[f"run{number}"] = points
+    return charts
+
+
+def order_charts(charts: Mapping[str, Chart], flagged: Collection[str] = ()) -> ChartOrder:
+    """First what the run optimises, then what a flag names, then the results and the other curves that moved most."""
+    objective = "reward" if "reward" in charts else "loss"
+    pinned = [name for name in dict.fromkeys([objective, f"eval_{objective}", *flagged]) if name in charts]
+    movements = {}
+    unchanged = {}
+    for name, chart in charts.items():
+        if name in pinned:
+            continue
+        values = np.concatenate([points[:, 1] for points in chart.values()])
+        if np.ptp(values):
+            movements[name] = _measure_chart(chart)
+        else:
+            unchanged.update({_metric_name(name, kind): float(values[0]) for kind in chart})
+
+    sections: dict[str, list[str]] = {_LEADING: pinned, _OTHER: [], _BY_SOURCE: [], _TIME: []}
+    by_movement = sorted(movements, key=lambda name: (-movements[name], name))
+    results = [name for name in by_movement if _is_result(name, charts[name])]
+    surplus = set(results[MAX_RESULTS:])
+    for name in dict.fromkeys([*results, *by_movement]):
+        may_lead = movements[name] and name not in surplus and name not in _SCHEDULED
+        if name.endswith(_COSTS) or name == "tokens":
+            title = _TIME
+        elif name.startswith(("source/", "domain/")) or (
+            name.count("/") > 1 and _is_evaluated(name, charts[name])
+        ):
+            title = _BY_SOURCE
+        elif may_lead and len(sections[_LEADING]) < MAX_LEADING:
+            title = _LEADING
+        else:
+            title = _OTHER
+        sections[title].append(name)
+    return ChartOrder({title: names for title, names in sections.items() if names}, unchanged)
+
+
+def thin_chart(
+    chart: Chart, first: float = -math.inf, last: float = math.inf, max_points: int = MAX_POINTS
+) -> list[dict[str, Any]]:
+    """Its lines between two steps, and one point beyond each so that they reach the chart's edges."""
+    lines = []
+    for kind, points in chart.items():
+        start = max(int(np.searchsorted(points[:, 0], first)) - 1, 0)
+        stop = int(np.searchsorted(points[:, 0], last, side="right")) + 1
+        line = _thin_line(points[start:stop], max_points)
+        lines.append({"kind": kind, "latest": float(points[-1, 1]), **line})
+    return lines
+
+
+def thin_all_charts(charts: Mapping[str, Chart], order: ChartOrder) -> dict[str, list[dict[str, Any]]]:
+    """For a written page, whose points are limited in all. The leading charts keep the most."""
+    leading, *rest = list(order.sections.values()) or [[]]
+    others = [name for names in rest for name in names]
+    thinned = {}
+    for names, points in ((leading, LEADING_POINTS), (others, OTHER_POINTS)):
+        lines = sum(len(charts[name]) for name in names)
+        for name in names:
+            thinned[name] = thin_chart(charts[name], max_points=min(max(points // lines, 2), MAX_POINTS))
+    return thinned
+
+
+def format_number(value: float) -> str:
     for size, suffix in ((1e15, None), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= size:
-            return f"{value / size:.{digits}g}{suffix}" if suffix else f"{value:.{digits}g}"
-    return f"{value + 0.0:.{digits}g}".replace("e-0", "e-")
+            return f"{value / size:.3g}{suffix}" if suffix else f"{value:.3g}"
+    return f"{value + 0.0:.3g}".replace("e-0", "e-")
 
 
-def _is_headline(name: str) -> bool:
-    """An evaluation's result over all its rows or one set."""
-    return name.startswith(("eval_reward", "eval_pass@", "eval_loss")) and name.count("/") <= 1
+def _thin_line(points: Series, max_points: int) -> dict[str, Any]:
+    """Each point is the mean of `merged` neighbours. `lows` and `highs` keep their extremes, so no spike is lost."""
+    merged = math.ceil(len(points) / max_points)
+    starts = np.arange(0, len(points), merged)
+    means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
+    line = {"merged": merged, "steps": means[:, 0].astype(int).tolist(), "values": _rounded(means[:, 1])}
+    if merged > 1:
+        line["lows"] = _rounded(np.minimum.reduceat(points[:, 1], starts))
+        line["highs"] = _rounded(np.maximum.reduceat(points[:, 1], starts))
+    return line
 
 
-def _chart(name: str, group: Mapping[str, Series], last_step: float, events: CurveMarks) -> Chart:
-    values = np.concatenate([points[:, 1] for points in group.values()])
-    low, high = 0.0 if name == "step_seconds" else values.min(), values.max()
-    flat = high - low <= 1e-4 * abs(high) + 1e-30  # then a scale would magnify rounding
-    margin = (0.1 * abs(high) or 1.0) if flat else 0.04 * (high - low)
-    x_range, y_range = (0.0, max(last_step, 1.0)), (low - margin, high + margin)
-
-    def x(steps: Iterable[float]) -> np.ndarray:
-        return np.interp(list(steps), x_range, (LEFT, RIGHT)).round(1)
-
-    def y(amounts: Iterable[float]) -> np.ndarray:
-        return np.interp(list(amounts), y_range, (BOTTOM, TOP)).round(1)
-
-    lines = []
-    for kind, points in group.items():
-        starts = np.arange(0, len(points), -(-len(points) // MAX_POINTS))
-        means = np.add.reduceat(points, starts) / np.diff(starts, append=len(points))[:, None]
-        xs, ys, band = x(means[:, 0]), y(means[:, 1]), ""
-        if len(means) < len(points):
-            lows, highs = (y(edge.reduceat(points[:, 1], starts)) for edge in (np.minimum, np.maximum))
-            band = f"{_listed(xs, highs)} {_listed(xs[::-1], lows[::-1])}"
-        dotted = (
-            points if len(points) <= (40 if kind == "eval" or name.startswith("eval_") else 1) else points[:0]
-        )
-        dots = [(xs[n], ys[n], f"step {step:.0f}: {number(value)}") for n, (step, value) in enumerate(dotted)]
-        lines.append(Line(kind, points[-1, 1], _listed(xs, ys), band, dots))
-    steps, amounts = [step for step in _ticks(*x_range) if step % 1 == 0], _ticks(*y_range)
-    x_ticks, y_ticks = (
-        [(at, number(tick, 6)) for at, tick in zip(scale(ticks), ticks, strict=True)]
-        for scale, ticks in ((x, steps), (y, amounts))
-    )
-    marks = [
-        (x([step])[0], kind, f"{EVENTS[kind]} after step {step}")
-        for step, kind in events
-        if step <= last_step
-    ]
-    return Chart(name, lines, x_ticks, y_ticks, marks)
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.5g}") for value in values.tolist()]
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers between the two, at most six."""
-    unit = 10.0 ** math.floor(math.log10(high / 5 - low / 5))
-    gap = next(unit * times for times in (1, 2, 5, 10, 20) if high / 5 - low / 5 <= unit * times)
-    return [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+def _measure_chart(chart: Chart) -> float:
+    """That of the line which moved most. Where runs are compared, a gap between them counts as movement too."""
+    lines = [points[:, 1] for points in chart.values()]
+    if next(iter(chart)).startswith("run"):
+        lines.append(np.concatenate(lines))
+    return max(map(measure_movement, lines))
 
 
-def _listed(xs: np.ndarray, ys: np.ndarray) -> str:
-    return " ".join(f"{x:g},{y:g}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True))
+def _is_evaluated(name: str, chart: Chart) -> bool:
+    """Whether only evaluations have this metric."""
+    return chart.keys() == {"eval"} or name.startswith("eval_")
+
+
+def _is_result(name: str, chart: Chart) -> bool:
+    """Whether it tells how an evaluation went, over all of its rows or one set."""
+    evaluated = "eval" in chart or _is_evaluated(name, chart)
+    return evaluated and name.count("/") <= 1 and name.removeprefix("eval_").startswith(_RESULTS)
+
+
+def _metric_name(chart_name: str, kind: str) -> str:
+    return f"{kind}_{chart_name}" if kind in _COMPANIONS else chart_name

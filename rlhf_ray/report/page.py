@@ -1,80 +1,113 @@
-"""Puts the page together. A live or failed run lacks some files, and the page then lacks their parts."""
+"""Puts a page together: the template, the scripts and styles, and for a written page its data."""
 
-from collections.abc import Callable, Mapping, Sequence
+import base64
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
 import yaml
+from markupsafe import Markup
 
-from planner.explain.page import PALETTE, template_environment, timeline_svg
-from planner.explain.terminal import format_seconds
-from planner.plan import Plan, TimelineSpan
+from planner.explain.page import template_environment
 
 from ..settings.secrets import shown_settings
 from ..util.trees import flatten
-from . import curves, timing
-from .curves import Series, number
-from .samples import read_samples
+from .curves import group_compared_charts, order_charts, thin_all_charts
+from .excerpt import dump_json, read_excerpt
+from .metrics import last_step, read_events, read_series
+from .run_reader import RunReader
+from .step_file import KINDS
 
-Loaded = TypeVar("Loaded")
+_STYLES = ("uplot/uPlot.min.css", "page.css", "curves.css", "samples.css")
+# Plain scripts, since a page that is one file cannot import modules. Each uses those before it.
+_SCRIPTS = (
+    *("uplot/uPlot.iife.min.js", "elements.js", "written_source.js", "served_source.js"),
+    *("chart.js", "curves.js", "group.js", "following.js", "filters.js", "table.js", "samples.js", "main.js"),
+)
 
-_templates = template_environment("rlhf_ray.report", number=number, curves=curves)
+_templates = template_environment("rlhf_ray.report")
 
 
-def report_page(run: Path) -> str:
-    problems: list[str] = []
+def written_page(run: Path) -> str:
+    """One file, with the run's curves and as many of its samples as fit."""
+    reader = RunReader(run)
+    reader.refresh()
+    data = {
+        "overview": reader.read_overview(),
+        "charts": thin_all_charts(reader.charts, reader.order),
+        "tables": {kind: read_excerpt(run, kind) for kind in KINDS},
+    }
+    return _render("report.html", data, **reader.read_fixed_parts())
 
-    def read(name: str, reader: Callable[[Path], Loaded]) -> Loaded | None:
-        try:
-            return reader(run / name) if (run / name).exists() else None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-            problems.append(f"{name} cannot be read, so its part is missing.")
-            return None
 
-    series = read("metrics.jsonl", curves.read_series) or {}
-    job, plan = read("job.yaml", _read_job) or {}, read("plan.json", Plan.load)
-    seconds = _steps_under(plan, series)
-    trace = timing.recent(read("trace.json", timing.read_trace) or {}, set(seconds[:, 0]))
-    samples = {"Samples": read("samples", read_samples), "Held-out samples": read("eval", read_samples)}
-    events = read("events.jsonl", curves.read_events) or []
-    main, other, constant = curves.charts(series, events)
-    return _templates.get_template("report.html").render(
-        name=run.resolve().name,
-        about=[*job.get("about", []), *([str(plan.cluster)] if plan else [])],
-        problems=problems,
-        tiles=_tiles(series, job.get("steps"), seconds, plan),
-        main=main,
-        other=other,
-        constant=constant,
-        sample_parts=samples,
-        events=events,
-        plan=plan,
-        job_text=job.get("text"),
-        **_timelines(plan, trace),
-    )
+def served_page(reader: RunReader) -> str:
+    """The same page without data, which its scripts ask the server for."""
+    return _render("report.html", None, **reader.read_fixed_parts())
 
 
 def comparison_page(runs: Sequence[Path]) -> str:
     """Their curves on the same axes, and the keys in which their jobs differ."""
-    events = [
-        event
-        for run in runs
-        if (run / "events.jsonl").exists()
-        for event in curves.read_events(run / "events.jsonl")
-    ]
-    main, other = curves.compared_charts([curves.read_series(run / "metrics.jsonl") for run in runs], events)
     names = [run.resolve().name for run in runs]
-    return _templates.get_template("compare.html").render(
-        names=names if len(set(names)) == len(names) else list(map(str, runs)),
-        differences=_differences(runs),
-        main=main,
-        other=other,
-        events=events,
+    if len(set(names)) < len(names):
+        names = [str(run) for run in runs]
+    series = [read_series(run / "metrics.jsonl") for run in runs]
+    charts = group_compared_charts(series)
+    order = order_charts(charts)
+    events = []
+    for name, run in zip(names, runs, strict=True):
+        events += [
+            event | {"text": f"{event['text']} of {name}"} for event in read_events(run / "events.jsonl")
+        ]
+    overview = {
+        "sections": list(order.sections.items()),
+        "unchanged": order.unchanged,
+        "events": events,
+        "lastStep": max(map(last_step, series)),
+    }
+    data = {"overview": overview, "charts": thin_all_charts(charts, order), "tables": {}}
+    return _render("compare.html", data, names=names, differences=_find_differences(runs))
+
+
+def content_policy(served: bool) -> str:
+    """Lets only our own scripts run, and lets a page reach nothing but its server."""
+    rules = [
+        "default-src 'none'",
+        f"script-src {' '.join(map(_hash_file, _SCRIPTS))}",
+        f"style-src {' '.join(map(_hash_file, _STYLES))}",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'none'",
+    ]
+    if served:
+        rules.append("connect-src 'self'")
+    return "; ".join(rules)
+
+
+def _render(template: str, data: dict[str, Any] | None, **parts: Any) -> str:
+    return _templates.get_template(template).render(
+        policy=content_policy(served=data is None),
+        styles=[Markup(_read_static(name)) for name in _STYLES],
+        scripts=[Markup(_read_static(name)) for name in _SCRIPTS],
+        licence=_read_static("uplot/LICENSE"),
+        data=data and Markup(dump_json(data)),
+        **parts,
     )
 
 
-def _differences(runs: Sequence[Path]) -> dict[str, list[Any]]:
+@cache
+def _read_static(name: str) -> str:
+    return files("rlhf_ray.report").joinpath(f"static/{name}").read_text(encoding="utf-8")
+
+
+def _hash_file(name: str) -> str:
+    digest = hashlib.sha256(_read_static(name).encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
+
+
+def _find_differences(runs: Sequence[Path]) -> dict[str, list[Any]]:
     """By key, each run's value as it may be shown."""
     jobs = []
     shown = []
@@ -91,63 +124,3 @@ def _differences(runs: Sequence[Path]) -> dict[str, list[Any]]:
         if values.count(values[0]) < len(values):
             found[key] = [job.get(key, "") for job in shown]
     return found
-
-
-def _read_job(path: Path) -> dict[str, Any]:
-    """From here on the job's secrets are known, and so are kept out of the samples too."""
-    job = shown_settings(yaml.safe_load(path.read_bytes()))
-    text = yaml.safe_dump(job, sort_keys=False, allow_unicode=True)
-    paths = [model["path"] for model in job["models"].values() if model.get("path")]
-    return {"text": text, "steps": job.get("steps"), "about": [job["algorithm"]["name"], *paths[:1]]}
-
-
-def _steps_under(plan: Plan | None, series: Mapping[str, Series]) -> Series:
-    """`step_seconds` of the steps that ran under this plan: a resume or a lost node may have changed it."""
-    measured, predicted = (
-        series.get(key, np.empty((0, 2))) for key in ("step_seconds", "predicted_step_seconds")
-    )
-    if plan is None:
-        return measured
-    return measured[np.isin(measured[:, 0], predicted[np.isclose(predicted[:, 1], plan.step_seconds), 0])]
-
-
-def _tiles(
-    series: Mapping[str, Series], steps: int | None, seconds: Series, plan: Plan | None
-) -> list[tuple[str, str, str]]:
-    """A title, a figure and a remark each."""
-    last = int(max((points[-1, 0] for points in series.values()), default=0))
-    spent = series["step_seconds"][:, 1].sum() if "step_seconds" in series else 0.0
-    done = f"{last:,} of {steps:,}" if isinstance(steps, int) else f"{last:,}"
-    tiles = [("steps", done, f"in {_long_duration(spent)}" if spent else "none has ended")]
-    for name in ("reward" if "reward" in series else "loss", "eval_reward", "eval_loss", "eval_accuracy"):
-        if name in series:
-            (step, first), (_, latest) = series[name][[0, -1]]
-            tiles.append((name, number(latest), f"from {number(first)} at step {step:.0f}"))
-    if len(seconds):
-        predicted = f"predicted {format_seconds(plan.step_seconds)}" if plan else ""
-        # Not the median: with a lag on shared devices, long and short steps alternate. The first step warms up.
-        steady = seconds[1:] if len(seconds) > 1 else seconds
-        tiles.append(("mean step", format_seconds(float(steady[:, 1].mean())), predicted))
-    return tiles
-
-
-def _long_duration(seconds: float) -> str:
-    if seconds >= 5400:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 90 else format_seconds(seconds)
-
-
-def _timelines(plan: Plan | None, trace: Mapping[int, list[TimelineSpan]]) -> dict[str, Any]:
-    """Both drawings have one scale, and the same colours."""
-    step, seconds = timing.typical_step(trace) if trace else None, timing.median_task_seconds(trace)
-    predicted, measured = plan.timeline if plan else (), [] if step is None else timing.timeline(trace[step])
-    calls = list(plan.calls if plan else seconds)
-    end = max((task.end for task in (*predicted, *measured)), default=0.0)
-    return {
-        "predicted": timeline_svg(predicted, calls, seconds=end) if predicted else None,
-        "measured": timeline_svg(measured, calls, seconds=end) if measured else None,
-        "typical_step": step,
-        "traced_steps": len(trace),
-        "call_seconds": seconds,
-        "colours": {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(calls)},
-    }

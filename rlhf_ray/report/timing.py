@@ -5,10 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from statistics import median
+from typing import Any
 
-from planner.plan import TimelineSpan
+import numpy as np
+
+from planner.explain.page import PALETTE, timeline_svg
+from planner.plan import Plan, TimelineSpan
 
 from ..driver.events import TaskEvent, task_seconds
+from .metrics import Series
 
 RECENT_STEPS = 20
 MAX_LANES = 8  # with more devices than this, a task is one bar from its first rank's start to its last's end
@@ -70,3 +75,31 @@ def median_task_seconds(trace: Mapping[int, list[TimelineSpan]]) -> dict[str, fl
         for name, seconds in task_seconds(events).items():
             slowest[name].append(seconds)
     return {name: median(seconds) for name, seconds in slowest.items()}
+
+
+def steps_under_plan(plan: Plan | None, series: Mapping[str, Series]) -> Series:
+    """`step_seconds` of the steps that ran under this plan: a resume or a lost node may have changed it."""
+    measured = series.get("step_seconds", np.empty((0, 2)))
+    if plan is None:
+        return measured
+    predicted = series.get("predicted_step_seconds", np.empty((0, 2)))
+    planned_steps = predicted[np.isclose(predicted[:, 1], plan.step_seconds), 0]
+    return measured[np.isin(measured[:, 0], planned_steps)]
+
+
+def draw_timelines(plan: Plan | None, trace: Mapping[int, list[TimelineSpan]]) -> dict[str, Any]:
+    """The predicted step and a typical measured one. Both drawings have one scale, and the same colours."""
+    step = typical_step(trace) if trace else None
+    seconds = median_task_seconds(trace)
+    predicted = plan.timeline if plan else ()
+    measured = [] if step is None else timeline(trace[step])
+    calls = list(plan.calls if plan else seconds)
+    end = max((task.end for task in (*predicted, *measured)), default=0.0)
+    return {
+        "predicted": timeline_svg(predicted, calls, seconds=end) if predicted else None,
+        "measured": timeline_svg(measured, calls, seconds=end) if measured else None,
+        "typical_step": step,
+        "traced_steps": len(trace),
+        "call_seconds": seconds,
+        "colours": {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(calls)},
+    }

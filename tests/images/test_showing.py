@@ -9,6 +9,7 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import transformers
@@ -216,7 +217,8 @@ def test_the_report_shows_images_and_the_export_keeps_the_lowered_size(tmp_path)
     transformers.AutoProcessor.from_pretrained(actor, size={"longest_edge": 32}).save_pretrained(actor)
     job = write_job(tmp_path, actor, data=data)
     subprocess.run([sys.executable, "-m", "rlhf_ray", "train", job], check=True, timeout=300)
-    assert '<img src="data:image/jpeg;base64,' in (tmp_path / "run/report.html").read_text()
+    thumbnail = pq.read_table(tmp_path / "run/samples/step-000001.parquet")["images"][0][0].as_py()
+    assert base64.b64encode(thumbnail).decode() in (tmp_path / "run/report.html").read_text()
     whole = transformers.AutoProcessor.from_pretrained(tmp_path / "run/export/actor")
     inputs = seeing.model_inputs(whole, [asked(FIRST, "the row 0")])
     assert inputs["pixel_values"].shape[1] == 1

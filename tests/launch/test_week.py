@@ -138,7 +138,7 @@ def test_the_week(job_file, models, pool, tmp_path):
 
     page = write_report(old, new, out=tmp_path / "both.html").read_text()
     assert all(text in page for text in ("slower", "models.actor.lr", "0.005", "eval_pass@4/math"))
-    assert "Held-out samples" in write_report(old).read_text()
+    assert '"key":"math/0"' in write_report(old).read_text()
 
 
 def test_eval_prints_the_metrics_of_a_checkpoint_and_leaves_its_run_alone(job_file, pool, tmp_path):

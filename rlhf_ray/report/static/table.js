@@ -1,0 +1,140 @@
+// The table of a step's samples, which sorts them and shows a page at a time.
+"use strict";
+
+const PAGE_SAMPLES = 16;
+const ALWAYS_SHOWN = ["row", "prompt", "response", "reward"];
+
+class SampleTable {
+  #onChoose;
+  #table = null;
+  #columns = [];
+  #matching = [];
+  #sorted = [];
+  #sort = null; // {column, descending}
+  #page = 0;
+  #chosenKey = null;
+
+  // `onChoose(sample)` is called on a click in a line.
+  constructor(onChoose) {
+    this.#onChoose = onChoose;
+    byId("previous-page").onclick = () => this.#turnPage(-1);
+    byId("next-page").onclick = () => this.#turnPage(1);
+  }
+
+  showLoading() {
+    byId("sample-table").classList.add("loading");
+    byId("table-status").textContent = "Reading…";
+  }
+
+  clear() {
+    this.#table = null;
+    for (const id of ["sample-table", "table-status", "same-for-all"]) {
+      byId(id).replaceChildren();
+    }
+  }
+
+  // `matching` are those of the table's samples that pass the filters.
+  show(table, matching) {
+    this.#table = table;
+    this.#matching = matching;
+    this.#chooseColumns();
+    this.#sortSamples();
+  }
+
+  get firstSample() {
+    return this.#sorted[0];
+  }
+
+  markGroup(key) {
+    this.#chosenKey = key;
+    this.#draw();
+  }
+
+  // A column with one value for the whole step is told below the table.
+  #chooseColumns() {
+    const samples = this.#table.samples;
+    const same = [];
+    this.#columns = [];
+    for (const name of Object.keys(this.#table.columns)) {
+      if (ALWAYS_SHOWN.includes(name) || !haveSame(samples, (sample) => sample.values[name])) {
+        this.#columns.push(name);
+      } else if (samples[0]?.values[name] !== undefined) {
+        same.push(`${name} ${formatValue(samples[0].values[name])}`);
+      }
+    }
+    byId("same-for-all").textContent = same.length ? `All have: ${same.join(" · ")}` : "";
+  }
+
+  #sortBy(column) {
+    const again = this.#sort?.column === column;
+    this.#sort = { column, descending: again ? !this.#sort.descending : this.#table.columns[column] !== "text" };
+    this.#sortSamples();
+  }
+
+  #sortSamples() {
+    this.#sorted = [...this.#matching];
+    if (this.#sort) {
+      const { column, descending } = this.#sort;
+      this.#sorted.sort((one, other) => compareValues(one.values[column], other.values[column], descending));
+    }
+    this.#page = 0;
+    this.#draw();
+  }
+
+  #turnPage(pages) {
+    this.#page += pages;
+    this.#draw();
+  }
+
+  #draw() {
+    if (!this.#table) {
+      return;
+    }
+    const start = this.#page * PAGE_SAMPLES;
+    const shown = this.#sorted.slice(start, start + PAGE_SAMPLES);
+    const head = element("tr", {}, ...this.#columns.map((name) => this.#drawHeading(name)));
+    const body = element("tbody", {}, ...shown.map((sample) => this.#drawLine(sample)));
+    byId("sample-table").replaceChildren(element("thead", {}, head), body);
+    byId("sample-table").classList.remove("loading");
+    byId("previous-page").disabled = start === 0;
+    byId("next-page").disabled = start + PAGE_SAMPLES >= this.#sorted.length;
+    byId("table-status").textContent = this.#describePage(start, shown.length);
+  }
+
+  #describePage(start, count) {
+    const held = this.#table.samples.length;
+    let text = "No sample matches.";
+    if (count) {
+      const filtered = this.#sorted.length < held ? " that match" : "";
+      text = `${formatCount(start + 1)} to ${formatCount(start + count)} of ${formatCount(this.#sorted.length)}${filtered}.`;
+    }
+    if (held < this.#table.total) {
+      text += ` This page holds ${formatCount(held)} of the step's ${formatCount(this.#table.total)} samples.`;
+    }
+    return text;
+  }
+
+  #drawHeading(name) {
+    const button = element("button", { onclick: () => this.#sortBy(name) }, name);
+    const heading = element("th", { className: this.#table.columns[name] }, button);
+    if (this.#sort?.column === name) {
+      heading.ariaSort = this.#sort.descending ? "descending" : "ascending";
+    }
+    return heading;
+  }
+
+  #drawLine(sample) {
+    const line = element("tr", { tabIndex: 0, onclick: () => this.#onChoose(sample) });
+    line.onkeydown = (event) => {
+      if (event.key === "Enter") {
+        this.#onChoose(sample);
+      }
+    };
+    line.classList.toggle("chosen", sample.key === this.#chosenKey);
+    for (const name of this.#columns) {
+      const text = formatValue(sample.values[name]);
+      line.append(element("td", { className: this.#table.columns[name], title: text }, text));
+    }
+    return line;
+  }
+}
