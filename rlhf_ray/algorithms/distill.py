@@ -36,6 +36,8 @@ def distill(
     taught = graph.model("teacher", teacher).infer(rollout)
     log_kl(rollout, taught)
     advantages = graph.map(teachers_margin, taught, rollout.logprobs, remote=True)
+    graph.keep("teacher_logprob", taught)
+    graph.keep("logprob", rollout.logprobs)
     cap = importance_cap_for(importance_cap, max_staleness, generation)
     loss = PolicyLoss(clip=clip, importance_cap=cap)
     train_policy(rollout, loss, advantages, minibatches=minibatches)

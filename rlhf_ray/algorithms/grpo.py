@@ -1,7 +1,7 @@
 """GRPO (arXiv 2402.03300): a response's advantage is its reward against the others of its prompt."""
 
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -14,12 +14,13 @@ from ..blocks import (
     Surrogate,
     algorithm,
     group_advantages,
+    group_baselines,
     importance_cap_for,
     log_kl,
     overlong_penalty,
     rank_failures_last,
     train_policy,
-    turn_advantages,
+    turn_terms,
 )
 from ..errors import JobError
 from ..graph.builder import Graph
@@ -94,13 +95,27 @@ def grpo(
         inputs = [reward, failed, rollout.length, rollout.max_length]
         reward, penalty = graph.map(shape, *inputs, outputs=2, scope="group")
         graph.log("overlong_penalty", penalty)
+        graph.keep("overlong_penalty", penalty)
+        graph.keep("shaped_reward", reward)
     if advantage_level == "turn":
-        compare = partial(turn_advantages, baseline=baseline, normalize_std=normalize_std, gamma=turn_gamma)
+        compare = partial(compare_turns, baseline=baseline, normalize_std=normalize_std, gamma=turn_gamma)
         inputs = [graph.token_rewards(rollout, reward), rollout.turn, rollout.mask, failed]
-        advantages, tied = graph.map(compare, *inputs, outputs=2, scope="group", remote=True)
+        advantages, tied, returns, baselines, stds, by_turn = graph.map(
+            compare, *inputs, outputs=6, scope="group", name="turn_advantages", remote=True
+        )
+        graph.keep("turn_returns", returns, mean=False)
+        graph.keep("turn_baselines", baselines, mean=False)
+        if normalize_std:
+            graph.keep("turn_stds", stds, mean=False)
+        graph.keep("turn_advantages", by_turn, mean=False)
     else:
-        compare = partial(group_advantages, baseline=baseline, normalize_std=normalize_std)
-        advantages, tied = graph.map(compare, reward, outputs=2, scope="group")
+        compare = partial(compare_samples, baseline=baseline, normalize_std=normalize_std)
+        advantages, tied, baselines, std = graph.map(
+            compare, reward, outputs=4, scope="group", name="group_advantages"
+        )
+        graph.keep("baseline", baselines)
+        if normalize_std:
+            graph.keep("group_std", std)
     graph.log("tied_groups", tied)
 
     extra = {}
@@ -129,6 +144,25 @@ def grpo(
     trained = rollout.without(rollout.truncated) if mask_truncated else rollout
     train_policy(trained, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
     return graph
+
+
+def compare_samples(
+    rewards: Tensor, baseline: Baseline, normalize_std: bool
+) -> tuple[Tensor, bool, list[float], float]:
+    """What `group_advantages` gives, and then what `group_baselines` does."""
+    advantages, tied = group_advantages(rewards, baseline, normalize_std)
+    baselines, std = group_baselines(rewards, baseline)
+    return advantages, tied, baselines.tolist(), std
+
+
+def compare_turns(rewards: Tensor, turns: Tensor, mask: Tensor, failed: Tensor, **options: Any) -> tuple:
+    """What `turn_advantages` gives, and then each sample's returns, baselines, deviations and advantages [turns]."""
+    terms = turn_terms(rewards, turns, mask, failed, **options)
+    counts = terms.reached.sum(1).tolist()
+    by_sample = []
+    for term in (terms.returns, terms.baselines, terms.stds, terms.advantages):
+        by_sample.append(list(term[terms.reached].split(counts)))
+    return terms.token_advantages, not terms.token_advantages.any(), *by_sample
 
 
 def penalised(

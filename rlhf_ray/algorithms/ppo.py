@@ -94,29 +94,37 @@ def ppo(
     inputs = [reward, rollout.logprobs, ref_logprobs]
     if generation.has_episodes:
         inputs.append(graph.token_rewards(rollout, reward))
-    token_rewards, valid = graph.map(
+    token_rewards, valid, shaped_reward, kl_penalty = graph.map(
         shape,
         *inputs,
-        outputs=2,
+        outputs=4,
         scope="batch",
         state={"kl_coef": kl_coef},
         name=KL_STATE,
         padded=False,
         remote=True,
     )
+    graph.keep("shaped_reward", shaped_reward)
+    if kl_coef:
+        graph.keep("kl_penalty", kl_penalty)
     estimate = GaeAdvantages(gamma, gae_lambda, normalize_advantages, normalize_values)
-    advantages, returns = graph.map(
+    advantages, returns, mean_return, mean_value, advantage_mean, advantage_std = graph.map(
         estimate,
         token_rewards,
         values,
         valid,
-        outputs=2,
+        outputs=6,
         scope="batch",
         state=estimate.initial_state,
         name=NORMALISER_STATE,
         padded=False,
         remote=True,
     )
+    graph.keep("return", mean_return)
+    graph.keep("value", mean_value)
+    if normalize_advantages:
+        graph.keep("advantage_mean", advantage_mean)
+        graph.keep("advantage_std", advantage_std)
 
     loss = PolicyLoss(
         clip=clip,

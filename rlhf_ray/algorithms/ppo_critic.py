@@ -1,12 +1,37 @@
 """PPO's credit assignment: rewards per token, advantages from the critic, and the critic's own loss."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..blocks import KlEstimator, clipped_value_loss, gae, kl_estimate, whiten
 from ..engines.messages import Outputs
 from ..util.lazy import Tensor, torch
 
 RETURN_DECAY = 0.99995  # per step, of the running moments of returns; ReaL's value
+
+
+class TokenRewards(NamedTuple):
+    """Each list has an entry for each sample."""
+
+    rewards: list[Tensor]  # [tokens]
+    valid: list[Tensor]  # bool [tokens], false where its reward is missing
+    shaped_rewards: list[float]  # after bias, scale and clip
+    kl_penalties: list[float]  # summed over its tokens
+
+
+class GaeEstimates(NamedTuple):
+    """Each list has an entry for each sample."""
+
+    advantages: list[Tensor]  # [tokens]
+    targets: list[Tensor]  # [tokens], for the critic
+    # Over its tokens, in the units of the rewards.
+    mean_returns: list[float]
+    mean_values: list[float]
+    # Over the step's tokens, before the advantages are standardised.
+    advantage_mean: float
+    advantage_std: float
 
 
 @dataclass(frozen=True)
@@ -28,11 +53,10 @@ class KlShapedRewards:
         by_token: list[Tensor] | None = None,
         *,
         state: dict,
-    ) -> tuple[list[Tensor], list[Tensor]]:
+    ) -> TokenRewards:
         """From `reward` [samples], and a tensor [tokens] of each sample's log-probs, gives its rewards [tokens].
 
         `by_token` is from `graph.token_rewards`. Without it, all of a sample's reward comes at its last token.
-        Also returns a mask of its tokens, which is false where its reward is missing.
         """
         lengths = [len(each) for each in logprobs]
         kl = kl_estimate(torch.cat(logprobs), torch.cat(ref_logprobs), self.kl_estimator)
@@ -41,6 +65,7 @@ class KlShapedRewards:
         # A clip shrinks all of a sample's turns alike, or its last turn would pay for the others.
         scales = self.scale * torch.where(scores == unclipped, 1.0, scores / unclipped)
         rewards = list((-state["kl_coef"] * kl).split(lengths))
+        kl_penalties = _sum_by_sample(rewards).tolist()
         for sample, token_rewards in enumerate(rewards):
             rest = scores[sample]
             if by_token is not None:
@@ -52,7 +77,8 @@ class KlShapedRewards:
             error = (kl.mean() / self.kl_target - 1).clamp(-0.2, 0.2).item()
             state["kl_coef"] *= 1 + error * min(1.0, len(lengths) / self.kl_horizon)
         valid = reward.isfinite().repeat_interleave(torch.tensor(lengths))
-        return rewards, list(valid.split(lengths))
+        shaped_rewards = scores.where(reward.isfinite(), torch.nan).tolist()
+        return TokenRewards(rewards, list(valid.split(lengths)), shaped_rewards, kl_penalties)
 
 
 @dataclass(frozen=True)
@@ -70,8 +96,8 @@ class GaeAdvantages:
 
     def __call__(
         self, rewards: list[Tensor], values: list[Tensor], masks: list[Tensor], state: dict
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Gives the advantages, and the critic's targets. Each list has a tensor [tokens] for each sample."""
+    ) -> GaeEstimates:
+        """Each list has a tensor [tokens] for each sample."""
         lengths = [len(each) for each in rewards]
         mask = torch.cat(masks)
         baseline = torch.cat(values)
@@ -83,17 +109,41 @@ class GaeAdvantages:
             by_sample.append(row)
         advantages = torch.cat(by_sample)
         returns = advantages + baseline
+        counts = _sum_by_sample(masks)
+        mean_returns = _sum_by_sample((returns * mask).split(lengths)) / counts
+        mean_values = _sum_by_sample(baseline.split(lengths)) / torch.tensor(lengths)
+        advantage_mean, advantage_std = _measure_moments(advantages[mask])
         if self.normalize_values and mask.any():
             _update_moments(state, returns[mask].double())
             returns = (returns - state["return_mean"]) / state["return_std"]
         if self.normalize_advantages:
             advantages = whiten(advantages, mask)
-        return list(advantages.split(lengths)), list((returns * mask).split(lengths))
+        return GaeEstimates(
+            advantages=list(advantages.split(lengths)),
+            targets=list((returns * mask).split(lengths)),
+            mean_returns=mean_returns.tolist(),
+            mean_values=mean_values.tolist(),
+            advantage_mean=advantage_mean,
+            advantage_std=advantage_std,
+        )
 
 
 def value_loss(outputs: Outputs, returns: Tensor, old: Tensor, valid: Tensor, clip: float) -> Tensor:
     assert outputs.values is not None
     return clipped_value_loss(outputs.values, old, returns, clip) * valid
+
+
+def _sum_by_sample(by_token: Sequence[Tensor]) -> Tensor:
+    """From a tensor [tokens] for each sample, float64 [samples]."""
+    return torch.stack([each.sum(dtype=torch.float64) for each in by_token])
+
+
+def _measure_moments(values: Tensor) -> tuple[float, float]:
+    """The mean and the standard deviation, as `whiten` takes them."""
+    if not len(values):
+        return math.nan, math.nan
+    std, mean = torch.std_mean(values.double(), correction=0)
+    return mean.item(), std.item()
 
 
 def _update_moments(state: dict, returns: Tensor) -> None:

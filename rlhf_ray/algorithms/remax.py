@@ -40,6 +40,8 @@ def remax(
     failed = graph.failed(reward)
     greedy_failed = graph.failed(baseline)
     advantages = graph.map(over_greedy, reward, baseline, failed, greedy_failed, scope="batch")
+    graph.keep("baseline", baseline)
+    graph.keep("baseline_failed", greedy_failed)
 
     extra = {}
     if kl_coef:

@@ -5,11 +5,14 @@ Per-token tensors are [samples, tokens]. Column j is a sample's j-th response to
 
 from .advantages import (
     Baseline,
+    TurnTerms,
     gae,
     group_advantages,
+    group_baselines,
     overlong_penalty,
     rank_failures_last,
     turn_advantages,
+    turn_terms,
     whiten,
 )
 from .arguments import algorithm, with_defaults
@@ -33,12 +36,14 @@ __all__ = [
     "RatioLevel",
     "Reduction",
     "Surrogate",
+    "TurnTerms",
     "algorithm",
     "cispo_loss",
     "clipped_policy_loss",
     "clipped_value_loss",
     "gae",
     "group_advantages",
+    "group_baselines",
     "importance_cap_for",
     "importance_weights",
     "kl_estimate",
@@ -49,6 +54,7 @@ __all__ = [
     "sapo_loss",
     "train_policy",
     "turn_advantages",
+    "turn_terms",
     "whiten",
     "with_defaults",
 ]

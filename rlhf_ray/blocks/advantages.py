@@ -1,5 +1,7 @@
 """Advantage estimators, as pure functions on tensors."""
 
+import math
+from dataclasses import dataclass
 from typing import Literal
 
 from ..util.lazy import Tensor, torch
@@ -8,6 +10,18 @@ Baseline = Literal["mean", "leave_one_out"]
 
 # Two sums in float32 that differ by less than this share of their terms are equal but for rounding.
 _ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class TurnTerms:
+    """How the turns of a group compare. All but the first are [samples, turns], and count only where `reached`."""
+
+    token_advantages: Tensor  # [samples, tokens]
+    reached: Tensor  # bool
+    returns: Tensor  # as they are compared: the whole reward, at a turn that no other episode has reached
+    baselines: Tensor
+    stds: Tensor
+    advantages: Tensor
 
 
 def group_advantages(
@@ -32,6 +46,27 @@ def group_advantages(
     if normalize_std:
         advantages /= known.std() + 1e-4
     return advantages.nan_to_num(), False
+
+
+def group_baselines(rewards: Tensor, baseline: Baseline = "mean") -> tuple[Tensor, float]:
+    """What `group_advantages` subtracts from each reward, and the standard deviation that it may divide by.
+
+    Args:
+        rewards: [samples] of one prompt. NaN is a missing reward, which is left out.
+        baseline: As in `group_advantages`.
+
+    Returns:
+        The baselines [samples], and the group's standard deviation. In a tied group they are the rewards, and 0.
+    """
+    # In plain numbers, since the driver does this for each group, and they are faster than such small tensors.
+    known = [reward for reward in rewards.tolist() if math.isfinite(reward)]
+    if len(set(known)) < 2:
+        return rewards, 0.0
+    mean = sum(known) / len(known)
+    std = math.sqrt(sum((reward - mean) ** 2 for reward in known) / (len(known) - 1))
+    if baseline == "leave_one_out":
+        return mean + (mean - rewards) / (len(known) - 1), std
+    return torch.full_like(rewards, mean), std
 
 
 def turn_advantages(
@@ -61,9 +96,24 @@ def turn_advantages(
     Returns:
         The advantages [samples, tokens], with 0 in the padding, and whether all of them are 0.
     """
+    terms = turn_terms(rewards, turns, mask, failed, baseline, normalize_std, gamma)
+    return terms.token_advantages, not terms.token_advantages.any()
+
+
+def turn_terms(
+    rewards: Tensor,
+    turns: Tensor,
+    mask: Tensor,
+    failed: Tensor | None = None,
+    baseline: Baseline = "mean",
+    normalize_std: bool = True,
+    gamma: float = 1.0,
+) -> TurnTerms:
+    """As `turn_advantages`, with the numbers from which each turn's advantage follows."""
     known = mask & rewards.isfinite().all(1, keepdim=True)
     if not known.any():
-        return torch.zeros_like(rewards), True
+        empty = torch.zeros(len(rewards), 0)
+        return TurnTerms(torch.zeros_like(rewards), empty.bool(), empty, empty, empty, empty)
     at_fault = torch.zeros(len(rewards)) if failed is None else failed
     # These are [samples, turns].
     zeros = torch.zeros(len(rewards), int(turns.max()) + 1, dtype=torch.float64)
@@ -73,17 +123,21 @@ def turn_advantages(
     tolerance = _ROUNDING * paid.abs().sum(1).max()
 
     def compare(values: Tensor, among: Tensor) -> Tensor:
+        """[4, samples]: the values as they are compared, their baselines, their deviation and their advantages."""
         values = rank_failures_last(values.where(among, torch.nan), at_fault)
         if values[among].max() - values[among].min() <= tolerance:
-            return torch.zeros_like(values)
-        return group_advantages(values, baseline, normalize_std)[0]
+            return torch.stack([values, values, torch.zeros_like(values), torch.zeros_like(values)])
+        baselines, std = group_baselines(values, baseline)
+        advantages, _ = group_advantages(values, baseline, normalize_std)
+        return torch.stack([values, baselines, torch.full_like(values, std), advantages])
 
     whole = compare(paid.sum(1), reached.any(1))
     by_turn = []
     for turn, among in enumerate(reached.T):
         by_turn.append(compare(returns[:, turn], among) if among.sum() > 1 else whole)
-    advantages = torch.stack(by_turn, 1).gather(1, turns).where(known, 0.0).to(rewards.dtype)
-    return advantages, not advantages.any()
+    compared, baselines, stds, advantages = torch.stack(by_turn, 2)
+    token_advantages = advantages.gather(1, turns).where(known, 0.0).to(rewards.dtype)
+    return TurnTerms(token_advantages, reached, compared, baselines, stds, advantages)
 
 
 def rank_failures_last(rewards: Tensor, failed: Tensor) -> Tensor:

@@ -89,5 +89,9 @@ class Example:
     @property
     def data_source(self) -> str | None:
         """Its column of that name, as verl's data has it."""
-        found = self.columns.get("data_source")
-        return None if found is None else str(found)
+        return read_data_source(self.columns)
+
+
+def read_data_source(columns: Mapping[str, Any]) -> str | None:
+    found = columns.get("data_source")
+    return None if found is None else str(found)

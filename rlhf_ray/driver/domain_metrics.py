@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..buffer.groups import SampleSet
+from ..buffer.groups import Group, SampleSet
 from ..experiment.resolved_graph import ResolvedGraph
 from ..graph.columns import mean_of_known
 from ..graph.trajectory import TrajectorySummary
@@ -19,17 +19,25 @@ def domain_metrics(resolved: ResolvedGraph, ended: EndedStep) -> dict[str, float
     found: dict[str, float] = {}
     for domain in resolved.domain_shares:
         groups = [group for group in ended.batch.groups.values() if group.example.domain == domain]
-        own: dict[str, float] = {"rows": len(groups)}
-        if groups:
-            for name, value in resolved.graph.logs.items():
-                own[name] = mean_of_known(SampleSet.whole(groups, value.per_row).entries(value))
-        if groups and resolved.samplers:
-            sampler = resolved.samplers[0]
-            samples = SampleSet.whole(groups, sampler.generation.samples_per_prompt)
-            has_episodes = sampler.generation.of_domain(domain).has_episodes
-            own |= sample_metrics(samples.entries(sampler.output("summary")), has_episodes)
-            own |= _reward_metrics(resolved, samples)
-        found |= {f"domain/{domain}/{name}": value for name, value in own.items()}
+        for name, value in group_metrics(resolved, groups).items():
+            found[f"domain/{domain}/{name}"] = value
+    return found
+
+
+def group_metrics(resolved: ResolvedGraph, groups: Sequence[Group]) -> dict[str, float]:
+    """The metrics of some of a step's rows."""
+    found: dict[str, float] = {"rows": len(groups)}
+    if not groups:
+        return found
+    for name, value in resolved.graph.logs.items():
+        found[name] = mean_of_known(SampleSet.whole(groups, value.per_row).entries(value))
+    if resolved.samplers:
+        sampler = resolved.samplers[0]
+        samples = SampleSet.whole(groups, sampler.generation.samples_per_prompt)
+        domains = {group.example.domain for group in groups}
+        has_episodes = any(sampler.generation.of_domain(domain).has_episodes for domain in domains)
+        found |= sample_metrics(samples.entries(sampler.output("summary")), has_episodes)
+        found |= _reward_metrics(resolved, samples)
     return found
 
 
@@ -54,8 +62,9 @@ def _reward_metrics(resolved: ResolvedGraph, samples: SampleSet) -> dict[str, fl
     accounts = samples.entries(logged.account)
     found: dict[str, float] = {"reward_failures": sum(bool(account.failures) for account in accounts)}
     rows = [row for row, _ in samples.ids] if logged.account.per_row > 1 else None
-    if len(accounts[0].scores) > 1:
-        for name in accounts[0].scores:
+    names = dict.fromkeys(name for account in accounts for name in account.scores)
+    if len(names) > 1:
+        for name in names:
             found[f"reward/{name}"] = mean_of_known(values_of_reward(accounts, name, rows))
     for name, mean in logged_accuracies(accounts, resolved.evaluation.pass_on).items():
         found[f"reward/{name}"] = mean

@@ -47,6 +47,7 @@ from .pool import WorkerPool
 from .record import EndedStep
 from .rounds import RoundDispatcher
 from .scheduler import TaskScheduler
+from .source_metrics import source_metrics
 from .step_samples import StepSamples
 from .summary import Step
 from .update_watch import UpdateWatch
@@ -290,6 +291,7 @@ class Driver:
         self._states = {BATCH: {"position": ended.batch.state.consumed}, **ended.record.states}
         times = {"step": number, "step_seconds": seconds, "predicted_step_seconds": self.plan.step_seconds}
         metrics = times | summary.step_metrics(resolved, ended)
+        metrics |= source_metrics(resolved, ended, self.setup.train.data_sources)
         self._updates.check_step(ended, metrics)
         if not resolved.samplers:
             return Step(number, metrics, None, ended.record.events)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from ..data.rows.dataset import MAX_DATA_SOURCES
 from ..experiment.run_lengths import StepLengths
 from ..graph.columns import mean_of_known
 from ..rewards.account import (
@@ -19,7 +20,7 @@ from ..rewards.account import (
 )
 from ..settings import EvaluationSettings
 
-MAX_SOURCES = 256  # beyond which `data_source` is some kind of id, and gets no metrics of its own
+EPISODE_COLUMNS = ("turns", "tool_calls", "tool_errors")  # whose means are reported
 _ROUNDING = 1e-6  # by which a sum of weights may fall short of the mark, as 0.7 + 0.2 + 0.1 does
 
 
@@ -50,6 +51,16 @@ def length_metrics(samples: pa.Table, name: str) -> dict[str, float]:
     }
 
 
+def episode_metrics(samples: pa.Table, name: str) -> dict[str, float]:
+    """Means for an episode. A set without episodes has none."""
+    if "messages" not in samples.column_names or samples["messages"].null_count == len(samples):
+        return {}
+    found = {}
+    for column in EPISODE_COLUMNS:
+        found[f"eval_{column}{set_suffix(name)}"] = mean_of_known(samples[column].to_pylist())
+    return found
+
+
 def reward_metrics(
     scored: ScoredSet, settings: EvaluationSettings, sets: Collection[str]
 ) -> dict[str, float]:
@@ -74,7 +85,7 @@ def reward_metrics(
     for row, source in enumerate(scored.sources):
         if source is not None:
             rows[source].append(row)
-    if len(rows) > MAX_SOURCES:
+    if len(rows) > MAX_DATA_SOURCES:
         return found
     for source, members in rows.items():
         label = f"source/{source}" if source in taken else source

@@ -27,10 +27,20 @@ from ..rewards.account import (
 )
 from ..worker.object_store import load_columns
 from ..worker.passes import loss_terms
-from .eval_metrics import ScoredSet, length_metrics, reward_metrics, set_suffix
+from .eval_metrics import (
+    EPISODE_COLUMNS,
+    ScoredSet,
+    episode_metrics,
+    length_metrics,
+    reward_metrics,
+    set_suffix,
+)
 from .helpers import HelperPool
 from .record import EndedStep
 from .step_samples import StepSamples
+
+# A set without episodes lacks these, and is left out of their mean over the sets.
+_OF_EPISODES = {f"eval_{column}" for column in EPISODE_COLUMNS}
 
 
 class EvaluationResult(NamedTuple):
@@ -74,7 +84,8 @@ class Evaluation:
                     self._sums.add(name, float(mean), logged.weights.get(name, 1))
         sampler = next(iter(self._resolved.eval_samplers), None)
         if sampler and ended.has(sampler.outputs[0]):
-            self._samples.append(StepSamples(graph, sampler, ended, self._step, self._helpers).fetch_table())
+            table = StepSamples(graph, sampler, ended, self._step, self._helpers, held_out=True)
+            self._samples.append(table.fetch_table())
             self._sources += [group.example.data_source for group in ended.batch.groups.values()]
             samples = ended.samples_of(sampler)
             if graph.logged_reward and samples.has(graph.logged_reward.account):
@@ -89,6 +100,7 @@ class Evaluation:
             return EvaluationResult(metrics, None)
         samples = pa.concat_tables(self._samples)
         metrics |= length_metrics(samples, self._name)
+        metrics |= episode_metrics(samples, self._name)
         if self._target == "reward":
             self.accounts = blame_unfinished(self.accounts)
             scored = ScoredSet(self._name, self._rewards(samples), self.accounts, self._sources)
@@ -144,7 +156,10 @@ def joined_results(evaluations: Mapping[str, Evaluation], pass_on: str | None) -
     kinds = [] if "" in results else dict.fromkeys(name.partition("/")[0] for name in metrics)
     for kind in kinds:
         join = np.sum if kind == "eval_reward_failures" else np.mean
-        metrics[kind] = float(join([metrics.get(f"{kind}/{name}", np.nan) for name in results]))
+        numbers = [metrics[f"{kind}/{name}"] for name in results if f"{kind}/{name}" in metrics]
+        if kind not in _OF_EPISODES and len(numbers) < len(results):
+            numbers.append(np.nan)
+        metrics[kind] = float(join(numbers))
     tables = [result.samples for result in results.values() if result.samples is not None]
     return EvaluationResult(metrics, pa.concat_tables(tables) if tables else None)
 

@@ -67,6 +67,7 @@ class HelperPool:
         self.is_remote = self._is_large or self._spreads_rewards
         scorers = {} if self.is_remote else self._scorers.enter_context(started_scorers(setup))
         self.has_images = setup.prepared.sees_images(resolved.lead)
+        self.has_cut_prompts = any(rows.truncated for rows in (setup.train, *setup.eval_sets.values()))
         self._shared = HelperSetup(
             resolved.specs, resolved.tokenizers, setup.prepared.decoders, known_secrets()
         )

@@ -10,7 +10,7 @@ import ray
 
 from ..buffer.groups import SampleSet
 from ..graph.definition import GraphDefinition
-from ..graph.nodes import GenerateNode, Value
+from ..graph.nodes import GenerateNode, TrainNode, Value
 from ..worker.sample_table import TableRequest, write_parquet
 from .helpers import HelperPool
 from .record import EndedStep
@@ -20,12 +20,23 @@ class StepSamples:
     """Nothing is built before it is asked for, and nothing twice. Until then it keeps the step's tokens stored."""
 
     def __init__(
-        self, graph: GraphDefinition, sampler: GenerateNode, ended: EndedStep, step: int, helpers: HelperPool
+        self,
+        graph: GraphDefinition,
+        sampler: GenerateNode,
+        ended: EndedStep,
+        step: int,
+        helpers: HelperPool,
+        held_out: bool = False,
     ) -> None:
         self._helpers = helpers
         pieces = helpers.split_samples(ended.samples_of(sampler))
-        requests = (_table_request(graph, sampler, ended, step, piece) for piece in pieces)
-        self._requests = [replace(request, has_images=helpers.has_images) for request in requests]
+        masked = None if held_out else _find_masked(graph, sampler)
+        self._requests: list[TableRequest] = []
+        for piece in pieces:
+            request = _table_request(graph, sampler, step, piece, masked)
+            self._requests.append(
+                replace(request, has_images=helpers.has_images, has_cut_prompts=helpers.has_cut_prompts)
+            )
         self._table: pa.Table | None = None
         self.is_written = False
 
@@ -47,8 +58,16 @@ class StepSamples:
         return parts
 
 
+def _find_masked(graph: GraphDefinition, sampler: GenerateNode) -> Value | None:
+    """What is true for the samples that the training of their own model leaves out."""
+    train = graph.nodes.get(f"{sampler.role}_train")
+    if isinstance(train, TrainNode) and train.sequences.sampler == sampler.name:
+        return train.masked
+    return None
+
+
 def _table_request(
-    graph: GraphDefinition, sampler: GenerateNode, ended: EndedStep, step: int, samples: SampleSet
+    graph: GraphDefinition, sampler: GenerateNode, step: int, samples: SampleSet, masked: Value | None
 ) -> TableRequest:
     def if_computed(value: Value | None) -> Value | None:
         return value if value and samples.has(value) else None
@@ -62,12 +81,14 @@ def _table_request(
     text = if_computed(graph.texts.get(sampler.name))
     reward = if_computed(graph.logs.get("reward"))
     account = if_computed(graph.logged_reward.account if graph.logged_reward else None)
-    kept = {name: value for name, value in graph.kept.items() if if_computed(value)}
-    values = [*outputs.values(), *kept.values(), *filter(None, [text, reward, account])]
+    kept = {name: each for name, each in graph.kept.items() if samples.has(each.value)}
+    values = [*outputs.values(), *filter(None, [text, reward, account, masked])]
+    values += [each.value for each in kept.values()]
     return TableRequest(
         step=step,
         sampler=sampler.name,
         ids=samples.ids,
+        max_new_tokens={domain: each.max_new_tokens for domain, each in sampler.generation.by_domain.items()},
         examples=samples.examples,
         weight_versions={row: group.weight_versions[sampler.name] for row, group in samples.groups.items()},
         outputs=outputs,
@@ -76,5 +97,6 @@ def _table_request(
         account=account,
         reward_names=[part.name for part in graph.reward_parts if part.scores],
         kept=kept,
+        masked=masked,
         columns=samples.columns(values),
     )

@@ -22,6 +22,7 @@ from .agent_turns import AgentTurns
 from .episode import Episode
 from .process_pool import UserCodeFailure, UserProcess
 from .results import AgentResult
+from .summary import OWN_LIMIT
 
 # Whether the request at hand says that it is a repeat.
 RETRYING = ContextVar("retrying", default=False)
@@ -100,7 +101,8 @@ class AgentSession:
             raise UserCodeFailure(await process.time_out(self._title, timeout) + last_refusal)
         result: AgentResult = agent.result()
         self._episode.add_reward(result.reward)
-        self._episode.truncated |= result.truncated
+        if result.truncated and not self._episode.summary.cut_by:
+            self._episode.summary.cut_by = OWN_LIMIT
         self._episode.summary.metrics = dict(result.metrics)
         self._episode.summary.group_state = result.group_state
         self._episode.summary.rubric_error = result.rubric_error
@@ -124,7 +126,7 @@ class AgentSession:
 
     def _turn_at_limit(self) -> tuple[FinishedTurn, TokenUsage]:
         """First an empty answer, with which most agents end and give their reward. Then errors."""
-        self._episode.truncated = True
+        self._episode.summary.cut_by = self._episode.reached_limit or self._episode.full_limit
         if self._refusals_at_limit:
             message = "This episode has reached its limit of turns or tokens."
             raise ApiError(message, code="context_length_exceeded")

@@ -61,8 +61,8 @@ class AgentTurns:
             return None
 
         sampled = await episode.sample_turn(schemas, max_tokens=options.token_limit, stop=options.stop)
-        episode.truncated = sampled.cut
-        turn = FinishedTurn.of(sampled.reply, sampled.cut)
+        episode.summary.cut_by = sampled.cut_by
+        turn = FinishedTurn.of(sampled.reply, bool(sampled.cut_by))
         context = episode.tokens.context
         self._newest = _Exchange(prompt, template_kwargs, len(conversation.messages) + 1, context)
         digest = self._reader.digest_after(conversation.digests[-1], turn.message)

@@ -26,7 +26,7 @@ from ..images.tokens import ImageInput
 from ..settings import Generation
 from ..util.redaction import redact
 from .episode_tokens import EpisodeTokens
-from .summary import EpisodeSummary
+from .summary import MODEL_POSITIONS, REQUEST_LIMIT, EpisodeSummary
 
 # Plays an episode from its start to its end.
 EpisodePlayer = Callable[["Episode"], Awaitable[None]]
@@ -63,7 +63,7 @@ class SampledTurn(NamedTuple):
 
     reply: ModelReply
     token_count: int
-    cut: bool  # by a limit, before it ended itself
+    cut_by: str  # the limit that it reached before it ended itself, or empty
 
 
 class Episode:
@@ -86,7 +86,7 @@ class Episode:
         self.limits = limits
         self.tokens = EpisodeTokens(seen)
         self.summary = EpisodeSummary()
-        self.truncated = False
+        self.full_limit = MODEL_POSITIONS  # the one that last left no room for what it was to read
         self.environment_copy = b""
         self.task: asyncio.Task | None = None
         self._last_shown: Messages = []
@@ -113,7 +113,7 @@ class Episode:
         self.task.result()
         return replace(
             self.tokens.to_state(0, row_prompt),
-            truncated=self.truncated,
+            truncated=bool(self.summary.cut_by),
             summary=self.summary.to_json(),
             environment=self.environment_copy,
             images=self._images,
@@ -122,9 +122,16 @@ class Episode:
     @property
     def exhausted(self) -> bool:
         """Whether it may have no further turn."""
+        return bool(self.reached_limit)
+
+    @property
+    def reached_limit(self) -> str:
+        """The key that allows it no further turn, or empty."""
+        if self.tokens.sampled_count >= self.limits.sampling.max_new_tokens:
+            return "max_new_tokens"
         if len(self.summary.texts) >= self.limits.turns:
-            return True
-        return self.tokens.sampled_count >= self.limits.sampling.max_new_tokens
+            return "max_turns"
+        return ""
 
     def add_reward(self, reward: float | None, turn: int = -1) -> None:
         """Pays it at that turn, by default the latest."""
@@ -146,6 +153,7 @@ class Episode:
     def show_messages(self, ids: Sequence[int], messages: Messages, fresh: bool = False) -> bool:
         """Adds what the model reads next, after its context or as a `fresh` one. False if no room would be left."""
         if self._room_tokens(fresh) <= len(ids):
+            self.full_limit = self._find_room_limit(fresh)
             return False
         if not ids and not self.tokens.ids:
             return False
@@ -178,12 +186,18 @@ class Episode:
     ) -> SampledTurn:
         """Waits for the model's next turn, which also ends at any of the texts in `stop`."""
         limits = self.limits
-        left_to_sample = limits.sampling.max_new_tokens - self.tokens.sampled_count
-        room = min(self._room_tokens(), limits.turn, left_to_sample, max_tokens or limits.turn)
+        # Of equal limits, the first is named.
+        rooms = {
+            "max_new_tokens": limits.sampling.max_new_tokens - self.tokens.sampled_count,
+            self._find_room_limit(): self._room_tokens(),
+            "max_turn_tokens": limits.turn,
+            REQUEST_LIMIT: max_tokens or limits.turn,
+        }
+        tightest = min(rooms, key=rooms.__getitem__)
         self._stop_strings = None
         if stop:
             self._stop_strings = StopStrings(*self.dialogue.stop_finder.pieces(stop))
-        turn, cut = await self._wait_for_turn(room)
+        turn, cut = await self._wait_for_turn(rooms[tightest])
 
         summary = self.summary
         reader = self.dialogue.reader
@@ -195,8 +209,10 @@ class Episode:
         summary.texts.append(reply.transcript)
         summary.messages.append(reply.message)
         summary.tool_calls += len(reply.calls)
-        summary.tool_errors += sum(bool(call.problem) for call in reply.calls)
-        return SampledTurn(reply, len(turn), cut)
+        for call in reply.calls:
+            if call.problem:
+                summary.add_tool_error(f"Error: {call.problem}")
+        return SampledTurn(reply, len(turn), tightest if cut else "")
 
     async def _feed_tokens(self, drawn: np.ndarray) -> None:
         start = time.monotonic()
@@ -235,11 +251,19 @@ class Episode:
         self.summary.failure = reason
         self.summary.reward = None
 
+    def _find_room_limit(self, fresh: bool = False) -> str:
+        """The limit that leaves it the least room, in its context or a `fresh` one."""
+        if self._room_tokens(fresh) < self._episode_room_tokens():
+            return MODEL_POSITIONS
+        return "max_episode_tokens"
+
     def _room_tokens(self, fresh: bool = False) -> int:
         """How many more tokens fit the episode, and its context or a `fresh` one."""
-        longest = len(self.example.sequences[0].ids) + self.limits.after_prompt
         context_tokens = 0 if fresh else len(self.tokens.context)
-        return min(longest - len(self.tokens.ids), self.limits.context - context_tokens)
+        return min(self._episode_room_tokens(), self.limits.context - context_tokens)
+
+    def _episode_room_tokens(self) -> int:
+        return len(self.example.sequences[0].ids) + self.limits.after_prompt - len(self.tokens.ids)
 
 
 def find_turn_end(

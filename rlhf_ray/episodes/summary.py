@@ -15,6 +15,15 @@ from ..images.files import ImageFile
 from ..images.tokens import ImageInput
 from ..rewards.replies import ScoreFailure
 from ..rewards.scores import RewardSample, ScoredEpisode
+from ..util.redaction import redact
+
+# What has cut a sample, where that is no key of the job.
+MODEL_POSITIONS = "max_position_embeddings"
+OWN_LIMIT = "environment"
+REQUEST_LIMIT = "agent"
+
+MAX_ERROR_TEXTS = 16  # that are kept of one episode
+MAX_ERROR_CHARACTERS = 500
 
 
 @dataclass
@@ -39,6 +48,8 @@ class EpisodeSummary:
     # If its rubric scores whole groups: what `EpisodeHost.score_group` makes its reward of.
     group_state: str = ""
     rubric_error: str = ""  # as in AgentResult
+    tool_error_texts: list[str] = field(default_factory=list)  # of the first errors; empty up to version 0.6
+    cut_by: str = ""  # the limit that has truncated it; empty up to version 0.6
 
     @property
     def score_failure(self) -> ScoreFailure | None:
@@ -47,6 +58,12 @@ class EpisodeSummary:
     @property
     def text(self) -> str:
         return "\n".join(self.texts)
+
+    def add_tool_error(self, text: str) -> None:
+        self.tool_errors += 1
+        if len(self.tool_error_texts) < MAX_ERROR_TEXTS:
+            shown = redact(text)[:MAX_ERROR_CHARACTERS]
+            self.tool_error_texts.append(shown.encode(errors="replace").decode())
 
     def to_json(self) -> str:
         """An image is only its digest there."""

@@ -15,15 +15,17 @@ from ..data.example import BrokenRow, Messages
 from ..data.syntax.tool_calls import ToolCall
 from ..data.templates.image_markup import with_images
 from ..data.templates.image_parts import BrokenImage, as_text_alone, joined_messages
+from ..data.templates.messages import message_text
 from ..rewards.conventions import openrlhf_label
 from ..util.redaction import redact
 from .environment_process import EnvironmentProcess
-from .episode import Episode, EpisodeFailure
+from .episode import Episode, EpisodeFailure, SampledTurn
 from .episode_tools import EpisodeTools
 from .process_pool import noting_fault
 from .results import MAX_CHARACTERS, EnvironmentStep, EpisodeInterface, ToolResult
 from .row_choices import environment_seed, row_messages
 from .session_queue import SessionQueue
+from .summary import OWN_LIMIT
 from .tool_values import value_literal
 from .toolbox import Toolbox
 
@@ -101,17 +103,18 @@ class TurnLoop:
                     what = "The environment's step"
                     step = await environment.call(what, self.timeout, "step_environment", turn.reply.text)
                     step = step._replace(messages=self._readable_messages(episode, step.messages))
-                    episode.summary.tool_errors += step.invalid
+                    if step.invalid:
+                        episode.summary.add_tool_error("\n".join(map(message_text, step.messages)))
                 else:
                     step = EnvironmentStep([], done=True)
                 episode.add_reward(step.reward)
                 if step.invalid:
                     invalid_turns.append(len(episode.summary.turn_rewards) - 1)
                 if step.done or episode.exhausted:
-                    episode.truncated = step.truncated or turn.cut or not step.done
+                    episode.summary.cut_by = _find_last_limit(episode, turn, step)
                     break
                 if not _show_step(episode, opening, step):
-                    episode.truncated = True
+                    episode.summary.cut_by = episode.full_limit
                     break
                 _keep_tool_values(episode, list(results.values()))
         _charge_invalid_turns(episode, invalid_turns)
@@ -156,7 +159,7 @@ class TurnLoop:
             if result.outage:
                 raise EpisodeFailure(f"The tool {call.name} had an outage:\n{result.outage}")
             if result.error:
-                summary.tool_errors += 1
+                summary.add_tool_error(f"{call.name}: {result.text}")
             if result.reward is not None:
                 summary.tool_rewards.append(result.reward)
             elif self.interface.has_verl_tools and (result.error or call.problem) and not episode.exhausted:
@@ -190,6 +193,15 @@ def _as_step(messages: Messages, results: Iterable[ToolResult]) -> EnvironmentSt
     steps = [result.step for result in results if result.step]
     reward = sum(step.reward or 0.0 for step in steps) if steps else None
     return EnvironmentStep(messages, reward=reward, done=any(step.done for step in steps))
+
+
+def _find_last_limit(episode: Episode, turn: SampledTurn, step: EnvironmentStep) -> str:
+    """What has cut an episode that ends with this turn and its step. It is empty if nothing has."""
+    if not step.done:
+        return episode.reached_limit
+    if step.truncated:
+        return OWN_LIMIT
+    return turn.cut_by
 
 
 def _charge_invalid_turns(episode: Episode, turns: Sequence[int]) -> None:

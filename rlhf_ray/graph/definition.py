@@ -17,6 +17,7 @@ from .nodes import (
     GenerateNode,
     GroupFilter,
     InferNode,
+    KeptValue,
     MapNode,
     MapScope,
     Node,
@@ -70,7 +71,7 @@ class GraphDefinition:
     judge_roles: set[str] = field(default_factory=set)
     scored_domains: set[tuple[str, str]] = field(default_factory=set)  # each call and domain with `rewards`
     logs: dict[str, Value] = field(default_factory=dict)
-    kept: dict[str, Value] = field(default_factory=dict)  # by column of the samples
+    kept: dict[str, KeptValue] = field(default_factory=dict)  # by column of the samples
     rewards: dict[Value, RewardValues] = field(default_factory=dict)  # by their total
     logged_reward: RewardValues | None = None  # whose accounts are stored with the samples
     # All that is summed for it.

@@ -49,6 +49,13 @@ class RewardValues(NamedTuple):
     account: Value  # a RewardAccount
 
 
+class KeptValue(NamedTuple):
+    """A value that is stored as a column of the samples."""
+
+    value: Value
+    mean: bool  # of each sample's numbers, and not a list of them
+
+
 class GroupFilter(NamedTuple):
     """Dynamic sampling: a step trains only groups whose rewards are not all equal."""
 

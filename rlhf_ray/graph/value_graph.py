@@ -13,6 +13,7 @@ from .definition import GraphDefinition
 from .maps import ScopedFunction
 from .nodes import (
     BATCH,
+    KeptValue,
     MapContext,
     MapScope,
     Sequences,
@@ -154,15 +155,16 @@ class ValueGraph:
         self.definition.check_values([value], f"log({name!r})")
         self.definition.logs[name] = value
 
-    def keep(self, name: str, value: Value) -> None:
+    def keep(self, name: str, value: Value, *, mean: bool = True) -> None:
         """Stores a value with the samples, as a column of numbers.
 
         Args:
             name: The column's name.
             value: A number for each sample, or numbers for each token, of which the mean is stored.
+            mean: If false, each sample's numbers are stored as a list.
         """
         self.definition.check_values([value], f"keep({name!r})")
-        self.definition.kept[name] = value
+        self.definition.kept[name] = KeptValue(value, mean)
 
     def replace_tied_groups(self, reward: Value, *, max_batches: int = 10, on: str | None = None) -> None:
         """Turns on dynamic sampling: a step trains the oldest `batch_size` groups whose rewards are not all equal.

@@ -148,7 +148,9 @@ class RunFolder:
 
     def best_step(self, metric: str, among: Collection[int] | None = None) -> int | None:
         """Where it is highest, or lowest if it is a loss or a divergence. Of equal ones, the first."""
-        sign = -1 if metric.partition("/")[0].endswith(("loss", "kl", "truncation_rate")) else 1
+        sign = (
+            -1 if metric.partition("/")[0].endswith(("loss", "kl", "truncation_rate", "tool_errors")) else 1
+        )
         steps = {step_of(path) for path in self.checkpoints()} if among is None else among
         lines = [line for line in self.metrics() if line["step"] in steps and line.get(metric) is not None]
         return max(lines, key=lambda line: sign * line[metric])["step"] if lines else None

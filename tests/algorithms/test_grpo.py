@@ -12,6 +12,7 @@ from rlhf_ray.jobfile import load_job
 from .. import harness, plain, scores, tiny
 from ..conftest import ROOT
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
+from . import columns
 
 pytestmark = pytest.mark.slow
 
@@ -90,9 +91,10 @@ def within_groups(options, batch, _):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_grpo_equals_an_independent_loss_under_any_plan(variant, models, pool):
+def test_grpo_equals_an_independent_loss_under_any_plan(variant, models, pool, tmp_path):
     options = VARIANTS[variant]
     alone = harness.train(experiment(models, **options), pool)
+    columns.assert_group_advantages(columns.stored(alone.samples, tmp_path), options, group_size=4)
     check(alone, models, partial(within_groups, options), options)
     pins = PLAN | (REF if "kl_coef" in options else {})
     harness.assert_same(harness.train(experiment(models, **options), pool, pins), alone)
@@ -123,6 +125,9 @@ def test_remax_subtracts_the_reward_of_the_greedy_response(models, pool):
             yield sample["reward"] - scores.vowels([text])[0]
 
     alone = harness.train(experiment(models, rr.algorithms.remax, samples=2), pool)
+    for sample in alone.samples:
+        assert sample["advantage"] == pytest.approx(sample["reward"] - sample["baseline"], abs=1e-6)
+        assert sample["baseline_failed"] == 0
     check(alone, models, over_greedy, {})
     pins = PLAN | {"actor_greedy_gen": {"devices": [3]}}
     harness.assert_same(harness.train(experiment(models, rr.algorithms.remax, samples=2), pool, pins), alone)

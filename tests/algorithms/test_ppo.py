@@ -97,6 +97,7 @@ def check(found, models, epochs=1, importance=1.0):
         return plain.head(critic, s["prompt_ids"] + s["response_ids"])[len(s["prompt_ids"]) - 1 : -1]
 
     for batch, metrics in zip(plain.by_step(found.samples), found.metrics, strict=True):
+        stored = [dict(s) for s in batch]
         with torch.no_grad():
             for s in batch:
                 score = plain.head(reward, s["prompt_ids"] + s["response_ids"])[-1]
@@ -111,6 +112,18 @@ def check(found, models, epochs=1, importance=1.0):
                     s["advantage"][t] = running
                 s["return"] = s["advantage"] + torch.stack(values[:-1])
         every = {key: torch.cat([s[key] for s in batch]) for key in ("kl", "advantage", "return")}
+        for row, s in zip(stored, batch, strict=True):
+            wanted = {
+                "shaped_reward": np.clip(2 * s["reward"], -1, 1),
+                "kl_penalty": -kl_coef * s["kl"].sum().item(),
+                "value": (s["value"] * std + mean).mean().item(),
+                "return": s["return"].mean().item(),
+                "advantage_mean": every["advantage"].mean().item(),
+                "advantage_std": every["advantage"].std(correction=0).item(),
+                "advantage": (row["return"] - row["value"] - row["advantage_mean"])
+                / (row["advantage_std"] + 1e-5),
+            }
+            assert {name: row[name] for name in wanted} == pytest.approx(wanted, abs=1e-3)
         kl_coef *= 1 + np.clip(every["kl"].mean().item() / 0.01 - 1, -0.2, 0.2) * len(batch) / 20
         moments = 0.99995 * moments + 5e-5 * np.array(
             [every["return"].mean(), every["return"].square().mean()]
@@ -189,8 +202,10 @@ def test_without_kl_there_is_no_reference_model(models):
 
 def test_every_token_gets_the_return_of_its_response_however_long():
     zeros = [torch.zeros(length) for length in (1, 3, 8)]
-    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(torch.ones(3), zeros, zeros, state={"kl_coef": 0.0})
-    _, returns = GaeAdvantages(1, 1, False, False)(rewards, [*map(torch.randn_like, zeros)], valid, {})
+    rewards, valid, *_ = KlShapedRewards(1, 0, None, None, 1)(
+        torch.ones(3), zeros, zeros, state={"kl_coef": 0.0}
+    )
+    _, returns, *_ = GaeAdvantages(1, 1, False, False)(rewards, [*map(torch.randn_like, zeros)], valid, {})
     torch.testing.assert_close(returns, [each + 1 for each in zeros])
 
 
@@ -204,8 +219,8 @@ def test_the_maps_take_memory_in_proportion_to_the_tokens():
         return nodes[name].compute(MapContext(1, ids, {}, {}, {}, {}, {}, dict(nodes[name].state)), *inputs)
 
     tracemalloc.start()  # it sees numpy's arrays, into which a batch is padded
-    rewards, valid = run("TokenRewards", [1.0] * 2048, logprobs, logprobs)
-    advantages, _ = run("Advantages", rewards, logprobs, valid)
+    rewards, valid, *_ = run("TokenRewards", [1.0] * 2048, logprobs, logprobs)
+    advantages, *_ = run("Advantages", rewards, logprobs, valid)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 16 * 2**20 and list(map(len, advantages)) == list(map(len, logprobs))
@@ -214,9 +229,9 @@ def test_the_maps_take_memory_in_proportion_to_the_tokens():
 def test_a_missing_reward_gives_no_advantage_and_no_nan():
     zeros = list(torch.zeros(3, 2))
     scores = torch.tensor([1.0, torch.nan, 0.0])
-    rewards, valid = KlShapedRewards(1, 0, None, None, 1)(scores, zeros, zeros, state={"kl_coef": 0.0})
+    rewards, valid, *_ = KlShapedRewards(1, 0, None, None, 1)(scores, zeros, zeros, state={"kl_coef": 0.0})
     estimate = GaeAdvantages(1, 1, True, True)
-    advantages, returns = map(torch.stack, estimate(rewards, zeros, valid, estimate.initial_state))
+    advantages, returns = map(torch.stack, estimate(rewards, zeros, valid, estimate.initial_state)[:2])
     torch.testing.assert_close(
         advantages, torch.tensor([[1.0] * 2, [0.0] * 2, [-1.0] * 2]), atol=1e-4, rtol=0
     )

@@ -7,6 +7,7 @@ import rlhf_ray as rr
 
 from .. import harness, plain, scores, tiny
 from ..harness import GENERATION, OPTIMIZER, PROMPTS
+from . import columns
 from .test_grpo import PLAN, experiment, policy, within_groups
 from .test_supervised import LAYOUT, PAIRS, check, sides
 
@@ -40,7 +41,7 @@ def test_the_entropy_bonus_has_its_gradient_also_with_a_split_vocabulary(models,
     replay(harness.train(experiment(models, entropy_coef=2.0), pool, PLAN), models, loss)
 
 
-def test_overlong_responses_are_penalised_and_truncated_ones_left_out(models, pool):
+def test_overlong_responses_are_penalised_and_truncated_ones_left_out(models, pool, tmp_path):
     def loss(actor, batch):
         shaped = [{"reward": s["reward"] - 3 * max(0, len(s["response_ids"]) - 3) / 4} for s in batch]
         advantages = within_groups({}, shaped, None)
@@ -53,6 +54,13 @@ def test_overlong_responses_are_penalised_and_truncated_ones_left_out(models, po
     found = harness.train(experiment(models, **options), pool, PLAN)
     replay(found, models, loss)
     harness.assert_same(harness.train(experiment(models, **options), pool), found)
+    rows = columns.stored(found.samples, tmp_path)
+    columns.assert_group_advantages(rows, options, group_size=4)
+    for row in rows:
+        assert row["overlong_penalty"] == pytest.approx(-3 * max(0, len(row["response_ids"]) - 3) / 4)
+        assert row["shaped_reward"] == pytest.approx(row["reward"] + row["overlong_penalty"], abs=1e-6)
+        assert row["masked"] is row["truncated"]
+        assert row["cut_by"] == ("max_new_tokens" if row["truncated"] else None)
 
 
 def test_distillation_follows_the_teachers_margin_wherever_the_teacher_is(models, pool):
@@ -69,6 +77,9 @@ def test_distillation_follows_the_teachers_margin_wherever_the_teacher_is(models
     replay(found, models, loss)
     harness.assert_same(harness.train(job, pool), found)
     assert found.metrics[0]["kl"] == pytest.approx(found.metrics[0]["loss"], rel=1e-3)
+    for sample in found.samples:
+        assert sample["teacher_logprob"] == pytest.approx(policy(teacher, sample).mean().item(), abs=1e-4)
+        assert sample["advantage"] == pytest.approx(sample["teacher_logprob"] - sample["logprob"], abs=1e-5)
     assert evaluated["eval_kl"] > 0.1
 
 
@@ -111,7 +122,8 @@ def test_samples_tell_why_they_have_their_reward(models, pool):
     rewards = [{"function": scores.explained, "weight": 2}, {"model": models.reward, "name": "liked"}]
     rows = [{"prompt": row["prompt"], "answer": row["answer"], "data_source": "toy"} for row in PROMPTS]
     graph = rr.algorithms.rloo(models.actor, rewards, GENERATION | {"samples_per_prompt": 4})
-    found = harness.train(rr.Experiment(graph, rows, batch_size=3), pool, PLAN, steps=1)
+    data = {"train": rows, "max_prompt_tokens": 2, "overlong": "truncate"}
+    found = harness.train(rr.Experiment(graph, data, batch_size=3), pool, PLAN, steps=1)
     (metrics,), samples = found.metrics, found.samples
     options = {"baseline": True, "normalize_std": False}
     for sample, advantage in zip(samples, within_groups(options, samples, None), strict=True):
@@ -121,6 +133,9 @@ def test_samples_tell_why_they_have_their_reward(models, pool):
         assert sample["reward"] == pytest.approx(2 * length + sample["reward/liked"], abs=1e-5)
         assert sample["reward_extras"] == f'{{"explained": {{"why": "{length} letters"}}}}'
         assert sample["advantage"] == pytest.approx(advantage.item(), abs=1e-4)
+    assert all(sample["prompt"] == tiny.tokenizer().decode(sample["prompt_ids"]) for sample in samples)
+    assert any(rows[sample["row"]]["prompt"] not in sample["prompt"] for sample in samples)
+    assert not [name for name in metrics if name.startswith("source/")]
     spread = torch.tensor([sample["reward"] for sample in samples]).std(correction=0)
     assert metrics["reward_std"] == pytest.approx(spread.item(), rel=1e-5)
     assert metrics["max_response_tokens"] == max(len(sample["response_ids"]) for sample in samples)

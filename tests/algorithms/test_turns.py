@@ -98,7 +98,7 @@ def test_ppo_shapes_the_sum_and_keeps_the_turns(scale, bias, clip, wanted):
     zeros = [torch.zeros(4)] * 2
     by_token = [torch.tensor([0.0, 3, 0, 1]), torch.full([4], NAN)]
     shape = KlShapedRewards(scale, bias, clip, None, 1)
-    rewards, valid = shape(torch.tensor([4, NAN]), zeros, zeros, by_token, state={"kl_coef": 0.0})
+    rewards, valid, *_ = shape(torch.tensor([4, NAN]), zeros, zeros, by_token, state={"kl_coef": 0.0})
     assert rewards[0].tolist() == wanted
     assert rewards[1].isfinite().all() and not valid[1].any()
 
@@ -113,6 +113,11 @@ def compare(paid, failed=None, **options):
     found, tied = blocks.turn_advantages(rewards, turns, mask, failed, **options)
     assert torch.equal(found[:, ::2], found[:, 1::2]) and not found[~mask].any()
     assert tied == (not found.any())
+    terms = blocks.turn_terms(rewards, turns, mask, failed, **options)
+    recomputed = terms.returns - terms.baselines
+    if options["normalize_std"]:
+        recomputed /= terms.stds + 1e-4
+    assert recomputed[terms.reached].tolist() == pytest.approx(terms.advantages[terms.reached].tolist())
     return [row[own][::2].tolist() for row, own in zip(found, mask, strict=True)]
 
 
@@ -220,6 +225,11 @@ def test_grpo_by_turn_equals_plain_transformers_under_a_split_plan(pool, models)
         for sample, advantages in zip(group, plain_advantages(group), strict=True):
             logprobs = plain.logprobs(model, sample["prompt_ids"], sample["response_ids"], 1.0)
             terms.append(-advantages * logprobs[sample["loss_mask"]])
+            by_turn_stored = np.subtract(sample["turn_returns"], sample["turn_baselines"])
+            assert sample["turn_advantages"] == pytest.approx(by_turn_stored, abs=1e-5)
+            by_token = np.repeat(by_turn_stored, sample["turn_tokens"])
+            assert by_token == pytest.approx(advantages.numpy(), abs=1e-5)
+            assert sample["advantage"] == pytest.approx(by_token.mean(), abs=1e-5)
     plain.update(model, plain.adamw(model), torch.cat(terms).mean())
     harness.assert_weights(found.weights["actor"], model)
     harness.assert_same(harness.train(experiment, pool, steps=1), found)

@@ -49,15 +49,24 @@ def judged_by(model, **keys):
     return {"judge": judge | keys.pop("judge", {}), "max_failure_rate": 0.5, **keys}
 
 
+def with_sources(rows):
+    return [row | {"data_source": f"set/{number % 2}"} for number, row in enumerate(rows)]
+
+
 def three_domains(judge):
     return {
         "words": {"train": PROMPTS, "eval": PROMPTS[:2], "weight": 2, "rewards": [judged_by(judge)]},
         "colours": {
-            "train": COLOURS,
+            "train": with_sources(COLOURS),
             "generation": {"max_new_tokens": 5, "stop": ["e"]},
             "rewards": [{"function": rules.knows_its_rows, "chunk_size": 64}],
         },
-        "echo": {"train": PROMPTS, "eval": PROMPTS[2:5], "generation": ECHO, "rewards": [judged_by(judge)]},
+        "echo": {
+            "train": with_sources(PROMPTS),
+            "eval": PROMPTS[2:5],
+            "generation": ECHO,
+            "rewards": [judged_by(judge)],
+        },
     }
 
 

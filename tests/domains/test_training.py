@@ -31,9 +31,26 @@ def run_with(experiment, pool, pins, steps=2):
 def assert_same_samples(found, wanted):
     harness.assert_same(found, wanted)
     for ours, theirs in zip(found.samples, wanted.samples, strict=True):
-        assert (
-            ours == theirs | {"advantage": pytest.approx(theirs.get("advantage"), abs=1e-5)} or ours == theirs
-        )
+        rounded = {"advantage", "baseline", "group_std"} & theirs.keys()
+        assert ours == theirs | {name: pytest.approx(theirs[name], abs=1e-5) for name in rounded}
+
+
+def assert_metrics_by_source(metrics, samples):
+    sources = {sample["data_source"] for sample in samples if sample["domain"] != "words"}
+    assert sources and {
+        name for name in metrics if name.startswith("source/") and name.endswith("/rows")
+    } == {f"source/{source}/rows" for source in sources}
+    for source in sources:
+        own = [sample for sample in samples if sample["data_source"] == source]
+        wanted = {
+            "rows": len(own) / 3,
+            "reward": np.mean([one["reward"] for one in own]),
+            "response_tokens": np.mean([sum(one["loss_mask"]) for one in own]),
+            "truncation_rate": np.mean([one["truncated"] for one in own]),
+        }
+        if of_domain(own, "echo"):
+            wanted |= {"turns": np.mean([one["turns"] for one in own]), "tool_errors": 0}
+        assert {name: metrics[f"source/{source}/{name}"] for name in wanted} == pytest.approx(wanted)
 
 
 def test_three_domains_and_a_judge_equal_plain_transformers_under_every_plan(pool, models, judge):
@@ -55,6 +72,12 @@ def test_three_domains_and_a_judge_equal_plain_transformers_under_every_plan(poo
         paid = sum(sample["turn_rewards"]) if sample["domain"] == "echo" else 0
         assert sample["reward"] == pytest.approx(int(verdict[-1]) / 9 + paid)
     assert max(sample["turns"] for sample in of_domain(wanted.samples, "echo")) > 1
+    limits = {"words": 16, "colours": 5, "echo": 14}
+    for sample in wanted.samples:
+        assert bool(sample["cut_by"]) == sample["truncated"]
+        if sample["truncated"]:
+            is_full = sum(sample["loss_mask"]) == limits[sample["domain"]]
+            assert (sample["cut_by"] == "max_new_tokens") == is_full
 
     model = plain.language_model(models.actor)
     optimizer = plain.adamw(model)
@@ -65,6 +88,7 @@ def test_three_domains_and_a_judge_equal_plain_transformers_under_every_plan(poo
             assert metrics[f"domain/{name}/reward"] == pytest.approx(np.mean([one["reward"] for one in own]))
             sampled = np.mean([sum(one["loss_mask"]) for one in own])
             assert metrics[f"domain/{name}/response_tokens"] == pytest.approx(sampled)
+        assert_metrics_by_source(metrics, samples)
         rewards = torch.tensor([sample["reward"] for sample in samples]).view(-1, 3)
         advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
         terms = []
@@ -101,7 +125,11 @@ def test_every_mode_of_the_buffer_is_the_same_under_two_plans_and_across_a_resum
     assert {sample["domain"] for sample in wanted.samples} == {"words", "colours", "echo"}
     with harness.start(mixed, pool, PLANS["on the devices that a tail frees"]) as run:
         steps = list(run.steps(2))
-        assert run.evaluate() == run.evaluate()
+        evaluated, table = run.driver.evaluate()
+        assert evaluated == run.evaluate()
+        turns = np.mean([sample["turns"] for sample in of_domain(table.to_pylist(), "echo")])
+        assert evaluated["eval_turns/echo"] == evaluated["eval_turns"] == pytest.approx(turns)
+        assert evaluated["eval_tool_errors/echo"] == 0 and "eval_turns/words" not in evaluated
         run.save(tmp_path / "saved")
     with harness.start(mixed, pool, PLANS["apart, streamed"]) as run:
         run.restore(tmp_path / "saved")

@@ -117,6 +117,7 @@ def test_keys_limits_and_faults(model, code):
     assert [one.summary.failure for one in found[:5]] == [""] * 5
     assert [one.summary.reward for one in found] == [2, 2, 2, None, None, None, None]
     assert [one.state.truncated for one in found[:5]] == [False, False, True, True, True]
+    assert [one.summary.cut_by for one in found[:5]] == ["", ""] + ["max_turns"] * 3
     assert (
         "KeyError: 'a slip'" in found[5].summary.failure
         and "timed out after 10 s" in found[6].summary.failure

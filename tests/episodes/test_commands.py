@@ -207,6 +207,13 @@ def test_a_run_that_is_killed_goes_on_with_the_same_episodes(job, pool, tmp_path
         "<b>1",
         "<b>2",
     }
+    for sample in wanted:
+        messages = json.loads(sample["messages"])
+        assert '"description": "F."' in sample["prompt"]
+        assert sample["tool_calls"] >= sum(message["role"] == "tool" for message in messages)
+        assert (sample["tool_errors"], sample["tool_reward"]) == (len(sample["tool_error_texts"]), None)
+        advantage = (sample["reward"] - sample["baseline"]) / (sample["group_std"] + 1e-4)
+        assert sample["advantage"] == pytest.approx(advantage, abs=1e-3)
     given = jobs.orders(
         job, plan={"actor_gen": {"devices": "0-1", "tp": 2}, "actor_train": {"devices": "0-1", "dp": 2}}
     )
@@ -214,7 +221,7 @@ def test_a_run_that_is_killed_goes_on_with_the_same_episodes(job, pool, tmp_path
     assert jobs.run(given, pool) == [3, 4] and samples(tmp_path / "run") == wanted
 
     page = write_report(tmp_path / "run").read_text()
-    assert "<b>tool</b> &lt;b&gt;" in page and "<b>assistant</b> <mark>is " in page
+    assert r'"role":"tool","text":"\u003cb>' in page and '"role":"assistant","text":"is ' in page
     work = jobs.checked(job, f"workload.new_tokens={tmp_path / 'run'}")[1].dataflow.call("actor_gen").work
     masks = [trained for sample in wanted for trained in sample["loss_mask"]]
     assert work.episodes.sampled_share == pytest.approx(sum(masks) / len(masks))

@@ -126,15 +126,15 @@ def test_gymnasiums_convention_and_its_faults(model, code, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "limits, turns, trained",
+    "limits, turns, trained, cut_by",
     [
-        ({"max_turns": 2}, 2, "xxxx<|im_end|>" * 2),
-        ({"max_turn_tokens": 3, "max_turns": 3}, 3, "xxx" * 3),
-        ({"max_new_tokens": 7}, 2, "xxxx<|im_end|>xx"),
-        ({"max_episode_tokens": 20}, 1, "xxxx<|im_end|>"),
+        ({"max_turns": 2}, 2, "xxxx<|im_end|>" * 2, "max_turns"),
+        ({"max_turn_tokens": 3, "max_turns": 3}, 3, "xxx" * 3, "max_turns"),
+        ({"max_new_tokens": 7}, 2, "xxxx<|im_end|>xx", "max_new_tokens"),
+        ({"max_episode_tokens": 20}, 1, "xxxx<|im_end|>", "max_episode_tokens"),
     ],
 )
-def test_each_limit_ends_an_episode_as_truncated_with_its_reward(model, code, limits, turns, trained):
+def test_each_limit_ends_an_episode_as_truncated_with_its_reward(model, code, limits, turns, trained, cut_by):
     setup = setup_of(model, {"environment": {"class": f"{code(GYM)}:Game", "kwargs": {"goal": 9}}, **limits})
     (one,) = play(setup, ["xxxx"] * 9)
     assert (len(one.summary.texts), one.trained, one.state.truncated, one.summary.reward) == (
@@ -143,6 +143,7 @@ def test_each_limit_ends_an_episode_as_truncated_with_its_reward(model, code, li
         True,
         turns / 4,
     )
+    assert one.summary.cut_by == cut_by
     assert one.text.count("xx<|im_end|>\n<|im_start|>user") == turns - 1  # also where the turn was cut
 
 

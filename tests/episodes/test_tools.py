@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ import yaml
 from rlhf_ray.episodes.script import play_script
 from rlhf_ray.errors import JobError
 from rlhf_ray.util import redaction
+from rlhf_ray.worker.sample_table import tool_columns
 
 from ..machine import free_port, wait_for, wait_until_ended
 from .scripts import call, hosted, play, played, setup_of
@@ -197,6 +199,12 @@ def test_results_errors_and_faults(model, code, tmp_path):
     causes = ["missing 1 required", "There is no tool 'nope'", "malformed", "KeyError: 'no such thing'"]
     assert all(cause in text for cause, text in zip(causes, wrong.said("tool"), strict=True))
     assert (wrong.summary.tool_calls, wrong.summary.tool_errors, wrong.summary.failure) == (4, 4, "")
+    assert all(any(cause in text for text in wrong.summary.tool_error_texts) for cause in causes)
+    assert (good.summary.tool_error_texts, good.summary.cut_by, endless.summary.cut_by) == (
+        [],
+        "",
+        "max_turns",
+    )
     (cut,) = long.said("tool")
     assert cut.startswith("first") and cut.endswith("last ?") and len(tokenizer.encode(cut)) <= 100
     assert endless.state.truncated and endless.said("tool") == ["5", "5"] and endless.state.trained[-1]
@@ -284,6 +292,8 @@ def test_verls_tool_config_with_a_rows_own_kwargs(model, code, tmp_path):
     )
     assert (one.said("tool"), one.summary.tool_rewards, one.summary.reward) == (["27"], [0.5], None)
     assert (tmp_path / "released").read_text() == "7"
+    twice = replace(one.summary, tool_rewards=[0.5, 0.25])
+    assert tool_columns([one.summary, twice, None])["tool_reward"].to_pylist() == [0.5, 0.75, None]
 
 
 def test_a_tool_gets_the_types_of_its_parameters(model, code):

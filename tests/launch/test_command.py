@@ -100,6 +100,10 @@ def test_ppo_fills_its_folder_on_loopback_and_leaves_no_process_at_its_end_or_on
     assert [line["step"] for line in lines if "eval_reward" in line] == [0, 2, 3]
     samples = pq.read_table(output / "samples")
     assert set(samples.column_names) >= SAMPLES and samples.num_rows == 12
+    for row in samples.to_pylist():
+        assert row["shaped_reward"] == pytest.approx(row["reward"], abs=1e-5)
+        advantage = (row["return"] - row["value"] - row["advantage_mean"]) / (row["advantage_std"] + 1e-5)
+        assert row["advantage"] == pytest.approx(advantage, abs=1e-4)
     assert yaml.safe_load((output / "job.yaml").read_text())["steps"] == 3
     assert json.loads((output / "plan.json").read_text())["calls"]["actor_train"]["devices"] == [0, 1]
     assert json.loads((output / "trace.json").read_text())["traceEvents"]

@@ -16,7 +16,16 @@ from ...errors import JobError
 from ...images.files import map_images
 from ...images.tokens import ImageInput, image_positions
 from ..dialects.formats import RawExample, RowParser
-from ..example import BrokenRow, DataKind, DataOptions, DecodedRow, Example, MaskedTokens, Row
+from ..example import (
+    BrokenRow,
+    DataKind,
+    DataOptions,
+    DecodedRow,
+    Example,
+    MaskedTokens,
+    Row,
+    read_data_source,
+)
 from ..reading.image_columns import RowImageReader
 from ..reading.sources import Source, read_rows
 from ..reading.text_files import MAX_ROW_SIZE, TOO_LARGE, Rows
@@ -28,6 +37,7 @@ from .tally import RowTally
 
 _BATCH_ROWS = 256
 _BATCH_CHARACTERS = 500_000
+MAX_DATA_SOURCES = 256  # beyond which `data_source` is some kind of id, and gets no metrics of its own
 _MAX_COUNTED = 1000  # invalid rows, after which the rest of a file that will be refused is not read
 _DEFAULTS = DataOptions()
 
@@ -60,6 +70,8 @@ class Dataset:
     tolerated: str  # the rows that only `lenient` has let through, if any
     as_first_release: bool  # whether the first release surely made the same tokens and columns of it
     source_sizes: tuple[int, ...]  # the examples of each source, which lie one after the other
+    # The values of the column `data_source`, with None if a row lacks it. It ends at one over MAX_DATA_SOURCES.
+    data_sources: frozenset[str | None]
     _records: RecordStore = field(repr=False)
     _spool: Any = field(default=None, repr=False)  # the file with its images lasts as long as this does
 
@@ -170,6 +182,7 @@ class _Builder:
         self._columns: dict[str, None] = {}
         self.source_starts: list[int] = []
         self._source_sizes: Counter[int] = Counter()
+        self._data_sources: set[str | None] = set()
         self._dropped = 0
         self._truncated = 0
         self._sequences = 0
@@ -229,6 +242,7 @@ class _Builder:
             tolerated=tolerated,
             as_first_release=self._as_first_release and not self.invalid.count,
             source_sizes=tuple(self._source_sizes[source] for source in range(len(self.source_starts))),
+            data_sources=frozenset(self._data_sources),
             _records=self._records,
         )
 
@@ -387,6 +401,8 @@ class _Builder:
         self._records.append(record)
         self._source_sizes[bisect_right(self.source_starts, item.row) - 1] += 1
         self._columns.update(dict.fromkeys(columns))
+        if len(self._data_sources) <= MAX_DATA_SOURCES:
+            self._data_sources.add(read_data_source(columns))
         for ids, mask in packed:
             self._hash.update(len(mask).to_bytes(8, "little") + ids + mask)
         # Not the pickle, whose bytes depend on which equal strings are one object.

@@ -42,6 +42,7 @@ def join_domains(parts: Mapping[str, Dataset]) -> Dataset:
         "lengths": max((rows.lengths for rows in sets), key=lambda lengths: lengths.prompt_max),
         "end_tokens": tuple(sorted({token for rows in sets for token in rows.end_tokens})),
         "source_sizes": tuple(map(len, sets)),
+        "data_sources": frozenset().union(*(rows.data_sources for rows in sets)),
     }
     return DomainRows(**vars(sets[0]) | joined, parts=dict(parts))
 
