@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -163,7 +164,8 @@ def test_a_saved_plan_is_the_printed_one_and_can_be_used_again(job, command):
         "critic_train",
     }
     assert json.loads(command("plan", job, "--json", "plan=saved.json")[1])["calls"] == plan["calls"]
-    assert "actor_train" in command("plan", job)[1]
+    assert "Options that you could add" in command("plan", job)[1]
+    assert "algorithm: {max_staleness: 1}" in Path("plan.html").read_text()
     assert [row["devices"] for row in json.loads(command("plan", job, "--json", "--sweep", "1,2")[1])] == [
         1,
         2,
@@ -179,9 +181,11 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
     )
     lengths = "workload.new_tokens={0.5: 465, 0.9: 1041, 0.99: 2711}"
     status, out, _ = command("plan", *job, lengths)
+    out = " ".join(out.split())
     assert status == 0 and "as fast as the colocated plan" in out and "bound by its longest sample" in out
     assert "generation: {kv_cache_dtype: fp8}" in out and "generation: {weight_dtype: fp8}" in out
     assert re.search(r"drafter: <an EAGLE head>} +[\d.]+ s", out)
+    assert re.search(r"It needs vLLM, on which a step takes [\d.]+ s even without", out)
     promised = float(re.findall(r"generation: {partial_rollouts: true} +([\d.]+) s", out)[-1])
     partial = "generation.partial_rollouts=true", "algorithm.max_staleness=4"
     colocated, found = (
@@ -248,7 +252,8 @@ def test_a_breakpoint_in_a_reward_has_the_terminal_under_check(job):
 def test_plan_shows_what_it_has_assumed_and_names_each_lane(job, command):
     _, out, _ = command("plan", job, "steps=50", "workload.reward_seconds=2")
     assert all(
-        text in out for text in ("16 rows x 1", "tokens a second", "for 50 steps", "A checkpoint takes")
+        text in out
+        for text in ("16 rows, with 1 sample", "tokens a second", "of 50 steps", "A checkpoint takes")
     )
     assert "no device" not in out and re.search(r"^score +\S", out, re.M)
     figures = json.loads(command("plan", job, "steps=50", "--json")[1])

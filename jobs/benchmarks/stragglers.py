@@ -13,7 +13,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import rlhf_ray as rr
-from planner.explain.terminal import format_options
+from planner.explain.formats import format_options
 from rlhf_ray.cluster.connection import connected
 from rlhf_ray.driver.pool import WorkerPool
 from rlhf_ray.experiment.run_lengths import lengths_of

@@ -1,7 +1,6 @@
 """A plan as one self-contained HTML page, and the timeline drawing that run reports use too."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from math import floor, log10
 from typing import Any
 
@@ -12,12 +11,15 @@ from markupsafe import Markup
 from ..dataflow.graph import Dataflow
 from ..hardware.cluster import format_devices
 from ..plan import Plan, TimelineSpan
-from . import terminal
-from .figures import plan_figures
+from .description import describe_plan
+from .durations import format_duration
+from .lanes import lane_name, timeline_lanes
+from .options import PlanOption
 
 PALETTE = ("#8ec5f0", "#9fd8a8", "#f5d27f", "#d3b3ec", "#f4a98c", "#8fdad5", "#f2b0cf", "#c9d687")
 GREY = "#c3c8d0"
 WIDTH = 1000  # of every drawing, in its own units
+_CLOCK_TICKS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)  # in seconds
 
 
 def template_environment(package: str, **names: object) -> Environment:
@@ -29,26 +31,23 @@ def template_environment(package: str, **names: object) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    found.globals |= {"span": format_devices, "duration": terminal.format_seconds, **names}
+    found.globals |= {"span": format_devices, "duration": format_duration, **names}
     return found
 
 
-_templates = template_environment(
-    "planner.explain", size=terminal.format_gib, options=terminal.format_options
-)
+_templates = template_environment("planner.explain")
 
 
-def plan_page(plan: Plan, flow: Dataflow, steps: int | None = None) -> str:
+def plan_page(
+    plan: Plan, flow: Dataflow, steps: int | None = None, options: Sequence[PlanOption] = ()
+) -> str:
+    """All that `describe_plan` says, with its drawings."""
     return _templates.get_template("plan.html").render(
-        plan=plan,
-        summary=[*terminal.summary_lines(plan), *terminal.figure_lines(plan_figures(plan, flow, steps))],
-        critical_path=terminal.critical_path(plan),
+        cluster=plan.cluster,
+        sections=describe_plan(plan, flow, steps, options),
         colours=_colours(list(plan.calls)),
         graph=_graph(plan, flow),
         timeline=timeline_svg(plan.timeline, list(plan.calls), bold=plan.critical_path),
-        devices=_device_memory(plan),
-        memory_title=terminal.memory_title(plan),
-        memory_rows=terminal.memory_rows(plan),
     )
 
 
@@ -65,23 +64,35 @@ def timeline_svg(
     """
     end = seconds or max((task.end for task in timeline), default=0.0) or 1.0
     left, scale, colours = 80, (WIDTH - 110) / end, _colours(calls)
-    lanes = terminal.timeline_lanes(timeline)
+    lanes = timeline_lanes(timeline)
     devices = sum(len(lane) for lane, _ in lanes) or 1
     labels, bars, top = [], [], 6.0
     for lane, tasks in lanes:
         height = 24 + 100 * len(lane) / devices
-        labels.append((top + height / 2, terminal.lane_name(lane, tasks, 12)))
+        labels.append((top + height / 2, lane_name(lane, tasks, 12)))
         for task in tasks:
             width = (task.end - task.start) * scale
             box = {"x": left + task.start * scale, "y": top, "width": max(width, 1), "height": height - 3}
             look = {"colour": colours.get(task.name, GREY), "bold": task.name in bold}
             bars.append({"task": task, "labelled": width > 6.8 * len(task.name) + 4, **box, **look})
         top += height
-    unit = 10.0 ** floor(log10(end / 4))
-    tick = next(unit * times for times in (1, 2, 5, 10) if end / (unit * times) <= 10)
-    ticks = [(left + index * tick * scale, f"{index * tick:g} s") for index in range(int(end / tick) + 1)]
+    ticks = [(left + seconds * scale, text) for seconds, text in _choose_ticks(end)]
     template = _templates.get_template("timeline.svg")
     return Markup(template.render(width=WIDTH, bottom=top, labels=labels, bars=bars, ticks=ticks))
+
+
+def _choose_ticks(end: float) -> list[tuple[float, str]]:
+    """At most 11 round times from 0 to `end`, each in seconds and as text."""
+    unit = 10.0 ** floor(log10(end / 4))
+    distances: Sequence[float] = [unit * times for times in (1, 2, 5, 10)]
+    if 100 < end <= 10 * _CLOCK_TICKS[-1]:
+        distances = _CLOCK_TICKS
+    distance = next(each for each in distances if end / each <= 10)
+    ticks = []
+    for index in range(int(end / distance) + 1):
+        seconds = index * distance
+        ticks.append((seconds, f"{seconds:g} s" if seconds < 60 else format_duration(seconds)))
+    return ticks
 
 
 def _colours(calls: Sequence[str]) -> dict[str, str]:
@@ -113,14 +124,3 @@ def _graph(plan: Plan, flow: Dataflow) -> dict[str, Any]:
         edges.append(path)
     nodes = [(name, x, y, plan.calls.get(name)) for name, (x, y) in centres.items()]
     return {"height": height, "node_width": width, "nodes": nodes, "edges": edges}
-
-
-def _device_memory(plan: Plan) -> list[tuple[str, float, float]]:
-    """(devices, GiB, share of the memory), for runs of devices that hold about as much."""
-    rows = []
-    capacity = plan.cluster.hardware.memory_gib
-    for _, run in groupby(enumerate(plan.peak_memory_gib), key=lambda device: f"{device[1]:.2g}"):
-        peaks = dict(run)
-        gib = max(peaks.values())
-        rows.append((format_devices(range(min(peaks), max(peaks) + 1)), gib, gib / capacity))
-    return rows

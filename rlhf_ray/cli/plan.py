@@ -11,6 +11,7 @@ from ..errors import JobError
 from .arguments import JobFile, Overrides
 
 if TYPE_CHECKING:
+    from planner.explain.options import PlanOption
     from planner.plan import Plan
 
     from ..experiment.setup import ExperimentSetup
@@ -39,8 +40,10 @@ def plan(
 ) -> None:
     """Search for the fastest plan that fits, and explain it. Needs no Ray, GPU or weights."""
     from planner.explain.figures import plan_figures
+    from planner.explain.terminal import explain
 
     from ..jobfile import load_job
+    from .plan_options import plan_options
 
     if on_gpu and not rehearse:
         raise JobError("--on-gpu is a kind of rehearsal. Give --rehearse too.")
@@ -60,7 +63,11 @@ def plan(
 
         card = find_card()
     found = setup.plan(job.cluster.resolve(), job.plan, job.streaming)
-    _write_files(found, setup, out, html)
+    options = []
+    shows_options = html or not (rehearse or as_json)
+    if shows_options and job.plan == "search":
+        options = plan_options(job_file, overrides or [], job, setup, found)
+    _write_files(found, setup, options, out, html)
     if rehearse:
         from ..rehearsal.command import rehearse_and_print
 
@@ -72,7 +79,7 @@ def plan(
             )
         )
     else:
-        _print_plan(job_file, overrides or [], job, setup, found)
+        Console().print(explain(found, setup.dataflow, setup.known_steps, options))
 
 
 def _print_sweep(job: "Job", setup: "ExperimentSetup", sizes: list[int], as_json: bool) -> None:
@@ -96,27 +103,16 @@ def _print_sweep(job: "Job", setup: "ExperimentSetup", sizes: list[int], as_json
         Console().print(explain_sweep(rows, job.steps or 1000))
 
 
-def _write_files(found: "Plan", setup: "ExperimentSetup", out: Path | None, html: Path | None) -> None:
+def _write_files(
+    found: "Plan", setup: "ExperimentSetup", options: list["PlanOption"], out: Path | None, html: Path | None
+) -> None:
     try:
         if out:
             found.save(out)
         if html:
-            from planner.explain.page import (
-                plan_page,  # Jinja is slow to import, and most plans are not drawn
-            )
+            # Jinja is slow to import, and most plans are not drawn.
+            from planner.explain.page import plan_page
 
-            html.write_text(plan_page(found, setup.dataflow, setup.known_steps), encoding="utf-8")
+            html.write_text(plan_page(found, setup.dataflow, setup.known_steps, options), encoding="utf-8")
     except OSError as error:
         raise JobError(f"Cannot write {error.filename}: {error.strerror}.") from None
-
-
-def _print_plan(
-    job_file: Path, overrides: list[str], job: "Job", setup: "ExperimentSetup", found: "Plan"
-) -> None:
-    from planner.explain.terminal import explain, explain_options
-
-    from .plan_options import option_seconds
-
-    Console().print(explain(found, setup.dataflow, setup.known_steps))
-    if job.plan == "search" and (options := list(option_seconds(job_file, overrides, job, setup, found))):
-        Console().print(explain_options(found, options))

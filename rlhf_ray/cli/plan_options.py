@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from planner.dataflow.drafter import ASSUMED_ACCEPTANCE, Drafter
+from planner.dataflow.graph import Dataflow
 from planner.dataflow.lengths import response_lengths
 from planner.errors import PlanError
+from planner.explain.options import PlanOption
 from planner.plan import Plan
 from planner.search.planning import quick_step_seconds
 
@@ -19,32 +22,58 @@ from ..models.draft_heads import may_have_own_head
 PARTIAL = "generation.partial_rollouts=true"
 
 
-def option_seconds(
+def plan_options(
     job_file: Path, overrides: Sequence[str], job: Job, setup: ExperimentSetup, plan: Plan
-) -> Iterator[tuple[str, float]]:
-    """For each option that the job could take, the keys to add and the step that it would give."""
+) -> list[PlanOption]:
+    """Each option that the job could take, with the step that it would give."""
+
+    def search_seconds(flow: Dataflow) -> float | None:
+        return quick_step_seconds(flow, plan.cluster, seed=setup.resolved.seed, dtype_bytes=setup.dtype_bytes)
+
+    own_flow = setup.dataflow.on_engines(plan.engines)
+
+    @cache
+    def search_on_vllm(calls: frozenset[str]) -> float | None:
+        return search_seconds(own_flow.on_engines(dict.fromkeys(calls, "vllm")))
+
+    options = []
+    for lines, flow in _flows_with_options(job_file, overrides, job, setup, plan):
+        try:
+            seconds = search_seconds(flow)
+            moved = _calls_on_vllm(flow) - _calls_on_vllm(own_flow)
+            vllm_seconds = search_on_vllm(moved) if moved else None
+        except PlanError:
+            continue
+        if seconds:
+            options.append(PlanOption(lines, seconds, flow, vllm_seconds))
+    return options
+
+
+def _calls_on_vllm(flow: Dataflow) -> frozenset[str]:
+    return frozenset(call.name for call in flow.placed if call.engine == "vllm")
+
+
+def _flows_with_options(
+    job_file: Path, overrides: Sequence[str], job: Job, setup: ExperimentSetup, plan: Plan
+) -> Iterator[tuple[list[str], Dataflow]]:
+    """For each option, the lines to add to the job, and its step."""
     for keys in _options(job, setup, plan):
         try:
             other = load_job(job_file, [*overrides, *keys]).experiment().setup
             # With the job's own lengths, the data is not read again.
-            other = replace(other, given_lengths=setup.lengths)
-            flow = other.flow_on(plan.cluster)
-            seconds = quick_step_seconds(
-                flow, plan.cluster, seed=other.resolved.seed, dtype_bytes=other.dtype_bytes
-            )
+            flow = replace(other, given_lengths=setup.lengths).flow_on(plan.cluster)
         except (JobError, PlanError):
             # This algorithm or model has no such option.
             continue
-        if seconds:
-            yield "\n".join(_as_lines(keys)), seconds
-    seconds = _seconds_with_head(setup, plan)
-    if seconds:
+        yield list(_as_lines(keys)), flow
+    with_head = _flow_with_head(setup, plan)
+    if with_head:
         has_own = may_have_own_head(setup.resolved.outline(setup.resolved.samplers[0].role))
         drafter = "mtp" if has_own else "<an EAGLE head>"
-        yield f"generation: {{drafter: {drafter}}}", seconds
+        yield [f"generation: {{drafter: {drafter}}}"], with_head
 
 
-def _seconds_with_head(setup: ExperimentSetup, plan: Plan) -> float | None:
+def _flow_with_head(setup: ExperimentSetup, plan: Plan) -> Dataflow | None:
     """On vLLM, whether or not the model has a head. None if the job has one, or could take none."""
     if not setup.resolved.samplers or plan.cluster.hardware.kind != "gpu":
         return None
@@ -53,8 +82,7 @@ def _seconds_with_head(setup: ExperimentSetup, plan: Plan) -> float | None:
     if call.drafter and call.drafter.kind == "head":
         return None
     head = Drafter("head", setup.workload.draft_acceptance or ASSUMED_ACCEPTANCE["head"])
-    flow = flow.with_call(replace(call, engine="vllm", drafter=head))
-    return quick_step_seconds(flow, plan.cluster, seed=setup.resolved.seed, dtype_bytes=setup.dtype_bytes)
+    return flow.with_call(replace(call, engine="vllm", drafter=head))
 
 
 def _options(job: Job, setup: ExperimentSetup, plan: Plan) -> Iterator[list[str]]:

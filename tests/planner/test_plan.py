@@ -80,14 +80,14 @@ def test_the_explanation_stays_short_and_whole_on_128_devices(width):
     placements["actor_train"] = Placement(range(96), Layout(3, 8, 4), **options)
     shown = text(explain(estimate(flow, Cluster(16, 8, "h100"), placements), flow), width)
     assert [len(line) for line in shown.splitlines() if line.startswith("0-95")] == [width]
-    assert "…" not in shown and len(shown.splitlines()) < 60
+    assert "…" not in shown and len(shown.splitlines()) < 90
     for part in (
         "0-95",
         "96-127",
         "dp3 tp8 pp4",
-        "Critical path:",
-        "Limited by",
-        "total, of 79.2 GiB",
+        "The critical path is",
+        "Its longest task is",
+        "of its 79.2 GiB",
         "Transfer",
     ):
         assert part in shown
@@ -97,7 +97,7 @@ def test_a_sweep_gives_device_hours(plan):
     rows = [(Cluster(1, 1, HOST), None), (plan.cluster, replace(plan, step_seconds=36.0))]
     lines = text(explain_sweep(rows, steps=1000), 80).splitlines()
     assert "nothing fits" in lines[-2]
-    assert lines[-1].split()[-3:] == ["10.0", "20.0", "cheapest"]
+    assert lines[-1].split()[-6:] == ["36", "s", "10", "h", "20.0", "cheapest"]
 
 
 def test_the_page_is_self_contained_and_escapes_names():

@@ -6,7 +6,7 @@ import pytest
 
 from jobs.benchmarks.flows import fixed_work, grpo, ppo, shape
 from planner.errors import PlanError
-from planner.explain.terminal import summary_lines
+from planner.explain.description import describe_plan
 from planner.geometry.layout import Layout, Placement
 from planner.hardware.cluster import Cluster
 from planner.hardware.profiles import GIB, cpu_hardware
@@ -185,7 +185,9 @@ def test_headroom_is_kept_where_a_plan_can_keep_it():
     assert 0.7 < plan.peak_memory_gib[0] / 79.2 <= 0.75
     assert Plan.from_dict(plan.to_dict()).cluster == plan.cluster
     tight = make_plan(flow, Cluster(1, 1, "h100", headroom=0.9))
-    assert tight.fits and any("may run out of memory" in line for line in summary_lines(tight))
+    assert tight.fits and any(
+        "may run out of memory" in line for line in describe_plan(tight, flow)[0].sentences
+    )
     with pytest.raises(PlanError, match="headroom is 7"):
         Cluster(headroom=7)
 
