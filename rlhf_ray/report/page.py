@@ -20,6 +20,7 @@ from .excerpt import dump_json, read_excerpt
 from .metrics import last_step, read_events, read_series
 from .run_reader import RunReader
 from .step_file import KINDS
+from .timing import format_time
 
 _STYLES = ("uplot/uPlot.min.css", "page.css", "curves.css", "samples.css")
 # Plain scripts, since a page that is one file cannot import modules. Each uses those before it.
@@ -28,7 +29,7 @@ _SCRIPTS = (
     *("chart.js", "curves.js", "group.js", "following.js", "filters.js", "table.js", "samples.js", "main.js"),
 )
 
-_templates = template_environment("rlhf_ray.report")
+_templates = template_environment("rlhf_ray.report", duration=format_time)
 
 
 def written_page(run: Path) -> str:

@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 import yaml
 
-from planner.explain.terminal import format_seconds
 from planner.plan import Plan
 
 from ..settings.secrets import shown_settings
@@ -131,10 +130,10 @@ def _make_tiles(
             tiles.append((name, format_number(latest), f"from {format_number(first)} at step {step:.0f}"))
     seconds = timing.steps_under_plan(plan, series)
     if len(seconds):
-        predicted = f"predicted {format_seconds(plan.step_seconds)}" if plan else ""
+        predicted = f"predicted {timing.format_time(plan.step_seconds)}" if plan else ""
         # Not the median: with a lag on shared devices, long and short steps alternate. The first step warms up.
         steady = seconds[1:] if len(seconds) > 1 else seconds
-        tiles.append(("mean step", format_seconds(float(steady[:, 1].mean())), predicted))
+        tiles.append(("mean step", timing.format_time(float(steady[:, 1].mean())), predicted))
     return tiles
 
 
@@ -142,10 +141,4 @@ def _make_steps_tile(series: Mapping[str, Series], last: int, steps: int | None)
     done = f"{last:,} of {steps:,}" if isinstance(steps, int) else f"{last:,}"
     if "step_seconds" not in series:
         return "steps", done, "" if last else "none has ended"
-    return "steps", done, f"in {_long_duration(series['step_seconds'][:, 1].sum())}"
-
-
-def _long_duration(seconds: float) -> str:
-    if seconds >= 5400:
-        return f"{seconds / 3600:.1f} h"
-    return f"{seconds / 60:.1f} min" if seconds >= 90 else format_seconds(seconds)
+    return "steps", done, f"in {timing.format_time(series['step_seconds'][:, 1].sum())}"

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from planner.explain.durations import format_duration
 from planner.explain.page import PALETTE, timeline_svg
+from planner.explain.terminal import format_seconds
 from planner.plan import Plan, TimelineSpan
 
 from ..driver.events import TaskEvent, task_seconds
@@ -75,6 +77,11 @@ def median_task_seconds(trace: Mapping[int, list[TimelineSpan]]) -> dict[str, fl
         for name, seconds in task_seconds(events).items():
             slowest[name].append(seconds)
     return {name: median(seconds) for name, seconds in slowest.items()}
+
+
+def format_time(seconds: float) -> str:
+    """To the millisecond if it is short, since it was measured, and else in hours and minutes."""
+    return format_seconds(seconds) if seconds < 60 else format_duration(seconds)
 
 
 def steps_under_plan(plan: Plan | None, series: Mapping[str, Series]) -> Series:

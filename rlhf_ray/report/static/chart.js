@@ -59,7 +59,7 @@ class LineChart {
     return {
       width: this.#holder.clientWidth,
       height: PLOT_HEIGHT,
-      padding: [6, 16, 0, 0],
+      padding: [6, 22, 0, 0],
       series,
       bands,
       legend: { show: false },

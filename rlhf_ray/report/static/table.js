@@ -2,6 +2,7 @@
 "use strict";
 
 const PAGE_SAMPLES = 16;
+const PREVIEW_CHARACTERS = 120; // of a text, as in samples.py
 const ALWAYS_SHOWN = ["row", "prompt", "response", "reward"];
 
 class SampleTable {
@@ -56,13 +57,15 @@ class SampleTable {
     const same = [];
     this.#columns = [];
     for (const name of Object.keys(this.#table.columns)) {
-      if (ALWAYS_SHOWN.includes(name) || !haveSame(samples, (sample) => sample.values[name])) {
+      const mayGoOn = samples[0]?.values[name]?.length >= PREVIEW_CHARACTERS;
+      if (ALWAYS_SHOWN.includes(name) || mayGoOn || !haveSame(samples, (sample) => sample.values[name])) {
         this.#columns.push(name);
       } else if (samples[0]?.values[name] !== undefined) {
         same.push(`${name} ${formatValue(samples[0].values[name])}`);
       }
     }
-    byId("same-for-all").textContent = same.length ? `All have: ${same.join(" · ")}` : "";
+    const subject = samples.length < this.#table.total ? "All that this page holds" : "All";
+    byId("same-for-all").textContent = same.length ? `${subject} have: ${same.join(" · ")}` : "";
   }
 
   #sortBy(column) {
