@@ -12,6 +12,7 @@ import torch
 import rlhf_ray as rr
 from rlhf_ray import blocks
 from rlhf_ray.algorithms.ppo_critic import KlShapedRewards
+from rlhf_ray.driver import helpers
 from rlhf_ray.engines.messages import Outputs
 from rlhf_ray.episodes.summary import EpisodeSummary
 from rlhf_ray.graph.columns import collate
@@ -236,7 +237,7 @@ def test_grpo_by_turn_equals_plain_transformers_under_a_split_plan(pool, models)
 
 
 @pytest.mark.slow
-def test_partial_episodes_keep_their_turns_across_a_resume(pool, models, tmp_path):
+def test_partial_episodes_keep_their_turns_across_a_resume(pool, models, tmp_path, monkeypatch):
     generation = GENERATION | {"partial_rollouts": True}
     graph = by_turn({"path": models.actor, **OPTIMIZER}, generation=generation, max_staleness=2)
     experiment = experiment_of(graph)
@@ -244,6 +245,7 @@ def test_partial_episodes_keep_their_turns_across_a_resume(pool, models, tmp_pat
         first = list(run.steps(2))
         run.save(tmp_path / "saved")
         wanted = harness.result(run, list(run.steps(2)))
+    monkeypatch.setattr(helpers, "LARGE_RUN_TOKENS", 0)
     with harness.start(experiment, pool, SPLIT) as run:
         run.restore(tmp_path / "saved")
         found = harness.result(run, list(run.steps(2)))
@@ -253,3 +255,5 @@ def test_partial_episodes_keep_their_turns_across_a_resume(pool, models, tmp_pat
         group = found.samples[start : start + 3]
         means = [each.mean().item() for each in plain_advantages(group)]
         assert [sample["advantage"] for sample in group] == pytest.approx(means, abs=1e-5)
+        stored = [np.average(sample["turn_advantages"], weights=sample["turn_tokens"]) for sample in group]
+        assert stored == pytest.approx(means, abs=1e-5)

@@ -63,6 +63,7 @@ def test_steps_pay_at_their_turns_and_a_full_server_is_waited_for(model, url):
     assert first.said("user") == ["4 to go"] and first.summary.turn_rewards == [0.2, 1.4]
     assert wrong.said("user")[0].startswith("Error: amount: Input should be a valid integer")
     assert wrong.summary.turn_rewards == [0, 1.7] and wrong.summary.tool_errors == 1
+    assert wrong.summary.tool_error_texts == wrong.said("user")[:1]
     assert "unlucky" in unlucky.summary.failure and unlucky.summary.at_fault
     assert [each.said("user") for each in others] == [["8 to go"], ["9 to go"], ["10 to go"]]
 
