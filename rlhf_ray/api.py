@@ -8,7 +8,6 @@ from planner.hardware.cluster import Cluster
 from planner.plan import Plan
 
 from . import settings
-from .errors import JobError
 from .experiment.resolved_graph import ResolvedGraph
 from .experiment.setup import ExperimentSetup, PlanRequest
 from .graph.builder import Graph
@@ -26,7 +25,7 @@ class Experiment:
         data: A path, a list of paths or of rows, or a dict as under `data` in a job file.
         batch_size: Rows of data in a step.
         steps: Where a learning-rate schedule ends, and how far `run.steps()` goes by default.
-        epochs: The same, in passes over the data.
+        epochs: The same, in passes over the data. With both, the earlier end counts.
         seed: Of the row order, sampling, fresh heads and the search.
         dtype: "auto" is float32 on a CPU, and bfloat16 with float32 master weights on a GPU.
         workload: Lengths to plan for, as in a job file, so that planning reads no data.
@@ -49,8 +48,6 @@ class Experiment:
         workload: Mapping[str, Any] | settings.WorkloadSettings | None = None,
         evaluation: Mapping[str, Any] | settings.EvaluationSettings | None = None,
     ) -> None:
-        if steps is not None and epochs is not None:
-            raise JobError(f"Give `steps` or `epochs`, not both: they are {steps} and {epochs}.")
         data = settings.parse_settings(settings.DataSettings, data, "data")
         evaluated = settings.parse_settings(settings.EvaluationSettings, evaluation or {}, "evaluation")
         # It is for the other layers of this package.

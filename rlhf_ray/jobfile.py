@@ -120,8 +120,8 @@ class Job(StrictSettings):
     steps: Steps | None = None
     """The length of the run. Batches run on from one epoch into the next."""
     epochs: Steps | None = None
-    """The length of the run in passes over the data, in place of `steps`. With neither, it is one epoch. The last
-    batch may be short, or with dynamic sampling be filled from a further pass."""
+    """The length of the run in passes over the data. With `steps` too, the earlier end counts, and with neither it
+    is one epoch. The last batch may be short, or with dynamic sampling be filled from a further pass."""
     seed: NonNegativeInt = 0
     """It fixes the row order, sampling, fresh heads and the search."""
     dtype: Dtype = "auto"

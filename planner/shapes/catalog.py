@@ -1,6 +1,7 @@
 """What planning needs from the `config.json` of common models, so that it takes no download."""
 
 import re
+from pathlib import PurePath
 from typing import Any
 
 _KEYS = (
@@ -19,6 +20,12 @@ _SHAPES = {
     "meta-llama/llama-3.2-1b": ("llama", 16, 2048, 32, 8, 64, 8192, 128256, 131072, True),
     "meta-llama/llama-3.2-3b": ("llama", 28, 3072, 24, 8, 128, 8192, 128256, 131072, True),
     "meta-llama/llama-3.3-70b": ("llama", 80, 8192, 64, 8, 128, 28672, 128256, 131072, False),
+    "deepseek-ai/deepseek-llm-7b": ("llama", 30, 4096, 32, 32, 128, 11008, 102400, 4096, False),
+    "deepseek-ai/deepseek-r1-distill-qwen-1.5b": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, 131072, False),
+    "deepseek-ai/deepseek-r1-distill-qwen-7b": ("qwen2", 28, 3584, 28, 4, 128, 18944, 152064, 131072, False),
+    "mistralai/mistral-nemo": ("mistral", 40, 5120, 32, 8, 128, 14336, 131072, 131072, False),
+    "qwen/qwen2.5-math-1.5b": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, 4096, True),
+    "qwen/qwen2.5-math-7b": ("qwen2", 28, 3584, 28, 4, 128, 18944, 152064, 4096, False),
     "qwen/qwen2.5-0.5b": ("qwen2", 24, 896, 14, 2, 64, 4864, 151936, 32768, True),
     "qwen/qwen2.5-1.5b": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, 32768, True),
     "qwen/qwen2.5-3b": ("qwen2", 36, 2048, 16, 2, 128, 11008, 151936, 32768, True),
@@ -35,6 +42,7 @@ _SHAPES = {
     "qwen/qwen3-vl-8b": ("qwen3_vl", 36, 4096, 32, 8, 128, 12288, 151936, 262144, False),
     "qwen/qwen3-vl-32b": ("qwen3_vl", 64, 5120, 64, 8, 128, 25600, 151936, 262144, False),
     "qwen/qwen3-vl-30b-a3b": ("qwen3_vl_moe", 48, 2048, 32, 4, 128, 6144, 151936, 262144, False),
+    "qwen/qwen3-vl-235b-a22b": ("qwen3_vl_moe", 94, 4096, 64, 4, 128, 12288, 151936, 262144, False),
     "qwen/qwen3-0.6b": ("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, 40960, True),
     "qwen/qwen3-1.7b": ("qwen3", 28, 2048, 16, 8, 128, 6144, 151936, 40960, True),
     "qwen/qwen3-4b": ("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, 40960, True),
@@ -44,6 +52,7 @@ _SHAPES = {
     "qwen/qwen3-30b-a3b": ("qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151936, 40960, False),
     "qwen/qwen3-235b-a22b": ("qwen3_moe", 94, 4096, 64, 4, 128, 12288, 151936, 40960, False),
     "qwen/qwen3-next-80b-a3b": ("qwen3_next", 48, 2048, 16, 2, 256, 5120, 151936, 262144, False),
+    "qwen/qwen3.5-2b": ("qwen3_5_text", 24, 2048, 8, 2, 256, 6144, 248320, 262144, True),
     "qwen/qwen3.5-4b": ("qwen3_5_text", 32, 2560, 16, 4, 256, 9216, 248320, 262144, True),
     "qwen/qwen3.5-9b": ("qwen3_5_text", 32, 4096, 16, 4, 256, 12288, 248320, 262144, False),
     "qwen/qwen3.5-27b": ("qwen3_5_text", 64, 5120, 24, 4, 256, 17408, 248320, 262144, False),
@@ -93,6 +102,9 @@ _EXTRAS: dict[str, dict[str, Any]] = {
     "qwen/qwen3-30b-a3b": _experts(128, 8, 768),
     "qwen/qwen3-235b-a22b": _experts(128, 8, 1536),
     "qwen/qwen3-vl-30b-a3b": _experts(128, 8, 768),
+    "qwen/qwen3-vl-235b-a22b": _experts(128, 8, 1536),
+    "mistralai/mistral-nemo": {"sliding_window": None},
+    "qwen/qwen3.5-2b": {"linear_num_value_heads": 16},
     "qwen/qwen3.5-27b": {"linear_num_value_heads": 48},
     "qwen/qwen3.5-122b-a10b": _experts(
         256, 8, 1024, shared_expert_intermediate_size=1024, linear_num_value_heads=64
@@ -133,26 +145,53 @@ _TOWERS: dict[str, dict[str, Any]] = {
     "qwen/qwen3-vl-8b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
     "qwen/qwen3-vl-32b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
     "qwen/qwen3-vl-30b-a3b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
+    "qwen/qwen3-vl-235b-a22b": _QWEN3_TOWER | {"deepstack_visual_indexes": [8, 16, 24]},
 }
 _SAME_SHAPE = {
     "deepseek-ai/deepseek-r1": "deepseek-ai/deepseek-v3",
     "deepseek-ai/deepseek-v3.1": "deepseek-ai/deepseek-v3",
+    "qwen/qwen2-0.5b": "qwen/qwen2.5-0.5b",
+    "qwen/qwen2-1.5b": "qwen/qwen2.5-1.5b",
+    "qwen/qwen2-7b": "qwen/qwen2.5-7b",
+    "qwen/qwen2-72b": "qwen/qwen2.5-72b",
+    "qwen/qwen2.5-coder-7b": "qwen/qwen2.5-7b",
+    "qwen/qwen2.5-coder-14b": "qwen/qwen2.5-14b",
+    "qwen/qwen2.5-coder-32b": "qwen/qwen2.5-32b",
+    "skywork/skywork-reward-llama-3.1-8b": "meta-llama/llama-3.1-8b",
+    "skywork/skywork-reward-v2-llama-3.2-3b": "meta-llama/llama-3.2-3b",
+    "sfairxc/fsfairx-llama3-rm-v0.1": "meta-llama/llama-3-8b",
+    "openrlhf/llama-3-8b-sft-mixture": "meta-llama/llama-3-8b",
+    "openrlhf/llama-3-8b-rm-700k": "meta-llama/llama-3-8b",
 }
+_OWNERS = sorted({name.partition("/")[0] for name in (*_SHAPES, *_SAME_SHAPE)})
 
 
 def known_names() -> list[str]:
     return list(_SHAPES)
 
 
+def known_config_of_folder(path: str) -> dict[str, Any] | None:
+    """By the last part of an absolute path, such as /models/Qwen3-8B."""
+    if not PurePath(path).is_absolute():
+        return None
+    for owner in _OWNERS:
+        config = known_config(f"{owner}/{PurePath(path).name}")
+        if config:
+            return config
+    return None
+
+
 def known_config(name: str) -> dict[str, Any] | None:
     """By Hub name. Base, chat and instruct models have one shape."""
-    endings = r"(-(instruct|chat|base|hf|it|pt|thinking|bf16|8k|0324|0528))+$"
+    endings = r"(-(instruct|chat|base|hf|it|pt|thinking|bf16|8k|0324|0528|2407|2507))+$"
     key = re.sub(endings, "", name.lower().replace("/meta-llama-", "/llama-"))
     key = _SAME_SHAPE.get(key, key)
     if key not in _SHAPES:
         return None
     stated = {name: value for name, value in zip(_KEYS, _SHAPES[key], strict=True) if value is not None}
     stated |= _EXTRAS.get(key, {})
+    if name.endswith("-2507"):
+        stated["max_position_embeddings"] = 262144
     if key not in _TOWERS:
         return stated
     outer = {name: stated.pop(name) for name in ("model_type", "tie_word_embeddings")}

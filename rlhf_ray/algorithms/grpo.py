@@ -8,24 +8,29 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from ..blocks import (
     Baseline,
     KlEstimator,
+    KlPlace,
+    OutsideBounds,
     PolicyLoss,
     RatioLevel,
     Reduction,
     Surrogate,
     algorithm,
-    group_advantages,
-    group_baselines,
     importance_cap_for,
     log_kl,
-    overlong_penalty,
-    rank_failures_last,
     train_policy,
-    turn_terms,
 )
 from ..errors import JobError
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
-from ..util.lazy import Tensor
+from .grpo_terms import (
+    add_penalty,
+    compare_samples,
+    compare_turns,
+    penalised,
+    scale_by_batch,
+    standardise_over_tokens,
+    sum_kl_penalty,
+)
 
 
 @algorithm
@@ -36,9 +41,14 @@ def grpo(
     ref: Model | None = None,
     *,
     kl_coef: NonNegativeFloat = 0.0,
+    kl_in: KlPlace = "loss",
     kl_estimator: KlEstimator = "k3",
+    kl_clip: PositiveFloat | None = None,
+    kl_by_ratio: bool = False,
     baseline: Baseline = "mean",
-    normalize_std: bool = True,
+    normalize_std: bool | Literal["batch"] = True,
+    std_epsilon: PositiveFloat = 1e-4,
+    normalize_advantages: bool = False,
     advantage_level: Literal["sample", "turn"] = "sample",
     turn_gamma: Annotated[float, Field(ge=0, le=1)] = 1.0,
     reduction: Reduction = "token",
@@ -52,6 +62,7 @@ def grpo(
     importance_cap: NonNegativeFloat | None = None,
     importance_floor: NonNegativeFloat | None = None,
     importance_level: RatioLevel = "token",
+    importance_outside: OutsideBounds = "mask",
     dynamic_sampling: bool = False,
     max_sampling_batches: Annotated[int, Field(ge=1, le=1000)] = 10,
     filter_on: str | None = None,
@@ -73,6 +84,10 @@ def grpo(
         raise JobError("generation.samples_per_prompt is 1, but grpo compares a group: set it to 2 or more.")
     if turn_gamma != 1 and advantage_level != "turn":
         raise JobError("algorithm.turn_gamma discounts from turn to turn, so it needs advantage_level: turn.")
+    if advantage_level == "turn" and (normalize_advantages or normalize_std == "batch"):
+        raise JobError(
+            "algorithm.normalize_advantages and normalize_std: batch need advantage_level: sample."
+        )
     shortest_limit = min(each.max_new_tokens for each in generation.trained_domains)
     graph = Graph()
     policy = graph.model("actor", actor)
@@ -96,35 +111,58 @@ def grpo(
         reward, penalty = graph.map(shape, *inputs, outputs=2, scope="group")
         graph.log("overlong_penalty", penalty)
         graph.keep("overlong_penalty", penalty)
+    extra = {}
+    if kl_coef:
+        extra["ref"] = graph.reference(policy, ref).infer(rollout)
+        log_kl(rollout, extra["ref"])
+    penalises_kl = kl_coef and kl_in == "reward"
+    if penalises_kl:
+        sum_kl = partial(sum_kl_penalty, kl_coef, kl_estimator, kl_clip)
+        penalty = graph.map(sum_kl, rollout.logprobs, extra.pop("ref"), remote=True)
+        reward = graph.map(add_penalty, reward, failed, penalty, scope="group")
+        graph.keep("kl_penalty", penalty)
+    if overlong_scale or penalises_kl:
         graph.keep("shaped_reward", reward)
+
+    by_group_std = normalize_std is True
+    comparison: dict[str, Any] = {
+        "baseline": baseline,
+        "normalize_std": by_group_std,
+        "std_epsilon": std_epsilon,
+    }
     if advantage_level == "turn":
-        compare = partial(compare_turns, baseline=baseline, normalize_std=normalize_std, gamma=turn_gamma)
+        compare = partial(compare_turns, gamma=turn_gamma, **comparison)
         inputs = [graph.token_rewards(rollout, reward), rollout.turn, rollout.mask, failed]
         advantages, tied, returns, baselines, stds, by_turn = graph.map(
             compare, *inputs, outputs=6, scope="group", name="turn_advantages", remote=True
         )
         graph.keep("turn_returns", returns, mean=False)
         graph.keep("turn_baselines", baselines, mean=False)
-        if normalize_std:
+        if by_group_std:
             graph.keep("turn_stds", stds, mean=False)
         graph.keep("turn_advantages", by_turn, mean=False)
     else:
-        compare = partial(compare_samples, baseline=baseline, normalize_std=normalize_std)
+        compare = partial(compare_samples, **comparison)
         advantages, tied, baselines, std = graph.map(
             compare, reward, outputs=4, scope="group", name="group_advantages"
         )
         graph.keep("baseline", baselines)
-        if normalize_std:
+        if by_group_std:
             graph.keep("group_std", std)
     graph.log("tied_groups", tied)
+    if normalize_std == "batch":
+        scale = partial(scale_by_batch, std_epsilon)
+        advantages, std = graph.map(scale, advantages, reward, outputs=2, scope="batch")
+        graph.keep("batch_std", std)
+    if normalize_advantages:
+        inputs = [advantages, reward, rollout.length]
+        advantages, mean, std = graph.map(standardise_over_tokens, *inputs, outputs=3, scope="batch")
+        graph.keep("advantage_mean", mean)
+        graph.keep("advantage_std", std)
 
-    extra = {}
-    if not kl_coef and not entropy_coef:
+    if "ref" not in extra and not entropy_coef:
         # An advantage of 0 then gives no gradient.
         extra["needed"] = advantages
-    if kl_coef:
-        extra["ref"] = graph.reference(policy, ref).infer(rollout)
-        log_kl(rollout, extra["ref"])
     loss = PolicyLoss(
         clip=clip,
         clip_high=clip_high,
@@ -135,7 +173,10 @@ def grpo(
         importance_cap=importance_cap_for(importance_cap, max_staleness, generation),
         importance_floor=importance_floor,
         importance_level=importance_level,
+        importance_outside=importance_outside,
         kl_estimator=kl_estimator,
+        kl_clip=kl_clip,
+        kl_by_ratio=kl_by_ratio,
         surrogate=surrogate,
         dual_clip=dual_clip,
         sapo_tau=sapo_tau,
@@ -144,31 +185,3 @@ def grpo(
     trained = rollout.without(rollout.truncated) if mask_truncated else rollout
     train_policy(trained, loss, advantages, minibatches=minibatches, epochs=update_epochs, **extra)
     return graph
-
-
-def compare_samples(
-    rewards: Tensor, baseline: Baseline, normalize_std: bool
-) -> tuple[Tensor, bool, list[float], float]:
-    """What `group_advantages` gives, and then what `group_baselines` does."""
-    advantages, tied = group_advantages(rewards, baseline, normalize_std)
-    baselines, std = group_baselines(rewards, baseline)
-    return advantages, tied, baselines.tolist(), std
-
-
-def compare_turns(rewards: Tensor, turns: Tensor, mask: Tensor, failed: Tensor, **options: Any) -> tuple:
-    """What `turn_advantages` gives, and then each sample's returns, baselines, deviations and advantages [turns]."""
-    terms = turn_terms(rewards, turns, mask, failed, **options)
-    counts = terms.reached.sum(1).tolist()
-    by_sample = []
-    for term in (terms.returns, terms.baselines, terms.stds, terms.advantages):
-        by_sample.append(list(term[terms.reached].split(counts)))
-    return terms.token_advantages, not terms.token_advantages.any(), *by_sample
-
-
-def penalised(
-    buffer_tokens: int | None, scale: float, reward: Tensor, failed: Tensor, lengths: Tensor, limits: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A group's rewards with the penalty for overlong responses, and that penalty. All tensors are [samples]."""
-    max_tokens = int(limits[0])
-    penalty = overlong_penalty(lengths, max_tokens, buffer_tokens or max(1, max_tokens // 5), scale)
-    return rank_failures_last(reward + penalty, failed), penalty

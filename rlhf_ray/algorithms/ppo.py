@@ -12,6 +12,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from ..blocks import (
     KlEstimator,
+    KlPlace,
+    OutsideBounds,
     PolicyLoss,
     RatioLevel,
     algorithm,
@@ -20,6 +22,7 @@ from ..blocks import (
     rank_failures_last,
     train_policy,
 )
+from ..errors import JobError
 from ..graph.builder import Graph
 from ..settings import Generation, Model, Reward
 from .ppo_critic import GaeAdvantages, KlShapedRewards, value_loss
@@ -40,7 +43,9 @@ def ppo(
     ref: Model | None = None,
     *,
     kl_coef: NonNegativeFloat = 0.05,
+    kl_in: KlPlace = "reward",
     kl_estimator: KlEstimator = "k1",
+    kl_clip: PositiveFloat | None = None,
     kl_target: PositiveFloat | None = None,
     kl_horizon: PositiveInt = 10_000,
     reward_scale: float = 1.0,
@@ -59,6 +64,7 @@ def ppo(
     importance_cap: NonNegativeFloat | None = None,
     importance_floor: NonNegativeFloat | None = None,
     importance_level: RatioLevel = "token",
+    importance_outside: OutsideBounds = "mask",
     minibatches: PositiveInt = 1,
     update_epochs: PositiveInt = 1,
     max_staleness: NonNegativeInt = 0,
@@ -68,6 +74,8 @@ def ppo(
     Its arguments are a job file's `models`, `rewards` and `generation`, and the options in docs/algorithms.md.
     It returns the graph of one step, and raises JobError for a wrong argument.
     """
+    if kl_target and kl_in == "loss":
+        raise JobError("algorithm.kl_target adapts the penalty in the rewards, so it needs kl_in: reward.")
     graph = Graph()
     policy = graph.model("actor", actor)
     baseline = graph.model("critic", critic, head="value", like=policy)
@@ -90,7 +98,9 @@ def ppo(
         kl_target=kl_target,
         kl_horizon=kl_horizon,
         kl_estimator=kl_estimator,
+        kl_clip=kl_clip,
     )
+    reward_kl_coef = kl_coef if kl_in == "reward" else 0.0
     inputs = [reward, rollout.logprobs, ref_logprobs]
     if generation.has_episodes:
         inputs.append(graph.token_rewards(rollout, reward))
@@ -99,13 +109,13 @@ def ppo(
         *inputs,
         outputs=4,
         scope="batch",
-        state={"kl_coef": kl_coef},
+        state={"kl_coef": reward_kl_coef},
         name=KL_STATE,
         padded=False,
         remote=True,
     )
     graph.keep("shaped_reward", shaped_reward)
-    if kl_coef:
+    if reward_kl_coef:
         graph.keep("kl_penalty", kl_penalty)
     estimate = GaeAdvantages(gamma, gae_lambda, normalize_advantages, normalize_values)
     advantages, returns, mean_return, mean_value, advantage_mean, advantage_std = graph.map(
@@ -132,11 +142,16 @@ def ppo(
         importance_cap=importance_cap_for(importance_cap, max_staleness, generation),
         importance_floor=importance_floor,
         importance_level=importance_level,
+        importance_outside=importance_outside,
         dual_clip=dual_clip,
         entropy_coef=entropy_coef,
+        kl_coef=kl_coef,
+        kl_estimator=kl_estimator,
+        kl_clip=kl_clip,
     )
+    extra = {"ref": ref_logprobs} if kl_coef and kl_in == "loss" else {}
     skip = None if max_ratio is None else partial(ratio_exploded, max_ratio)
-    train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, skip=skip)
+    train_policy(rollout, loss, advantages, minibatches=minibatches, epochs=update_epochs, skip=skip, **extra)
     baseline.train(
         partial(value_loss, clip=value_clip),
         rollout,

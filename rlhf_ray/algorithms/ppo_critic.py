@@ -44,6 +44,7 @@ class KlShapedRewards:
     kl_target: float | None
     kl_horizon: int
     kl_estimator: KlEstimator = "k1"
+    kl_clip: float | None = None
 
     def __call__(
         self,
@@ -59,7 +60,7 @@ class KlShapedRewards:
         `by_token` is from `graph.token_rewards`. Without it, all of a sample's reward comes at its last token.
         """
         lengths = [len(each) for each in logprobs]
-        kl = kl_estimate(torch.cat(logprobs), torch.cat(ref_logprobs), self.kl_estimator)
+        kl = kl_estimate(torch.cat(logprobs), torch.cat(ref_logprobs), self.kl_estimator, self.kl_clip)
         unclipped = (reward.nan_to_num() - self.bias) * self.scale
         scores = unclipped if self.clip is None else unclipped.clamp(-self.clip, self.clip)
         # A clip shrinks all of a sample's turns alike, or its last turn would pay for the others.

@@ -16,8 +16,9 @@ from .advantages import (
     whiten,
 )
 from .arguments import algorithm, with_defaults
-from .kl import KlEstimator, kl_estimate, log_kl
+from .kl import KlEstimator, KlPlace, kl_estimate, log_kl
 from .losses import (
+    OutsideBounds,
     RatioLevel,
     cispo_loss,
     clipped_policy_loss,
@@ -32,6 +33,8 @@ from .policy_update import importance_cap_for, train_policy
 __all__ = [
     "Baseline",
     "KlEstimator",
+    "KlPlace",
+    "OutsideBounds",
     "PolicyLoss",
     "RatioLevel",
     "Reduction",

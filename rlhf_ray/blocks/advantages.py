@@ -8,6 +8,7 @@ from ..util.lazy import Tensor, torch
 
 Baseline = Literal["mean", "leave_one_out"]
 
+STD_EPSILON = 1e-4
 # Two sums in float32 that differ by less than this share of their terms are equal but for rounding.
 _ROUNDING = 1e-6
 
@@ -25,14 +26,15 @@ class TurnTerms:
 
 
 def group_advantages(
-    rewards: Tensor, baseline: Baseline = "mean", normalize_std: bool = True
+    rewards: Tensor, baseline: Baseline = "mean", normalize_std: bool = True, std_epsilon: float = STD_EPSILON
 ) -> tuple[Tensor, bool]:
     """Each response's reward against the others of its prompt, as in GRPO. Use it in a map of scope "group".
 
     Args:
         rewards: [samples] of one prompt. NaN is a missing reward: it is left out, and its advantage is 0.
         baseline: The group's mean, or for each sample the mean of the others, as in RLOO.
-        normalize_std: Whether to divide by the group's standard deviation plus 1e-4.
+        normalize_std: Whether to divide by the group's standard deviation plus `std_epsilon`.
+        std_epsilon: It keeps a group that is almost tied from getting large advantages.
 
     Returns:
         The advantages [samples], and whether the group is tied. A tied group's advantages are exactly 0.
@@ -44,7 +46,7 @@ def group_advantages(
     if baseline == "leave_one_out":
         advantages *= len(known) / (len(known) - 1)
     if normalize_std:
-        advantages /= known.std() + 1e-4
+        advantages /= known.std() + std_epsilon
     return advantages.nan_to_num(), False
 
 
@@ -77,6 +79,7 @@ def turn_advantages(
     baseline: Baseline = "mean",
     normalize_std: bool = True,
     gamma: float = 1.0,
+    std_epsilon: float = STD_EPSILON,
 ) -> tuple[Tensor, bool]:
     """Each turn's return against that of the same turn in the other episodes. Use it in a map of scope "group".
 
@@ -92,11 +95,12 @@ def turn_advantages(
         baseline: As in `group_advantages`.
         normalize_std: As in `group_advantages`. Each turn has its own standard deviation.
         gamma: The discount from one turn to the next.
+        std_epsilon: As in `group_advantages`.
 
     Returns:
         The advantages [samples, tokens], with 0 in the padding, and whether all of them are 0.
     """
-    terms = turn_terms(rewards, turns, mask, failed, baseline, normalize_std, gamma)
+    terms = turn_terms(rewards, turns, mask, failed, baseline, normalize_std, gamma, std_epsilon)
     return terms.token_advantages, not terms.token_advantages.any()
 
 
@@ -108,6 +112,7 @@ def turn_terms(
     baseline: Baseline = "mean",
     normalize_std: bool = True,
     gamma: float = 1.0,
+    std_epsilon: float = STD_EPSILON,
 ) -> TurnTerms:
     """As `turn_advantages`, with the numbers from which each turn's advantage follows."""
     known = mask & rewards.isfinite().all(1, keepdim=True)
@@ -128,7 +133,7 @@ def turn_terms(
         if values[among].max() - values[among].min() <= tolerance:
             return torch.stack([values, values, torch.zeros_like(values), torch.zeros_like(values)])
         baselines, std = group_baselines(values, baseline)
-        advantages, _ = group_advantages(values, baseline, normalize_std)
+        advantages, _ = group_advantages(values, baseline, normalize_std, std_epsilon)
         return torch.stack([values, baselines, torch.full_like(values, std), advantages])
 
     whole = compare(paid.sum(1), reached.any(1))

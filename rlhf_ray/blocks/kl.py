@@ -8,15 +8,19 @@ from ..settings import unknown_name
 from ..util.lazy import Tensor
 
 KlEstimator = Literal["k1", "k2", "k3"]
+KlPlace = Literal["loss", "reward"]
 
 
-def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator = "k3") -> Tensor:
+def kl_estimate(
+    logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator = "k3", clip: float | None = None
+) -> Tensor:
     """Schulman's estimates of KL(policy, reference), from tokens that the policy drew.
 
     Args:
         logprobs: [samples, tokens], under the policy.
         ref_logprobs: [samples, tokens], under the reference.
         estimator: "k1" is the log-ratio, and "k2" half its square. "k3" is unbiased and never negative.
+        clip: If given, each estimate is clipped to ± this, and has no gradient beyond.
 
     Returns:
         The estimate at each token: [samples, tokens].
@@ -24,6 +28,8 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: KlEstimator =
     Raises:
         ValueError: There is no such estimator.
     """
+    if clip is not None:
+        return kl_estimate(logprobs, ref_logprobs, estimator).clamp(-clip, clip)
     if estimator == "k1":
         return logprobs - ref_logprobs
     if estimator == "k2":

@@ -5,6 +5,7 @@ from typing import Literal
 from ..util.lazy import Tensor, torch
 
 RatioLevel = Literal["token", "sequence"]
+OutsideBounds = Literal["mask", "clamp"]
 
 MAX_LOG_RATIO = 20.0  # beyond which a ratio is not taken further, so that it stays finite
 
@@ -81,7 +82,12 @@ def sapo_loss(ratio: Tensor, advantages: Tensor, tau: tuple[float, float] = (1.0
 
 
 def importance_weights(
-    log_ratio: Tensor, mask: Tensor, cap: float, floor: float | None = None, level: RatioLevel = "token"
+    log_ratio: Tensor,
+    mask: Tensor,
+    cap: float,
+    floor: float | None = None,
+    level: RatioLevel = "token",
+    outside: OutsideBounds = "mask",
 ) -> Tensor:
     """Corrects for tokens that another distribution drew than the one that is trained.
 
@@ -91,6 +97,7 @@ def importance_weights(
         cap: A larger weight becomes this.
         floor: If given, a weight below it or above `cap` becomes 0 instead.
         level: With "sequence", each token weighs the product of its sample's ratios.
+        outside: With "clamp", a weight below `floor` or above `cap` becomes that bound, and not 0.
 
     Returns:
         The weights [samples, tokens], without a gradient.
@@ -98,7 +105,9 @@ def importance_weights(
     if level == "sequence":
         log_ratio = (log_ratio * mask).sum(1, keepdim=True).expand_as(mask)
     weights = log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
-    return weights.clamp(max=cap) if floor is None else weights * ((weights >= floor) & (weights <= cap))
+    if floor is None or outside == "clamp":
+        return weights.clamp(min=floor, max=cap)
+    return weights * ((weights >= floor) & (weights <= cap))
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float = 0.2) -> Tensor:

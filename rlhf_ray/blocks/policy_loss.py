@@ -9,6 +9,7 @@ from ..util.lazy import Tensor, torch
 from .kl import KlEstimator, kl_estimate
 from .losses import (
     MAX_LOG_RATIO,
+    OutsideBounds,
     RatioLevel,
     cispo_loss,
     clipped_policy_loss,
@@ -17,7 +18,7 @@ from .losses import (
     sapo_loss,
 )
 
-Reduction = Literal["token", "sample", "constant"]
+Reduction = Literal["token", "sample", "constant", "sum"]
 Surrogate = Literal["ppo", "cispo", "sapo"]
 
 
@@ -30,7 +31,7 @@ class PolicyLoss:
         clip_high: As in `clipped_policy_loss`.
         ratio: "sequence" gives all of a sample's tokens the geometric mean of their ratios, as in GSPO.
         reduction: "token" is the mean over all tokens, and "sample" the mean of each sample's mean. "constant"
-            divides each sample's sum by `max_tokens`.
+            divides each sample's sum by `max_tokens`, and "sum" by nothing.
         max_tokens: For the reduction "constant".
         kl_coef: The weight of the KL estimate, where the loss is given `ref`.
         importance_cap: A token weighs the old policy's probability over the sampler's, up to this. With 0 it weighs 1.
@@ -42,6 +43,9 @@ class PolicyLoss:
         dual_clip: For "ppo".
         sapo_tau: For "sapo".
         entropy_coef: The weight of a bonus for each token's entropy.
+        kl_clip: As `clip` in `kl_estimate`.
+        kl_by_ratio: Whether each token's KL estimate is multiplied by its ratio, which makes its gradient unbiased.
+        importance_outside: As `outside` in `importance_weights`.
     """
 
     clip: float = 0.2
@@ -58,6 +62,9 @@ class PolicyLoss:
     dual_clip: float | None = None
     sapo_tau: tuple[float, float] = (1.0, 1.05)
     entropy_coef: float = 0.0
+    kl_clip: float | None = None
+    kl_by_ratio: bool = False
+    importance_outside: OutsideBounds = "mask"
 
     def __post_init__(self) -> None:
         if self.dual_clip is not None and self.surrogate != "ppo":
@@ -114,10 +121,18 @@ class PolicyLoss:
             )
         if cap := self.importance_cap:
             loss = loss * importance_weights(
-                old - sampled, mask, cap, self.importance_floor, self.importance_level
+                old - sampled,
+                mask,
+                cap,
+                self.importance_floor,
+                self.importance_level,
+                self.importance_outside,
             )
         if ref is not None:
-            loss = loss + self.kl_coef * kl_estimate(logprobs, ref, self.kl_estimator)
+            kl = kl_estimate(logprobs, ref, self.kl_estimator, self.kl_clip)
+            if self.kl_by_ratio:
+                kl = kl * (logprobs - old).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+            loss = loss + self.kl_coef * kl
         if self.entropy_coef:
             loss = loss - self.entropy_coef * outputs.entropy
         metrics = {"entropy": outputs.entropy, "ratio": ratio, "clip_fraction": is_clipped.float()}
@@ -125,4 +140,5 @@ class PolicyLoss:
             return loss, metrics
         if self.reduction == "sample":
             return sample_mean(loss, mask), metrics
-        return (loss * mask).sum(1) / self.max_tokens, metrics
+        divisor = self.max_tokens if self.reduction == "constant" else 1
+        return (loss * mask).sum(1) / divisor, metrics

@@ -8,6 +8,7 @@ from ..version import __version__
 from .check import check
 from .evaluate import evaluate
 from .export import export
+from .import_job import CONTEXT, import_job
 from .plan import plan
 from .profile import profile
 from .report import report
@@ -39,3 +40,4 @@ def _options(
 for command in (train, plan, check, profile, export, report, serve):
     app.command()(command)
 app.command("eval")(evaluate)
+app.command("import", context_settings=CONTEXT)(import_job)

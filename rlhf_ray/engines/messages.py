@@ -51,6 +51,7 @@ class SamplingParams:
     vocab: int | None = None  # the tokenizer's size: embedding rows beyond it are never drawn
     stop_strings: StopStrings | None = field(default=None, compare=False)
     placeholder_ids: tuple[int, ...] = ()  # the tokens that stand for an image, which are never drawn
+    max_total_tokens: int | None = field(default=None, compare=False)  # of a prompt and its response
     records_routes: bool = False  # responses say which experts each token's position took
 
     def stops(

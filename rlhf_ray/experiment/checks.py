@@ -8,8 +8,11 @@ from .resolved_graph import ResolvedGraph
 def refuse_endless_schedules(resolved: ResolvedGraph, last_step: int | None) -> None:
     for role in resolved.trained:
         config = resolved.models[role].config
-        if config.schedule != "constant" and not (config.decay_steps or last_step):
-            raise JobError(f"models.{role}.schedule needs an end: give `steps`, `epochs` or `decay_steps`.")
+        if config.decay_steps or last_step:
+            continue
+        if config.schedule != "constant" or config.warmup_ratio:
+            key = "warmup_ratio" if config.warmup_ratio else "schedule"
+            raise JobError(f"models.{role}.{key} needs an end: give `steps`, `epochs` or `decay_steps`.")
 
 
 def refuse_unclear_pass(resolved: ResolvedGraph) -> None:

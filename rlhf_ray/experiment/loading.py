@@ -34,6 +34,9 @@ def load_rows(
     if resolved.samplers and most:
         samplers = resolved.eval_samplers if held_out else resolved.samplers
         new = max(node.generation.of_domain(domain).max_new_tokens for node in samplers)
+        if samplers[0].generation.max_total_tokens == most:
+            # A response takes what room its prompt leaves.
+            new = 1
         if new >= most:
             section = "evaluation" if held_out else "generation"
             raise JobError(
@@ -80,7 +83,9 @@ def load_rows(
 
 
 def max_sequence_tokens(resolved: ResolvedGraph, given: settings.DataSettings) -> int | None:
-    return min(filter(None, [given.max_tokens, resolved.max_positions]), default=None)
+    limits = [given.max_tokens, resolved.max_positions]
+    limits += [sampler.generation.max_total_tokens for sampler in resolved.samplers]
+    return min(filter(None, limits), default=None)
 
 
 def _check_reward_models(resolved: ResolvedGraph, domain: str, held_out: bool) -> None:

@@ -108,6 +108,7 @@ class PreparedGraph:
         return SamplingParams(
             placeholder_ids=markup.placeholder_ids if markup else (),
             max_new_tokens=given.max_new_tokens,
+            max_total_tokens=given.max_total_tokens,
             min_new_tokens=given.min_new_tokens,
             temperature=given.temperature,
             top_k=given.top_k,

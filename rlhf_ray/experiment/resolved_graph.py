@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from planner.shapes.catalog import known_config
+from planner.shapes.catalog import known_config, known_config_of_folder
 from planner.shapes.model import ModelShape
 
 from ..data.templates.chat import stop_the_clock
@@ -335,14 +335,17 @@ class ResolvedGraph:
         )
 
     def outline(self, role: str) -> ModelSpec:
-        """A spec to plan with. Until its files are needed anyway, a well-known model is taken by its name."""
+        """A spec to plan with. Until its files are needed anyway, a well-known model is taken by its name.
+
+        So is a folder that this machine lacks, as when a job for a cluster is planned elsewhere.
+        """
         if self.has_specs:
             return self.specs[role]
         model = self.models[role]
         path = str(model.config.path)
         if model.config.stock or model.config.revision or Path(path).exists():
             return self._describe(model)
-        known = known_config(path)
+        known = known_config(path) or known_config_of_folder(path)
         if not known:
             return self._describe(model)
         lora = lora_of(model.config)
@@ -350,9 +353,9 @@ class ResolvedGraph:
         targets = lora.targets if lora else ()
         shape = ModelShape.from_config(known, int(model.head != "lm"), rank, targets)
         spec = ModelSpec(path, shape, json.dumps(known), model.head, lora=lora)
-        if not model.config.train_vision:
-            return spec
-        return with_trained_tower(spec) if shape.tower else self._describe(model)
+        if model.config.train_vision and shape.tower:
+            return with_trained_tower(spec)
+        return self._describe(model) if model.config.train_vision is True else spec
 
     def drafter_outline(self, node: GenerateNode) -> DrafterSpec | None:
         """A call's drafter to plan with, as `outline` gives its model."""

@@ -293,14 +293,15 @@ class ExperimentSetup:
         """The run's length, if it has one, given that `step` steps have read `position` rows."""
         if self._last_row is None:
             return self.steps
-        return step + max(0, math.ceil((self._last_row - position) / self.batch_size))
+        end_of_epochs = step + max(0, math.ceil((self._last_row - position) / self.batch_size))
+        return min(end_of_epochs, self.steps or end_of_epochs)
 
     def learning_rate(self, role: str, step: int, position: int) -> float:
         """The learning rate of a step that leaves the stream of rows at `position`."""
         end: float | None = self.last_step(step, position)
         if self._last_row and self.resolved.graph.group_filter:
             # Tied rows use up the epochs too, so the end is where they run out at the pace so far.
-            end = max(step, step * self._last_row / position)
+            end = min(max(step, step * self._last_row / position), self.steps or math.inf)
         return self.resolved.models[role].config.lr_at(step, end)
 
     @property

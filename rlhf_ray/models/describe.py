@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from planner.errors import PlanError
 from planner.shapes.families import FAMILIES
@@ -37,7 +37,7 @@ def describe_model(
     trust_remote_code: bool = False,
     balance_coef: float | None = None,
     stock: bool = False,
-    train_vision: bool = False,
+    train_vision: bool | Literal["auto"] = False,
     max_image_pixels: int | None = None,
 ) -> ModelSpec:
     """Describe a folder or Hub model from its config.json alone.
@@ -89,6 +89,8 @@ def describe_model(
         shape = replace(stock_shape(replace(spec, shape=shape)), lora_targets=targets)
         spec = replace(spec, shape=shape, notice=notice, balance_coef=0.0)
     spec = replace(spec, processor=read_processor(spec, max_image_pixels))
+    if train_vision == "auto" and spec.shape.tower is None:
+        return spec
     if train_vision and spec.processor is None:
         raise JobError(f"train_vision is true, but {why_blind(spec)}.")
     return with_trained_tower(spec) if train_vision else spec

@@ -52,6 +52,8 @@ class Generation(StrictSettings):
     max_new_tokens: Tokens = 256
     """A response that reaches this length is cut, gets no EOS, and counts as truncated. In an episode it is
     the most tokens that are sampled, over all turns."""
+    max_total_tokens: Tokens | None = None
+    """A response is also cut where it and its prompt have this many tokens, so a long prompt leaves it less room."""
     min_new_tokens: NonNegativeInt = 0
     """A response cannot stop before it has this many tokens."""
     temperature: NonNegativeFloat = 1.0

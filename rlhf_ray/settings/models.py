@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -40,8 +40,9 @@ class Model(StrictSettings):
     """Whether to run transformers' own forward pass even for a known family. It is data-parallel only."""
     lora: LoraSettings | None = None
     """Trains adapters instead of all the weights."""
-    train_vision: bool = False
-    """Whether its [vision tower](images.md#the-tower) is trained too, in full even with `lora`."""
+    train_vision: bool | Literal["auto"] = False
+    """Whether its [vision tower](images.md#the-tower) is trained too, in full even with `lora`. With `auto` it is, if
+    the model has one."""
     ema: Annotated[float, Field(ge=0, lt=1)] | None = None
     """For `ref` only. After each step, `ref = ema * ref + (1 - ema) * actor`."""
     balance_coef: NonNegativeFloat | None = None
@@ -60,6 +61,10 @@ class Model(StrictSettings):
     """`constant`, `linear` or `cosine`."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to `lr`."""
+    warmup_ratio: Fraction = 0.0
+    """In place of `warmup_steps`: their share of the schedule, rounded down."""
+    warmup_from_zero: bool = False
+    """Whether the first step has a learning rate of 0, as in transformers. By default the warm-up is one step ahead."""
     decay_steps: PositiveInt | None = None
     """The step at which the schedule ends. By default it is the run's last."""
     min_lr_ratio: Fraction = 0.0
@@ -72,13 +77,21 @@ class Model(StrictSettings):
             return {key: as_path(value) for key, value in given.items()}
         return given if isinstance(given, cls) else {"path": as_path(given)}
 
+    @pydantic.model_validator(mode="after")
+    def _one_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("give warmup_steps or warmup_ratio, not both")
+        return self
+
     def lr_at(self, step: int, steps: float | None) -> float:
         """The learning rate of a step, counted from 1, in a run of `steps`."""
-        if step <= self.warmup_steps:
-            return self.lr * step / self.warmup_steps
         end = self.decay_steps or steps
+        warmup_steps = self.warmup_steps or int(self.warmup_ratio * (end or 0))
+        if step <= warmup_steps:
+            risen = step - 1 if self.warmup_from_zero else step
+            return self.lr * risen / warmup_steps
         if self.schedule == "constant" or end is None:
             return self.lr
-        progress = min(1.0, (step - 1 - self.warmup_steps) / max(1, end - self.warmup_steps))
+        progress = min(1.0, (step - 1 - warmup_steps) / max(1, end - warmup_steps))
         left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)

@@ -38,6 +38,8 @@ _CREDENTIAL_NAME = re.compile(
 _CREDENTIAL_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|passw(or)?d|auth|bearer)", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{12,}|[\w+=~-]{24,}|(sk|hf|ghp)[-_][\w-]{6,}")
+_KEY_NAME = re.compile(r"(key|token)s?(\.\d+)?$", re.IGNORECASE)
+_SURELY_A_KEY = re.compile(r"\b(sk|hf|ghp)[-_][\w-]{6,}|^Bearer |^(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=]{24,}$")
 _LONGER_THAN_A_NAME = 10  # a `key` may also be that of a column, such as `answer`
 _ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
 
@@ -48,6 +50,21 @@ def holds_credential(key: str, text: str) -> bool:
     if passed_on and _CREDENTIAL_NAME.search(key):
         return True
     return (passed_on or "://" in text) and any(map(_CREDENTIAL_VARIABLE.search, variable_names(text)))
+
+
+def is_surely_secret(key: str, text: str) -> bool:
+    """Whether a value that is about to be written into a job is a key, or a URL with one.
+
+    It is stricter than what is hidden from reports, since the name of a model or a run may look like a key too.
+    """
+    if any(_secrets_in_urls(text)) and key != "data.chat_template":
+        return True
+    if not _is_passed_on(key, own_algorithm=False) or key.startswith("trackers."):
+        return False
+    is_named = _SECRET_NAME.search(key) or (
+        _KEY_NAME.search(key) and re.search(r"\d", text) and len(text) >= 16
+    )
+    return bool(is_named or _SURELY_A_KEY.search(text))
 
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:

@@ -76,7 +76,8 @@ class GenerationRequest:
 
     def room(self, max_tokens: int) -> int:
         """The most tokens that a response may have."""
-        return min(self.sampling.max_new_tokens, max_tokens - len(self.prompt))
+        total_tokens = min(max_tokens, self.sampling.max_total_tokens or max_tokens)
+        return min(self.sampling.max_new_tokens, total_tokens - len(self.prompt))
 
     def limit(self, id: int, max_tokens: int) -> int:
         """The length at which a response stops for now."""

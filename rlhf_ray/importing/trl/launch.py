@@ -1,0 +1,124 @@
+"""The processes that torchrun or accelerate would start for TRL, and their layout."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from pydantic import PositiveInt
+
+from planner.search.hand_layouts import HandLayout
+
+from ...cluster.discovery import local_cluster
+from ...errors import JobError
+from ..draft import JobDraft
+from ..flags import read_config_file
+from ..project import ImportedProject
+
+# The ZeRO stage of each accelerate config that TRL ships. All ask for 8 processes.
+BUILT_IN_CONFIGS = {
+    "multi_gpu": 0,
+    "single_gpu": 0,
+    "zero1": 1,
+    "zero2": 2,
+    "zero3": 3,
+    "fsdp1": 3,
+    "fsdp2": 3,
+}
+BUILT_IN_PROCESSES = 8
+
+
+class Launch(NamedTuple):
+    processes: int
+    zero_stage: int
+
+
+def import_launch(draft: JobDraft) -> Launch:
+    """Sets the job's `cluster`. TRL's batch grows with its processes, so those decide the result too."""
+    settings = draft.settings
+    config_source = _find_given(draft, "accelerate_config", "config_file")
+    config = _read_accelerate_config(settings.read(config_source, str)) if config_source else {}
+    nodes = settings.parse("num_machines", config.get("num_machines", 1), PositiveInt)
+    nodes_source = _find_given(draft, "nnodes", "num_machines")
+    if nodes_source:
+        nodes = settings.read(nodes_source, PositiveInt)
+
+    source = _find_given(draft, "nproc_per_node", "num_processes") or config_source
+    if source == "nproc_per_node":
+        processes = nodes * settings.read(source, PositiveInt)
+    elif source == "num_processes":
+        processes = settings.read(source, PositiveInt)
+    elif "num_processes" in config:
+        processes = settings.parse("num_processes", config["num_processes"], PositiveInt)
+    else:
+        here = local_cluster()
+        processes = nodes * (here.size if here.hardware.kind == "gpu" else 1)
+        draft.note(
+            f"TRL's batch grows with its processes. As on this machine, this job takes them to be {processes}. "
+            "For another number, import again with --nproc_per_node."
+        )
+    if processes % nodes:
+        raise JobError(f"{processes} processes cannot be shared evenly among {nodes} machines.")
+    remark = settings.spell(source) if source else "as TRL would start on this machine"
+    draft.set("cluster.nodes", nodes, remark=settings.spell(nodes_source) if nodes_source else remark)
+    draft.set("cluster.devices_per_node", processes // nodes, remark=remark)
+    if settings.read("use_cpu", bool):
+        draft.set("cluster.device", "cpu", "use_cpu")
+    return Launch(processes, _find_zero_stage(draft, config))
+
+
+def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
+    settings = draft.settings
+    uses_vllm = settings.peek("use_vllm", bool)
+    layout = HandLayout(
+        engine="vllm" if uses_vllm else "builtin",
+        generation_tp=settings.peek("vllm_tensor_parallel_size", PositiveInt) if uses_vllm else 1,
+        memory_share=settings.peek("vllm_gpu_memory_utilization", float) if uses_vllm else 0.5,
+        zero=1 if launch.zero_stage == 2 else launch.zero_stage,
+        micro_batch_samples=settings.peek("per_device_train_batch_size", PositiveInt),
+        recompute=settings.peek("gradient_checkpointing", bool | None) is not False,
+        offloads_frozen=False,
+        always_rescores=False,
+    )
+    keys: dict[str, Callable[[Any], str]] = {
+        "zero": "--accelerate_config zero{}".format,
+        "recompute": "--gradient_checkpointing {}".format,
+    }
+    caveats = []
+    if not uses_vllm:
+        caveats.append("transformers' generate is priced as our built-in engine, which is faster.")
+    elif settings.peek("vllm_mode") == "server":
+        caveats.append("The GPUs of vLLM's server are not known, so it is priced on those of the trainer.")
+    else:
+        keys["generation_tp"] = "--vllm_tensor_parallel_size {}".format
+        keys["memory_share"] = "--vllm_gpu_memory_utilization {}".format
+    if launch.zero_stage == 2:
+        caveats.append("ZeRO 2 is priced as ZeRO 1, which holds more gradients.")
+    return ImportedProject(draft, layout, keys, layout_caveat=" ".join(caveats))
+
+
+def _find_given(draft: JobDraft, *names: str) -> str | None:
+    return next((name for name in names if draft.settings.given.get(name) is not None), None)
+
+
+def _read_accelerate_config(name: str) -> dict[str, Any]:
+    if name not in BUILT_IN_CONFIGS:
+        return read_config_file(name)
+    return {"num_processes": BUILT_IN_PROCESSES, "deepspeed_config": {"zero_stage": BUILT_IN_CONFIGS[name]}}
+
+
+def _find_zero_stage(draft: JobDraft, accelerate_config: dict[str, Any]) -> int:
+    settings = draft.settings
+    if settings.peek("fsdp") or accelerate_config.get("distributed_type") == "FSDP":
+        return 3
+    stage = settings.given.get(
+        "zero_stage", (accelerate_config.get("deepspeed_config") or {}).get("zero_stage", 0)
+    )
+    deepspeed = settings.peek("deepspeed")
+    if isinstance(deepspeed, str):
+        deepspeed = read_config_file(deepspeed)
+    if isinstance(deepspeed, dict):
+        with suppress(KeyError, TypeError):
+            stage = deepspeed["zero_optimization"]["stage"]
+        if deepspeed.get("optimizer", {}).get("type", "AdamW").lower() not in ("adam", "adamw"):
+            settings.refuse("deepspeed", "It names an optimizer, and we have only AdamW.")
+    return settings.parse("zero_stage", stage, int)
