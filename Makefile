@@ -13,6 +13,9 @@ UV_VENV ?= .venv-uv
 # The pytest processes of a tier. Each takes whole files, and starts a Ray of its own.
 WORKERS ?= 2
 PARALLEL = --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
+# The releases whose defaults `rlhf-ray import` has, with what verl needs to read its config and compute its loss.
+TRAINER_PEERS = verl==0.9.1 openrlhf==0.11.2 tensordict==0.10.0 pyvers codetiming orjson hydra-core==1.3.8 \
+	omegaconf==2.3.0 antlr4-python3-runtime==4.9.3
 TEST_PACKAGES = pytest pytest-timeout pytest-xdist hypothesis
 
 INSTALL = $(UV_VENV)/bin/uv pip install --quiet --python $(@D) $(addprefix --default-index=,$(PIP_INDEX_URL))
@@ -73,6 +76,7 @@ $(VENV)/ready: pyproject.toml rlhf_ray/version.py | $(UV_VENV)/ready
 	echo gradio > $(@D)/excluded.txt
 	$(INSTALL) --target $(@D)/peers/openenv --excludes $(@D)/excluded.txt "openenv>=0.10,<0.11"
 	$(INSTALL) --target $(@D)/peers/verifiers --no-deps verifiers==0.4.0 mcp==2.0.0 mcp-types==2.0.0 prime-runs prime-traces
+	$(INSTALL) --target $(@D)/peers/trainers --no-deps $(TRAINER_PEERS)
 	$(COMPILE_RAY)
 	touch $@
 

@@ -1,3 +1,3 @@
 """The version of this package. CHANGELOG.md says what each has changed."""
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"

@@ -56,3 +56,21 @@ def test_a_users_algorithm_may_infer_its_own_old_log_probs(models, pool):
     actor.train(rr.blocks.PolicyLoss(), rollout, advantages=reward, sampled=rollout.logprobs, old=old)
     with harness.start(rr.Experiment(graph, PROMPTS, batch_size=4), pool) as run:
         assert [step.number for step in run.steps(2)] == [1, 2]
+
+
+@pytest.mark.parametrize(("steps", "last"), [(3, 3), (100, 6)])
+def test_of_steps_and_epochs_the_earlier_end_counts(models, steps, last):
+    graph = rr.algorithms.sft({"path": models.actor, "schedule": "linear", "warmup_ratio": 0.34, "lr": 1})
+    setup = rr.Experiment(graph, [{"text": "a b"}] * 8, batch_size=4, steps=steps, epochs=3).setup
+    assert setup.last_step() == last
+    warmup = last // 3
+    assert setup.learning_rate("actor", last, 4 * last) == pytest.approx(1 / (last - warmup))
+
+
+def test_a_tower_is_trained_if_there_is_one_and_a_missing_folder_is_planned_by_its_name(models):
+    def tower_of(path):
+        graph = rr.algorithms.sft({"path": path, "train_vision": "auto"})
+        return rr.Experiment(graph, None).setup.resolved.outline("actor").shape.tower
+
+    assert tower_of(models.actor) is None and tower_of("/models/Qwen3-8B") is None
+    assert tower_of("/models/Qwen2.5-VL-7B-Instruct").trained

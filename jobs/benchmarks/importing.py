@@ -39,6 +39,8 @@ PRELUDE = "command_not_found_handle() { :; }; ulimit() { :; }; source() { :; }; 
 # What some scripts leave to their user.
 VARIABLES = {
     "HDFS_ROOT": "/data",
+    "DATA_ROOT": "/data",
+    "KIMI_K2_6_MODEL_PATH": "moonshotai/Kimi-K2.6",
     "RAY_DATA_HOME": "/data",
     "INFER_BACKEND": "vllm",
     "LORA_ADAPTER_PATH": "/data/adapter",
@@ -112,14 +114,14 @@ def is_grpo_or_ppo(words: list[str]) -> bool:
     return settings.get("algorithm.adv_estimator", "gae") in ("grpo", "gae") and not is_other
 
 
-def try_example(peer: str, example: Example, with_quote: bool) -> tuple[str, str]:
+def try_example(peer: str, example: Example, device: str, with_quote: bool) -> tuple[str, str]:
     """What came of it, and the details."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for name, text in example.files.items():
             Path(name).write_text(text)
         job_file = Path("job.yaml")
         try:
-            project = import_job(peer, example.words, job_file, "h100")
+            project = import_job(peer, example.words, job_file, device)
         except JobError as error:
             names = re.findall(r"^  ([^\s=,:]+)", str(error), re.MULTILINE)
             return "refused", ", ".join(names) or str(error)
@@ -129,7 +131,7 @@ def try_example(peer: str, example: Example, with_quote: bool) -> tuple[str, str
                 plans = (quote.own, quote.tuned, quote.ours, quote.fewest)
                 steps = [f"{plan.step_seconds:.0f} s" if plan and plan.fits else "-" for plan in plans]
                 return "planned" if quote.ours else "no plan fits", " ".join(steps)
-            loaded = load_for_planning(job_file, None)
+            loaded = load_for_planning(job_file, project, None)
             return "planned", f"{loaded.setup.plan(loaded.cluster).step_seconds:.0f} s"
         except NoFitError as error:
             return "no plan fits", str(error).splitlines()[-1]
@@ -145,6 +147,7 @@ def main() -> None:
     parser.add_argument(
         "--quote", action="store_true", help="Also price the peer's layout, and the fewest GPUs."
     )
+    parser.add_argument("--device", default="h100")
     arguments = parser.parse_args()
     # Models are planned by their names.
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -154,7 +157,7 @@ def main() -> None:
     counts: dict[str, Counter[str]] = {}
     for example in list(examples):
         if re.search(arguments.only, example.name):
-            outcome, details = try_example(peer, example, arguments.quote)
+            outcome, details = try_example(peer, example, arguments.device, arguments.quote)
             group = "Others" if peer == "verl" and not is_grpo_or_ppo(example.words) else "Examples"
             counts.setdefault(group, Counter())[outcome] += 1
             print(

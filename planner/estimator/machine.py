@@ -26,6 +26,9 @@ class EngineTraits:
     chunked_prefill: bool = False  # otherwise a sequence longer than a micro-batch is still one pass
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
+    optimizer_on_device: bool = (
+        True  # otherwise Adam and the master weights run in host memory, which is not priced
+    )
     scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced
     overlap: float = 0.7  # share of traffic that may hide behind compute, on a GPU
     prefetches: bool = True  # under ZeRO 3 it gathers a whole layer ahead, whatever its host waits for

@@ -58,6 +58,7 @@ class HandLayout:
     micro_batch_samples: int = 1  # without a number of tokens
     recompute: bool = False
     offload: bool = False  # of the trained models
+    optimizer_on_host: bool = False
     offloads_frozen: bool = True
     shares_prompts: bool = False  # whether training computes a group's prompt once
     always_rescores: bool = True  # whether it takes all old log-probs in a pass of their own
@@ -75,7 +76,12 @@ def estimate_hand_layout(flow: Dataflow, cluster: Cluster, layout: HandLayout) -
             placements[call.name] = _size_cache(
                 flow, cluster, call, placements[call.name], layout.memory_share
             )
-    return estimate(flow, cluster, placements)
+    # FSDP and ZeRO 3 hold 16 bytes for each parameter, where we hold 18.
+    gradient_bytes = 2 if layout.zero == 3 else 4
+    trainer = replace(
+        BUILTIN, gradient_bytes=gradient_bytes, optimizer_on_device=not layout.optimizer_on_host
+    )
+    return estimate(flow, cluster, placements, engine=trainer)
 
 
 def tune_hand_layout(
@@ -171,9 +177,9 @@ def _split_devices(devices: range, tp: int, pp: int, cp: int, ep: int, vpp: int)
 def _size_cache(
     flow: Dataflow, cluster: Cluster, call: Call, base: Placement, memory_share: float
 ) -> Placement:
-    """The cache has what the weights leave of the engine's share of memory."""
+    """The cache has what the weights and the engine's process leave of the engine's share of memory."""
     machine = shared_machine(cluster, None, cluster.devices_per_node, BUILTIN)
     fixed = {"queue": False, "micro_batch_tokens": PREFILL_TOKENS}
     options = CallOptions(machine, flow.models[str(call.model)], call, base, fixed)
-    share_bytes = memory_share * cluster.hardware.memory_gib * GIB
+    share_bytes = memory_share * cluster.hardware.memory_gib * GIB - options.engine_bytes
     return options.within(share_bytes - options.held.weights + options.staging_bytes).placement

@@ -81,6 +81,58 @@ def sapo_loss(ratio: Tensor, advantages: Tensor, tau: tuple[float, float] = (1.0
     return -advantages * torch.sigmoid(steepness * (ratio - 1)) * 4 / steepness
 
 
+def gmpo_loss(
+    log_ratio: Tensor, mask: Tensor, advantages: Tensor, clip: float = 0.4, clip_high: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """GMPO (arXiv 2507.20673): a sample's ratio is the geometric mean of its tokens' clipped ratios.
+
+    Args:
+        log_ratio: [samples, tokens], the policy's log-probs less the old policy's.
+        mask: bool [samples, tokens].
+        advantages: [samples, tokens] or [samples].
+        clip: A token's log-ratio earns nothing beyond -clip and clip.
+        clip_high: Takes the place of `clip` in the upper bound.
+
+    Returns:
+        The loss [samples, tokens], and where a token was clipped.
+    """
+    advantages = _by_token(advantages)
+    upper = clip if clip_high is None else clip_high
+    clipped = torch.where(advantages > 0, log_ratio.clamp(max=upper), log_ratio.clamp(min=-clip))
+    ratio = sample_mean(clipped, mask).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    return (-advantages * ratio[:, None]).expand_as(log_ratio), clipped != log_ratio
+
+
+def dppo_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    clip: float = 0.2,
+    clip_high: float | None = None,
+    max_ratio: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """DPPO with the binary total variation (arXiv 2602.04879): the bound is on a token's probability, not its ratio.
+
+    Args:
+        logprobs: [samples, tokens], under the policy.
+        old_logprobs: [samples, tokens], under the old policy.
+        advantages: [samples, tokens] or [samples].
+        clip: A token has no gradient once its probability has moved this far in the direction of its advantage.
+        clip_high: Takes the place of `clip` where it has risen.
+        max_ratio: The most that a token's ratio weighs.
+
+    Returns:
+        The loss [samples, tokens], and where a token has no gradient.
+    """
+    advantages = _by_token(advantages)
+    rise = (logprobs.exp() - old_logprobs.exp()).detach()
+    is_clipped = torch.where(advantages > 0, rise > (clip if clip_high is None else clip_high), rise < -clip)
+    weight = (logprobs - old_logprobs).detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+    if max_ratio is not None:
+        weight = weight.clamp(max=max_ratio)
+    return -advantages * weight * logprobs * ~is_clipped, is_clipped
+
+
 def importance_weights(
     log_ratio: Tensor,
     mask: Tensor,

@@ -13,13 +13,15 @@ from .losses import (
     RatioLevel,
     cispo_loss,
     clipped_policy_loss,
+    dppo_loss,
+    gmpo_loss,
     importance_weights,
     sample_mean,
     sapo_loss,
 )
 
 Reduction = Literal["token", "sample", "constant", "sum"]
-Surrogate = Literal["ppo", "cispo", "sapo"]
+Surrogate = Literal["ppo", "cispo", "sapo", "gmpo", "dppo"]
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class PolicyLoss:
         importance_floor: As `floor` in `importance_weights`.
         importance_level: As `level` there.
         kl_estimator: As in `kl_estimate`.
-        surrogate: "ppo" is `clipped_policy_loss`, and the others are `cispo_loss` and `sapo_loss`.
-        dual_clip: For "ppo".
+        surrogate: "ppo" is `clipped_policy_loss`, and the others are the losses of their names.
+        dual_clip: For "ppo". For "dppo" it is `max_ratio`.
         sapo_tau: For "sapo".
         entropy_coef: The weight of a bonus for each token's entropy.
         kl_clip: As `clip` in `kl_estimate`.
@@ -67,8 +69,10 @@ class PolicyLoss:
     importance_outside: OutsideBounds = "mask"
 
     def __post_init__(self) -> None:
-        if self.dual_clip is not None and self.surrogate != "ppo":
+        if self.dual_clip is not None and self.surrogate not in ("ppo", "dppo"):
             raise JobError(f"algorithm.dual_clip is for the surrogate ppo, but that is {self.surrogate}.")
+        if self.ratio == "sequence" and self.surrogate in ("gmpo", "dppo"):
+            raise JobError(f"algorithm.ratio must be token, since {self.surrogate} bounds each token.")
         if not self.importance_cap and (
             self.importance_floor is not None or self.importance_level != "token"
         ):
@@ -115,6 +119,10 @@ class PolicyLoss:
             loss, is_clipped = sapo_loss(ratio, advantages, self.sapo_tau), torch.zeros_like(mask)
         elif self.surrogate == "cispo":
             loss, is_clipped = cispo_loss(logprobs, ratio, advantages, self.clip, self.clip_high)
+        elif self.surrogate == "gmpo":
+            loss, is_clipped = gmpo_loss(log_ratio, mask, advantages, self.clip, self.clip_high)
+        elif self.surrogate == "dppo":
+            loss, is_clipped = dppo_loss(logprobs, old, advantages, self.clip, self.clip_high, self.dual_clip)
         else:
             loss, is_clipped = clipped_policy_loss(
                 ratio, advantages, self.clip, self.clip_high, self.dual_clip

@@ -89,6 +89,7 @@ def _table_request(
         sampler=sampler.name,
         ids=samples.ids,
         max_new_tokens={domain: each.max_new_tokens for domain, each in sampler.generation.by_domain.items()},
+        max_total_tokens=sampler.generation.max_total_tokens,
         examples=samples.examples,
         weight_versions={row: group.weight_versions[sampler.name] for row, group in samples.groups.items()},
         outputs=outputs,

@@ -129,9 +129,12 @@ def _as_placed(
             records_routes=node.generation.routing_replay,
         )
     if isinstance(node, TrainNode):
-        # The load-balancing loss cannot be scaled afterwards with the rest.
-        balances = resolved.models[node.role].config.balance_coef or resolved.outline(node.role).balance_coef
-        return replace(call, kind="train", per_group=not balances)
+        # The routers' losses cannot be scaled afterwards with the rest.
+        config = resolved.models[node.role].config
+        has_router_loss = (
+            config.balance_coef or config.router_z_coef or resolved.outline(node.role).has_router_loss
+        )
+        return replace(call, kind="train", per_group=not has_router_loss)
     call = replace(call, kind="infer", base_only=node.base_only)
     stale = any(each.role == node.role and (each.staleness or each.carry) for each in resolved.samplers)
     train = resolved.nodes.get(f"{node.role}_train")

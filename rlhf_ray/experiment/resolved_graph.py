@@ -385,6 +385,7 @@ def describe_as_given(
         lora=lora_of(config),
         trust_remote_code=config.trust_remote_code,
         balance_coef=config.balance_coef,
+        router_z_coef=config.router_z_coef,
         stock=config.stock,
         train_vision=config.train_vision,
         max_image_pixels=max_image_pixels,

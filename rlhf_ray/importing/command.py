@@ -2,11 +2,11 @@
 
 import os
 import tempfile
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from planner.errors import PlanError
@@ -65,10 +65,8 @@ def print_summary(console: Console, draft: JobDraft, job_file: Path) -> None:
     console.print(
         Text(f"Wrote {job_file}. Its comments name each of your settings: {account or 'there are none'}.")
     )
-    notes = Table.grid(padding=(0, 1))
     for note in draft.notes:
-        notes.add_row("-", Text(note))
-    console.print(notes)
+        console.print(Text(textwrap.fill(note, console.width, initial_indent="- ", subsequent_indent="  ")))
 
 
 def print_quote(

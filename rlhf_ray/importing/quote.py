@@ -55,7 +55,7 @@ class Quote:
 
 def make_quote(job_file: Path, project: ImportedProject, response_tokens: int | None) -> Quote:
     """Raises JobError or PlanError if the job cannot be planned, as when its model's config is not to be had."""
-    job = load_for_planning(job_file, response_tokens)
+    job = load_for_planning(job_file, project, response_tokens)
     own = None
     own_problem = ""
     try:
@@ -68,7 +68,7 @@ def make_quote(job_file: Path, project: ImportedProject, response_tokens: int | 
     return Quote(job, own, own_problem, tuned, tuned_keys, ours, fewest)
 
 
-def load_for_planning(job_file: Path, response_tokens: int | None) -> PlannableJob:
+def load_for_planning(job_file: Path, project: ImportedProject, response_tokens: int | None) -> PlannableJob:
     """The guesses stay out of the job's file, so that a run takes the GPUs and the rows that it finds."""
     overrides = [f"workload.new_tokens={response_tokens}"] if response_tokens else []
     if not load_job(job_file).cluster.device and local_cluster().hardware.kind != "gpu":
@@ -85,9 +85,9 @@ def load_for_planning(job_file: Path, response_tokens: int | None) -> PlannableJ
         setup = load_job(job_file, overrides).experiment().setup
     steps = _count_steps(job, None if unread_rows else len(setup.train))
 
-    # GPUs will have vLLM, whether or not this machine has it.
+    # The GPUs of one who uses vLLM will have it, whether or not this machine does.
     has_vllm = any(call.engine == "vllm" for call in setup.flow_on(cluster).placed)
-    if cluster.hardware.kind == "gpu" and not has_vllm:
+    if cluster.hardware.kind == "gpu" and project.layout.engine == "vllm" and not has_vllm:
         with suppress(JobError):
             on_vllm = load_job(job_file, [*overrides, ASK_FOR_VLLM]).experiment().setup
             on_vllm = replace(on_vllm, given_lengths=setup.lengths)

@@ -17,6 +17,7 @@ from .project import ImportedProject
 from .quote import Quote
 
 ASSUMED_STEPS = 100
+MEMORY_ERROR = 0.15  # of a peer's peak, either way. It is a guess, since peers hold memory in their own ways.
 
 
 def describe_quote(quote: Quote, project: ImportedProject, job_file: Path) -> RenderableType:
@@ -59,7 +60,7 @@ def _tabulate(quote: Quote, peer: str, factor: float) -> Table:
         if plan is None:
             continue
         times = ["does not fit", ""]
-        if plan.fits:
+        if _may_fit(plan):
             times = [_format_range(plan.step_seconds * count, factor) for count in (1, steps)]
         table.add_row(name, str(plan.cluster.size), f"{max(plan.peak_memory_gib):.0f} GiB", *times)
     return table
@@ -80,9 +81,13 @@ def _list_findings(quote: Quote, project: ImportedProject, peer: str) -> list[st
     findings = [_judge_own_layout(quote, peer)]
     if project.layout_caveat:
         findings.append(project.layout_caveat)
+    if project.layout.optimizer_on_host:
+        findings.append(
+            "Your optimizer runs on the CPU, whose time and memory are left out. Ours always runs on the GPU."
+        )
     if quote.ours is None:
         findings.append(f"No plan of ours fits on {quote.job.cluster}.")
-    elif quote.own and quote.own.fits:
+    elif quote.own and _may_fit(quote.own):
         findings.append(_compare_steps(quote.ours, quote.own))
     if quote.fewest is None:
         findings.append("No cluster of such nodes fits the job.")
@@ -103,18 +108,29 @@ def _judge_own_layout(quote: Quote, peer: str) -> str:
             f"Your {peer} layout has no price, since we cannot split the job in that way: {quote.own_problem}"
         )
     hardware = own.cluster.hardware
-    peak = max(own.peak_memory_gib)
-    if own.fits:
-        return f"Your layout fits: its fullest GPU takes about {peak:.0f} of {hardware.memory_gib:.0f} GiB."
-    if peak > hardware.memory_gib:
+    host_gib = max(own.host_memory_gib)
+    if host_gib > hardware.host_memory_gib:
         return (
-            f"Your layout does not fit, as far as we can tell: its fullest GPU needs about {peak:.0f} GiB, and has "
-            f"{hardware.memory_gib:.0f}."
+            f"Your layout does not fit: a node needs about {host_gib:,.0f} GiB of host memory, and we take it to "
+            f"have {hardware.host_memory_gib:,.0f}."
         )
+    peak_gib = max(own.peak_memory_gib)
+    verdict = "does not fit"
+    if peak_gib * (1 + MEMORY_ERROR) <= hardware.memory_gib:
+        verdict = "fits"
+    elif _may_fit(own):
+        verdict = "fits, but narrowly" if own.fits else "is at the limit, and may not fit"
     return (
-        f"Your layout does not fit, as far as we can tell: a node needs about {max(own.host_memory_gib):,.0f} GiB of "
-        f"host memory, and has {hardware.host_memory_gib:,.0f}."
+        f"Your layout {verdict}: at these lengths its fullest GPU needs about {peak_gib:.0f} GiB "
+        f"({peak_gib * (1 - MEMORY_ERROR):.0f} to {peak_gib * (1 + MEMORY_ERROR):.0f}), and has "
+        f"{hardware.memory_gib:.0f}."
     )
+
+
+def _may_fit(plan: Plan) -> bool:
+    hardware = plan.cluster.hardware
+    fits_devices = max(plan.peak_memory_gib) * (1 - MEMORY_ERROR) <= hardware.memory_gib
+    return fits_devices and max(plan.host_memory_gib) <= hardware.host_memory_gib
 
 
 def _compare_steps(ours: Plan, own: Plan) -> str:

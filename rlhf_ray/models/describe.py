@@ -36,6 +36,7 @@ def describe_model(
     lora: LoraSpec | None = None,
     trust_remote_code: bool = False,
     balance_coef: float | None = None,
+    router_z_coef: float = 0.0,
     stock: bool = False,
     train_vision: bool | Literal["auto"] = False,
     max_image_pixels: int | None = None,
@@ -79,6 +80,9 @@ def describe_model(
     in_run = file.parent.parent.name == "export" and (file.parent.parent.parent / "run.json").exists()
     commit = None if Path(path).is_dir() else file.parent.name
     spec = replace(spec, commit=commit, scores_at_turn_end=bool(config.get(TRAINED_HERE)) or in_run)
+    if router_z_coef and (reason or not shape.experts):
+        raise JobError(f"router_z_coef needs a model with experts of a known family, which {path} is not.")
+    spec = replace(spec, router_z_coef=router_z_coef)
     if reason is not None:
         from .stock import stock_shape
 

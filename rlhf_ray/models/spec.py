@@ -44,6 +44,11 @@ class ModelSpec:
     commit: str | None = None  # of a Hub model, so that every node loads the same
     scores_at_turn_end: bool = False  # a reward model trained here, whose texts end with their end token
     processor: ImageProcessor | None = None  # if it can read images
+    router_z_coef: float = 0.0  # weight of the routers' z-loss
+
+    @property
+    def has_router_loss(self) -> bool:
+        return bool(self.balance_coef or self.router_z_coef)
 
     @property
     def frozen_tower(self) -> str:

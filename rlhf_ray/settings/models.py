@@ -47,6 +47,8 @@ class Model(StrictSettings):
     """For `ref` only. After each step, `ref = ema * ref + (1 - ema) * actor`."""
     balance_coef: NonNegativeFloat | None = None
     """The weight of the experts' load-balancing loss. By default it is as in transformers."""
+    router_z_coef: NonNegativeFloat = 0.0
+    """The weight of the routers' [z-loss](models.md#mixture-of-experts)."""
     lr: NonNegativeFloat = 1e-5
     """The learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)

@@ -38,6 +38,7 @@ class TableRequest:
     sampler: str
     ids: list[SampleId]
     max_new_tokens: Mapping[str, int]  # by domain
+    max_total_tokens: int | None
     examples: Mapping[int, Example]  # by row
     weight_versions: Mapping[int, int]  # by row
     outputs: Mapping[str, Value]  # of the generate call, by field
@@ -189,6 +190,11 @@ def _find_limits(
             limits.append(episode.cut_by or None)
         elif len(fields["response"][place]) >= max_new_tokens:
             limits.append("max_new_tokens")
+        elif (
+            len(request.examples[row].sequences[0].ids) + len(fields["response"][place])
+            == request.max_total_tokens
+        ):
+            limits.append("max_total_tokens")
         else:
             limits.append(MODEL_POSITIONS)
     return limits

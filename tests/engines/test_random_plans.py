@@ -20,7 +20,7 @@ MODELS = [
     {"family": "gpt_neox", "lora": LoraSpec(1)},
     {"family": "qwen3_moe", "lora": LoraSpec(2), "balance_coef": 0.3},
     {"family": "qwen3_next", "balance_coef": 0.3},
-    {"family": "deepseek_v3", "balance_coef": 0.3},
+    {"family": "deepseek_v3", "balance_coef": 0.3, "router_z_coef": 0.1},
     {"family": "gpt_oss"},
     {"family": "nemotron_h", "balance_coef": 0.3},
     {"family": "glm4_moe_lite", "lora": LoraSpec(2)},

@@ -219,6 +219,23 @@ def test_the_load_balancing_loss_is_transformers_for_each_sequence(pool, model):
     torch.testing.assert_close(gradient(spec, layout, results), expected, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("layout", [Layout(tp=2, pp=2), Layout(dp=2, cp=2, ep=2)], ids=str)
+def test_the_z_loss_is_transformers_summed_over_layers(pool, model, layout):
+    from transformers.models.switch_transformers.modeling_switch_transformers import router_z_loss_func
+
+    spec = model("mixtral", router_z_coef=0.2)
+    batch = ranks.sequences()
+    reference = plain.load(spec.path)
+    losses = []
+    for tokens in batch.tokens:
+        logits = reference(plain.ids(tokens[:-1]), output_router_logits=True).router_logits
+        losses.append(sum(router_z_loss_func(layer[None]) for layer in logits))
+    (plain.weighted_loss(reference, batch) + 0.2 * torch.stack(losses).mean()).backward()
+    results = pool.run(ranks.run_train, layout, spec, batch, micro_batch_tokens=24, recompute=True)
+    expected = plain.stored(reference, gradients=True)
+    torch.testing.assert_close(gradient(spec, layout, results), expected, atol=1e-5, rtol=1e-3)
+
+
 def test_the_load_balancing_loss_keeps_its_weight_when_samples_are_left_out(pool, model):
     spec, batch, layout = model("mixtral", balance_coef=0.5), ranks.sequences(), Layout(dp=2)
     kept = TokenBatch(batch.tokens[:3], batch.mask[:3], batch.groups[:3])

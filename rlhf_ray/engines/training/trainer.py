@@ -114,7 +114,7 @@ class Trainer:
 
         That update gets the whole mini-batch, in which these sequences are not `needed`.
         """
-        if self.replica.spec.balance_coef or (
+        if self.replica.spec.has_router_loss or (
             self.placement.lockstep and len(replicas) < self.replica.mesh.layout.dp
         ):
             raise ValueError(
@@ -186,7 +186,12 @@ class Trainer:
         replica, placement = self.replica, self.placement
         mesh, spec, whole_groups = replica.mesh, replica.spec, objective.unit == "group"
         batches = MicroBatches(replica, sequences, placement, objective.needed, whole_groups, replicas)
-        options = replace(self._options, recompute=placement.recompute, balance=bool(spec.shape.experts))
+        options = replace(
+            self._options,
+            recompute=placement.recompute,
+            balance=bool(spec.shape.experts),
+            z_loss=bool(spec.router_z_coef),
+        )
         links = batches.links(options, trains=True)
         waiting: dict[tuple[int, int], _Forwarded] = {}  # by micro-batch and chunk
 
@@ -199,13 +204,18 @@ class Trainer:
                 output = _loss(batch, output, objective, units, sums_by_metric if reports else None)
             else:
                 links.send(step, output)
+            z_loss: Tensor | float = 0.0
+            if balance is not None and options.z_loss:
+                balance, z_loss = balance.unbind()
             if options.balance and counted:
                 sums_by_metric["balance_loss"][0] += 0 if balance is None else balance.detach() / layers
                 sums_by_metric["balance_loss"][1] += len(batch.indices) * reports
-            if balance is None or not spec.balance_coef:
+            if balance is None or not spec.has_router_loss:
                 return hidden, output, None
-            share = spec.balance_coef / (batches.running_samples * layers * mesh.tp.size)
-            return hidden, output, balance * (0.0 if batch.filler else share)
+            # As in Megatron, the layers' z-losses add up.
+            router_loss = spec.balance_coef / layers * balance + spec.router_z_coef * z_loss
+            share = 1 / (batches.running_samples * mesh.tp.size)
+            return hidden, output, router_loss * (0.0 if batch.filler else share)
 
         def backward(step: StagePass, grad: Tensor | None) -> None:
             hidden, output, balance = waiting.pop((step.micro_batch, step.chunk))

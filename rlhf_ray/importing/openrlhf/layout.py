@@ -28,7 +28,6 @@ def import_layout(draft: JobDraft) -> ImportedProject:
     draft.set("cluster.devices_per_node", per_node, remark=remark)
 
     stage = settings.peek("ds.zero_stage", int)
-    sleeps = settings.peek("ds.enable_sleep", bool)
     layout = HandLayout(
         generation_tp=settings.peek("vllm.tensor_parallel_size", PositiveInt),
         memory_share=settings.peek("vllm.gpu_memory_utilization", float),
@@ -37,7 +36,8 @@ def import_layout(draft: JobDraft) -> ImportedProject:
         zero=1 if stage == 2 else stage,
         micro_batch_samples=settings.peek("train.micro_batch_size", PositiveInt),
         recompute=settings.peek("actor.gradient_checkpointing_enable", bool),
-        offload=sleeps or settings.peek("ds.adam_offload", bool),
+        offload=settings.peek("ds.enable_sleep", bool),
+        optimizer_on_host=settings.peek("ds.adam_offload", bool),
         offloads_frozen=settings.peek("ref.offload", bool),
     )
     if settings.peek("train.dynamic_batch_enable", bool):

@@ -97,7 +97,11 @@ def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
 
 
 def _find_given(draft: JobDraft, *names: str) -> str | None:
-    return next((name for name in names if draft.settings.given.get(name) is not None), None)
+    """Of several names for one thing, the one that counts. The command line goes before a config file."""
+    settings = draft.settings
+    settings.carried.update(names)
+    given = [name for name in names if settings.given.get(name) is not None]
+    return min(given, key=lambda name: name in settings.from_file, default=None)
 
 
 def _read_accelerate_config(name: str) -> dict[str, Any]:

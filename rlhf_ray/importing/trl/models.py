@@ -41,6 +41,9 @@ def import_models(draft: JobDraft, batches: Batches) -> None:
     else:
         train_any_tower(draft, "actor", path, remark="TRL trains a vision tower too")
     _import_balance_loss(draft, path)
+    config = read_model_config(path) or {}
+    if any(value for name, value in config.items() if name.endswith(("dropout", "pdrop"))):
+        draft.note("This model's config has dropout, which TRL applies as it trains. Here it is always off.")
     dtype = settings.read_choice("dtype", {name: name for name in ("float32", "bfloat16", "auto", None)})
     if settings.read("bf16", bool | None) is False and dtype == "float32":
         draft.set("dtype", "float32", "bf16", "dtype")

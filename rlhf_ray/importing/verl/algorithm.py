@@ -18,6 +18,14 @@ _ESTIMATORS = {
     "grpo_vectorized": "grpo",
     "rloo_vectorized": "rloo",
 }
+_LOSS_MODES = {
+    "vanilla": "vanilla",
+    "gspo": "gspo",
+    "cispo": "cispo",
+    "sapo": "sapo",
+    "geo_mean": "gmpo",
+    "dppo_tv": "dppo",
+}
 _REDUCTIONS = {
     "token-mean": "token",
     "seq-mean-token-mean": "sample",
@@ -103,7 +111,7 @@ def _import_surrogate(draft: JobDraft, is_ppo: bool) -> None:
         settings.require(AGGREGATION, ["token-mean"], "Our PPO takes the mean over all tokens.")
         mode = "vanilla"
     else:
-        mode = settings.read_choice(LOSS_MODE, {name: name for name in ("vanilla", "gspo", "cispo", "sapo")})
+        mode = settings.read_choice(LOSS_MODE, _LOSS_MODES)
         _import_reduction(draft, mode)
     if mode == "sapo":
         taus = [f"{ACTOR}.tau_pos", f"{ACTOR}.tau_neg"]
@@ -123,18 +131,22 @@ def _import_surrogate(draft: JobDraft, is_ppo: bool) -> None:
         draft.note(
             "verl ignores clip_ratio unless clip_ratio_low and clip_ratio_high are null, and so does this job."
         )
-    if mode == "vanilla":
+    if mode in ("vanilla", "dppo"):
         draft.carry("algorithm.dual_clip", f"{ACTOR}.clip_ratio_c", float)
-    elif mode == "gspo":
+    if mode == "gmpo":
+        settings.require(
+            f"{CORRECTION}.rollout_is", [None], "With geo_mean, verl averages the weights. We do not."
+        )
+    if mode == "gspo":
         draft.set("algorithm.ratio", "sequence", LOSS_MODE)
-    else:
-        draft.set("algorithm.surrogate", "cispo", LOSS_MODE)
+    elif mode != "vanilla":
+        draft.set("algorithm.surrogate", mode, LOSS_MODE)
 
 
 def _import_reduction(draft: JobDraft, mode: str) -> None:
     settings = draft.settings
     reduction = settings.read_choice(AGGREGATION, _REDUCTIONS)
-    if mode != "sapo":
+    if mode not in ("sapo", "gmpo"):
         draft.set("algorithm.reduction", reduction, AGGREGATION)
     else:
         draft.set("algorithm.reduction", "sample", LOSS_MODE)
@@ -142,7 +154,9 @@ def _import_reduction(draft: JobDraft, mode: str) -> None:
             f"{ACTOR}.entropy_coeff"
         )
         if has_other_terms and reduction != "sample":
-            settings.refuse(AGGREGATION, "With sapo, our KL and entropy terms are seq-mean-token-mean too.")
+            settings.refuse(
+                AGGREGATION, "With this loss, our KL and entropy terms are seq-mean-token-mean too."
+            )
     if reduction == "constant":
         longest = settings.read(f"{ROLLOUT}.response_length")
         settings.require(

@@ -17,15 +17,24 @@ from .table import ACTOR, MODEL, ROLLOUT
 MEGATRON = f"{ACTOR}.megatron"
 TRANSFORMER = f"{MEGATRON}.override_transformer_config"
 
+_HOST_OPTIMIZERS = (
+    f"{ACTOR}.fsdp_config.offload_policy",
+    f"{ACTOR}.veomni.enable_fsdp_offload",
+    f"{ACTOR}.optim.override_optimizer_config.optimizer_cpu_offload",
+)
+
 LayoutKeys = dict[str, Callable[[Any], str]]
 
 
 def import_layout(draft: JobDraft) -> ImportedProject:
     settings = draft.settings
+    generation_tp = settings.peek(f"{ROLLOUT}.tensor_model_parallel_size", PositiveInt)
+    generation_ep = settings.peek(f"{ROLLOUT}.expert_parallel_size", PositiveInt)
     layout = HandLayout(
-        generation_tp=settings.peek(f"{ROLLOUT}.tensor_model_parallel_size", PositiveInt),
+        generation_tp=generation_tp,
         generation_pp=settings.peek(f"{ROLLOUT}.pipeline_model_parallel_size", PositiveInt),
-        generation_ep=settings.peek(f"{ROLLOUT}.expert_parallel_size", PositiveInt),
+        generation_ep=generation_ep if generation_ep > generation_tp else 1,
+        optimizer_on_host=any(settings.peek(name, bool | None) for name in _HOST_OPTIMIZERS),
         memory_share=settings.peek(f"{ROLLOUT}.gpu_memory_utilization", float),
         shares_prompts=settings.peek(f"{ACTOR}.use_prefix_grouper", bool),
     )

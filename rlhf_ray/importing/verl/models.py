@@ -4,10 +4,10 @@ import re
 
 from pydantic import NonNegativeFloat
 
-from ..common_keys import may_have_tower, read_model_config, train_any_tower
+from ..common_keys import guess_model_config, may_have_tower, read_model_config, train_any_tower
 from ..draft import JobDraft
 from .arguments import find_engine
-from .table import ACTOR, ENGINE_DEFAULTS, MODEL
+from .table import ACTOR, ENGINE_DEFAULTS, MODEL, ROLLOUT
 
 # What PEFT's `exclude_modules` must match to keep adapters off a tower, and what it must not.
 _TOWER_MODULE = "model.visual.blocks.0.attn.qkv"
@@ -43,8 +43,30 @@ def _import_model(draft: JobDraft, role: str, model: str, trainer: str, engine: 
         train_any_tower(draft, role, path, f"{ACTOR}.freeze_vision_tower")
     if (read_model_config(path) or {}).get("output_router_logits"):
         draft.set(f"models.{role}.balance_coef", 0.0, remark="verl adds no load-balancing loss")
+    z_loss = f"{trainer}.megatron.override_transformer_config.moe_z_loss_coeff"
+    if settings.read(z_loss):
+        draft.carry(f"models.{role}.router_z_coef", z_loss, float)
+    _check_positions(draft, model, path)
     _import_optimizer(draft, role, trainer)
     _import_schedule(draft, role, f"{trainer}.optim", engine)
+
+
+def _check_positions(draft: JobDraft, model: str, path: str) -> None:
+    """Another number of positions changes nothing, if sequences fit the model's own and its RoPE is not scaled."""
+    settings = draft.settings
+    for section in ("override_config", "override_config.model_config"):
+        source = f"{model}.{section}.max_position_embeddings"
+        if settings.read(source) is None:
+            continue
+        config = guess_model_config(path)
+        config = config.get("text_config") or config
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        is_scaled = rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope", "yarn")
+        longest = sum(settings.peek(f"{ROLLOUT}.{part}_length", int) for part in ("prompt", "response"))
+        if is_scaled or longest > config.get("max_position_embeddings", 0):
+            settings.refuse(
+                source, "We read the model's own config.json. Change it in a copy of the model's folder."
+            )
 
 
 def _import_adapters(draft: JobDraft, role: str, model: str, path: str) -> None:

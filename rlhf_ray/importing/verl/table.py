@@ -199,8 +199,9 @@ DEFAULTS = {
 # Where a `model_engine` has other defaults.
 ENGINE_DEFAULTS: dict[str, dict[str, Any]] = {
     "dp": {},
-    "megatron": {f"{ACTOR}.strategy": "megatron"},
+    "megatron": {"model_engine": "megatron", f"{ACTOR}.strategy": "megatron"},
     "veomni": {
+        "model_engine": "veomni",
         f"{ACTOR}.strategy": "veomni",
         f"{ACTOR}.optim.lr_scheduler_type": "cosine",
         "critic.optim.lr_scheduler_type": "cosine",
@@ -272,11 +273,9 @@ UNSUPPORTED = {
     f"{ACTOR}.veomni.load_checkpoint_path": Unsupported((None,), "Give the weights as the model's path."),
     **_under(
         f"{ACTOR}.megatron.override_transformer_config",
-        moe_z_loss_coeff=Unsupported((None, 0), "We have no z-loss for routers."),
-        moe_aux_loss_coeff=Unsupported(
-            (None, 0), "Our `balance_coef` weighs transformers' loss, not Megatron's."
+        moe_router_load_balancing_type=Unsupported(
+            (None, "none"), "Our balance_coef weighs transformers' loss, not Megatron's."
         ),
-        moe_router_load_balancing_type=Unsupported((None, "none"), "We have no such loss."),
         moe_router_bias_update_rate=Unsupported((None, 0), "A router's bias stays as it is here."),
     ),
     f"{ROLLOUT}.dtype": _BFLOAT16,
@@ -359,6 +358,8 @@ IDLE = match_any(
     f"{_ROLES}.optim.(total_training_steps|override_optimizer_config|muon_*|lr_wsd_*|use_checkpoint_opt_param_scheduler)",
     f"{ACTOR}.(calculate_entropy|calculate_sum_pi_squared|sum_pi_squared_checkpointing)",
     f"{ACTOR}.policy_loss.(clip_cov_*|kl_cov_ratio|ppo_kl_coef|dro_beta)",
+    # It weighs the loss that moe_router_load_balancing_type names, which verl turns off.
+    f"{_TRANSFORMER}.moe_aux_loss_coeff",
     # These restate the model's own config.
     f"{_TRANSFORMER}.(normalization|swiglu|moe_router_enable_expert_bias)",
     f"{_MODELS}.(lora.*|mtp.*) critic.(shuffle|loss_scale_factor|model.custom_chat_template)",

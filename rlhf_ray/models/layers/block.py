@@ -58,6 +58,7 @@ class ForwardOptions:
     overlap: bool = False  # under sequence parallelism, the TP group can hide its collectives behind products
     chunk: int | None = None  # of the stage's layers, that the pass runs; None if the stage has only one
     balance: bool = False  # also give the experts' load-balancing loss
+    z_loss: bool = False  # and the routers' z-loss, which makes that a tensor [2]
     recorded: list[Tensor] | None = (
         None  # gets each expert layer's choices [rows that the head reads, active]
     )

@@ -68,7 +68,8 @@ def sparse_ffn(
     """With the load-balancing loss, if that is wanted. Every TP rank routes every token."""
     w, spec, options, batch = layer.w, bank.spec, run.options, run.batch
     how = layer.numerics.routing
-    scores = routing.router_scores(x, w["router"], w.get("router_bias"), spec.corrected)
+    logits = routing.router_logits(x, w["router"], w.get("router_bias"), in_float32=spec.corrected)
+    scores = logits.sigmoid() if spec.corrected else logits.softmax(-1)
     chosen = routing.choose_experts(scores.detach(), spec.active, how, bank.correction)
     if options.replayed:
         rows, routes = options.replayed
@@ -76,9 +77,11 @@ def sparse_ffn(
     if options.recorded is not None:
         options.recorded.append(chosen if batch.rows is None else chosen.index_select(0, batch.rows))
     gates = routing.gates_of(scores, chosen, how).to(x.dtype)
-    balance = (
-        routing.balance_loss(scores, chosen, batch.averages, batch.context.group) if options.balance else None
-    )
+    balance = None
+    if options.balance:
+        balance = routing.balance_loss(scores, chosen, batch.averages, batch.context.group)
+        if options.z_loss:
+            balance = torch.stack([balance, routing.z_loss(logits, batch.averages)])
     inputs = layer.project(x, "latent_in", run) if spec.latent else x
     if bank.ep.size == 1:  # each TP rank adds what its own experts give
         y = bank(inputs, gates, chosen - even_split(spec.count, run.tp.size, run.tp.rank).start, batch.static)

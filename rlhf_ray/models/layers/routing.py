@@ -8,11 +8,11 @@ from ..forward_constants import RoutingConfig
 from ..parallel.collectives import CommGroup
 
 
-def router_scores(x: Tensor, router: Tensor, bias: Tensor | None, sigmoid: bool) -> Tensor:
+def router_logits(x: Tensor, router: Tensor, bias: Tensor | None, in_float32: bool) -> Tensor:
     """Float32 [tokens, experts]."""
-    if sigmoid:
-        return functional.linear(x.float(), router.float()).sigmoid()
-    return functional.linear(x, router, bias).float().softmax(-1)
+    if in_float32:
+        return functional.linear(x.float(), router.float())
+    return functional.linear(x, router, bias).float()
 
 
 def choose_experts(scores: Tensor, active: int, how: RoutingConfig, correction: Tensor | None) -> Tensor:
@@ -39,3 +39,8 @@ def balance_loss(scores: Tensor, chosen: Tensor, averages: Tensor, cp: CommGroup
     """
     load = cp.sum_(averages @ torch.zeros_like(scores).scatter_(1, chosen, 1 / chosen.shape[1]))
     return (load * (averages @ (scores / scores.sum(-1, keepdim=True)))).sum() * scores.shape[1]
+
+
+def z_loss(logits: Tensor, averages: Tensor) -> Tensor:
+    """ST-MoE's penalty on large logits (arXiv 2202.08906), for each sequence alone and then summed."""
+    return (averages @ logits.logsumexp(-1).square()).sum()
