@@ -114,6 +114,17 @@ def is_grpo_or_ppo(words: list[str]) -> bool:
     return settings.get("algorithm.adv_estimator", "gae") in ("grpo", "gae") and not is_other
 
 
+def with_local_models(example: Example, folder: Path) -> Example:
+    """A model of which the folder has a subfolder, by the last part of its path, is read from there."""
+    words = []
+    for word in example.words:
+        name, _, path = word.partition("=")
+        if name.endswith("model.path") and (folder / Path(path).name / "config.json").is_file():
+            word = f"{name}={folder.absolute() / Path(path).name}"
+        words.append(word)
+    return example._replace(words=words)
+
+
 def try_example(peer: str, example: Example, device: str, with_quote: bool) -> tuple[str, str]:
     """What came of it, and the details."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
@@ -147,6 +158,9 @@ def main() -> None:
     parser.add_argument(
         "--quote", action="store_true", help="Also price the peer's layout, and the fewest GPUs."
     )
+    parser.add_argument(
+        "--models", type=Path, help="For verl: NAME/config.json of models that the planner lacks."
+    )
     parser.add_argument("--device", default="h100")
     arguments = parser.parse_args()
     # Models are planned by their names.
@@ -157,6 +171,8 @@ def main() -> None:
     counts: dict[str, Counter[str]] = {}
     for example in list(examples):
         if re.search(arguments.only, example.name):
+            if arguments.models:
+                example = with_local_models(example, arguments.models)
             outcome, details = try_example(peer, example, arguments.device, arguments.quote)
             group = "Others" if peer == "verl" and not is_grpo_or_ppo(example.words) else "Examples"
             counts.setdefault(group, Counter())[outcome] += 1

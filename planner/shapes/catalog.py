@@ -171,8 +171,8 @@ def known_names() -> list[str]:
 
 
 def known_config_of_folder(path: str) -> dict[str, Any] | None:
-    """By the last part of an absolute path, such as /models/Qwen3-8B."""
-    if not PurePath(path).is_absolute():
+    """By the last part of a path, such as /models/Qwen3-8B. A Hub name is no path."""
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         return None
     for owner in _OWNERS:
         config = known_config(f"{owner}/{PurePath(path).name}")

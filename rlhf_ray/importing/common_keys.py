@@ -25,7 +25,7 @@ def read_model_config(path: str) -> dict[str, Any] | None:
 
 def guess_model_config(path: str) -> dict[str, Any]:
     """That config, or else what the model's name tells of it, which may be nothing."""
-    by_name = known_config(path) or known_config_of_folder(str(Path(path).expanduser().absolute()))
+    by_name = known_config(path) or known_config_of_folder(path)
     return read_model_config(path) or by_name or {}
 
 

@@ -120,7 +120,7 @@ def _import_tools(draft: JobDraft, response_tokens: int, length_source: str) -> 
     if loop == "single":
         draft.note("A row without an agent_name gets the tools here. verl would give it a single turn.")
 
-    formats = {"hermes": "hermes", "gpt-oss": "gpt_oss", "qwen3_coder": "qwen3_coder"}
+    formats = {"hermes": "hermes", "qwen": "hermes", "gpt-oss": "gpt_oss", "qwen3_coder": "qwen3_coder"}
     draft.set("generation.tool_format", settings.read_choice(f"{TURNS}.format", formats), f"{TURNS}.format")
     # After the last observation that verl allows, the model has one more turn.
     limits = {f"{TURNS}.max_assistant_turns": 0, f"{TURNS}.max_user_turns": 1}

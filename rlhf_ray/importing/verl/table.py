@@ -280,9 +280,6 @@ UNSUPPORTED = {
     ),
     f"{ROLLOUT}.dtype": _BFLOAT16,
     f"{ROLLOUT}.do_sample": Unsupported((True,), "Greedy responses to a prompt are all the same."),
-    f"{ROLLOUT}.over_sample_rate": Unsupported(
-        (0,), "We drop no slow samples. See generation.partial_rollouts."
-    ),
     f"{ROLLOUT}.repetition_penalty": Unsupported((None, 1), "We have no such penalty."),
     f"{ROLLOUT}.logprobs_mode": Unsupported(
         ("processed_logprobs",), "We keep the log-probs that were drawn from."
@@ -333,6 +330,7 @@ PLANNED = match_any(
     f"{ROLLOUT}.(enable_chunked_prefill|enable_prefix_caching|scheduling_policy|load_format|layered_summon)",
     f"{ROLLOUT}.(log_prob_*|multi_stage_wake_up|checkpoint_engine.*|update_weights_bucket_megabytes)",
     f"{ROLLOUT}.(disaggregation.*|router_config_path|agent.num_workers|limit_images|enable_sleep_mode)",
+    f"{ROLLOUT}.(sglang_rollout_mode|server.*)",
     f"{_ENGINE}.(attention_backend|chunked_prefill_size|enable_dp_attention|batch_wait_*|async_scheduling)",
     f"{_ENGINE}.(compilation_config.*|additional_config.enable_cpu_binding|*mm_preprocessor_cache|mm_processor_cache_gb)",
     f"{_ENGINE}.(max_model_len|max_num_*|swap_space|block_size|disable_cascade_attn|disable_custom_all_reduce)",
@@ -367,6 +365,8 @@ IDLE = match_any(
     f"{ROLLOUT}.(trace.*|prometheus.*|moe_load_balance_metrics_interval|mtp*|qat*|val_kwargs.do_sample)",
     f"{ROLLOUT}.(enable_rollout_routing_replay|agent.custom_async_server.name)",
     f"{ROLLOUT}.multi_turn.(use_inference_chat_template|tokenization_sanity_check_mode|num_repeat_rollouts)",
+    # This release has it, and never reads it.
+    f"{ROLLOUT}.over_sample_rate",
     "reward.reward_manager.module.* reward.reward_kwargs.(max_resp_len|overlong_buffer_cfg.*)",
 )
 
