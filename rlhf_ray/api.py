@@ -26,6 +26,7 @@ class Experiment:
         batch_size: Rows of data in a step.
         steps: Where a learning-rate schedule ends, and how far `run.steps()` goes by default.
         epochs: The same, in passes over the data. With both, the earlier end counts.
+        whole_batches: Whether an epoch is as many steps as the data has whole batches.
         seed: Of the row order, sampling, fresh heads and the search.
         dtype: "auto" is float32 on a CPU, and bfloat16 with float32 master weights on a GPU.
         workload: Lengths to plan for, as in a job file, so that planning reads no data.
@@ -43,6 +44,7 @@ class Experiment:
         batch_size: int = 16,
         steps: int | None = None,
         epochs: int | None = None,
+        whole_batches: bool = False,
         seed: int = 0,
         dtype: settings.Dtype = "auto",
         workload: Mapping[str, Any] | settings.WorkloadSettings | None = None,
@@ -56,6 +58,7 @@ class Experiment:
             batch_size=settings.parse_settings(settings.BatchSize, batch_size, "batch_size"),
             steps=settings.parse_settings(settings.Steps | None, steps, "steps"),
             epochs=settings.parse_settings(settings.Steps | None, epochs, "epochs"),
+            whole_batches=settings.parse_settings(bool, whole_batches, "whole_batches"),
             dtype=settings.parse_settings(settings.Dtype, dtype, "dtype"),
             workload=settings.parse_settings(settings.WorkloadSettings, workload or {}, "workload"),
             resolved=ResolvedGraph(

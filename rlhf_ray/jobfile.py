@@ -122,6 +122,9 @@ class Job(StrictSettings):
     epochs: Steps | None = None
     """The length of the run in passes over the data. With `steps` too, the earlier end counts, and with neither it
     is one epoch. The last batch may be short, or with dynamic sampling be filled from a further pass."""
+    whole_batches: bool = False
+    """Whether an epoch is as many steps as the data has whole batches, as in verl and TRL. The last batch is then
+    full, and the rows that dynamic sampling drops do not shorten the run."""
     seed: NonNegativeInt = 0
     """It fixes the row order, sampling, fresh heads and the search."""
     dtype: Dtype = "auto"
@@ -208,6 +211,7 @@ class Job(StrictSettings):
             batch_size=self.batch_size,
             steps=self.steps,
             epochs=self.epochs if self.steps or self.epochs else 1,
+            whole_batches=self.whole_batches,
             seed=self.seed,
             dtype=self.dtype,
             workload=self.workload,

@@ -29,7 +29,9 @@ from ..buffer.groups import SampleSet
 from ..buffer.metrics import MetricTotals
 from ..cluster.hosts import RayNode, host_name
 from ..cluster.ray_internals import ping
+from ..episodes.summary import MODEL_POSITIONS
 from ..errors import JobError, RunError, WorkerLostError
+from ..experiment.loading import sequence_limits
 from ..experiment.scorers import started_scorers
 from ..experiment.setup import ExperimentSetup
 from ..graph.columns import Columns, merge_columns, with_table
@@ -68,6 +70,8 @@ class HelperPool:
         scorers = {} if self.is_remote else self._scorers.enter_context(started_scorers(setup))
         self.has_images = setup.prepared.sees_images(resolved.lead)
         self.has_cut_prompts = any(rows.truncated for rows in (setup.train, *setup.eval_sets.values()))
+        limits = sequence_limits(resolved, setup.data)
+        self.sequence_limit = min(limits, key=limits.__getitem__, default=MODEL_POSITIONS)
         self._shared = HelperSetup(
             resolved.specs, resolved.tokenizers, setup.prepared.decoders, known_secrets()
         )

@@ -35,7 +35,12 @@ class StepSamples:
         for piece in pieces:
             request = _table_request(graph, sampler, step, piece, masked)
             self._requests.append(
-                replace(request, has_images=helpers.has_images, has_cut_prompts=helpers.has_cut_prompts)
+                replace(
+                    request,
+                    has_images=helpers.has_images,
+                    has_cut_prompts=helpers.has_cut_prompts,
+                    sequence_limit=helpers.sequence_limit,
+                )
             )
         self._table: pa.Table | None = None
         self.is_written = False
@@ -89,7 +94,6 @@ def _table_request(
         sampler=sampler.name,
         ids=samples.ids,
         max_new_tokens={domain: each.max_new_tokens for domain, each in sampler.generation.by_domain.items()},
-        max_total_tokens=sampler.generation.max_total_tokens,
         examples=samples.examples,
         weight_versions={row: group.weight_versions[sampler.name] for row, group in samples.groups.items()},
         outputs=outputs,

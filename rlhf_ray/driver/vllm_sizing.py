@@ -56,7 +56,8 @@ def _longest_sequence(prepared: PreparedGraph, replica: ReplicaSpec) -> int:
     lengths = []
     for node in (*resolved.samplers, *resolved.eval_samplers):
         if node.name in replica.calls:
-            lengths.append(prepared.longest_prompt + node.generation.episode_tokens)
+            longest = prepared.longest_prompt + node.generation.episode_tokens
+            lengths.append(min(longest, node.generation.max_total_tokens or longest))
     for judge in resolved.judges:
         if judge.name in replica.calls:
             lengths.append(prepared.max_question_tokens(judge) + judge.generation.max_new_tokens)

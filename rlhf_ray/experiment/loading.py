@@ -7,6 +7,7 @@ from typing import Any
 from .. import data as datasets
 from .. import settings
 from ..data import DataOptions, Dataset
+from ..episodes.summary import MODEL_POSITIONS
 from ..errors import JobError
 from ..graph.nodes import InferNode, in_domain, runs_on
 from ..models.vision.describe import why_blind
@@ -34,7 +35,8 @@ def load_rows(
     if resolved.samplers and most:
         samplers = resolved.eval_samplers if held_out else resolved.samplers
         new = max(node.generation.of_domain(domain).max_new_tokens for node in samplers)
-        if samplers[0].generation.max_total_tokens == most:
+        total_tokens = samplers[0].generation.max_total_tokens
+        if total_tokens and total_tokens <= (given.max_tokens or total_tokens):
             # A response takes what room its prompt leaves.
             new = 1
         if new >= most:
@@ -83,9 +85,15 @@ def load_rows(
 
 
 def max_sequence_tokens(resolved: ResolvedGraph, given: settings.DataSettings) -> int | None:
-    limits = [given.max_tokens, resolved.max_positions]
-    limits += [sampler.generation.max_total_tokens for sampler in resolved.samplers]
-    return min(filter(None, limits), default=None)
+    return min(sequence_limits(resolved, given).values(), default=None)
+
+
+def sequence_limits(resolved: ResolvedGraph, given: settings.DataSettings) -> dict[str, int]:
+    """Those on a prompt and all that follows it, by the name that a sample's `cut_by` has for each."""
+    limits = {MODEL_POSITIONS: resolved.max_positions, "max_tokens": given.max_tokens}
+    for sampler in resolved.samplers[:1]:
+        limits["max_total_tokens"] = sampler.generation.max_total_tokens
+    return {name: tokens for name, tokens in limits.items() if tokens}
 
 
 def _check_reward_models(resolved: ResolvedGraph, domain: str, held_out: bool) -> None:

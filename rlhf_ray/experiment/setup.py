@@ -75,6 +75,7 @@ class ExperimentSetup:
     epochs: int | None
     dtype: settings.Dtype
     workload: settings.WorkloadSettings
+    whole_batches: bool = False
     # The first held-out set then stands in for the training rows, which are not read.
     evaluation_only: bool = False
     # They are planned for in place of those of the data and the workload.
@@ -287,13 +288,16 @@ class ExperimentSetup:
     @property
     def _last_row(self) -> int | None:
         """Where the stream of rows ends, if the run's length is in epochs."""
-        return self.epochs * len(self.train) if self.epochs else None
+        return self.epochs * len(self.train) if self.epochs and not self.whole_batches else None
 
     def last_step(self, step: int = 0, position: int = 0) -> int | None:
         """The run's length, if it has one, given that `step` steps have read `position` rows."""
-        if self._last_row is None:
+        if not self.epochs:
             return self.steps
-        end_of_epochs = step + max(0, math.ceil((self._last_row - position) / self.batch_size))
+        if self._last_row is None:
+            end_of_epochs = self.epochs * max(1, len(self.train) // self.batch_size)
+        else:
+            end_of_epochs = step + max(0, math.ceil((self._last_row - position) / self.batch_size))
         return min(end_of_epochs, self.steps or end_of_epochs)
 
     def learning_rate(self, role: str, step: int, position: int) -> float:
@@ -308,7 +312,7 @@ class ExperimentSetup:
     def known_steps(self) -> int | None:
         """The run's length, as far as that is known without reading more."""
         has_rows = self.checked is not None or "train" in vars(self)
-        if has_rows and not self.resolved.graph.group_filter:
+        if has_rows and (self.whole_batches or not self.resolved.graph.group_filter):
             return self.last_step()
         return self.steps
 

@@ -58,7 +58,11 @@ class DomainLengths(NamedTuple):
 def longest_response(given: Generation, lengths: TokenLengths, positions: int) -> int:
     """The most tokens after a prompt, in one domain."""
     if not (given.has_episodes and lengths.episodes):
-        return max(given.max_new_tokens, lengths.max_response or 0)
+        longest = max(given.max_new_tokens, lengths.max_response or 0)
+        if given.max_total_tokens:
+            return max(1, min(longest, given.max_total_tokens - int(lengths.prompt)))
+        return longest
+    positions = min(filter(None, [positions, given.max_total_tokens]), default=0)
     # An agent may begin a fresh context.
     if positions and not given.agent:
         return max(1, min(given.episode_tokens, positions - int(lengths.prompt)))

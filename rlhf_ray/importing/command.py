@@ -38,7 +38,7 @@ def import_job(peer: str, words: Sequence[str], job_file: Path, device: str | No
         draft.set("cluster.device", device, remark="--device")
     for variable in draft.secrets:
         draft.note(
-            f"A key is not in the job. Put the value that you gave into the environment variable {variable}."
+            f"A key is not in the job, which reads it from the environment variable {variable}. Set that."
         )
     os.environ.update(draft.secrets)
     text = format_job(draft)

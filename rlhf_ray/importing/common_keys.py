@@ -14,6 +14,8 @@ from .draft import JobDraft
 
 # For `keep_checkpoints`, where the peer deletes none.
 ALL_CHECKPOINTS = 1_000_000
+# For `generation.max_turns`, where the peer has no such limit.
+MOST_TURNS = 4096
 
 
 def read_model_config(path: str) -> dict[str, Any] | None:
@@ -103,11 +105,8 @@ def count_minibatches(draft: JobDraft, total: int, size_source: str, unit: str) 
     return max(1, total // size)
 
 
-def note_epochs(draft: JobDraft) -> None:
-    draft.note(
-        f"{draft.settings.table.name} drops the rows that do not fill an epoch's last batch. Here batches run on into "
-        "the next epoch, so an epoch may take up to one step more."
-    )
+def count_whole_batches(draft: JobDraft) -> None:
+    draft.set("whole_batches", True, remark=f"{draft.settings.table.name} counts an epoch's whole batches")
 
 
 def note_schedule_by_steps(draft: JobDraft) -> None:

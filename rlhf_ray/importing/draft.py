@@ -12,11 +12,12 @@ from ..data import resolve_source
 from ..jobfile import Job
 from ..settings import DataSettings, Generation, Model, StrictSettings
 from ..settings.secrets import is_surely_secret
-from ..util.trees import map_texts
+from ..util.trees import map_values
 from .peer_settings import PeerSettings
 
 _SECTION_CLASSES: dict[str, type[StrictSettings]] = {"data": DataSettings, "generation": Generation, "": Job}
 _NO_DEFAULT = object()
+PEER_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 class DraftEntry(NamedTuple):
@@ -42,7 +43,7 @@ class JobDraft:
         default = self._find_default(key)
         if value == default and (value is None or not is_changed):
             return
-        self.entries[key] = DraftEntry(map_texts(self._protect_text, value, key), sources, remark)
+        self.entries[key] = DraftEntry(map_values(self._protect_value, value, key), sources, remark)
 
     def carry(self, key: str, source: str, kind: Any) -> None:
         """Sets a key to the value of the peer's setting, which must be of that type."""
@@ -66,10 +67,17 @@ class JobDraft:
         is_hub_name = not Path(source).is_absolute() and resolve_source(source, Path.cwd()) == source
         return source if is_hub_name else self.locate_file(source)
 
-    def _protect_text(self, key: str, text: str) -> str:
+    def _protect_value(self, key: str, value: Any) -> Any:
         """A secret becomes a variable, and what only looks like a variable stays text."""
+        if type(value) not in (str, int):
+            return value
+        text = str(value)
+        if self.settings.table.has_references and PEER_VARIABLE.search(text):
+            for name in PEER_VARIABLE.findall(text):
+                self.secrets[name] = os.environ.get(name, "")
+            return PEER_VARIABLE.sub(r"${env:\1}", text)
         if not is_surely_secret(key, text):
-            return text.replace("${env:", "$${env:")
+            return text.replace("${env:", "$${env:") if isinstance(value, str) else value
         name = "REWARD_" + re.sub(r"\W", "_", key.rpartition(".")[2], flags=re.ASCII).upper()
         while self.secrets.setdefault(name, text) != text:
             name += "_2"

@@ -5,6 +5,7 @@ result. Any other is refused, so that none is dropped in silence.
 """
 
 import difflib
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -64,7 +65,10 @@ class PeerSettings:
             raise JobError(
                 f"{self.spell(name)} refers to a setting or a variable that is not set: {value!s:.80}"
             )
-        return parse_settings(kind, value, self.spell(name))
+        parsed = parse_settings(kind, value, self.spell(name))
+        if isinstance(parsed, float) and not math.isfinite(parsed):
+            raise JobError(f"{self.spell(name)} is {parsed}, and must be a finite number.")
+        return parsed
 
     def read(self, name: str, kind: Any = Any) -> Any:
         """As `peek`, for a value that goes into the job."""

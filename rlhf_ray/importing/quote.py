@@ -107,6 +107,8 @@ def _count_steps(job: Job, rows: int | None) -> int | None:
     if not (rows and job.epochs):
         return job.steps
     end_of_epochs = math.ceil(rows * job.epochs / job.batch_size)
+    if job.whole_batches:
+        end_of_epochs = job.epochs * max(1, rows // job.batch_size)
     return min(end_of_epochs, job.steps or end_of_epochs)
 
 
@@ -115,13 +117,20 @@ def _count_rows(source: str, most: int | None) -> int:
 
 
 def _guess_prompt_tokens(job: Job) -> int:
-    room = (job.data.max_tokens or 0) - job.generation.max_new_tokens
-    return job.data.max_prompt_tokens or (room if room > 0 else ASSUMED_PROMPT_TOKENS)
+    if job.data.max_prompt_tokens:
+        return job.data.max_prompt_tokens
+    if job.data.max_tokens:
+        return job.data.max_tokens - job.generation.max_new_tokens
+    if job.generation.max_total_tokens:
+        return min(ASSUMED_PROMPT_TOKENS, job.generation.max_total_tokens // 2)
+    return ASSUMED_PROMPT_TOKENS
 
 
 def _find_better_layout(
     setup: ExperimentSetup, cluster: Cluster, project: ImportedProject, own: Plan | None
 ) -> tuple[Plan | None, list[str]]:
+    if not project.layout_keys:
+        return None, []
     found = tune_hand_layout(setup.dataflow, cluster, project.layout, project.layout_keys)
     if found is None:
         return None, []

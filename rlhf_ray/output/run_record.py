@@ -33,6 +33,7 @@ VERSION = 1
 _FREE_KEYS = {
     "steps",
     "epochs",
+    "whole_batches",
     "eval_every",
     "checkpoint_every",
     "checkpoint_minutes",

@@ -39,7 +39,14 @@ _CREDENTIAL_VARIABLE = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", 
 _SECRET_FLAG = re.compile(r"--?[\w-]*(key|token|secret|passw(or)?d|auth|bearer)", re.IGNORECASE)
 _LIKE_A_KEY = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=.~-]{12,}|[\w+=~-]{24,}|(sk|hf|ghp)[-_][\w-]{6,}")
 _KEY_NAME = re.compile(r"(key|token)s?(\.\d+)?$", re.IGNORECASE)
-_SURELY_A_KEY = re.compile(r"\b(sk|hf|ghp)[-_][\w-]{6,}|^Bearer |^(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=]{24,}$")
+_LOGIN_NAME = re.compile(r"(^|[._-])(auth|pwd|pw|pass|login|headers?)($|\.)", re.IGNORECASE)
+_SURELY_A_KEY = re.compile(
+    r"\b(sk|hf|ghp)[-_][\w-]{6,}|^Bearer |^(?=.*\d)(?=.*[A-Za-z])[A-Za-z0-9+=]{24,}$"
+    r"|^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+)
+_WORDS = re.compile(r"[a-z_. ]+|<.*>")  # such as a column's name, or a special token
+_WORDS_OF_A_PATH = re.compile(r"[a-z]+([_.-]([a-z]+|[a-z]?\d{1,3}[a-z]?))*")  # such as get_reward_v2
+_LEAST_KEY_CHARACTERS = 16
 _LONGER_THAN_A_NAME = 10  # a `key` may also be that of a column, such as `answer`
 _ONLY_VARIABLES = re.compile(r"(\$\{env:\w+\})*")
 
@@ -57,14 +64,16 @@ def is_surely_secret(key: str, text: str) -> bool:
 
     It is stricter than what is hidden from reports, since the name of a model or a run may look like a key too.
     """
-    if any(_secrets_in_urls(text)) and key != "data.chat_template":
+    if key == "data.chat_template":
+        return False
+    if any(not (_WORDS_OF_A_PATH.fullmatch(part) and f"/{part}" in text) for part in _secrets_in_urls(text)):
         return True
     if not _is_passed_on(key, own_algorithm=False) or key.startswith("trackers."):
         return False
-    is_named = _SECRET_NAME.search(key) or (
-        _KEY_NAME.search(key) and re.search(r"\d", text) and len(text) >= 16
+    is_long_key = _KEY_NAME.search(key) and len(text) >= _LEAST_KEY_CHARACTERS and not _WORDS.fullmatch(text)
+    return bool(
+        _SECRET_NAME.search(key) or _LOGIN_NAME.search(key) or is_long_key or _SURELY_A_KEY.search(text)
     )
-    return bool(is_named or _SURELY_A_KEY.search(text))
 
 
 def remember_secrets(settings: Mapping[str, Any]) -> None:

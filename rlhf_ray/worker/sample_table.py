@@ -38,7 +38,6 @@ class TableRequest:
     sampler: str
     ids: list[SampleId]
     max_new_tokens: Mapping[str, int]  # by domain
-    max_total_tokens: int | None
     examples: Mapping[int, Example]  # by row
     weight_versions: Mapping[int, int]  # by row
     outputs: Mapping[str, Value]  # of the generate call, by field
@@ -51,6 +50,7 @@ class TableRequest:
     columns: Columns  # of all those values
     has_images: bool = False  # whether any of the job's samples may have one
     has_cut_prompts: bool = False  # whether any of the job's rows was truncated as overlong
+    sequence_limit: str = MODEL_POSITIONS  # the name of the least limit on a prompt and its response
 
 
 def build_sample_table(request: TableRequest, decoder: ResponseDecoder) -> pa.Table:
@@ -186,17 +186,12 @@ def _find_limits(
         max_new_tokens = request.max_new_tokens.get(domain) or request.max_new_tokens[""]
         if not fields["truncated"][place]:
             limits.append(None)
-        elif episode:
+        elif episode and episode.cut_by != MODEL_POSITIONS:
             limits.append(episode.cut_by or None)
-        elif len(fields["response"][place]) >= max_new_tokens:
+        elif not episode and len(fields["response"][place]) >= max_new_tokens:
             limits.append("max_new_tokens")
-        elif (
-            len(request.examples[row].sequences[0].ids) + len(fields["response"][place])
-            == request.max_total_tokens
-        ):
-            limits.append("max_total_tokens")
         else:
-            limits.append(MODEL_POSITIONS)
+            limits.append(request.sequence_limit)
     return limits
 
 

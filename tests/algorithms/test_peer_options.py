@@ -61,6 +61,19 @@ def test_ppo_with_its_kl_term_in_the_loss_has_none_in_its_rewards(models, pool):
     assert added == pytest.approx(0.3 * found.metrics[0]["kl"], rel=1e-3)
 
 
+def test_with_whole_batches_tied_rows_do_not_shorten_a_run(models, pool):
+    generation = harness.GENERATION | {"samples_per_prompt": 4}
+    graph = rr.algorithms.grpo(models.actor, [scores.every_third_row], generation, dynamic_sampling=True)
+    experiment = rr.Experiment(graph, harness.PROMPTS[:7], batch_size=2, epochs=2, whole_batches=True)
+    assert len(harness.train(experiment, pool, steps=None).metrics) == 2 * 3
+
+
+def test_a_total_beyond_the_models_positions_leaves_room_for_prompts(models):
+    generation = {"max_new_tokens": 9999, "max_total_tokens": 10000}
+    graph = rr.algorithms.grpo(models.actor, [scores.vowels], generation)
+    assert len(rr.Experiment(graph, harness.PROMPTS).setup.train) == len(harness.PROMPTS)
+
+
 def test_a_long_prompt_leaves_its_response_less_room(models, pool):
     lengths = [len(tiny.tokenizer().encode(row["prompt"])) for row in harness.PROMPTS]
     total = max(lengths) + 2

@@ -31,6 +31,20 @@ CARRIED = [
     ("verl", "A.rollout.top_p=0.9", {"generation.top_p": 0.9, "evaluation.top_p": 1}),
     ("verl", "trainer.total_training_steps=7 trainer.total_epochs=2", {"steps": 7, "epochs": 2}),
     ("verl", "A.rollout.response_length=99", {"generation.max_new_tokens": 99}),
+    ("verl", "A.rollout.max_model_len=600", {"generation.max_total_tokens": 600}),
+    ("verl", "A.rollout.max_model_len=1024", {"generation.max_total_tokens": None}),
+    ("verl", "algorithm.filter_groups.enable=True", {"whole_batches": True}),
+    (
+        "openrlhf",
+        "--data.max_samples 5 --eval.dataset a.jsonl",
+        {"data.max_rows": 5, "evaluation.max_rows": 5},
+    ),
+    (
+        "openrlhf",
+        "--reward.remote_url http://host:5000/get_reward_v2",
+        {"rewards.0.url": "http://host:5000/get_reward_v2"},
+    ),
+    ("trl", "--accelerate_config single_gpu", {"batch_size": 1, "cluster.devices_per_node": 1}),
     ("verl", "data.prompt_key=question", {"data.columns.prompt": "question"}),
     ("verl", "A.actor.grad_clip=0.5", {"models.actor.max_grad_norm": 0.5}),
     ("verl", "A.model.lora_rank=8", {"models.actor.lora.rank": 8, "models.actor.lora.alpha": 16}),
@@ -174,6 +188,18 @@ REFUSED = [
     ("trl", "--num_train_epochs 0.5", "--num_train_epochs"),
     ("trl", "--num_generations 3", "--num_generations"),
     ("trl", "--repetition_penalty 1.1 --min_p 0.1", "--min_p"),
+    ("verl", "+trainer.v1.sync.parameter_sync_step=4", "parameter_sync_step"),
+    ("verl", "trainer.use_v1=false data.gen_batch_size=256", "data.gen_batch_size"),
+    ("verl", "+A.actor.fsdp_config.mixed_precision.param_dtype=fp16", "param_dtype"),
+    ("openrlhf", "--data.prompt_dataset a.jsonl,b.jsonl --data.max_samples 5", "--data.max_samples"),
+    ("openrlhf", "--rollout.max_new_tokens 2048", "--rollout.max_new_tokens"),
+    ("trl", "--mixed_precision fp16", "--mixed_precision"),
+    ("trl", "--num_train_epochs inf", "--num_train_epochs"),
+    (
+        "trl",
+        """--accelerator_config '{"gradient_accumulation_kwargs": {"num_steps": 4}}'""",
+        "--accelerator_config",
+    ),
     ("trl", "--invented 1", "--invented"),
 ]
 
@@ -242,6 +268,42 @@ def test_a_key_is_neither_written_nor_shown(peer, more, run):
     )
     assert status == (2 if "wandb_key" in more else 0) and secret not in said
     assert status or secret not in Path("job.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "is_secret"),
+    [
+        ("password=12345678", True),
+        ("openai_key=AIzaSyAbcdefGhijk_lmnop-qrstUVWXyz", True),
+        ("auth=alice:hunter2", True),
+        ("db_pwd=hunter2", True),
+        ("headers.X-Team=hunter2", True),
+        ("judge=3f2a9c1e-0000-4000-8000-00000000abcd", True),
+        ("answer_key=reward_model.ground_truth", False),
+        ("max_tokens=12345678", False),
+    ],
+)
+def test_a_rewards_argument_is_kept_out_if_it_may_be_a_key(given, is_secret, tmp_path):
+    more = f"custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.{given}"
+    import_job("verl", words_of("verl", more), tmp_path / "job.yaml")
+    assert (given.partition("=")[2] not in (tmp_path / "job.yaml").read_text()) == is_secret
+
+
+def test_a_variable_that_verl_gives_a_reward_stays_a_variable(tmp_path):
+    more = "custom_reward_function.path=r.py +custom_reward_function.reward_kwargs.judge=${oc.env:MINE}"
+    os.environ["MINE"] = "hunter2"
+    import_job("verl", words_of("verl", more), tmp_path / "job.yaml")
+    assert "hunter2" not in (tmp_path / "job.yaml").read_text()
+    assert load_job(tmp_path / "job.yaml").rewards[0].kwargs == {"judge": "hunter2"}
+
+
+def test_a_deepspeed_config_with_a_schedule_of_its_own_is_refused(tmp_path):
+    file = tmp_path / "ds.json"
+    file.write_text(json.dumps({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}))
+    assert imported(tmp_path, "trl", f"--deepspeed {file}").models["actor"].schedule == "linear"
+    file.write_text(json.dumps({"optimizer": None, "scheduler": {"type": "WarmupLR"}}))
+    with pytest.raises(rr.JobError, match=r"scheduler\.type"):
+        imported(tmp_path, "trl", f"--deepspeed {file}")
 
 
 def test_a_key_reaches_the_reward_through_its_variable(tmp_path):

@@ -76,6 +76,13 @@ def test_a_job_too_large_for_its_cluster_is_told_the_fewest_gpus(run):
     assert fewest != 8 or run(*command)[0] == 0
 
 
+def test_a_limit_on_the_whole_sequence_bounds_what_is_priced(tmp_path):
+    quote = quoted(tmp_path, "openrlhf", "--actor.model_name_or_path Qwen/Qwen3-0.6B --train.async_enable")
+    work = quote.job.setup.dataflow.call("actor_gen").work
+    assert work.prompt_tokens + work.response_tokens == 2048
+    assert quote.tuned is None
+
+
 def test_without_the_models_config_the_job_is_still_written(run):
     status, said = run("import", "verl", "--out", "job.yaml", *words_of("verl", "A.model.path=/models/mine"))
     assert status == 0 and "There is no quote" in said and "/models/mine" in said

@@ -49,7 +49,9 @@ def import_layout(draft: JobDraft) -> ImportedProject:
         for role in meshes.keys() - {GENERATION}:
             colocating_keys += f" --{role}.num_nodes {nodes} --{role}.num_gpus_per_node {per_node}"
     caveat = "ZeRO 2 is priced as ZeRO 1, which holds more gradients." if stage == 2 else ""
-    return ImportedProject(draft, layout, _list_layout_keys(nodes * per_node), colocating_keys, caveat)
+    # With async training, OpenRLHF keeps its engines apart.
+    keys = {} if settings.peek("train.async_enable", bool) else _list_layout_keys(nodes * per_node)
+    return ImportedProject(draft, layout, keys, colocating_keys, caveat)
 
 
 def _assign_devices(draft: JobDraft) -> dict[str, range]:

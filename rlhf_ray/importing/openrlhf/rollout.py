@@ -4,10 +4,15 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from ..common_keys import note_epochs, set_checkpoints, set_output, set_sampling, set_trackers
+from ..common_keys import (
+    MOST_TURNS,
+    count_whole_batches,
+    set_checkpoints,
+    set_output,
+    set_sampling,
+    set_trackers,
+)
 from ..draft import JobDraft
-
-MOST_TURNS = 4096
 
 
 def import_data(draft: JobDraft) -> None:
@@ -20,6 +25,8 @@ def import_data(draft: JobDraft) -> None:
         )
     if settings.is_changed("data.max_samples"):
         draft.carry("data.max_rows", "data.max_samples", PositiveInt)
+        if "," in settings.read("data.prompt_dataset", str):
+            settings.refuse("data.max_samples", "Our limit is for each source. Join them, or leave it out.")
 
     sources = {"prompt": "data.input_key", "label": "data.label_key", "images": "data.image_key"}
     columns = {}
@@ -45,6 +52,8 @@ def import_generation(draft: JobDraft) -> None:
         draft.set("generation.max_episode_tokens", total_tokens - 1, "data.max_len")
         draft.set("generation.max_turns", min(MOST_TURNS, total_tokens), remark="OpenRLHF has no such limit")
     elif new_tokens:
+        if new_tokens >= total_tokens:
+            settings.refuse("rollout.max_new_tokens", "It leaves a prompt no room in --data.max_len.")
         draft.set("generation.max_new_tokens", new_tokens, "rollout.max_new_tokens")
         draft.set("data.max_tokens", total_tokens, "data.max_len")
     else:
@@ -56,6 +65,8 @@ def import_generation(draft: JobDraft) -> None:
         _import_sources(draft, "data.eval", "eval.dataset", "eval.split")
         draft.carry("evaluation.temperature", "eval.temperature", float)
         draft.carry("evaluation.samples_per_prompt", "eval.n_samples_per_prompt", PositiveInt)
+        if settings.is_changed("data.max_samples"):
+            draft.carry("evaluation.max_rows", "data.max_samples", PositiveInt)
         if settings.read("eval.steps", int) > 0:
             draft.carry("eval_every", "eval.steps", int)
 
@@ -64,7 +75,8 @@ def import_trainer(draft: JobDraft) -> None:
     settings = draft.settings
     draft.carry("batch_size", "rollout.batch_size", PositiveInt)
     draft.carry("epochs", "train.num_episodes", PositiveInt)
-    note_epochs(draft)
+    if not settings.read("algo.dynamic_filtering_enable", bool):
+        count_whole_batches(draft)
     draft.carry("seed", "train.seed", int)
     set_checkpoints(draft, settings.read("ckpt.save_steps", int), "ckpt.save_steps", "ckpt.max_num")
     set_output(draft, settings.read("ckpt.output_dir", str), "ckpt.output_dir")

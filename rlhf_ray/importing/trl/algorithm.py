@@ -32,7 +32,7 @@ def import_algorithm(draft: JobDraft, command: str, batches: Batches) -> None:
     draft.set("algorithm.update_epochs", batches.update_epochs, "num_iterations")
     if batches.minibatches > 1:
         draft.note(
-            "A mini-batch holds whole groups here, and its loss is a mean over its own tokens or samples. "
+            "A mini-batch takes its samples in order here, and its loss is a mean over its own tokens or samples. "
             "TRL shuffles the samples of a generation before it cuts them up."
         )
     if settings.read("sync_ref_model", bool):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
 
-from ..common_keys import note_epochs, set_checkpoints
+from ..common_keys import count_whole_batches, set_checkpoints
 from ..draft import JobDraft
 
 BATCH_SOURCES = (
@@ -68,7 +68,7 @@ def import_run_length(draft: JobDraft, batches: Batches) -> None:
         if not epochs.is_integer():
             settings.refuse("num_train_epochs", "We count whole epochs. Give --max_steps instead.")
         draft.set("epochs", math.ceil(epochs), "num_train_epochs")
-        note_epochs(draft)
+        count_whole_batches(draft)
 
     if settings.read("eval_strategy", str) == "steps":
         source = "logging_steps" if settings.read("eval_steps") is None else "eval_steps"

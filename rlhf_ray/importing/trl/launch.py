@@ -1,7 +1,6 @@
 """The processes that torchrun or accelerate would start for TRL, and their layout."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import PositiveInt
@@ -11,10 +10,10 @@ from planner.search.hand_layouts import HandLayout
 from ...cluster.discovery import local_cluster
 from ...errors import JobError
 from ..draft import JobDraft
-from ..flags import read_config_file
+from ..flags import flatten_sections, read_config_file
 from ..project import ImportedProject
 
-# The ZeRO stage of each accelerate config that TRL ships. All ask for 8 processes.
+# The ZeRO stage of each accelerate config that TRL ships. All ask for 8 processes, which `single_gpu` does not start.
 BUILT_IN_CONFIGS = {
     "multi_gpu": 0,
     "single_gpu": 0,
@@ -43,7 +42,9 @@ def import_launch(draft: JobDraft) -> Launch:
         nodes = settings.read(nodes_source, PositiveInt)
 
     source = _find_given(draft, "nproc_per_node", "num_processes") or config_source
-    if source == "nproc_per_node":
+    if config.get("distributed_type") in ("NO", False):
+        processes = 1
+    elif source == "nproc_per_node":
         processes = nodes * settings.read(source, PositiveInt)
     elif source == "num_processes":
         processes = settings.read(source, PositiveInt)
@@ -63,7 +64,7 @@ def import_launch(draft: JobDraft) -> Launch:
     draft.set("cluster.devices_per_node", processes // nodes, remark=remark)
     if settings.read("use_cpu", bool):
         draft.set("cluster.device", "cpu", "use_cpu")
-    return Launch(processes, _find_zero_stage(draft, config))
+    return Launch(processes, _find_zero_stage(draft, config_source, config))
 
 
 def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
@@ -80,9 +81,10 @@ def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
         always_rescores=False,
     )
     keys: dict[str, Callable[[Any], str]] = {
-        "zero": "--accelerate_config zero{}".format,
         "recompute": "--gradient_checkpointing {}".format,
     }
+    if not (settings.peek("deepspeed") or settings.peek("fsdp")):
+        keys["zero"] = lambda stage: f"--accelerate_config zero{stage} --num_processes {launch.processes}"
     caveats = []
     if not uses_vllm:
         caveats.append("transformers' generate is priced as our built-in engine, which is faster.")
@@ -107,22 +109,34 @@ def _find_given(draft: JobDraft, *names: str) -> str | None:
 def _read_accelerate_config(name: str) -> dict[str, Any]:
     if name not in BUILT_IN_CONFIGS:
         return read_config_file(name)
+    if name == "single_gpu":
+        return {"distributed_type": "NO"}
     return {"num_processes": BUILT_IN_PROCESSES, "deepspeed_config": {"zero_stage": BUILT_IN_CONFIGS[name]}}
 
 
-def _find_zero_stage(draft: JobDraft, accelerate_config: dict[str, Any]) -> int:
+def _find_zero_stage(draft: JobDraft, config_source: str | None, config: dict[str, Any]) -> int:
+    """It also refuses what the configs of accelerate and DeepSpeed would change about training."""
     settings = draft.settings
-    if settings.peek("fsdp") or accelerate_config.get("distributed_type") == "FSDP":
+    of_accelerate = dict(flatten_sections(config))
+    if of_accelerate.get("mixed_precision") in ("fp16", "fp8"):
+        settings.refuse(str(config_source), "Its mixed_precision must be bf16 or no.")
+    if "gradient_accumulation_kwargs" in str(settings.peek("accelerator_config")):
+        settings.refuse("accelerator_config", "Give --gradient_accumulation_steps instead.")
+    if settings.peek("fsdp") or of_accelerate.get("distributed_type") == "FSDP":
         return 3
-    stage = settings.given.get(
-        "zero_stage", (accelerate_config.get("deepspeed_config") or {}).get("zero_stage", 0)
+
+    source = "deepspeed" if settings.peek("deepspeed") else str(config_source)
+    deepspeed = (
+        settings.peek("deepspeed") or of_accelerate.get("deepspeed_config.deepspeed_config_file") or {}
     )
-    deepspeed = settings.peek("deepspeed")
-    if isinstance(deepspeed, str):
-        deepspeed = read_config_file(deepspeed)
-    if isinstance(deepspeed, dict):
-        with suppress(KeyError, TypeError):
-            stage = deepspeed["zero_optimization"]["stage"]
-        if deepspeed.get("optimizer", {}).get("type", "AdamW").lower() not in ("adam", "adamw"):
-            settings.refuse("deepspeed", "It names an optimizer, and we have only AdamW.")
-    return settings.parse("zero_stage", stage, int)
+    if not isinstance(deepspeed, dict):
+        deepspeed = read_config_file(str(deepspeed))
+    of_deepspeed = dict(flatten_sections(deepspeed))
+    for name, value in of_deepspeed.items():
+        is_adam = name == "optimizer.type" and str(value).lower() in ("adam", "adamw")
+        if name.startswith(("optimizer.", "scheduler.")) and value != "auto" and not is_adam:
+            settings.refuse(
+                source, f"DeepSpeed's config sets {name}, in place of TRL's flags. Take that section out."
+            )
+    stage = settings.given.get("zero_stage", of_accelerate.get("deepspeed_config.zero_stage", 0))
+    return settings.parse("zero_stage", of_deepspeed.get("zero_optimization.stage", stage), int)

@@ -110,6 +110,8 @@ def import_generation(draft: JobDraft) -> None:
     draft.carry("generation.samples_per_prompt", "num_generations", PositiveInt)
     settings.read_required("max_completion_length", PositiveInt)
     draft.carry("generation.max_new_tokens", "max_completion_length", PositiveInt)
+    if settings.peek("use_vllm", bool) and settings.peek("vllm_max_model_length"):
+        draft.carry("generation.max_total_tokens", "vllm_max_model_length", PositiveInt)
     set_sampling(draft, "generation", temperature="temperature", top_p="top_p", top_k="top_k")
     our_names = {
         "min_new_tokens": "min_new_tokens",

@@ -104,6 +104,9 @@ UNSUPPORTED = {
     "optim": Unsupported(("adamw_torch_fused", "adamw_torch", "adamw_apex_fused"), "We have only AdamW."),
     "optim_args": Unsupported((None,), "We have only AdamW."),
     "fp16": Unsupported((False,), "On GPUs we compute in bfloat16, or with `dtype` in float32."),
+    "mixed_precision": Unsupported(
+        (None, "bf16", "no"), "On GPUs we compute in bfloat16, or with `dtype` in float32."
+    ),
     "load_in_4bit": _NO_QUANTISATION,
     "load_in_8bit": _NO_QUANTISATION,
     "use_rslora": Unsupported(
@@ -142,7 +145,7 @@ PLANNED = match_any(
     "vllm_tensor_parallel_size use_transformers_* transformers_continuous_batching_config (dataset_|)streaming",
     # Those of torchrun and accelerate.
     "standalone node_rank master_(addr|port) rdzv_* machine_rank main_process_(ip|port) multi_gpu use_(deepspeed|fsdp)",
-    "zero_stage mixed_precision dynamo_backend",
+    "zero_stage dynamo_backend",
 )
 
 IDLE = match_any(

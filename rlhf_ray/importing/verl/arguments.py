@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ...errors import JobError
 from ...util.trees import map_texts
+from ..draft import PEER_VARIABLE
 from ..flags import flatten_sections, read_config_file
 from ..peer_settings import PeerSettings, set_nested
 from .table import ACTOR, DEFAULTS, ENGINE_DEFAULTS, RENAMED, TABLE
@@ -32,6 +33,7 @@ _OVERRIDE = re.compile(r"(?P<sign>~|\+{0,2})(?P<name>[\w.@/-]+)(=(?P<text>.*))?"
 _REFERENCE = re.compile(r"\$\{(?:[^{}]|\{[^{}]*\})*\}")
 _MARK = "_reference_"
 _MARKED = re.compile(f"{_MARK}([0-9a-f]+){_MARK}")
+_GOES_TO_REWARD = re.compile(r"custom_reward_function\.reward_kwargs\.|sandbox_fusion\.url")
 _OLD_REWARD_SECTIONS = ("reward_model.", "custom_reward_function.", "sandbox_fusion.")
 
 
@@ -159,6 +161,9 @@ class _ReferenceResolver:
     def resolve(self, name: str, value: Any) -> Any:
         """A reference to what we do not hold stays text. It is refused if the job needs that setting."""
         if "${" not in str(value):
+            return value
+        if _GOES_TO_REWARD.search(name) and PEER_VARIABLE.search(str(value)):
+            # It may be a key, so the job reads that variable too.
             return value
         # A reference may be relative to the setting's own section.
         beside = name + "_to_resolve"

@@ -46,6 +46,11 @@ def _import_model(draft: JobDraft, role: str, model: str, trainer: str, engine: 
     z_loss = f"{trainer}.megatron.override_transformer_config.moe_z_loss_coeff"
     if settings.read(z_loss):
         draft.carry(f"models.{role}.router_z_coef", z_loss, float)
+    if settings.peek(f"{trainer}.megatron.use_dist_checkpointing", bool | None):
+        draft.note(
+            f"The {role} starts from the weights in its model's path, and not from Megatron's dist_checkpointing_path. "
+            "If those differ, convert them to transformers' format, and give that folder."
+        )
     _check_positions(draft, model, path)
     _import_optimizer(draft, role, trainer)
     _import_schedule(draft, role, f"{trainer}.optim", engine)

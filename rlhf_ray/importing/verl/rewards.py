@@ -62,7 +62,7 @@ def _import_model(draft: JobDraft) -> dict[str, Any]:
 def _import_built_in(draft: JobDraft) -> dict[str, Any]:
     settings = draft.settings
     reward: dict[str, Any] = {"function": BUILT_IN_SCORES}
-    url = settings.read("reward.sandbox_fusion.url", str | None)
+    url = settings.read_section("reward.sandbox_fusion").get("url")
     if url:
         memory_limit_mb = settings.read("reward.sandbox_fusion.memory_limit_mb", int)
         reward["kwargs"] = {"sandbox_fusion_url": url, "memory_limit_mb": memory_limit_mb}

@@ -5,13 +5,12 @@ import math
 from pydantic import PositiveInt
 
 from ...util.trees import as_list
-from ..common_keys import set_sampling
+from ..common_keys import MOST_TURNS, set_sampling
 from ..draft import JobDraft
 from .table import ACTOR, MODEL, ROLLOUT
 
 TURNS = f"{ROLLOUT}.multi_turn"
 CHARACTERS_PER_TOKEN = 3
-MOST_TURNS = 4096
 
 
 def import_data(draft: JobDraft) -> None:
@@ -57,6 +56,7 @@ def import_generation(draft: JobDraft) -> None:
     if settings.read(f"{ROLLOUT}.ignore_eos", bool):
         draft.set("generation.min_new_tokens", response_tokens, f"{ROLLOUT}.ignore_eos")
         draft.note("With ignore_eos, the end token is never drawn here. verl draws it, and goes on.")
+    _import_total_length(draft, response_tokens)
     names = ("temperature", "top_p", "top_k")
     set_sampling(draft, "generation", **{name: f"{ROLLOUT}.{name}" for name in names})
     _import_precision(draft)
@@ -92,6 +92,15 @@ def _read_length(draft: JobDraft, name: str) -> tuple[int, str]:
     inherited = f"data.max_{name}"
     settings.read(inherited, PositiveInt)
     return settings.read(own, PositiveInt), own if settings.is_changed(own) else inherited
+
+
+def _import_total_length(draft: JobDraft, response_tokens: int) -> None:
+    """The engine's own limit counts only where a sequence could pass it."""
+    settings = draft.settings
+    longest = settings.read(f"{ROLLOUT}.prompt_length", int) + response_tokens
+    for source in (f"{ROLLOUT}.max_model_len", f"{ROLLOUT}.engine_kwargs.vllm.max_model_len"):
+        if (settings.peek(source, int | None) or longest) < longest:
+            draft.carry("generation.max_total_tokens", source, PositiveInt)
 
 
 def _import_precision(draft: JobDraft) -> None:

@@ -181,6 +181,7 @@ DEFAULTS = {
     "reward.reward_manager.name": "naive",
     **_under(
         "trainer",
+        use_v1=True,
         total_epochs=30,
         total_training_steps=None,
         project_name="verl_examples",
@@ -268,6 +269,7 @@ UNSUPPORTED = {
     f"{ACTOR}.fsdp_config.qat.enable": _NO_QAT,
     f"{ACTOR}.megatron.qat.enable": _NO_QAT,
     f"{ACTOR}.fsdp_config.dtype": _BFLOAT16,
+    f"{ACTOR}.fsdp_config.mixed_precision.param_dtype": _BFLOAT16,
     f"{ACTOR}.megatron.dtype": _BFLOAT16,
     f"{ACTOR}.veomni.qat_implementation": Unsupported(("none",), _NO_QAT.reason),
     f"{ACTOR}.veomni.load_checkpoint_path": Unsupported((None,), "Give the weights as the model's path."),
@@ -297,6 +299,9 @@ UNSUPPORTED = {
         ("auto", "disable"), "We cannot resume verl's checkpoints. Give an export of one as the model's path."
     ),
     "trainer.v1.trainer_mode": Unsupported(("sync",), "Import it as sync, and set algorithm.max_staleness."),
+    "trainer.v1.sync.parameter_sync_step": Unsupported(
+        (1,), "Our mini-batches follow from ppo_mini_batch_size."
+    ),
     "trainer.v1.sampler.custom_sampler.path": _NO_OWN_CODE,
     "skip.rollout.enable": Unsupported((False,), "We replay no saved samples."),
     "skip.rollout_tq.enable": Unsupported((False,), "We replay no saved samples."),

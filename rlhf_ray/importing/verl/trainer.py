@@ -3,16 +3,21 @@
 from pydantic import PositiveInt
 
 from ...util.trees import as_list
-from ..common_keys import note_epochs, set_checkpoints, set_output, set_trackers
+from ..common_keys import count_whole_batches, set_checkpoints, set_output, set_trackers
 from ..draft import JobDraft
 
 
 def import_trainer(draft: JobDraft) -> None:
     settings = draft.settings
     draft.carry("batch_size", "data.train_batch_size", PositiveInt)
+    if not settings.peek("trainer.use_v1", bool):
+        same = [None, settings.read("data.train_batch_size")]
+        settings.require(
+            "data.gen_batch_size", same, "Without use_v1, it is the batch of a step. Leave it out."
+        )
     draft.carry("steps", "trainer.total_training_steps", PositiveInt | None)
     draft.carry("epochs", "trainer.total_epochs", PositiveInt)
-    note_epochs(draft)
+    count_whole_batches(draft)
     draft.set("seed", settings.read("data.seed", int | None) or 0, "data.seed")
     if settings.read("trainer.test_freq", int) > 0:
         draft.carry("eval_every", "trainer.test_freq", int)
