@@ -133,8 +133,20 @@ def _make_tiles(
         predicted = f"predicted {timing.format_time(plan.step_seconds)}" if plan else ""
         # Not the median: with a lag on shared devices, long and short steps alternate. The first step warms up.
         steady = seconds[1:] if len(seconds) > 1 else seconds
-        tiles.append(("mean step", timing.format_time(float(steady[:, 1].mean())), predicted))
+        title = _name_mean_step(steady[:, 0], series["step_seconds"][:, 0])
+        tiles.append((title, timing.format_time(float(steady[:, 1].mean())), predicted))
     return tiles
+
+
+def _name_mean_step(counted_steps: np.ndarray, all_steps: np.ndarray) -> str:
+    """A title that says which steps the mean leaves out."""
+    title = "mean step"
+    earlier_steps = all_steps[all_steps < counted_steps[0]]
+    if len(earlier_steps):
+        title += f" after step {earlier_steps[-1]:,.0f}"
+    if len(earlier_steps) + len(counted_steps) < len(all_steps):
+        title += ", under this plan"
+    return title
 
 
 def _make_steps_tile(series: Mapping[str, Series], last: int, steps: int | None) -> tuple[str, str, str]:

@@ -20,12 +20,14 @@ MAX_IMAGES = 16  # of one sample
 LEAST_TURN_CHARACTERS = 300
 PROMPTS_COMPARED = 256  # to find the start that all share
 
-# Between `reward` and `advantage`, in the order in which the terms apply. Other columns follow in the file's order.
+# Why a sample was cut or failed comes early, so that it is in view however many columns there are. From there to
+# `advantage`, the terms are in the order in which they apply. Other columns follow in the file's order.
 _FIRST_COLUMNS = (
     *("set", "domain", "row", "prompt", "response", "reward"),
+    *("cut_by", "failure_reason", "failure"),
     *("overlong_penalty", "shaped_reward", "kl_penalty", "baseline", "baseline_failed", "group_std"),
     *("return", "value", "advantage_mean", "advantage_std"),
-    *("advantage", "masked", "tokens", "characters", "truncated", "cut_by", "turns"),
+    *("advantage", "masked", "tokens", "characters", "truncated", "turns"),
     *("tool_reward", "tool_calls", "tool_errors"),
 )
 

@@ -166,6 +166,7 @@ def test_samples_of_any_step_are_sorted_filtered_and_searched(page):
     expect_said(page, samples_of(8)[-1:])
     add_filter(page, "response", "lacks", "needle")
     expect(page.locator("#table-status")).to_have_text("No sample matches.")
+    expect(page.locator(".labels-remark")).to_have_count(0)
 
 
 def test_a_group_stands_side_by_side_and_its_prompt_is_followed(page):
@@ -195,6 +196,7 @@ def test_episodes_show_turns_and_images_and_their_text_stays_text(page):
     expect(page.locator("#group .card")).to_have_count(2)
     response = page.locator("#group .response").first
     expect(response.locator("b")).to_have_text(["assistant", "tool", "assistant", "assistant"])
+    expect(page.locator("#group .labels-remark")).to_contain_text("not text that the model saw or wrote")
     expect(response.locator("mark")).to_have_text([MARKUP + '\n{"name": "zoom"}', "a sun"])
     expect(page.locator("#group .shared")).to_contain_text(f"tool_error_texts no such tool {MARKUP}")
     widths = "images => Promise.all(images.map(image => image.decode().then(() => image.naturalWidth)))"
@@ -219,6 +221,45 @@ def test_a_written_page_says_what_it_holds(tab, tmp_path, monkeypatch):
     expect(tab.locator("#step")).to_have_value("20")
     held = tab.locator("#sample-table tbody tr").count()
     expect(tab.locator("#table-status")).to_contain_text(f"This page holds {held} of the step's 20 samples.")
+
+
+def test_a_constant_curve_lies_in_the_middle_of_a_small_range(tab, tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    runs.write_metrics(tmp_path, [{"step": step, "reward": 0} for step in (1, 2, 3)])
+    record_labels = """
+        window.labels = [];
+        CanvasRenderingContext2D.prototype.fillText = (text) => labels.push(text);
+    """
+    tab.add_init_script(record_labels)
+    tab.goto(write_report(tmp_path).as_uri())
+    labels = wait_for(lambda: tab.evaluate("() => labels"), seconds=60)
+    assert {"-0.1", "0.1"} <= set(labels) and "100" not in labels
+    assert tab.evaluate("() => chooseValueRange(-50, -50)") == [-55, -45]
+    assert tab.evaluate("() => chooseValueRange(0.3, 0.1 + 0.2)") == pytest.approx([0.27, 0.33])
+
+
+def test_a_wide_table_shows_why_samples_ended_and_names_an_absent_column(tab, tmp_path):
+    (tmp_path / "run.json").write_text("{}")
+    samples = samples_of(1)
+    for number, sample in enumerate(samples):
+        sample |= dict.fromkeys(("overlong_penalty", "shaped_reward", "baseline", "group_std"), number / 7)
+        sample |= {"failure": None, "failure_reason": None}
+    samples[1] |= {"failure": "sample", "failure_reason": "ValueError: " + "no answer " * 20}
+    samples[3]["cut_by"] = "max_position_embeddings"
+    runs.write_step(tmp_path, 1, samples)
+    runs.write_step(tmp_path, 1, [{"set": "", "row": 0, "response": "yes", "reward": 1.0}], "eval")
+    runs.write_metrics(tmp_path, [runs.metrics_of(1)])
+    tab.goto(write_report(tmp_path).as_uri())
+    for text in ("max_position_embeddings", "ValueError"):
+        box = tab.get_by_role("cell", name=text).bounding_box()
+        assert box["x"] + box["width"] <= 1176
+
+    add_filter(tab, "advantage", "<", "0")
+    tab.select_option("#kind", "eval")
+    expect(tab.locator("#table-status")).to_contain_text("These samples have no column advantage")
+    expect(tab.locator("#same-for-all")).to_have_text("All have: characters 3")
+    tab.get_by_role("button", name="advantage < 0").click()
+    expect(tab.locator("#table-status")).to_have_text("1 to 1 of 1.")
 
 
 def test_runs_are_compared_on_the_same_axes(tab, tmp_path):

@@ -48,13 +48,29 @@ def test_the_page_has_figures_and_both_timelines(run):
     page = Page(run)
     assert page.tiles[0].startswith("steps 4 of 10")
     assert "reward 0.75 from 0.25 at step 1" in page.tiles
-    assert "mean step 6.00 s predicted 2.00 s" in page.tiles
+    assert "mean step after step 2 6.00 s predicted 2.00 s" in page.tiles
     assert page.data["overview"]["unchanged"] == {"lr": 0.1}
     assert "<b>m" in page.text and "step 3, the median of the last 3" in page.text
     bars = [(at["x"], float(at["width"])) for tag, at in page.tags if tag == "rect"]
     assert len({x for x, _ in bars}) == 1
     assert [width / bars[0][1] for _, width in bars] == pytest.approx([1, 2, 1.5], rel=0.01)
     assert "2.00 s 4.00 s 2.00x" in page.text
+
+
+@pytest.mark.parametrize(
+    ("predictions", "tile"),
+    [
+        ([2], "mean step 1.00 s"),
+        ([2, 2, 2], "mean step after step 1 2.50 s"),
+        ([2, 2, 7, 2], "mean step after step 1, under this plan 3.00 s"),
+    ],
+)
+def test_the_mean_step_says_which_steps_it_leaves_out(run, predictions, tile):
+    lines = []
+    for step, predicted in enumerate(predictions, 1):
+        lines.append({"step": step, "step_seconds": step, "predicted_step_seconds": predicted})
+    write_metrics(run, lines)
+    assert Page(run).tiles[-1] == f"{tile} predicted 2.00 s"
 
 
 def test_a_crashed_run_shows_what_is_whole(run):

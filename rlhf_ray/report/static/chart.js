@@ -63,7 +63,7 @@ class LineChart {
       series,
       bands,
       legend: { show: false },
-      scales: { x: { time: false, range } },
+      scales: { x: { time: false, range }, y: { range: (_, lowest, highest) => chooseValueRange(lowest, highest) } },
       axes: [
         { ...AXIS_STYLE, size: 24, gap: 2, incrs: STEP_INCREMENTS, values: (_, ticks) => ticks.map(formatCount) },
         { ...AXIS_STYLE, size: 52, gap: 4, space: 26, values: (_, ticks) => ticks.map(formatNumber) },
@@ -135,6 +135,18 @@ class LineChart {
     }
     this.#readout.replaceChildren(...parts);
   }
+}
+
+// The ends of the axis of values. A constant lies in its middle, even if smoothing has left rounding errors in it.
+function chooseValueRange(lowest, highest) {
+  if (lowest === null) {
+    return [null, null];
+  }
+  if (highest - lowest > 1e-12 * Math.abs(highest)) {
+    return uPlot.rangeNum(lowest, highest, 0.1, true);
+  }
+  const margin = highest === 0 ? 0.1 : 0.1 * Math.abs(highest);
+  return [highest - margin, highest + margin];
 }
 
 // A moving average with exponential weights that sum to 1, as TensorBoard's. Evaluations are few, and stay as they are.

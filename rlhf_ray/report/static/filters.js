@@ -84,6 +84,12 @@ class SampleFilters {
     return kept;
   }
 
+  // The columns that a filter names and the step lacks, as held-out samples lack `advantage`.
+  findAbsentColumns() {
+    const named = new Set(this.#filters.map((filter) => filter.column));
+    return [...named].filter((name) => !Object.hasOwn(this.#columns, name));
+  }
+
   #offerTests() {
     const type = this.#columns[byId("filter-column").value];
     fillSelect(byId("filter-test"), TESTS_BY_TYPE[type].map((test) => [test, test]));

@@ -3,6 +3,9 @@
 
 const MAX_INLINE_CHARACTERS = 28; // a longer text gets a block of its own
 const NAMING_COLUMNS = ["set", "domain", "row", "prompt", "response"];
+const LABELS_REMARK =
+  "The report adds the label above each turn: it is not text that the model saw or wrote. " +
+  "If a chat template marks the turns, its marks are not shown.";
 
 // The best sample comes first. That of `chosenIndex` is outlined.
 function drawGroup(samples, chosenIndex) {
@@ -18,9 +21,12 @@ function drawGroup(samples, chosenIndex) {
   if (samePrompt || sharedImages) {
     group.append(drawPrompt(samePrompt ? samples[0].texts.prompt : "", samples[0].images.slice(0, sharedImages)));
   }
-  if (sharedColumns.length) {
-    const texts = sharedColumns.map((name) => `${name} ${formatValue(wholeValue(samples[0], name))}`);
-    group.append(element("p", { className: "shared" }, `All have: ${texts.join(" · ")}`));
+  const shared = listValues(sharedColumns, (name) => wholeValue(samples[0], name));
+  if (shared) {
+    group.append(element("p", { className: "shared" }, `All have: ${shared}`));
+  }
+  if (samples.some((sample) => sample.turns.length)) {
+    group.append(element("p", { className: "labels-remark" }, LABELS_REMARK));
   }
   const cards = element("div", { className: "cards" });
   for (const sample of ranked) {
@@ -36,6 +42,18 @@ function drawGroup(samples, chosenIndex) {
   }
   group.append(cards);
   return group;
+}
+
+// Such as "tokens 48 · truncated true". A column that is missing or empty is left out.
+function listValues(columns, readValue) {
+  const parts = [];
+  for (const name of columns) {
+    const text = formatValue(readValue(name));
+    if (text) {
+      parts.push(`${name} ${text}`);
+    }
+  }
+  return parts.join(" · ");
 }
 
 // A missing value comes last in either direction.

@@ -161,7 +161,7 @@ class SamplesSection {
     this.#table.showLoading();
     const matching = await this.#filters.apply(this.#place, table.samples);
     if (isNewest()) {
-      this.#table.show(table, matching);
+      this.#table.show(table, matching, this.#filters.findAbsentColumns());
     }
   }
 

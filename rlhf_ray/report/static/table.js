@@ -4,12 +4,14 @@
 const PAGE_SAMPLES = 16;
 const PREVIEW_CHARACTERS = 120; // of a text, as in samples.py
 const ALWAYS_SHOWN = ["row", "prompt", "response", "reward"];
+const ELASTIC_COLUMNS = ["prompt", "response"]; // take the width that the others leave
 
 class SampleTable {
   #onChoose;
   #table = null;
   #columns = [];
   #matching = [];
+  #absentColumns = [];
   #sorted = [];
   #sort = null; // {column, descending}
   #page = 0;
@@ -34,10 +36,11 @@ class SampleTable {
     }
   }
 
-  // `matching` are those of the table's samples that pass the filters.
-  show(table, matching) {
+  // `matching` are those of the table's samples that pass the filters. `absentColumns` are filtered by, but not in it.
+  show(table, matching, absentColumns) {
     this.#table = table;
     this.#matching = matching;
+    this.#absentColumns = absentColumns;
     this.#chooseColumns();
     this.#sortSamples();
   }
@@ -54,18 +57,19 @@ class SampleTable {
   // A column with one value for the whole step is told below the table.
   #chooseColumns() {
     const samples = this.#table.samples;
-    const same = [];
+    const sameColumns = [];
     this.#columns = [];
     for (const name of Object.keys(this.#table.columns)) {
       const mayGoOn = samples[0]?.values[name]?.length >= PREVIEW_CHARACTERS;
       if (ALWAYS_SHOWN.includes(name) || mayGoOn || !haveSame(samples, (sample) => sample.values[name])) {
         this.#columns.push(name);
-      } else if (samples[0]?.values[name] !== undefined) {
-        same.push(`${name} ${formatValue(samples[0].values[name])}`);
+      } else {
+        sameColumns.push(name);
       }
     }
+    const same = listValues(sameColumns, (name) => samples[0]?.values[name]);
     const subject = samples.length < this.#table.total ? "All that this page holds" : "All";
-    byId("same-for-all").textContent = same.length ? `${subject} have: ${same.join(" · ")}` : "";
+    byId("same-for-all").textContent = same ? `${subject} have: ${same}` : "";
   }
 
   #sortBy(column) {
@@ -111,6 +115,9 @@ class SampleTable {
       const filtered = this.#sorted.length < held ? " that match" : "";
       text = `${formatCount(start + 1)} to ${formatCount(start + count)} of ${formatCount(this.#sorted.length)}${filtered}.`;
     }
+    for (const name of this.#absentColumns) {
+      text += ` These samples have no column ${name}: click its filter to remove it.`;
+    }
     if (held < this.#table.total) {
       text += ` This page holds ${formatCount(held)} of the step's ${formatCount(this.#table.total)} samples.`;
     }
@@ -136,7 +143,9 @@ class SampleTable {
     line.classList.toggle("chosen", sample.key === this.#chosenKey);
     for (const name of this.#columns) {
       const text = formatValue(sample.values[name]);
-      line.append(element("td", { className: this.#table.columns[name], title: text }, text));
+      const cell = element("td", { className: this.#table.columns[name], title: text }, text);
+      cell.classList.toggle("elastic", ELASTIC_COLUMNS.includes(name));
+      line.append(cell);
     }
     return line;
   }
