@@ -164,7 +164,7 @@ def test_a_saved_plan_is_the_printed_one_and_can_be_used_again(job, command):
         "critic_train",
     }
     assert json.loads(command("plan", job, "--json", "plan=saved.json")[1])["calls"] == plan["calls"]
-    assert "Options that you could add" in command("plan", job)[1]
+    assert "algorithm: {max_staleness: 1}" in command("plan", job)[1]
     assert "algorithm: {max_staleness: 1}" in Path("plan.html").read_text()
     assert [row["devices"] for row in json.loads(command("plan", job, "--json", "--sweep", "1,2")[1])] == [
         1,

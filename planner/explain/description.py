@@ -1,7 +1,7 @@
 """All that is said of a plan. The terminal and the page each render this, and add no words but their drawings' keys."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal
 
@@ -12,7 +12,7 @@ from . import sentences
 from .durations import format_duration
 from .figures import plan_figures
 from .formats import format_gib, format_options
-from .options import PlanOption, describe_change, find_reasons
+from .options import PlanOption, describe_change, describe_no_gain, find_reasons, shortens_step
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def describe_plan(
     if plan.transfers:
         sections.append(_describe_transfers(plan))
     if options:
-        sections.append(_describe_options(plan, flow, options))
+        sections += _describe_options(plan, flow, options)
     sections.append(_describe_memory(plan))
     return sections
 
@@ -83,29 +83,47 @@ def _describe_transfers(plan: Plan) -> PlanSection:
     return PlanSection("Transfers of weights in each step", tables=[table])
 
 
-def _describe_options(plan: Plan, flow: Dataflow, options: Sequence[PlanOption]) -> PlanSection:
+def _describe_options(plan: Plan, flow: Dataflow, options: Sequence[PlanOption]) -> list[PlanSection]:
+    faster = [option for option in options if shortens_step(plan, option)]
+    others = [option for option in options if not shortens_step(plan, option)]
+    sections = []
+    if faster:
+        sections.append(_describe_faster_options(plan, faster))
+    if others:
+        sections.append(_describe_other_options(plan, flow, others))
+    caveat = "Every option was planned by a shorter search, which may miss a few percent."
+    sections[-1] = replace(sections[-1], notes=[*sections[-1].notes, caveat])
+    return sections
+
+
+def _describe_faster_options(plan: Plan, options: Sequence[PlanOption]) -> PlanSection:
+    """The fastest comes first."""
     rows = []
+    for option in sorted(options, key=lambda option: option.seconds):
+        lines = "\n  and ".join(option.lines)
+        rows.append((lines, format_duration(option.seconds), describe_change(plan, option)))
+    return PlanSection(
+        title="Options that would shorten the step",
+        sentences=["These may change the result of training, so the planner never turns them on."],
+        tables=[PlanTable(("Add to the job", ">Step", ">Change"), rows)],
+    )
+
+
+def _describe_other_options(plan: Plan, flow: Dataflow, options: Sequence[PlanOption]) -> PlanSection:
+    """Options often share a reason, so each reason is a numbered note."""
+    effects = []
     numbers: dict[str, int] = {}  # by reason, of its note
     for option in options:
         marks = []
         for reason in find_reasons(plan, flow, option):
             marks.append(numbers.setdefault(reason, len(numbers) + 1))
-        why = " ".join(f"({number})" for number in sorted(marks))
-        rows.append(
-            (
-                "\n  and ".join(option.lines),
-                format_duration(option.seconds),
-                describe_change(plan, option),
-                why,
-            )
-        )
+        effect = describe_no_gain(plan, option)
+        if marks:
+            effect += f" ({', '.join(map(str, sorted(marks)))})"
+        effects.append(f"{effect}.")
     return PlanSection(
-        title="Options that you could add",
-        sentences=[
-            "These may change the result of training, so the planner never turns them on.",
-            "Each was planned by a shorter search, which may miss a few percent.",
-        ],
-        tables=[PlanTable(("Add to the job", ">Step", ">Change", "Why" if numbers else ""), rows)],
+        title="Options that would not shorten the step",
+        sentences=effects,
         notes=[f"({number}) {reason}" for reason, number in numbers.items()],
     )
 

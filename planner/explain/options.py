@@ -19,18 +19,27 @@ class PlanOption:
     vllm_seconds: float | None = None  # if it moves the job to vLLM: of a step there without it
 
 
+def shortens_step(plan: Plan, option: PlanOption) -> bool:
+    """Whether it does so noticeably."""
+    return option.seconds <= (1 - NOTICEABLE) * plan.step_seconds
+
+
 def describe_change(plan: Plan, option: PlanOption) -> str:
     """Of the step's time, such as "6% shorter"."""
     change = option.seconds / plan.step_seconds - 1
-    if abs(change) < NOTICEABLE:
-        return "none"
     return f"{abs(change):.0%} {'longer' if change > 0 else 'shorter'}"
 
 
+def describe_no_gain(plan: Plan, option: PlanOption) -> str:
+    """What an option that does not shorten the step does to it, as a sentence without its full stop."""
+    lines = " with ".join(f"`{line}`" for line in option.lines)
+    if option.seconds < (1 + NOTICEABLE) * plan.step_seconds:
+        return f"{lines} makes no difference"
+    return f"{lines} makes it {describe_change(plan, option)}, at {format_duration(option.seconds)}"
+
+
 def find_reasons(plan: Plan, flow: Dataflow, option: PlanOption) -> list[str]:
-    """Why it does not shorten the step, as far as its calls tell. There are none for an option that does."""
-    if option.seconds < (1 - NOTICEABLE) * plan.step_seconds:
-        return []
+    """Why an option does not shorten the step, as far as its calls tell."""
     reasons = []
     if option.vllm_seconds and option.vllm_seconds > (1 + NOTICEABLE) * plan.step_seconds:
         duration = format_duration(option.vllm_seconds)

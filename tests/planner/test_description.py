@@ -73,20 +73,17 @@ def test_times_are_in_hours_and_minutes_and_comparisons_say_what_is_faster(plan)
     assert not re.search(r"\d{3}(\.\d)? s\b", said)
 
 
-def test_an_option_that_does_not_help_has_its_reasons(plan):
-    said = terminal_text(plan)
-    notes = dict(re.findall(r"^(\(\d\)) (.+)$", said, re.M))
-
-    def row_of(key):
-        change, marks = re.search(rf"{key}.*(?:min|s|h)  +(none|\d+% \w+)(.*)", said).groups()
-        return change, [notes[mark] for mark in marks.split()]
-
-    change, reasons = row_of("kv_cache_dtype")
-    assert change == "25% longer"
-    assert reasons[0] == "It needs vLLM, on which a step takes 2 h even without the option."
-    change, (reason,) = row_of("partial_rollouts")
-    assert change == "none" and "prefilled again" in reason
-    assert row_of("EAGLE") == ("50% shorter", [])
+def test_an_option_that_does_not_help_stands_apart_with_its_reasons(plan):
+    said = terminal_text(plan).partition("Options that would shorten the step")[2]
+    faster, others = said.split("Options that would not shorten the step")
+    assert re.search(r"EAGLE head>} +46 min 12 s +50% shorter", faster)
+    assert faster.count("generation:") == 1 and "Why" not in said
+    assert "generation: {kv_cache_dtype: fp8} makes it 25% longer, at 1 h 56 min (1" in others
+    assert "(1) It needs vLLM, on which a step takes 2 h even without the option." in others
+    (mark,) = re.findall(r"with algorithm: {max_staleness: 1} makes no difference (\(\d\))", others)
+    assert f"{mark} A sample that goes on into a later step is prefilled again" in others
+    assert "would shorten" not in text(explain(plan, FLOW, 100, OPTIONS[:2]), width=400)
+    assert "would not shorten" not in text(explain(plan, FLOW, 100, OPTIONS[2:]), width=400)
 
 
 @pytest.mark.slow
