@@ -77,6 +77,7 @@ $(VENV)/ready: pyproject.toml rlhf_ray/version.py | $(UV_VENV)/ready
 	$(INSTALL) --target $(@D)/peers/openenv --excludes $(@D)/excluded.txt "openenv>=0.10,<0.11"
 	$(INSTALL) --target $(@D)/peers/verifiers --no-deps verifiers==0.4.0 mcp==2.0.0 mcp-types==2.0.0 prime-runs prime-traces
 	$(INSTALL) --target $(@D)/peers/trainers --no-deps $(TRAINER_PEERS)
+	$(INSTALL) --target $(@D)/peers/flat_openrlhf --no-deps openrlhf==0.9.10
 	$(COMPILE_RAY)
 	touch $@
 

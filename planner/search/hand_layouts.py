@@ -12,6 +12,7 @@ from ..dataflow.graph import Call, Dataflow, EngineName
 from ..errors import PlanError
 from ..estimator.estimate import estimate, shared_machine
 from ..estimator.machine import BUILTIN
+from ..estimator.memory import cache_bytes_per_token
 from ..geometry.layout import Layout, Placement
 from ..hardware.cluster import Cluster
 from ..hardware.profiles import GIB
@@ -35,6 +36,7 @@ _CANDIDATES: dict[str, tuple[Any, ...]] = {
     "micro_batch_tokens": (4096, 8192, 16384, 24576, 32768, 49152),
     "recompute": (False, True),
     "offload": (False, True),
+    "engine_sleeps": (False, True),
 }
 # A change must gain this share of the step, so that the advice has no key that hardly matters.
 LEAST_GAIN = 0.02
@@ -48,6 +50,7 @@ class HandLayout:
     generation_pp: int = 1
     generation_ep: int = 1
     memory_share: float = 0.8  # of a device, for the engine's weights and cache
+    engine_sleeps: bool = True  # otherwise vLLM keeps that share while the other calls run
     tp: int = 1
     pp: int = 1
     cp: int = 1
@@ -71,17 +74,25 @@ def estimate_hand_layout(flow: Dataflow, cluster: Cluster, layout: HandLayout) -
     flow = _as_run_by_hand(flow, layout)
     placements = {call.name: _place_call(flow, cluster, call, layout) for call in flow.placed}
     check_pins({name: PinnedCall.of(placement) for name, placement in placements.items()}, flow, cluster)
-    for call in flow.placed:
-        if call.kind == "generate":
-            placements[call.name] = _size_cache(
-                flow, cluster, call, placements[call.name], layout.memory_share
-            )
     # FSDP and ZeRO 3 hold 16 bytes for each parameter, where we hold 18.
     gradient_bytes = 2 if layout.zero == 3 else 4
     trainer = replace(
         BUILTIN, gradient_bytes=gradient_bytes, optimizer_on_device=not layout.optimizer_on_host
     )
-    return estimate(flow, cluster, placements, engine=trainer)
+
+    def estimate_with(memory_share: float) -> Plan:
+        sized = dict(placements)
+        for call in flow.placed:
+            if call.kind == "generate":
+                sized[call.name] = _size_cache(flow, cluster, call, placements[call.name], memory_share)
+        return estimate(flow, cluster, sized, engine=trainer)
+
+    plan = estimate_with(layout.memory_share)
+    is_apart = GENERATION in layout.meshes and layout.meshes[GENERATION] != layout.meshes["actor"]
+    if layout.engine != "vllm" or layout.engine_sleeps or is_apart:
+        return plan
+    share_gib = layout.memory_share * cluster.hardware.memory_gib
+    return replace(plan, peak_memory_gib=tuple(peak + share_gib for peak in estimate_with(0).peak_memory_gib))
 
 
 def tune_hand_layout(
@@ -182,4 +193,15 @@ def _size_cache(
     fixed = {"queue": False, "micro_batch_tokens": PREFILL_TOKENS}
     options = CallOptions(machine, flow.models[str(call.model)], call, base, fixed)
     share_bytes = memory_share * cluster.hardware.memory_gib * GIB - options.engine_bytes
-    return options.within(share_bytes - options.held.weights + options.staging_bytes).placement
+    free_bytes = share_bytes - options.held.weights + options.staging_bytes
+    option = options.within(free_bytes)
+    placement = option.placement
+    if call.engine != "vllm" or option.working_bytes >= free_bytes:
+        return placement
+    # vLLM takes all of its share, however little cache the samples need.
+    stages = [stage for stage, _ in options.part.kinds]
+    token_bytes = max(
+        cache_bytes_per_token(options.machine, options.part, stage, call.work, placement) for stage in stages
+    )
+    spare_tokens = int((free_bytes - option.working_bytes) / max(token_bytes, 1))
+    return replace(placement, kv_cache_tokens=(placement.kv_cache_tokens or 0) + spare_tokens)

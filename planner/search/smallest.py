@@ -11,12 +11,13 @@ from .mcmc import leanest_state
 from .symmetric import symmetric_state
 
 LARGEST_NODES = 256  # that the answer to "what would fit?" looks at
+QUICK_TEST_DEVICES = 4  # on more than these, the test of a fit is no whole search
 
 
 def fits_on(search: ClusterSearch, flow: Dataflow, cluster: Cluster) -> bool:
     """For that flow and cluster, with the other settings of the search."""
     other = ClusterSearch(flow, cluster, search.seed, search.dtype_bytes, search.engine)
-    if cluster.size <= 4:
+    if cluster.size <= QUICK_TEST_DEVICES:
         return other.best({}).fits
     # On many devices a whole search is slow, so only the plans that it would start from are tried.
     scorer = other.scorer(cluster.size)

@@ -1,6 +1,7 @@
 """The keys of a job that several peers' settings lead to in the same way."""
 
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +63,8 @@ def set_checkpoints(draft: JobDraft, every_steps: int, every_source: str, kept_s
     kept = draft.settings.read(kept_source, int | None)
     draft.settings.carried.add(every_source)
     if every_steps <= 0:
+        if kept and kept > 0 and draft.settings.is_changed(kept_source):
+            draft.set("keep_checkpoints", kept, kept_source)
         return
     draft.set("checkpoint_every", every_steps, every_source)
     draft.set("checkpoint_minutes", 0, remark=f"{draft.settings.table.name} saves by steps alone")
@@ -107,6 +110,13 @@ def count_minibatches(draft: JobDraft, total: int, size_source: str, unit: str) 
 
 def count_whole_batches(draft: JobDraft) -> None:
     draft.set("whole_batches", True, remark=f"{draft.settings.table.name} counts an epoch's whole batches")
+
+
+def note_package(draft: JobDraft, package: str, install: str) -> None:
+    if find_spec(package) is None:
+        draft.note(
+            f"The reward needs {draft.settings.table.name}'s own code. Before you train, run `pip install {install}`."
+        )
 
 
 def note_schedule_by_steps(draft: JobDraft) -> None:

@@ -1,5 +1,6 @@
 """Reads command lines of `--name value` flags, and peers' config files."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -34,14 +35,24 @@ def read_flags(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_config_file(path: str | Path) -> dict[str, Any]:
-    """YAML or JSON."""
+    """YAML or JSON, also as Weights & Biases saves a run's config."""
     try:
         with Path(path).expanduser().open("rb") as file:
-            config = read_yaml(file.read(MAX_BYTES + 1), str(path))
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise JobError(f"The config file {path} cannot be read: {error.strerror}.") from None
+    if Path(path).suffix == ".json" and len(content) <= MAX_BYTES:
+        # JSON may be indented with tabs, which YAML refuses.
+        try:
+            content = json.dumps(json.loads(content), ensure_ascii=False).encode(errors="replace")
+        except (ValueError, RecursionError) as error:
+            raise JobError(f"The config file {path} is not valid JSON: {error}") from None
+    config = read_yaml(content, str(path))
     if not isinstance(config, dict):
         raise JobError(f"The config file {path} must hold keys and values.")
+    own = {name: value for name, value in config.items() if name not in ("_wandb", "wandb_version")}
+    if own and all(isinstance(value, dict) and "value" in value for value in own.values()):
+        return {name: value["value"] for name, value in own.items()}
     return config
 
 

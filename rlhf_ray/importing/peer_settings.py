@@ -9,12 +9,15 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..errors import JobError
 from ..settings import parse_settings
 from ..settings.peer_names import peer_advice
 from ..util.redaction import redact
+
+MOST_REFUSALS_SHOWN = 40
 
 
 class Unsupported(NamedTuple):
@@ -46,13 +49,14 @@ class PeerSettings:
     given: dict[str, Any]
     defaults: dict[str, Any]
     from_file: Collection[str] = ()
+    spellings: Mapping[str, str] = field(default_factory=dict)  # where the user has an older name
     carried: set[str] = field(default_factory=set)
     ignored_sections: list[str] = field(default_factory=list)
     refusals: dict[str, str] = field(default_factory=dict)
 
     def spell(self, name: str) -> str:
         """The name as the user writes it."""
-        return self.table.flag_prefix + name
+        return self.table.flag_prefix + self.spellings.get(name, name)
 
     def peek(self, name: str, kind: Any = Any) -> Any:
         """The value in force, as that type. Raises JobError if it is none."""
@@ -141,16 +145,23 @@ class PeerSettings:
         lines = [
             f"No job was written, since it would not train as {self.table.name} does with these settings:"
         ]
-        for name, reason in self.refusals.items():
+        for name, reason in islice(self.refusals.items(), MOST_REFUSALS_SHOWN):
             lines.append(f"  {self._show(name)}: {reason}")
-        lines.append("Change them or leave them out, if that suits you, and import again.")
+        if len(self.refusals) > MOST_REFUSALS_SHOWN:
+            lines.append(f"  There are {len(self.refusals) - MOST_REFUSALS_SHOWN:,} more.")
+        lines.append("Change them, or leave out those that your training can do without, and import again.")
+        if not all(map(self._is_known, self.refusals)):
+            lines.append(
+                f"A setting that we do not know may belong to a fork of {self.table.name}, or to your own script. "
+                "What its code does there, you must add to the job yourself."
+            )
         raise JobError("\n".join(lines))
 
     def _list_unread(self) -> list[str]:
         return [name for name in self.given if name not in self.carried]
 
     def _is_known(self, name: str) -> bool:
-        if name in self.carried or name in self.defaults:
+        if name in self.carried or name in self.defaults or name in self.table.unsupported:
             return True
         return bool(self.table.planned.fullmatch(name) or self.table.idle.fullmatch(name))
 

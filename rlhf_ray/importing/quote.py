@@ -12,7 +12,7 @@ from planner.hardware.cluster import Cluster
 from planner.plan import Plan
 from planner.search.cluster_search import ClusterSearch
 from planner.search.hand_layouts import HandLayout, estimate_hand_layout, tune_hand_layout
-from planner.search.smallest import smallest_cluster
+from planner.search.smallest import QUICK_TEST_DEVICES, smallest_cluster
 
 from ..cluster.discovery import local_cluster
 from ..data.reading.sources import read_rows
@@ -37,7 +37,7 @@ class PlannableJob:
     cluster: Cluster
     steps: int | None
     overrides: list[str]  # with which `rlhf-ray plan` gives the same
-    unread_rows: str  # why the prompts' length is a guess, if it is
+    guesses_prompts: bool  # their length, since the rows could not be read
 
 
 @dataclass(frozen=True)
@@ -70,20 +70,23 @@ def make_quote(job_file: Path, project: ImportedProject, response_tokens: int | 
 
 def load_for_planning(job_file: Path, project: ImportedProject, response_tokens: int | None) -> PlannableJob:
     """The guesses stay out of the job's file, so that a run takes the GPUs and the rows that it finds."""
-    overrides = [f"workload.new_tokens={response_tokens}"] if response_tokens else []
-    if not load_job(job_file).cluster.device and local_cluster().hardware.kind != "gpu":
+    written = load_job(job_file)
+    overrides = []
+    if response_tokens:
+        overrides.append(f"workload.new_tokens={min(response_tokens, written.generation.max_new_tokens)}")
+    if not written.cluster.device and local_cluster().hardware.kind != "gpu":
         overrides.append(f"cluster.device={ASSUMED_DEVICE}")
     job = load_job(job_file, overrides)
     cluster = job.cluster.resolve()
     setup = job.experiment().setup
-    unread_rows = ""
+    guesses_prompts = False
     try:
         _ = setup.lengths
-    except JobError as error:
-        unread_rows = str(error)
+    except JobError:
+        guesses_prompts = True
         overrides.append(f"workload.prompt_tokens={_guess_prompt_tokens(job)}")
         setup = load_job(job_file, overrides).experiment().setup
-    steps = _count_steps(job, None if unread_rows else len(setup.train))
+    steps = _count_steps(job, None if guesses_prompts else len(setup.train))
 
     # The GPUs of one who uses vLLM will have it, whether or not this machine does.
     has_vllm = any(call.engine == "vllm" for call in setup.flow_on(cluster).placed)
@@ -95,7 +98,7 @@ def load_for_planning(job_file: Path, project: ImportedProject, response_tokens:
             on_vllm.flow_on(cluster)
             setup = on_vllm
             overrides.append(ASK_FOR_VLLM)
-    return PlannableJob(setup, cluster, steps, overrides, unread_rows)
+    return PlannableJob(setup, cluster, steps, overrides, guesses_prompts)
 
 
 def _count_steps(job: Job, rows: int | None) -> int | None:
@@ -161,6 +164,13 @@ def _search(setup: ExperimentSetup, cluster: Cluster) -> Plan | None:
 def _plan_on_fewest(setup: ExperimentSetup, cluster: Cluster, ours: Plan | None) -> Plan | None:
     search = ClusterSearch(setup.flow_on(cluster), cluster, setup.resolved.seed, setup.dtype_bytes, BUILTIN)
     fewest = smallest_cluster(search, 1 if ours else cluster.size + 1)
-    if ours and (fewest is None or fewest.size >= cluster.size):
-        return ours
-    return _search(setup, fewest) if fewest else None
+    plan = ours
+    if fewest and not (ours and fewest.size >= cluster.size):
+        plan = _search(setup, fewest) or ours
+    # That answer is from a quick test. A whole search may still fit one size smaller.
+    if plan and plan.cluster.size > QUICK_TEST_DEVICES:
+        node = plan.cluster.devices_per_node
+        smaller = plan.cluster.resized(plan.cluster.size - (node if plan.cluster.nodes > 1 else 1))
+        if smaller != cluster:
+            plan = _search(setup, smaller) or plan
+    return plan

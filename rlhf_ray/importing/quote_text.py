@@ -12,7 +12,6 @@ from planner.explain.durations import format_duration
 from planner.explain.figures import ERROR_FACTORS, plan_figures
 from planner.plan import Plan
 
-from ..util.redaction import redact
 from .project import ImportedProject
 from .quote import Quote
 
@@ -89,6 +88,8 @@ def _list_findings(quote: Quote, project: ImportedProject, peer: str) -> list[st
         findings.append(f"No plan of ours fits on {quote.job.cluster}.")
     elif quote.own and _may_fit(quote.own):
         findings.append(_compare_steps(quote.ours, quote.own))
+    if quote.ours and quote.tuned and quote.tuned.step_seconds < 0.95 * quote.ours.step_seconds:
+        findings.append(f"The better {peer} layout is faster than our plan.")
     if quote.fewest is None:
         findings.append("No cluster of such nodes fits the job.")
     else:
@@ -155,9 +156,11 @@ def _list_assumptions(quote: Quote) -> list[str]:
         assumptions.append(
             "Most responses end before that limit. For their mean length, give --response-tokens."
         )
-    if quote.job.unread_rows:
-        reason = redact(quote.job.unread_rows.splitlines()[0])
-        assumptions.append(f"The prompts' length is a guess, since the rows were not read: {reason}")
+    if quote.job.guesses_prompts:
+        assumptions.append(
+            "The prompts' length is a guess, since the rows or the tokenizer could not be read here. "
+            "`rlhf-ray check` says why."
+        )
     if not quote.job.steps:
         assumptions.append(f"The run's length is not known yet, so the time is for {ASSUMED_STEPS} steps.")
     if any(override.startswith("cluster.device") for override in quote.job.overrides):

@@ -69,7 +69,7 @@ _OURS = {
     "`data.eval`": "val_files eval_dataset",
     "`data.weights`": "prompt_data_probs prompt_probs",
     "`data.max_rows`": "train_max_samples max_samples",
-    "`data.columns.prompt`": "prompt_key input_key",
+    "`data.columns.prompt`": "prompt_key input_key dataset_prompt_column",
     "`data.columns.images`": "image_key",
     "`data.max_image_pixels`": "max_pixels image_max_pixels",
     "not a key: the model's own preprocessor_config.json has the least size": "min_pixels image_min_pixels",

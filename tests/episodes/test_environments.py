@@ -281,3 +281,24 @@ def test_a_saved_episode_keeps_its_turns_only_while_its_environment_repeats_itse
 def test_an_environment_that_cannot_work_is_refused(model, code, source, message):
     with pytest.raises(JobError, match=f"generation.environment: .*{message}"):
         setup_of(model, {"environment": f"{code(source)}:E"})
+
+
+COIN = """
+import torch
+
+class Game:
+    def reset(self, seed=None, options=None):
+        return "", {}
+
+    def step(self, text):
+        return "", torch.rand(1).item(), True, False, {}
+"""
+
+
+@pytest.mark.slow
+def test_torchs_global_generator_has_the_episodes_seed(model, code):
+    import torch
+
+    setup = setup_of(model, {"environment": f"{code(COIN)}:Game"}, [{"seed": 3}, {"seed": 4}])
+    rewards = [one.summary.reward for one in play(setup, ["a"], ["a"])]
+    assert rewards == [torch.rand(1, generator=torch.Generator().manual_seed(seed)).item() for seed in (3, 4)]

@@ -104,9 +104,9 @@ def ask_verl(words):
     return {"loss": verl_loss(config), "advantages": verl_advantages(config.algorithm), "rates": rates}
 
 
-def openrlhf_parser():
+def openrlhf_parser(package=OPENRLHF):
     """It is built under `if __name__ == "__main__"`, in a module that imports vLLM and DeepSpeed."""
-    main = ast.parse((OPENRLHF / "cli/train_ppo_ray.py").read_text()).body[-1]
+    main = ast.parse((package / "cli/train_ppo_ray.py").read_text()).body[-1]
     building = list(itertools.takewhile(lambda node: "parse_args" not in ast.unparse(node), main.body))
     names = {"argparse": argparse, "datetime": datetime}
     exec(compile(ast.Module(building, []), "train_ppo_ray", "exec"), names)
@@ -159,6 +159,7 @@ Path(sys.argv[1]).write_text(
             "verl": {name: ask_verl(words) for name, words in REQUEST["verl"].items()},
             "verl configs": {name: resolved(words) for name, words in REQUEST["verl configs"].items()},
             "openrlhf": {name: ask_openrlhf(words) for name, words in REQUEST["openrlhf"].items()},
+            "flat openrlhf defaults": vars(openrlhf_parser(Path(REQUEST["flat openrlhf"])).parse_args([])),
             "openrlhf defaults": vars(openrlhf_parser().parse_args([])),
         }
     )

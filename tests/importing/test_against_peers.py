@@ -11,6 +11,7 @@ import yaml
 
 from rlhf_ray.importing.command import import_job
 from rlhf_ray.importing.flags import flatten_sections
+from rlhf_ray.importing.openrlhf.flat_flags import NEW_NAMES
 from rlhf_ray.importing.openrlhf.table import TABLE as OPENRLHF
 from rlhf_ray.importing.verl.arguments import read_arguments
 from rlhf_ray.importing.verl.table import TABLE as VERL
@@ -83,6 +84,7 @@ OPENRLHF_CASES = {
 def answers(tmp_path_factory):
     file = tmp_path_factory.mktemp("peers") / "answers.json"
     request = {
+        "flat openrlhf": f"{folder_of('flat_openrlhf')}/openrlhf",
         "given": ANSWERS["given"],
         "verl": {name: words_of("verl", more) for name, more in VERL_CASES.items()},
         "verl configs": ENGINES
@@ -171,6 +173,21 @@ def test_every_flag_of_openrlhf_has_a_fate(answers):
     assert [
         name for name in others if not (OPENRLHF.planned.fullmatch(name) or OPENRLHF.idle.fullmatch(name))
     ] == []
+
+
+def test_every_flat_flag_of_openrlhf_has_a_new_name_with_the_same_default(answers):
+    old = answers["flat openrlhf defaults"]
+    new = answers["openrlhf defaults"]
+    assert old.keys() - NEW_NAMES.keys() == {"local_rank", "use_ms", "actor_init_on_gpu", "perf", "ptx_coef"}
+    pairs = [(flat, dotted) for flat, names in NEW_NAMES.items() for dotted in names.split()]
+    differing = {flat for flat, dotted in pairs if old[flat] != new.get(dotted, "gone")}
+    assert differing - {"wandb_run_name"} == {
+        "micro_rollout_batch_size",
+        "micro_train_batch_size",
+        # Release 0.11.0 still has these.
+        "enable_vllm_is_correction",
+        "vllm_is_correction_type",
+    }
 
 
 @pytest.mark.parametrize("case", OPENRLHF_CASES)

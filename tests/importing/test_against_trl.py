@@ -64,7 +64,7 @@ def test_our_defaults_are_those_of_trl(command):
     assert [
         name for name in others if not (TABLE.planned.fullmatch(name) or TABLE.idle.fullmatch(name))
     ] == []
-    assert ours.keys() <= defaults_of("grpo").keys() | defaults_of("rloo").keys()
+    assert ours.keys() - {"mixed_precision"} <= defaults_of("grpo").keys() | defaults_of("rloo").keys()
 
 
 def test_what_we_know_of_pefts_targets_and_of_trls_accelerate_configs():

@@ -44,6 +44,15 @@ CARRIED = [
         "--reward.remote_url http://host:5000/get_reward_v2",
         {"rewards.0.url": "http://host:5000/get_reward_v2"},
     ),
+    (
+        "openrlhf",
+        "--train.agent_func_path agent.py --rollout.max_new_tokens 2000",
+        {
+            "generation.max_turn_tokens": None,
+            "data.max_prompt_tokens": 48,
+            "generation.max_total_tokens": 2048,
+        },
+    ),
     ("trl", "--accelerate_config single_gpu", {"batch_size": 1, "cluster.devices_per_node": 1}),
     ("verl", "data.prompt_key=question", {"data.columns.prompt": "question"}),
     ("verl", "A.actor.grad_clip=0.5", {"models.actor.max_grad_norm": 0.5}),
@@ -384,6 +393,37 @@ def test_a_config_file_gives_way_to_the_command_line(tmp_path):
     (tmp_path / "trl.yaml").write_text("learning_rate: 2e-5\nbeta: 0.1\nnum_processes: 2\nenv: {A: b}")
     job = imported(tmp_path, "trl", f"--config {tmp_path}/trl.yaml --beta 0.2")
     assert (job.models["actor"].lr, job.algorithm.kl_coef) == (2e-5, 0.2)
+
+
+def test_openrlhfs_flat_flags_give_the_job_of_its_dotted_ones(tmp_path):
+    flat = (
+        "--pretrain Qwen/Qwen3-8B --remote_rm_url reward.py --prompt_data rows.jsonl --n_samples_per_prompt 4 "
+        "--vllm_num_engines 8 --colocate_all_models --bf16 --flash_attn --l2 0.1 --generate_max_len 300"
+    )
+    import_job("openrlhf", flat.split(), tmp_path / "flat.yaml")
+    dotted = "--actor.adam.weight_decay 0.1 --critic.adam.weight_decay 0.1 "
+    dotted += "--rollout.max_new_tokens 300 --data.max_len 1324"
+    job = imported(tmp_path, "openrlhf", dotted)
+    assert load_job(tmp_path / "flat.yaml").model_dump() == job.model_dump()
+    assert "default for --actor_learning_rate" in (tmp_path / "flat.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tabs.json", b'{\r\n\t"beta": 0.25,\r\n\t"torch_dtype": "bfloat16"\r\n}'),
+        ("marked.yaml", "beta: 0.25\r\n".encode("utf-8-sig")),
+        ("wandb.yaml", b"wandb_version: 1\n_wandb: {value: {cli: 1}}\nbeta: {desc: null, value: 0.25}"),
+    ],
+)
+def test_a_config_is_read_as_people_save_it(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    assert imported(tmp_path, "trl", f"--config {tmp_path / name}").algorithm.kl_coef == 0.25
+
+
+def test_a_kl_weight_that_verl_no_longer_uses_is_pointed_out(run):
+    words = words_of("verl", "algorithm.kl_ctrl.kl_coef=0.001")
+    assert "The job has no KL term" in run("import", "verl", "--out", "job.yaml", "--no-quote", *words)[1]
 
 
 def test_a_config_that_includes_itself_is_refused(tmp_path):

@@ -76,6 +76,17 @@ def test_a_job_too_large_for_its_cluster_is_told_the_fewest_gpus(run):
     assert fewest != 8 or run(*command)[0] == 0
 
 
+def test_vllm_takes_all_of_its_share_and_keeps_it_unless_it_sleeps(tmp_path):
+    def peak_gib(more):
+        return max(quoted(tmp_path, "trl", f"--use_vllm {more}").own.peak_memory_gib)
+
+    asleep = peak_gib("--vllm_gpu_memory_utilization 0.7 --vllm_enable_sleep_mode")
+    assert asleep - peak_gib("--vllm_gpu_memory_utilization 0.5 --vllm_enable_sleep_mode") == pytest.approx(
+        0.2 * 79, abs=1
+    )
+    assert peak_gib("--vllm_gpu_memory_utilization 0.7") > asleep + 1
+
+
 def test_a_limit_on_the_whole_sequence_bounds_what_is_priced(tmp_path):
     quote = quoted(tmp_path, "openrlhf", "--actor.model_name_or_path Qwen/Qwen3-0.6B --train.async_enable")
     work = quote.job.setup.dataflow.call("actor_gen").work

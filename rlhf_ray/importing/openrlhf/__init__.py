@@ -10,6 +10,7 @@ from ..flags import flatten_sections, read_config_file, read_flags
 from ..peer_settings import PeerSettings
 from ..project import ImportedProject
 from .algorithm import import_algorithm
+from .flat_flags import rename_flat_flags
 from .layout import import_layout
 from .models import import_models, import_rewards
 from .rollout import import_data, import_generation, import_trainer
@@ -33,14 +34,10 @@ def _read_arguments(words: Sequence[str]) -> PeerSettings:
     from_file: dict[str, Any] = {}
     if "config" in flags:
         from_file = dict(flatten_sections(read_config_file(str(flags.pop("config")))))
-    if "pretrain" in flags:
+    if "model.model_name_or_path" in flags or "dataset" in flags:
         raise JobError(
-            f"--pretrain is a flag of OpenRLHF before 0.10, and we read those of {TABLE.release}, such as "
-            "--actor.model_name_or_path. Its README has the new name of each."
-        )
-    if "model.model_name_or_path" in flags:
-        raise JobError(
-            "--model.model_name_or_path is a flag of OpenRLHF's SFT, DPO and reward models, and we import only "
+            "These are flags of OpenRLHF's SFT, DPO or reward models, and we import only "
             "train_ppo_ray. For those, start from jobs/sft.yaml, jobs/dpo.yaml or jobs/reward_model.yaml."
         )
-    return PeerSettings(TABLE, from_file | flags, dict(DEFAULTS), from_file.keys() - flags.keys())
+    given, spellings = rename_flat_flags(from_file | flags)
+    return PeerSettings(TABLE, given, dict(DEFAULTS), from_file.keys() - flags.keys(), spellings)

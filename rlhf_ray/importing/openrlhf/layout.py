@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from planner.search.hand_layouts import GENERATION, HandLayout
 
 from ..draft import JobDraft
+from ..peer_settings import PeerSettings
 from ..project import ImportedProject
 from .models import has_own_rewards
 
@@ -38,6 +39,7 @@ def import_layout(draft: JobDraft) -> ImportedProject:
         recompute=settings.peek("actor.gradient_checkpointing_enable", bool),
         offload=settings.peek("ds.enable_sleep", bool),
         optimizer_on_host=settings.peek("ds.adam_offload", bool),
+        engine_sleeps=settings.peek("vllm.enable_sleep", bool),
         offloads_frozen=settings.peek("ref.offload", bool),
     )
     if settings.peek("train.dynamic_batch_enable", bool):
@@ -45,12 +47,10 @@ def import_layout(draft: JobDraft) -> ImportedProject:
     colocating_keys = ""
     if any(len(mesh) < nodes * per_node for mesh in meshes.values()):
         layout = replace(layout, meshes=meshes)
-        colocating_keys = "--train.colocate_all --vllm.enable_sleep"
-        for role in meshes.keys() - {GENERATION}:
-            colocating_keys += f" --{role}.num_nodes {nodes} --{role}.num_gpus_per_node {per_node}"
+        colocating_keys = _write_colocation(settings, meshes, nodes, per_node)
     caveat = "ZeRO 2 is priced as ZeRO 1, which holds more gradients." if stage == 2 else ""
     # With async training, OpenRLHF keeps its engines apart.
-    keys = {} if settings.peek("train.async_enable", bool) else _list_layout_keys(nodes * per_node)
+    keys = {} if settings.peek("train.async_enable", bool) else _list_layout_keys(settings, nodes * per_node)
     return ImportedProject(draft, layout, keys, colocating_keys, caveat)
 
 
@@ -93,14 +93,34 @@ def _assign_devices(draft: JobDraft) -> dict[str, range]:
     return meshes
 
 
-def _list_layout_keys(devices: int) -> dict[str, Callable[[Any], str]]:
+def _write_colocation(settings: PeerSettings, meshes: dict[str, range], nodes: int, per_node: int) -> str:
+    spell = settings.spell
+    words = [spell("train.colocate_all")]
+    for role in meshes:
+        if role != GENERATION:
+            words += [
+                spell(f"{role}.num_nodes"),
+                str(nodes),
+                spell(f"{role}.num_gpus_per_node"),
+                str(per_node),
+            ]
+    return " ".join(words)
+
+
+def _list_layout_keys(settings: PeerSettings, devices: int) -> dict[str, Callable[[Any], str]]:
+    spell = settings.spell
     return {
-        "generation_tp": lambda tp: f"--vllm.tensor_parallel_size {tp} --vllm.num_engines {devices // tp}",
-        "memory_share": "--vllm.gpu_memory_utilization {}".format,
-        "micro_batch_tokens": "--train.dynamic_batch_enable --train.max_tokens_per_gpu {}".format,
-        "zero": "--ds.zero_stage {}".format,
-        "recompute": _switch("--actor.gradient_checkpointing_enable"),
-        "offload": _switch("--ds.enable_sleep"),
+        "generation_tp": lambda tp: (
+            f"{spell('vllm.tensor_parallel_size')} {tp} {spell('vllm.num_engines')} {devices // tp}"
+        ),
+        "memory_share": lambda share: f"{spell('vllm.gpu_memory_utilization')} {share}",
+        "engine_sleeps": _switch(spell("vllm.enable_sleep")),
+        "micro_batch_tokens": lambda tokens: (
+            f"{spell('train.dynamic_batch_enable')} {spell('train.max_tokens_per_gpu')} {tokens}"
+        ),
+        "zero": lambda stage: f"{spell('ds.zero_stage')} {stage}",
+        "recompute": _switch(spell("actor.gradient_checkpointing_enable")),
+        "offload": _switch(spell("ds.enable_sleep")),
     }
 
 

@@ -1,9 +1,19 @@
 """OpenRLHF's models and optimizers, as the job's `models` and `rewards`."""
 
+import re
+from contextlib import suppress
+from pathlib import Path
+
 from pydantic import NonNegativeFloat
 
 from ...util.trees import as_list
-from ..common_keys import may_have_tower, note_schedule_by_steps, read_model_config, train_any_tower
+from ..common_keys import (
+    may_have_tower,
+    note_package,
+    note_schedule_by_steps,
+    read_model_config,
+    train_any_tower,
+)
 from ..draft import JobDraft
 
 _SCHEDULES = {
@@ -54,6 +64,10 @@ def import_rewards(draft: JobDraft) -> None:
     if settings.read("train.agent_func_path"):
         agent = draft.locate_file(settings.read("train.agent_func_path", str))
         draft.set("generation.environment", f"{agent}:AgentExecutor", "train.agent_func_path")
+        _note_own_imports(draft, settings.read("train.agent_func_path", str))
+        draft.note(
+            "The episodes of a group start from one seed here, and an agent's `extra_logs` are not kept."
+        )
     elif settings.read("reward.remote_url"):
         first, *others = settings.read("reward.remote_url", str).split(",")
         reward = (
@@ -62,6 +76,7 @@ def import_rewards(draft: JobDraft) -> None:
             else {"url": first}
         )
         draft.set("rewards", [reward], "reward.remote_url")
+        _note_own_imports(draft, first)
         if others:
             draft.note(
                 "OpenRLHF shares its samples among several reward servers. Here the first gets them all."
@@ -77,6 +92,13 @@ def import_rewards(draft: JobDraft) -> None:
         _check_normalisation(draft)
 
 
+def _note_own_imports(draft: JobDraft, path: str) -> None:
+    """OpenRLHF pins other releases of transformers and Ray than we need."""
+    with suppress(OSError):
+        if re.search(rb"^\s*(from|import) openrlhf", Path(path).read_bytes(), re.MULTILINE):
+            note_package(draft, "openrlhf", "--no-deps openrlhf pylatexenc")
+
+
 def _check_normalisation(draft: JobDraft) -> None:
     """It takes a mean and a deviation from a classifier's config, and so does nothing where that has none."""
     settings = draft.settings
@@ -88,7 +110,8 @@ def _check_normalisation(draft: JobDraft) -> None:
         if config is None or "mean" in config:
             settings.refuse(
                 "reward.normalize_enable",
-                "We do not rescale a critic's values. For the reward, see algorithm.reward_bias and reward_scale.",
+                "We do not rescale a critic's values. To rescale the reward, take `mean` and `std` from its "
+                "config.json, and set algorithm.reward_bias to the first and reward_scale to 1 over the second.",
             )
 
 

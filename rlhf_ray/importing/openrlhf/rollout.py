@@ -44,10 +44,13 @@ def import_generation(draft: JobDraft) -> None:
     total_tokens = settings.read("data.max_len", PositiveInt)
     new_tokens = settings.read("rollout.max_new_tokens", PositiveInt | None)
     if settings.read("train.agent_func_path"):
-        # Its limit is for each turn, and an episode goes on until it has no room.
+        # An episode goes on until it has no room. The limit on a response only keeps that much from the prompt.
         draft.set("generation.max_new_tokens", total_tokens - 1, "data.max_len")
         draft.set("generation.max_total_tokens", total_tokens, "data.max_len")
-        draft.set("generation.max_turn_tokens", new_tokens, "rollout.max_new_tokens")
+        if new_tokens:
+            draft.set(
+                "data.max_prompt_tokens", total_tokens - new_tokens, "data.max_len", "rollout.max_new_tokens"
+            )
         draft.set("generation.max_observation_tokens", total_tokens, "data.max_len")
         draft.set("generation.max_episode_tokens", total_tokens - 1, "data.max_len")
         draft.set("generation.max_turns", min(MOST_TURNS, total_tokens), remark="OpenRLHF has no such limit")

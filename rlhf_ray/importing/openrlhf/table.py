@@ -112,6 +112,7 @@ DEFAULTS = {
     "ds.tensor_parallel_size": 1,
     "ds.ring_attn_size": 1,
     "vllm.num_engines": None,
+    "vllm.enable_sleep": False,
     "vllm.tensor_parallel_size": 1,
     "vllm.gpu_memory_utilization": 0.95,
     "logger.wandb.key": None,
@@ -147,12 +148,14 @@ PLANNED = match_any(
     "rollout.(max_tokens_per_gpu|micro_batch_size|vllm_generate_batch_size) data.dataloader_num_workers",
     "ds.(zero_stage|zpg|adam_offload|deepcompile|*_implementation|use_liger_kernel|grad_accum_dtype|overlap_comm)",
     "ds.(enable_sleep|tensor_parallel_size|packing_samples|ring_attn_*)",
+    # Of earlier releases.
+    "bf16 flash_attn actor_init_on_gpu",
 )
 
 IDLE = match_any(
     "logger.* ckpt.(path|save_hf|disable_ds|max_mem|load_enable|best_metric_key) ds.use_universal_ckpt",
     "(actor|critic).muon.* train.(ema_beta|full_determinism_enable) critic.save_value_network",
-    "data.disable_fast_tokenizer",
+    "data.disable_fast_tokenizer perf ptx_coef",
 )
 
 TABLE = PeerTable(

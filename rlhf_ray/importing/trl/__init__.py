@@ -64,4 +64,9 @@ def _read_arguments(words: Sequence[str], defaults: dict[str, Any]) -> PeerSetti
     if "config" in flags:
         config = read_config_file(str(flags.pop("config")))
         from_file = {str(name): value for name, value in config.items()}
-    return PeerSettings(TABLE, from_file | flags, defaults, from_file.keys() - flags.keys())
+    given = from_file | flags
+    spellings = {}
+    if "torch_dtype" in given:
+        given.setdefault("dtype", given.pop("torch_dtype"))
+        spellings["dtype"] = "torch_dtype"
+    return PeerSettings(TABLE, given, defaults, from_file.keys() - flags.keys(), spellings)

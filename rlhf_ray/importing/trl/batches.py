@@ -74,10 +74,10 @@ def import_run_length(draft: JobDraft, batches: Batches) -> None:
         source = "logging_steps" if settings.read("eval_steps") is None else "eval_steps"
         draft.set("eval_every", _read_interval(draft, source, batches) or None, source)
     every_steps = (
-        _read_interval(draft, "save_steps", batches) if settings.read("save_strategy") == "steps" else 0
+        _read_interval(draft, "save_steps", batches) if settings.peek("save_strategy") == "steps" else 0
     )
     set_checkpoints(draft, every_steps, "save_steps", "save_total_limit")
-    if "epoch" in (settings.read("eval_strategy"), settings.read("save_strategy")):
+    if "epoch" in (settings.read("eval_strategy"), settings.peek("save_strategy")):
         draft.note("We save and evaluate by steps, not by epochs. See checkpoint_every and eval_every.")
 
 

@@ -77,6 +77,7 @@ def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
         zero=1 if launch.zero_stage == 2 else launch.zero_stage,
         micro_batch_samples=settings.peek("per_device_train_batch_size", PositiveInt),
         recompute=settings.peek("gradient_checkpointing", bool | None) is not False,
+        engine_sleeps=settings.peek("vllm_enable_sleep_mode", bool) or settings.peek("vllm_mode") == "server",
         offloads_frozen=False,
         always_rescores=False,
     )
@@ -92,6 +93,7 @@ def import_layout(draft: JobDraft, launch: Launch) -> ImportedProject:
         caveats.append("The GPUs of vLLM's server are not known, so it is priced on those of the trainer.")
     else:
         keys["generation_tp"] = "--vllm_tensor_parallel_size {}".format
+        keys["engine_sleeps"] = "--vllm_enable_sleep_mode {}".format
         keys["memory_share"] = "--vllm_gpu_memory_utilization {}".format
     if launch.zero_stage == 2:
         caveats.append("ZeRO 2 is priced as ZeRO 1, which holds more gradients.")

@@ -8,7 +8,7 @@ from pydantic import Json, PositiveInt
 
 from ...errors import JobError
 from ...util.trees import as_list
-from ..common_keys import set_output, set_sampling, set_trackers
+from ..common_keys import note_package, set_output, set_sampling, set_trackers
 from ..draft import JobDraft
 
 # The rewards that TRL's command knows by name, and the arguments that it gives each.
@@ -44,6 +44,7 @@ def import_rewards(draft: JobDraft) -> None:
 
 def _locate_function(draft: JobDraft, name: str) -> dict[str, Any]:
     if name in NAMED_REWARDS:
+        note_package(draft, "trl", "trl math_verify")
         kwargs = {"kwargs": dict(NAMED_REWARDS[name])} if NAMED_REWARDS[name] else {}
         return {"function": f"trl.rewards:{name}", **kwargs}
     module, dot, function = name.rpartition(".")

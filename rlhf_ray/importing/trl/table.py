@@ -68,6 +68,7 @@ DEFAULTS: dict[str, Any] = {
     "sapo_temperature_neg": 1.05,
     "use_vllm": False,
     "vllm_mode": "colocate",
+    "vllm_enable_sleep_mode": False,
     "vllm_tensor_parallel_size": 1,
     "vllm_gpu_memory_utilization": 0.3,
     "vllm_importance_sampling_correction": True,

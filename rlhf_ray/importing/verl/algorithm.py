@@ -190,6 +190,12 @@ def _import_kl(draft: JobDraft, is_ppo: bool) -> None:
         _import_kl_controller(draft, is_ppo)
     else:
         draft.set("algorithm.kl_coef", 0.0, reward_switch, loss_switch)
+        is_typed = reward_coef in settings.given and reward_coef not in settings.from_file
+        if is_typed and settings.peek(reward_coef, float) and reward_switch not in settings.given:
+            draft.note(
+                f"The job has no KL term, since {reward_coef} counts only with {reward_switch}=True. Early releases "
+                "of verl had that on, and an entropy_coeff of 0.001. If yours is one, add both and import again."
+            )
         return
     draft.set("algorithm.kl_estimator", estimator, estimator_source)
     if estimator == "k3":

@@ -50,7 +50,9 @@ def read_arguments(words: Sequence[str]) -> PeerSettings:
     resolver = _ReferenceResolver(tree)
     given = {name: resolver.resolve(name, value) for name, value in given.items()}
     defaults = {name: resolver.resolve(name, value) for name, value in defaults.items()}
-    return PeerSettings(TABLE, _rename_old_settings(given), defaults, from_file)
+    given, spellings = _rename_old_settings(given)
+    from_file |= {name for name, old in spellings.items() if old in from_file}
+    return PeerSettings(TABLE, given, defaults, from_file, spellings)
 
 
 def find_engine(given: dict[str, Any]) -> str:
@@ -173,16 +175,16 @@ class _ReferenceResolver:
         return value
 
 
-def _rename_old_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """As in verl, an old name that has a value goes before the new one."""
+def _rename_old_settings(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """As in verl, an old name that has a value goes before the new one. It also returns each old name by its new."""
     current = {}
-    renamed = {}
+    spellings = {}
     for name, value in given.items():
         old = next((start for start in RENAMED if name.startswith(start)), None)
         if value is None and name.startswith(_OLD_REWARD_SECTIONS):
             continue
         if old:
-            renamed[RENAMED[old] + name.removeprefix(old)] = value
+            spellings[RENAMED[old] + name.removeprefix(old)] = name
         else:
             current[name] = value
-    return current | renamed
+    return current | {new: given[old] for new, old in spellings.items()}, spellings

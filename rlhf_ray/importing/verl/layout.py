@@ -36,6 +36,7 @@ def import_layout(draft: JobDraft) -> ImportedProject:
         generation_ep=generation_ep if generation_ep > generation_tp else 1,
         optimizer_on_host=any(settings.peek(name, bool | None) for name in _HOST_OPTIMIZERS),
         memory_share=settings.peek(f"{ROLLOUT}.gpu_memory_utilization", float),
+        engine_sleeps=settings.peek(f"{ROLLOUT}.free_cache_engine", bool),
         shares_prompts=settings.peek(f"{ACTOR}.use_prefix_grouper", bool),
     )
     if settings.peek(f"{ACTOR}.use_dynamic_bsz", bool):
@@ -46,6 +47,7 @@ def import_layout(draft: JobDraft) -> ImportedProject:
         layout = replace(layout, micro_batch_samples=samples or 1)
     keys: LayoutKeys = {
         "generation_tp": _assign(f"{ROLLOUT}.tensor_model_parallel_size"),
+        "engine_sleeps": _assign(f"{ROLLOUT}.free_cache_engine"),
         "memory_share": _assign(f"{ROLLOUT}.gpu_memory_utilization"),
         "micro_batch_tokens": lambda tokens: (
             f"{ACTOR}.use_dynamic_bsz=True {ACTOR}.ppo_max_token_len_per_gpu={tokens}"

@@ -1,10 +1,10 @@
 """verl's reward function, model and manager, as the job's `rewards`."""
 
-from importlib.util import find_spec
 from typing import Any
 
 from pydantic import PositiveInt
 
+from ..common_keys import note_package
 from ..draft import JobDraft
 from .table import ROLLOUT
 
@@ -67,8 +67,7 @@ def _import_built_in(draft: JobDraft) -> dict[str, Any]:
         memory_limit_mb = settings.read("reward.sandbox_fusion.memory_limit_mb", int)
         reward["kwargs"] = {"sandbox_fusion_url": url, "memory_limit_mb": memory_limit_mb}
         reward["processes"] = settings.read("reward.sandbox_fusion.max_concurrent", PositiveInt)
-    if find_spec("verl") is None:
-        draft.note("The reward is verl's own code. Before you train, run `pip install --no-deps verl`.")
+    note_package(draft, "verl", "--no-deps verl")
     return reward
 
 

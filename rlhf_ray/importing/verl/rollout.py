@@ -66,7 +66,7 @@ def import_generation(draft: JobDraft) -> None:
         if settings.read_choice(source, {"disabled": False, "R3": True}):
             draft.set("generation.routing_replay", True, source)
 
-    if not settings.read("trainer.val_before_train", bool) and settings.read("trainer.test_freq", int) <= 0:
+    if not settings.peek("trainer.val_before_train", bool) and settings.read("trainer.test_freq", int) <= 0:
         return
     _import_files(draft, "data.eval", "data.val_files")
     set_sampling(draft, "evaluation", **{name: f"{ROLLOUT}.val_kwargs.{name}" for name in names})

@@ -146,6 +146,7 @@ DEFAULTS = {
         ignore_eos=False,
         quantization=None,
         gpu_memory_utilization=0.5,
+        free_cache_engine=True,
         tensor_model_parallel_size=2,
         pipeline_model_parallel_size=1,
         expert_parallel_size=1,
@@ -258,7 +259,7 @@ UNSUPPORTED = {
     "data.custom_cls.path": Unsupported(
         (None,), "It runs inside verl. Save the rows that it makes to a file."
     ),
-    "data.tokenizer": Unsupported((None,), "We use the model's own tokenizer."),
+    "data.tokenizer": Unsupported((None,), "We use the model's own. If this is the same, leave it out."),
     "data.video_key": Unsupported(("videos",), "We do not read video."),
     "data.audio_key": Unsupported(("audios",), "We do not read sound."),
     "data.sampler.class_path": Unsupported(
@@ -372,6 +373,7 @@ IDLE = match_any(
     f"{ROLLOUT}.multi_turn.(use_inference_chat_template|tokenization_sanity_check_mode|num_repeat_rollouts)",
     # This release has it, and never reads it.
     f"{ROLLOUT}.over_sample_rate",
+    "reward.reward_model.trust_remote_code reward_model.model.input_tokenizer",
     "reward.reward_manager.module.* reward.reward_kwargs.(max_resp_len|overlong_buffer_cfg.*)",
 )
 
@@ -389,6 +391,7 @@ TABLE = PeerTable(
 # Names of earlier releases, by their start. verl still reads most of them, wherever they are not null.
 RENAMED = {
     "custom_reward_function.": "reward.custom_reward_function.",
+    "reward_manager.": "reward.reward_manager.",
     "sandbox_fusion.": "reward.sandbox_fusion.",
     "reward_model.sandbox_fusion.": "reward.sandbox_fusion.",
     "reward_model.reward_kwargs.": "reward.reward_kwargs.",
