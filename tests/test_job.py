@@ -184,9 +184,9 @@ def test_plan_shows_the_baseline_the_bound_and_what_each_option_would_gain(comma
     out = " ".join(out.split())
     assert status == 0 and "as fast as the colocated plan" in out and "bound by its longest sample" in out
     assert "generation: {kv_cache_dtype: fp8}" in out and "generation: {weight_dtype: fp8}" in out
-    assert re.search(r"drafter: <an EAGLE head>} +[\d.]+ s", out)
+    assert re.search(r"drafter: <an EAGLE head>}` makes it \d+% longer, at [\d.]+ s", out)
     assert re.search(r"It needs vLLM, on which a step takes [\d.]+ s even without", out)
-    promised = float(re.findall(r"generation: {partial_rollouts: true} +([\d.]+) s", out)[-1])
+    promised = float(re.findall(r"true} +([\d.]+) s \d+% shorter and algorithm: {max_staleness: 4}", out)[0])
     partial = "generation.partial_rollouts=true", "algorithm.max_staleness=4"
     colocated, found = (
         json.loads(command("plan", *job, lengths, "--json", *keys)[1])

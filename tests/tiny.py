@@ -81,6 +81,7 @@ _FAMILIES = {
     "mistral": dict(_GATED, num_key_value_heads=2, sliding_window=8),
     "qwen2": dict(_GATED, num_key_value_heads=2, tie_word_embeddings=True),
     "qwen3": dict(_GATED, num_key_value_heads=3, head_dim=12),
+    "seed_oss": dict(_GATED, num_key_value_heads=3, head_dim=12),
     "gemma": dict(_GEMMA, num_key_value_heads=2),
     "gemma2": dict(_WINDOWED, num_key_value_heads=3, attn_logit_softcapping=5.0, final_logit_softcapping=3.0),
     "gemma3_text": dict(

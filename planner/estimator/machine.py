@@ -26,9 +26,8 @@ class EngineTraits:
     chunked_prefill: bool = False  # otherwise a sequence longer than a micro-batch is still one pass
     lean_layers: bool = True  # norms and the FFN's gate keep only their inputs for the backward pass
     gradient_bytes: int = 4  # per element, as held and as reduced
-    optimizer_on_device: bool = (
-        True  # otherwise Adam and the master weights run in host memory, which is not priced
-    )
+    # Of the bytes that we hold for Adam and the master weights, the share that it holds on the device.
+    optimizer_share: float = 1.0
     scatters_gradients: bool = True  # under ZeRO 1, on a GPU; otherwise they are all-reduced
     overlap: float = 0.7  # share of traffic that may hide behind compute, on a GPU
     prefetches: bool = True  # under ZeRO 3 it gathers a whole layer ahead, whatever its host waits for
@@ -101,8 +100,8 @@ class Machine:
 
     @cached_property
     def is_builtin(self) -> bool:
-        """Whether it has the built-in engines, under any overheads."""
-        return replace(self.engine, overheads=BUILTIN_OVERHEADS) == BUILTIN
+        """Whether it has the built-in engines, under any overheads and wherever its optimizer is."""
+        return replace(self.engine, optimizer_share=1.0, overheads=BUILTIN_OVERHEADS) == BUILTIN
 
     @cached_property
     def builtin_gpu(self) -> bool:

@@ -53,7 +53,7 @@ def resident_bytes(
         weights -= sum(layer.weights * count for layer, count in stage.mix) * (machine.dtype_bytes - 1)
     if kind != "train":
         return ResidentBytes(weights, 0.0, 0.0)
-    optimizer = state * (8 + copy) if machine.engine.optimizer_on_device else 0.0
+    optimizer = state * (8 + copy) * machine.engine.optimizer_share
     return ResidentBytes(weights, trained * machine.engine.gradient_bytes, optimizer)
 
 

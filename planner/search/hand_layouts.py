@@ -74,11 +74,9 @@ def estimate_hand_layout(flow: Dataflow, cluster: Cluster, layout: HandLayout) -
     flow = _as_run_by_hand(flow, layout)
     placements = {call.name: _place_call(flow, cluster, call, layout) for call in flow.placed}
     check_pins({name: PinnedCall.of(placement) for name, placement in placements.items()}, flow, cluster)
-    # FSDP and ZeRO 3 hold 16 bytes for each parameter, where we hold 18.
-    gradient_bytes = 2 if layout.zero == 3 else 4
-    trainer = replace(
-        BUILTIN, gradient_bytes=gradient_bytes, optimizer_on_device=not layout.optimizer_on_host
-    )
+    # FSDP and ZeRO 3 hold 16 bytes for each parameter where we hold 18, of which 12 are the optimizer's.
+    optimizer_share = 10 / 12 if layout.zero == 3 else 1.0
+    trainer = replace(BUILTIN, optimizer_share=0.0 if layout.optimizer_on_host else optimizer_share)
 
     def estimate_with(memory_share: float) -> Plan:
         sized = dict(placements)

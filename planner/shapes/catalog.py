@@ -23,6 +23,7 @@ _SHAPES = {
     "deepseek-ai/deepseek-llm-7b": ("llama", 30, 4096, 32, 32, 128, 11008, 102400, 4096, False),
     "deepseek-ai/deepseek-r1-distill-qwen-1.5b": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, 131072, False),
     "deepseek-ai/deepseek-r1-distill-qwen-7b": ("qwen2", 28, 3584, 28, 4, 128, 18944, 152064, 131072, False),
+    "bytedance-seed/seed-oss-36b": ("seed_oss", 64, 5120, 80, 8, 128, 27648, 155136, 524288, False),
     "mistralai/mistral-nemo": ("mistral", 40, 5120, 32, 8, 128, 14336, 131072, 131072, False),
     "qwen/qwen2.5-math-1.5b": ("qwen2", 28, 1536, 12, 2, 128, 8960, 151936, 4096, True),
     "qwen/qwen2.5-math-7b": ("qwen2", 28, 3584, 28, 4, 128, 18944, 152064, 4096, False),

@@ -211,6 +211,12 @@ FAMILIES = {
         _defaults(32, 4096, 32, 32, 128, 22016, 151936, 32768, **_QWEN3_TRAITS),
         windows="by_layer",
     ),
+    "seed_oss": ModelFamily(
+        "SeedOss", _LLAMA,
+        _defaults(64, 4096, 80, 8, 128, 27648, 155136, 524288, attention_bias=True,
+                  bias_switches={"attention_bias": ("qkv",)}),
+        unimplemented=("attention_out_bias", "mlp_bias"),
+    ),
     "gemma": ModelFamily(
         "Gemma", _LLAMA,
         _defaults(28, 3072, 16, 16, 256, 24576, 256000, 8192, **_GEMMA_TRAITS),

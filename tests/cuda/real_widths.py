@@ -26,6 +26,7 @@ CONFIGS = {
     "mistral": {"model_type": "mistral"} | ONE_LAYER,
     "qwen2": known_config("Qwen/Qwen2.5-1.5B") | ONE_LAYER,
     "qwen3": known_config("Qwen/Qwen3-8B") | ONE_LAYER,
+    "seed_oss": known_config("ByteDance-Seed/Seed-OSS-36B-Base") | ONE_LAYER,
     "gemma": {"model_type": "gemma"} | ONE_LAYER,
     "gemma2": {"model_type": "gemma2"} | WINDOW_AND_FULL,
     "gemma3_text": known_config("google/gemma-3-4b") | WINDOW_AND_FULL,

@@ -116,4 +116,8 @@ def test_a_layout_is_priced_as_the_published_steps_are():
     )
     found = estimate_hand_layout(flow, step.cluster, layout)
     assert found.step_seconds == pytest.approx(published.step_seconds, rel=0.03)
+    # Where its optimizer is changes its memory, and not which kernels are priced.
+    on_host = estimate_hand_layout(flow, step.cluster, replace(layout, optimizer_on_host=True))
+    assert on_host.call_seconds["old"] == found.call_seconds["old"]
+    assert max(on_host.host_memory_gib) < max(found.host_memory_gib)
     assert found.step_seconds == pytest.approx(step.measured["step"], rel=0.4)
