@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +22,11 @@ def quoted(folder, peer, more):
     return make_quote(file, import_job(peer, words_of(peer, more), file), None)
 
 
+def plan_command(said):
+    """The quote's last line. After a slow quote, the line that tells of the wait follows it."""
+    return re.search(r"rlhf-ray (plan job\.yaml( \S+=\S+)*)", said)[1].split()
+
+
 def test_the_quote_has_each_figure_with_its_range_and_plan_repeats_it(run):
     Path("rows.jsonl").write_text('{"prompt": "a"}\n' * 640)
     words = words_of("verl", f"{SMALL} data.train_files=rows.jsonl trainer.total_epochs=3")
@@ -34,8 +38,7 @@ def test_the_quote_has_each_figure_with_its_range_and_plan_repeats_it(run):
     )
     assert "h100" not in Path("job.yaml").read_text()
 
-    command = shlex.split(said.rpartition("rlhf-ray plan")[2])
-    status, printed = run("plan", *command, "--json")
+    status, printed = run(*plan_command(said), "--json")
     seconds = float(re.search(r"Our plan 2 \d+ GiB ([\d.]+) s", said)[1])
     assert json.JSONDecoder().raw_decode(printed)[0]["step_seconds"] == pytest.approx(seconds, abs=0.5)
 
@@ -66,14 +69,8 @@ def test_a_job_too_large_for_its_cluster_is_told_the_fewest_gpus(run):
     fewest = int(re.search(r"The fewest GPUs that fit the job are (\d+)", said)[1])
     # Training holds 18 bytes for each of its 32.8 billion parameters.
     assert fewest * 79 * 2**30 > 18 * 32.8e9
-    command = [
-        "plan",
-        *shlex.split(said.rpartition("rlhf-ray plan")[2]),
-        "--json",
-        "cluster.devices_per_node=8",
-    ]
-    assert fewest == 8 or run(*command)[0] == 2
-    assert fewest != 8 or run(*command)[0] == 0
+    status, said = run(*plan_command(said), "cluster.devices_per_node=8", "--json")
+    assert status == (0 if fewest == 8 else 2), said
 
 
 def test_vllm_takes_all_of_its_share_and_keeps_it_unless_it_sleeps(tmp_path):
