@@ -223,7 +223,10 @@ def _as_thumbnail(image: Any) -> bytes:
     from PIL import Image
 
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    image.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE), Image.Resampling.BILINEAR)
+    # Pillow's own `thumbnail` can round the short side of a thin image to nothing.
+    scale = min(1, THUMBNAIL_EDGE / max(image.size))
+    size = tuple(max(1, round(side * scale)) for side in image.size)
+    image = image.resize(size, Image.Resampling.BILINEAR, reducing_gap=2.0)
     if image.mode == "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     file = io.BytesIO()

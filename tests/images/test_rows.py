@@ -21,7 +21,7 @@ from rlhf_ray.data import DataOptions, load_dataset
 from rlhf_ray.data.templates.image_markup import markup_of, stored_ids
 from rlhf_ray.errors import JobError
 from rlhf_ray.experiment.tokenizers import tokenizer_of
-from rlhf_ray.images.files import MAX_ROW_IMAGES
+from rlhf_ray.images.files import MAX_ROW_IMAGES, check_image
 from rlhf_ray.models.describe import describe_model
 
 from ..data.makers import FOLDER
@@ -296,6 +296,23 @@ def test_the_driver_holds_no_pixels(qwen):
     (example,) = qwen.read([{"prompt": TEXT, "images": [{"bytes": as_bytes(large)}] * 2}])
     assert len(example.images) == 1
     assert len(pickle.dumps(example)) < 5000 < len(as_bytes(large))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+@pytest.mark.parametrize(
+    ("size", "small"),
+    [
+        ((40, 24), (40, 24)),
+        ((1024, 768), (256, 192)),
+        ((300, 1), (256, 1)),
+        ((3000, 4), (256, 1)),
+        ((4, 3000), (1, 256)),
+    ],
+)
+def test_an_image_of_any_shape_is_whole_and_has_a_thumbnail(size, small, mode):
+    image = check_image(as_bytes(picture(0, size, mode)))
+    assert (image.width, image.height) == size
+    assert Image.open(io.BytesIO(image.read_thumbnail())).size == small
 
 
 @pytest.mark.parametrize(
