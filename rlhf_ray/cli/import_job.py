@@ -42,8 +42,14 @@ def import_job(
     project = command.import_job(peer.value, arguments or [], out, device)
     console = Console()
     command.print_summary(console, project.draft, out)
-    if quote:
-        # The quote plans several times, and says itself what it has assumed.
-        logging.getLogger("rlhf_ray.experiment").setLevel(logging.WARNING)
+    if not quote:
+        return
+    # The quote plans several times, and says itself what it has assumed.
+    planning_log = logging.getLogger("rlhf_ray.experiment")
+    level = planning_log.level
+    planning_log.setLevel(logging.WARNING)
+    try:
         with waiting_for("Reading the rows, and simulating the job", quiet_seconds=3):
             command.print_quote(console, project, out, response_tokens)
+    finally:
+        planning_log.setLevel(level)

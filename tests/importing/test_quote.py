@@ -91,6 +91,15 @@ def test_a_limit_on_the_whole_sequence_bounds_what_is_priced(tmp_path):
     assert quote.tuned is None
 
 
+def test_only_the_quote_keeps_quiet_about_its_plans(run):
+    Path("rows.jsonl").write_text('{"prompt": "a"}\n' * 640)
+    words = words_of("verl", f"{SMALL} data.train_files=rows.jsonl")
+    _, quote = run("import", "verl", "--out", "job.yaml", *words)
+    _, planned = run(*plan_command(quote))
+    assert "actor_gen runs on the" not in quote
+    assert "actor_gen runs on the" in planned
+
+
 def test_without_the_models_config_the_job_is_still_written(run):
     status, said = run("import", "verl", "--out", "job.yaml", *words_of("verl", "A.model.path=/models/mine"))
     assert status == 0 and "There is no quote" in said and "/models/mine" in said
